@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.24)
+project(fastsvdd LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc)
+target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+# NO_EXTRAS turns off link-time optimisation, which would mix the instruction sets.
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+target_link_libraries(_native PRIVATE settings)
+install(TARGETS _native DESTINATION fastsvdd)
+
+# Every file of csrc/cpu is compiled once for each instruction set. Add them from the oldest to the newest: of an inline
+# function that they share, such as std::sort, the linker keeps the first copy, which then runs wherever the others do.
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+function(add_instruction_set name vector_bytes)
+  add_library(${name} OBJECT ${cpu_sources})
+  target_compile_definitions(${name} PRIVATE FASTSVDD_ISA=${name} FASTSVDD_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(${name} PRIVATE ${ARGN} -fno-math-errno -fno-trapping-math -ffp-contract=fast -fopenmp-simd)
+  target_link_libraries(${name} PUBLIC settings $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_instruction_set(baseline 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 32 -mavx2 -mfma)
+  option(FASTSVDD_SIMULATE_AVX512 "For tests: build the 64-byte code from AVX2 instructions" OFF)
+  if(FASTSVDD_SIMULATE_AVX512)
+    add_instruction_set(avx512 64 -mavx2 -mfma -Wno-psabi)
+    target_compile_definitions(_native PRIVATE FASTSVDD_SIMULATE_AVX512)
+  else()
+    add_instruction_set(avx512 64 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
+  endif()
+endif()

@@ -1,0 +1,40 @@
+"""Selects the benchmarks, and ends their run with one table of our figures beside the peers'."""
+
+import pytest
+
+from benchmarks.comparison import Comparison, Line, format_table
+
+LINES = pytest.StashKey[list[Line]]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="with --benchmark-only, also run the long benchmarks")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: a benchmark that runs only with --long")
+    config.stash[LINES] = []
+
+
+def pytest_collection_modifyitems(config, items):
+    benchmarking = config.getoption("benchmark_only", False)
+
+    def wanted(item):
+        if "benchmark" not in getattr(item, "fixturenames", ()):
+            return not benchmarking
+        return benchmarking and (config.getoption("long") or not item.get_closest_marker("long"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture
+def compare(benchmark, request):
+    return Comparison(benchmark, request.config.stash[LINES])
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    if config.stash[LINES]:
+        terminalreporter.section("fastsvdd beside its peers")
+        terminalreporter.write_line(format_table(config.stash[LINES]))

@@ -1,0 +1,53 @@
+"""The real tables of the accuracy benchmarks, and their protocol. docs/performance.md says where to get them."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import StandardScaler
+
+SEEDS = (0, 1, 2)
+MOST_ROWS = 50_000
+
+
+@dataclass
+class Split:
+    name: str
+    seed: int
+    train: np.ndarray
+    test: np.ndarray
+    labels: np.ndarray  # Of the test rows: 1 for an anomaly.
+
+    def auc(self, scores: np.ndarray) -> float:
+        return 100 * roc_auc_score(self.labels, scores)
+
+
+def data_path(name: str) -> Path:
+    """A file or folder under FASTSVDD_DATA. The benchmark is skipped if it is not there."""
+    folder = os.environ.get("FASTSVDD_DATA")
+    if not folder or not (Path(folder) / name).exists():
+        pytest.skip(f"needs {name} in the folder that FASTSVDD_DATA names: see docs/performance.md")
+    return Path(folder) / name
+
+
+def split_table(path: Path, seed: int) -> Split:
+    """Of at most 50,000 rows, half of the normal ones train and all others test, standardised by the training rows."""
+    rng = np.random.default_rng(seed)
+    with np.load(path) as table:
+        chosen = rng.permutation(len(table["y"]))[:MOST_ROWS]
+        rows, labels = table["X"][chosen].astype(np.float64), table["y"][chosen].astype(int)
+    normal = np.flatnonzero(labels == 0)
+    train = normal[: len(normal) // 2]
+    test = np.setdiff1d(np.arange(len(rows)), train)
+    scaler = StandardScaler().fit(rows[train])
+    return Split(path.stem, seed, scaler.transform(rows[train]), scaler.transform(rows[test]), labels[test])
+
+
+def splits(seeds: tuple[int, ...] = SEEDS) -> Iterator[Split]:
+    """Every ADBench table, split once for each seed."""
+    paths = sorted(data_path("adbench").glob("*.npz"))
+    return (split_table(path, seed) for path in paths for seed in seeds)

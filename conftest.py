@@ -1,0 +1,3 @@
+"""Options that the tests and the benchmarks share."""
+
+pytest_plugins = ["benchmarks.plugin"]

@@ -1,0 +1,64 @@
+// The module fastsvdd._native. It includes none of torch's headers: see docs/architecture.md.
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "bindings/dispatch.h"
+
+namespace fastsvdd::bindings {
+
+void bind_loss(py::module_& module);
+
+namespace {
+
+// In the order of cpu::Isa.
+#ifdef __x86_64__
+const std::vector<std::string> kIsaNames = {"baseline", "avx2", "avx512"};
+#else
+const std::vector<std::string> kIsaNames = {"baseline"};
+#endif
+
+cpu::Isa best_isa() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return cpu::Isa::baseline;
+#ifndef FASTSVDD_SIMULATE_AVX512
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw")) {
+    return cpu::Isa::avx2;
+  }
+#endif
+  return cpu::Isa::avx512;
+#else
+  return cpu::Isa::baseline;
+#endif
+}
+
+cpu::Isa choose_isa() {
+  const char* wanted = std::getenv("FASTSVDD_ISA");
+  if (!wanted || !*wanted) return best_isa();
+  const auto found = std::ranges::find(kIsaNames, wanted);
+  if (found == kIsaNames.end()) {
+    std::string message = "FASTSVDD_ISA is '" + std::string(wanted) + "', but must be one of:";
+    for (const std::string& name : kIsaNames) message += " " + name;
+    throw std::invalid_argument(message);
+  }
+  return std::min(best_isa(), static_cast<cpu::Isa>(found - kIsaNames.begin()));
+}
+
+}  // namespace
+
+cpu::Isa active_isa() {
+  static const cpu::Isa isa = choose_isa();
+  return isa;
+}
+
+PYBIND11_MODULE(_native, module) {
+  module.attr("instruction_set") = kIsaNames[static_cast<int>(active_isa())];
+  module.attr("instruction_sets") =
+      std::vector(kIsaNames.begin(), kIsaNames.begin() + static_cast<int>(best_isa()) + 1);
+  module.attr("has_cuda") = false;
+  bind_loss(module);
+}
+
+}  // namespace fastsvdd::bindings

@@ -1,0 +1,93 @@
+#include "cpu/loss.h"
+
+#include "cpu/parallel.h"
+#include "cpu/select.h"
+#include "cpu/simd.h"
+
+namespace fastsvdd::cpu {
+namespace {
+
+constexpr int64_t kElementsPerThread = 1 << 17;
+
+}  // namespace
+
+template <Isa isa, typename T>
+void Loss<isa, T>::squared_distance(Matrix<const T> z, const T* center, T* distances, Context context) {
+  parallel_for(z.rows, threads_for(z.rows * z.columns, kElementsPerThread, context), [=](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) distances[row] = squared_difference(z[row], center, z.columns);
+  });
+}
+
+template <Isa isa, typename T>
+void Loss<isa, T>::radius_squared(const T* distances, int64_t rows, double nu, T* radius_squared, Context context) {
+  const int64_t outside = rows_outside(rows, nu);
+  const T value = Select<isa, T>::largest(distances, rows, std::min(outside, rows - 1), context);
+  *radius_squared = outside == rows && value == value ? 0 : value;
+}
+
+// The sums over rows are small beside the distances. On one thread they do not depend on the number of threads.
+template <Isa isa, typename T>
+double Loss<isa, T>::mean(const T* distances, int64_t rows) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t row = 0; row < rows; ++row) total += distances[row];
+  return total / rows;
+}
+
+template <Isa isa, typename T>
+Hinge Loss<isa, T>::hinge(const T* distances, int64_t rows, T radius_squared) {
+  double excess = 0, outside = 0, on = 0;  // Counts in double are exact, and vectorise beside the sum.
+  const double boundary = radius_squared;
+#pragma omp simd reduction(+ : excess, outside, on)
+  for (int64_t row = 0; row < rows; ++row) {
+    const double distance = distances[row];
+    excess += distance <= boundary ? 0.0 : distance - boundary;
+    outside += distance > boundary ? 1.0 : 0.0;
+    on += distance == boundary ? 1.0 : 0.0;
+  }
+  return {excess, static_cast<int64_t>(outside), static_cast<int64_t>(on)};
+}
+
+template <Isa isa, typename T>
+void Loss<isa, T>::one_class(Matrix<const T> z, const T* center, T* distances, T* loss, Context context) {
+  squared_distance(z, center, distances, context);
+  *loss = static_cast<T>(mean(distances, z.rows));
+}
+
+template <Isa isa, typename T>
+void Loss<isa, T>::soft_boundary(Matrix<const T> z, const T* center, double nu, const T* given_radius_squared,
+                                 SoftBoundaryOutput<T> output, Context context) {
+  T* const distances = output.weights;  // Each distance is then replaced by its weight.
+  squared_distance(z, center, distances, context);
+  if (given_radius_squared) {
+    *output.radius_squared = *given_radius_squared;
+  } else {
+    radius_squared(distances, z.rows, nu, output.radius_squared, context);
+  }
+  const T boundary = *output.radius_squared;
+  const SoftBoundary<T> objective(boundary, !given_radius_squared, hinge(distances, z.rows, boundary), z.rows, nu);
+  *output.loss = objective.loss;
+  for (int64_t row = 0; row < z.rows; ++row) distances[row] = objective.weight(distances[row]);
+}
+
+template <Isa isa, typename T>
+void Loss<isa, T>::distance_gradient(Matrix<const T> z, const T* center, DistanceDerivative<T> derivative,
+                                     Matrix<T> gradient, Context context) {
+  parallel_for(z.rows, threads_for(z.rows * z.columns, kElementsPerThread, context), [=](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const T slope = derivative.slope(row);
+      const T* __restrict from = z[row];
+      T* __restrict to = gradient[row];
+      if (slope == 0) {  // Rows inside a soft boundary, which are most rows, are not read again.
+        std::fill_n(to, z.columns, T(0));
+      } else {
+        for (int64_t column = 0; column < z.columns; ++column) to[column] = slope * (from[column] - center[column]);
+      }
+    }
+  });
+}
+
+template struct Loss<kIsa, float>;
+template struct Loss<kIsa, double>;
+
+}  // namespace fastsvdd::cpu

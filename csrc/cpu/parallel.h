@@ -1,0 +1,83 @@
+// Threads, from the OpenMP runtime that torch has loaded. Nothing may throw inside a parallel region.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "core/context.h"
+#include "cpu/simd.h"
+
+namespace fastsvdd::cpu::inline FASTSVDD_ISA {
+
+// How many threads `work` is worth if each must get at least `least` of it. Small work stays on one thread: waking
+// another costs microseconds on an idle machine, and milliseconds on a busy one.
+inline int threads_for(int64_t work, int64_t least, Context context) {
+  return static_cast<int>(std::clamp<int64_t>(work / least, 1, context.threads));
+}
+
+struct Range {
+  int64_t begin, end;
+};
+
+// One thread's place among those that run a parallel region.
+struct Worker {
+  int index, count;
+
+  // This thread's part of [0, size), cut at multiples of `unit`.
+  Range share(int64_t size, int64_t unit = 1) const {
+    const int64_t units = divide_up(size, unit);
+    return {std::min(size, units * index / count * unit), std::min(size, units * (index + 1) / count * unit)};
+  }
+};
+
+// Calls body(worker) on at most `threads` threads.
+template <typename Body>
+void parallel([[maybe_unused]] int threads, Body body) {
+#ifdef _OPENMP
+  if (threads > 1) {
+#pragma omp parallel num_threads(threads)
+    body(Worker{omp_get_thread_num(), omp_get_num_threads()});
+    return;
+  }
+#endif
+  body(Worker{0, 1});
+}
+
+// Calls body(begin, end) on parts of [0, size).
+template <typename Body>
+void parallel_for(int64_t size, int threads, Body body) {
+  parallel(threads, [&](Worker worker) {
+    const Range part = worker.share(size);
+    body(part.begin, part.end);
+  });
+}
+
+// A barrier for phases that last microseconds. OpenMP's spins for milliseconds, which starves the very thread that it
+// waits for when another process wants the cores. This one soon offers its core to others.
+class Barrier {
+ public:
+  void wait(Worker worker) {
+    if (worker.count == 1) return;
+    const unsigned round = round_.load(std::memory_order_relaxed);
+    if (arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 == worker.count) {
+      arrived_.store(0, std::memory_order_relaxed);
+      round_.store(round + 1, std::memory_order_release);
+      return;
+    }
+    for (int64_t spins = 0; round_.load(std::memory_order_acquire) == round; ++spins) {
+      if (spins > kSpins) std::this_thread::yield();
+    }
+  }
+
+ private:
+  static constexpr int64_t kSpins = 20'000;
+  alignas(64) std::atomic<int> arrived_ = 0;
+  alignas(64) std::atomic<unsigned> round_ = 0;
+};
+
+}  // namespace fastsvdd::cpu::inline FASTSVDD_ISA

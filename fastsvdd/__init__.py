@@ -1,0 +1,33 @@
+"""Anomaly detection that learns from normal data alone."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that importing the package does not wait for torch.
+_SUBMODULES = ("nn", "ops")
+_HOMES = {
+    "DeepSVDD": "deep.detector",
+    "info": "ops.native",
+    "load": "loading",
+}
+__all__ = ["DeepSVDD", "info", "load", "nn", "ops"]
+
+if TYPE_CHECKING:
+    from fastsvdd import nn, ops
+    from fastsvdd.deep.detector import DeepSVDD
+    from fastsvdd.loading import load
+    from fastsvdd.ops.native import info
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

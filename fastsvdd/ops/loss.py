@@ -1,0 +1,198 @@
+"""Deep SVDD's distances, radius and losses."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastsvdd.ops import native
+from fastsvdd.ops.registry import define
+
+
+def squared_distance(z: Tensor, center: Tensor) -> Tensor:
+    """‖zᵢ − c‖² for each row of the n×k matrix ``z``.
+
+    >>> squared_distance(torch.tensor([[3.0, 4.0]]), torch.zeros(2))
+    tensor([25.])
+    """
+    return _squared_distance(z, center)
+
+
+def radius_squared(distances: Tensor, nu: float) -> Tensor:
+    """The R² that minimises the soft-boundary objective: the (⌊νn⌋ + 1)-th largest squared distance, or 0 at ν = 1.
+
+    It is NaN if any distance is, and carries no gradient.
+
+    >>> radius_squared(torch.tensor([1.0, 4, 9, 16, 100]), nu=0.3)
+    tensor(16.)
+    """
+    return _radius_squared(distances, float(nu))
+
+
+def one_class_loss(z: Tensor, center: Tensor) -> Tensor:
+    """The mean of ‖zᵢ − c‖²."""
+    return _one_class_loss(z, center)
+
+
+def soft_boundary_loss(
+    z: Tensor, center: Tensor, nu: float, radius_squared: Tensor | float | None = None
+) -> tuple[Tensor, Tensor]:
+    """R² + (1/νn) Σ max(0, ‖zᵢ − c‖² − R²), and R².
+
+    Given no radius, it solves for the best one, and the loss's gradient allows for how that moves with ``z``.
+    The returned radius carries no gradient.
+
+    >>> soft_boundary_loss(torch.tensor([[1.0], [2], [3], [4], [10]]), torch.zeros(1), nu=0.3)
+    (tensor(72.), tensor(16.))
+    """
+    if radius_squared is not None and not isinstance(radius_squared, Tensor):
+        radius_squared = center.new_full((), radius_squared)
+    loss, radius, _ = _soft_boundary_loss(z, center, float(nu), radius_squared)
+    return loss, radius
+
+
+def _batch(z: Tensor, center: Tensor) -> tuple[int, int, int, int, int]:
+    """The native calls' first argument. The caller keeps both tensors alive."""
+    if z.dim() != 2:
+        raise ValueError(f"z must be a matrix with one row for each example, but has shape {tuple(z.shape)}.")
+    shape, dtype, device = z.shape, z.dtype, z.device
+    code = native.dtype_code(z, "z")
+    center_address = native.address(center, "center", dtype, (shape[1],), device)
+    return code, native.address(z, "z", dtype, shape, device), shape[0], shape[1], center_address
+
+
+def _require_rows(rows: int, nu: float = 1.0) -> None:
+    if rows == 0:
+        raise ValueError("A loss or a radius needs at least one row, but got none.")
+    if not 0 < nu <= 1:
+        raise ValueError(f"nu must be in (0, 1], but is {nu}.")
+
+
+def _compute_squared_distance(z: Tensor, center: Tensor) -> Tensor:
+    z, center = z.contiguous(), center.contiguous()
+    batch = _batch(z, center)
+    distances = center.new_empty(batch[2])
+    native.module.squared_distance(batch, distances.data_ptr(), native.context(z.device))
+    return distances
+
+
+def _compute_radius_squared(distances: Tensor, nu: float) -> Tensor:
+    distances, rows, device = distances.contiguous(), distances.numel(), distances.device
+    code = native.dtype_code(distances, "distances")
+    address = native.address(distances, "distances", distances.dtype, (rows,), device)
+    _require_rows(rows, nu)
+    radius = distances.new_empty(())
+    native.module.radius_squared(code, address, rows, nu, radius.data_ptr(), native.context(device))
+    return radius
+
+
+def _compute_one_class_loss(z: Tensor, center: Tensor) -> Tensor:
+    z, center = z.contiguous(), center.contiguous()
+    batch = _batch(z, center)
+    _require_rows(batch[2])
+    distances, loss = center.new_empty(batch[2]), center.new_empty(())
+    native.module.one_class_loss(batch, distances.data_ptr(), loss.data_ptr(), native.context(z.device))
+    return loss
+
+
+def _compute_soft_boundary_loss(
+    z: Tensor, center: Tensor, nu: float, given: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    z, center, device = z.contiguous(), center.contiguous(), z.device
+    batch = _batch(z, center)
+    _require_rows(batch[2], nu)
+    given_address = native.address(given, "radius_squared", center.dtype, (), device)
+    loss, radius, weights = center.new_empty(()), center.new_empty(()), center.new_empty(batch[2])
+    native.module.soft_boundary_loss(
+        batch, nu, given_address, loss.data_ptr(), radius.data_ptr(), weights.data_ptr(), native.context(device)
+    )
+    return loss, radius, weights
+
+
+def _compute_distance_gradient(z: Tensor, center: Tensor, weights: Tensor | None, upstream: Tensor | None) -> Tensor:
+    z, center, device = z.contiguous(), center.contiguous(), z.device
+    weights = weights if weights is None else weights.contiguous()
+    batch = _batch(z, center)
+    weights_address = native.address(weights, "weights", center.dtype, (batch[2],), device)
+    upstream_address = native.address(upstream, "upstream", center.dtype, (), device)
+    gradient = torch.empty_like(z)
+    native.module.distance_gradient(
+        batch, weights_address, upstream_address, gradient.data_ptr(), native.context(device)
+    )
+    return gradient
+
+
+def _gradients(
+    ctx: Any, z: Tensor, center: Tensor, weights: Tensor | None, upstream: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients in z and the centre, if the derivative in dᵢ is upstream × weightsᵢ."""
+    if torch.is_grad_enabled():
+        # A second derivative will follow, which autograd cannot take through a native call.
+        slope = 2 if weights is None else 2 * weights[:, None]
+        gradient = (z - center) * (slope if upstream is None else slope * upstream)
+    else:
+        gradient = _distance_gradient(z, center, weights, upstream)
+    return gradient, -gradient.sum(0) if ctx.needs_input_grad[1] else None
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _squared_distance_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+    z, center = ctx.saved_tensors
+    return _gradients(ctx, z, center, upstream, None)
+
+
+def _one_class_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+    z, center = ctx.saved_tensors
+    return _gradients(ctx, z, center, None, upstream / z.shape[0])
+
+
+def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    _, radius, weights = output
+    ctx.mark_non_differentiable(radius, weights)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(inputs[0], inputs[1], weights)
+
+
+def _soft_boundary_backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    if upstream is None:
+        return None, None, None, None
+    z, center, weights = ctx.saved_tensors
+    radius_gradient = upstream * (1 - weights.sum()) if ctx.needs_input_grad[3] else None
+    return *_gradients(ctx, z, center, weights, upstream), None, radius_gradient
+
+
+_squared_distance = define(
+    "squared_distance(Tensor z, Tensor center) -> Tensor",
+    _compute_squared_distance,
+    lambda z, center: center.new_empty(z.shape[0]),
+    _save_inputs,
+    _squared_distance_backward,
+)
+_radius_squared = define(
+    "radius_squared(Tensor distances, float nu) -> Tensor",
+    _compute_radius_squared,
+    lambda distances, nu: distances.new_empty(()),
+)
+_one_class_loss = define(
+    "one_class_loss(Tensor z, Tensor center) -> Tensor",
+    _compute_one_class_loss,
+    lambda z, center: center.new_empty(()),
+    _save_inputs,
+    _one_class_backward,
+)
+_soft_boundary_loss = define(
+    "soft_boundary_loss(Tensor z, Tensor center, float nu, Tensor? radius_squared)"
+    " -> (Tensor loss, Tensor radius_squared, Tensor weights)",
+    _compute_soft_boundary_loss,
+    lambda z, center, nu, given: (center.new_empty(()), center.new_empty(()), center.new_empty(z.shape[0])),
+    _save_weights,
+    _soft_boundary_backward,
+)
+_distance_gradient = define(
+    "distance_gradient(Tensor z, Tensor center, Tensor? weights, Tensor? upstream) -> Tensor",
+    _compute_distance_gradient,
+    lambda z, center, weights, upstream: z.new_empty(z.shape),
+)

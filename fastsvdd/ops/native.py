@@ -1,0 +1,88 @@
+"""The compiled module, and the checks that every pointer passes on its way there."""
+
+import importlib
+import os
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fastsvdd
+
+# After torch, so that the module binds to the OpenMP runtime that torch has loaded and no second one starts.
+module = importlib.import_module("fastsvdd._native")
+
+# A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+DTYPES = {torch.float32: 0, torch.float64: 1}
+CPU = torch.device("cpu")
+
+
+def address(
+    tensor: Tensor | None, name: str, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device = CPU
+) -> int:
+    """The tensor's pointer (0 for None), once it is known to be just what the native code will read or write."""
+    if tensor is None:
+        return 0
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, but is {tensor.dtype}.")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, but has {tuple(tensor.shape)}.")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, but is on {tensor.device}.")
+    if not tensor.is_contiguous() or tensor.is_neg():
+        raise ValueError(f"{name} must be contiguous.")
+    return tensor.data_ptr()
+
+
+def dtype_code(tensor: Tensor, name: str) -> int:
+    """The native module's code for the tensor's dtype."""
+    if tensor.dtype not in DTYPES:
+        raise TypeError(f"{name} must be float32 or float64, but is {tensor.dtype}.")
+    return DTYPES[tensor.dtype]
+
+
+def context(device: torch.device = CPU) -> tuple[int, int, int]:
+    """(threads, CUDA device, stream) for a native call, as torch has them now."""
+    if device == CPU:
+        return torch.get_num_threads(), -1, 0
+    require_device(device)
+    return 1, device.index, torch.cuda.current_stream(device).cuda_stream
+
+
+def cuda_obstacle() -> str | None:
+    """What keeps CUDA from running, or None if nothing does."""
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
+    if not module.has_cuda:
+        return "fastsvdd was built without CUDA. Put nvcc on the PATH and install fastsvdd again."
+    if not torch.cuda.is_available():
+        return "no GPU was found. Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES."
+    return None
+
+
+def require_device(device: torch.device) -> None:
+    """Raises an error that says what is missing, unless the native code can run on the device."""
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"fastsvdd runs on 'cpu' and 'cuda', not on {device.type!r}.")
+    if device.type == "cuda" and (obstacle := cuda_obstacle()):
+        raise RuntimeError(f"Cannot compute on {device}: {obstacle}")
+
+
+def info() -> dict[str, Any]:
+    """The version, the instruction set in use, the threads, and whether CUDA is compiled in and can run.
+
+    >>> info()["threads"] == torch.get_num_threads()
+    True
+    """
+    return {
+        "version": fastsvdd.__version__,
+        "torch": str(torch.__version__),
+        "instruction_set": "neon" if platform.machine() in ("aarch64", "arm64") else module.instruction_set,
+        "threads": torch.get_num_threads(),
+        "cuda_compiled": module.has_cuda,
+        "cuda_available": cuda_obstacle() is None,
+        "cuda_obstacle": cuda_obstacle(),
+    }
