@@ -12,7 +12,7 @@ find_package(OpenMP COMPONENTS CXX)
 
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
-target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fopenmp-simd>")
 
 # NO_EXTRAS turns off link-time optimisation, which would mix the instruction sets.
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
@@ -26,7 +26,7 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 function(add_instruction_set name vector_bytes)
   add_library(${name} OBJECT ${cpu_sources})
   target_compile_definitions(${name} PRIVATE FASTSVDD_ISA=${name} FASTSVDD_VECTOR_BYTES=${vector_bytes})
-  target_compile_options(${name} PRIVATE ${ARGN} -fno-math-errno -fno-trapping-math -ffp-contract=fast -fopenmp-simd)
+  target_compile_options(${name} PRIVATE ${ARGN} -fno-math-errno -fno-trapping-math -ffp-contract=fast)
   target_link_libraries(${name} PUBLIC settings $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()

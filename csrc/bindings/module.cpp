@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bindings/dispatch.h"
+#include "core/table_scaling.h"
 
 namespace fastsvdd::bindings {
 
@@ -58,6 +59,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("instruction_sets") =
       std::vector(kIsaNames.begin(), kIsaNames.begin() + static_cast<int>(best_isa()) + 1);
   module.attr("has_cuda") = false;
+  module.attr("largest_scaled") = kLargestScaled;
+  module.attr("largest_excess") = kLargestExcess;
   bind_loss(module);
 }
 

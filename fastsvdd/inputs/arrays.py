@@ -1,0 +1,33 @@
+"""Turns arrays, tensors, datasets and lists into rows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import check_array
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fastsvdd.inputs.rows import ArrayRows, DatasetRows, DeviceRows, Rows, tensor_to_host
+
+
+def read_array(X: Any) -> Rows:
+    """Rows over ``X``, which is copied only if it is not yet numeric."""
+    if isinstance(X, Tensor):
+        if X.is_complex() or X.layout != torch.strided:
+            raise TypeError(f"X must be a dense tensor of real numbers, but is {X.dtype} with layout {X.layout}.")
+        if X.is_cuda:
+            return DeviceRows(X.detach())
+        X = tensor_to_host(X)
+    elif isinstance(X, Dataset):
+        return DatasetRows(X)
+    elif isinstance(X, np.ma.MaskedArray):
+        X = X.astype(np.float64).filled(np.nan)
+
+    if isinstance(X, np.ndarray):
+        if X.dtype.kind in "fiub":
+            return ArrayRows(np.asarray(X))
+        if X.dtype.kind in "mM":
+            raise TypeError(f"X holds dates or durations ({X.dtype}). Turn them into numbers, such as the hour of day.")
+    checks = {"ensure_all_finite": False, "ensure_2d": False, "ensure_min_samples": 0, "ensure_min_features": 0}
+    return ArrayRows(check_array(X, dtype=np.float64, allow_nd=True, input_name="X", **checks))

@@ -1,0 +1,135 @@
+"""Numeric rows that are read a piece at a time, wherever they are kept."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fastsvdd.ops.native import CPU
+
+Selection = slice | np.ndarray
+ALL = slice(None)
+CHUNK_VALUES = 1 << 19
+
+
+class Rows:
+    """Rows that can be read in any order. What is read may be the caller's own memory: never write to it."""
+
+    shape: tuple[int, ...]
+    device: torch.device = CPU
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def width(self) -> int:
+        """The number of values in a row."""
+        return math.prod(self.shape[1:])
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        """The selected rows as a C-contiguous float32 or float64 array."""
+        raise NotImplementedError
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        """The selected rows as a contiguous float32 or float64 tensor."""
+        return as_tensor(self.host(selection)).to(device)
+
+    def chunks(self, size: int | None = None) -> Iterator[slice]:
+        """Slices of ``size`` rows, or of a few megabytes, that cover all rows in order."""
+        size = size or max(1, CHUNK_VALUES // self.width)
+        return (slice(start, min(start + size, len(self))) for start in range(0, len(self), size))
+
+    def subset(self, index: np.ndarray) -> "Rows":
+        """Some of the rows, without copying them."""
+        return SubsetRows(self, index)
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The sorted indices of ``count`` random rows, or of all rows if there are no more."""
+        if count >= len(self):
+            return np.arange(len(self))
+        return np.sort(rng.choice(len(self), count, replace=False, shuffle=False))
+
+
+class ArrayRows(Rows):
+    """An array or a memory map of any real dtype and layout."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        self.shape = values.shape
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return as_floats(self.values[selection])
+
+
+class DeviceRows(Rows):
+    """A tensor on a GPU."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.shape = tuple(values.shape)
+        self.device = values.device
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return self.tensor(selection).numpy()
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        values = self.values[selection]
+        single = values.is_floating_point() and values.dtype != torch.float64
+        return values.to(device, torch.float32 if single else torch.float64).contiguous()
+
+
+class DatasetRows(Rows):
+    """A map-style torch dataset. Of an item that is a tuple, such as (row, label), the first part is the row."""
+
+    def __init__(self, dataset: Dataset[Any]) -> None:
+        if not hasattr(dataset, "__len__"):
+            raise TypeError("A Dataset needs a length and indexing, because its rows are read more than once.")
+        self._dataset = dataset
+        length = len(dataset)
+        self.shape = (length, *self._item(0).shape) if length else (0, 0)
+
+    def _item(self, index: int) -> np.ndarray:
+        item = self._dataset[index]
+        if isinstance(item, tuple | list) and np.ndim(item[0]):
+            item = item[0]
+        return tensor_to_host(item) if isinstance(item, Tensor) else np.asarray(item)
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        indices = range(len(self))[selection] if isinstance(selection, slice) else selection.tolist()
+        items = [self._item(index) for index in indices]
+        for index, item in zip(indices, items, strict=True):
+            if item.shape != self.shape[1:]:
+                raise ValueError(f"Item {index} of the Dataset has shape {item.shape}, but item 0 has {self.shape[1:]}.")
+        return as_floats(np.stack(items)) if items else np.empty((0, *self.shape[1:]))
+
+
+class SubsetRows(Rows):
+    def __init__(self, rows: Rows, index: np.ndarray) -> None:
+        self._rows = rows
+        self._index = index
+        self.shape = (len(index), *rows.shape[1:])
+        self.device = rows.device
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return self._rows.host(self._index[selection])
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        return self._rows.tensor(self._index[selection], device)
+
+
+def as_floats(values: np.ndarray) -> np.ndarray:
+    """A contiguous array in float32 if it was that or narrower, and otherwise in float64."""
+    return np.ascontiguousarray(values, np.float32 if values.dtype.char in "ef" else np.float64)
+
+
+def as_tensor(values: np.ndarray) -> Tensor:
+    """A tensor over the array's memory, or over a copy if it is read-only, which torch cannot express."""
+    return torch.from_numpy(values if values.flags.writeable else values.copy())
+
+
+def tensor_to_host(values: Tensor) -> np.ndarray:
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

@@ -1,0 +1,1 @@
+"""How ``DeepSVDD`` and ``FastSVDD`` prepare a table. docs/tables.md gives the reasoning."""

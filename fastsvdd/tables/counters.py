@@ -1,0 +1,30 @@
+"""Notices columns that only count upward."""
+
+import numpy as np
+
+from fastsvdd.fitting import warn
+from fastsvdd.inputs.rows import Rows
+from fastsvdd.inputs.schema import Schema
+
+_FEWEST_ROWS = 20
+_ROWS_READ = 256
+
+
+def warn_of_counters(schema: Schema, rows: Rows) -> None:
+    """Warns of identifiers and clocks: every later row lies beyond their training range."""
+    if len(rows) < _FEWEST_ROWS:
+        return
+    positions = np.unique(np.linspace(0, len(rows) - 1, _ROWS_READ).astype(np.intp))
+    values = np.clip(rows.host(positions), -1e30, 1e30).astype(np.float64)
+    rising = (values[1:] > values[:-1]).sum(axis=0)
+    falling = (values[1:] < values[:-1]).sum(axis=0)
+    for column in np.flatnonzero((rising >= 0.8 * len(values)) & (falling <= 0.02 * len(values))):
+        present = ~np.isnan(values[:, column])
+        series = values[present, column]
+        # A measurement by which the table was sorted rises too, but not in whole numbers or at a steady pace.
+        whole = (series == np.round(series)).all()
+        if whole or series[0] > 1e9 or np.corrcoef(series - series[0], positions[present])[0, 1] > 0.995:
+            warn(
+                f"X's {schema.describe(column)} only counts upward, like an identifier or a time. Later rows will lie "
+                "beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted by it."
+            )

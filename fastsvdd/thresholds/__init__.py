@@ -1,0 +1,1 @@
+"""Thresholds that hold on fresh rows. docs/thresholds.md gives the reasoning."""
