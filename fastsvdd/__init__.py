@@ -11,12 +11,14 @@ _HOMES = {
     "DeepSVDD": "deep.detector",
     "info": "ops.native",
     "load": "loading",
+    "sliding_windows": "inputs.windows",
 }
-__all__ = ["DeepSVDD", "info", "load", "nn", "ops"]
+__all__ = ["DeepSVDD", "info", "load", "nn", "ops", "sliding_windows"]
 
 if TYPE_CHECKING:
     from fastsvdd import nn, ops
     from fastsvdd.deep.detector import DeepSVDD
+    from fastsvdd.inputs.windows import sliding_windows
     from fastsvdd.loading import load
     from fastsvdd.ops.native import info
 

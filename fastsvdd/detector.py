@@ -38,7 +38,7 @@ class Detector(OutlierMixin, BaseEstimator):
     verbose: bool | None
 
     _fewest_rows = 2
-    _takes_categories = False
+    _numeric_tables_only = True
     _cure_for_gaps = "put an imputer before the detector"
 
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -107,7 +107,9 @@ class Detector(OutlierMixin, BaseEstimator):
         """Writes the model to one file, which ``fastsvdd.load`` opens. If that fails, an older file there survives."""
         self._require_fitted()
         parameters = self.get_params(deep=False)
-        modules = {name: type(value).__name__ for name, value in parameters.items() if isinstance(value, torch.nn.Module)}
+        modules = {
+            name: type(value).__name__ for name, value in parameters.items() if isinstance(value, torch.nn.Module)
+        }
         for name in (*modules, "device"):
             del parameters[name]
         if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
@@ -132,7 +134,7 @@ class Detector(OutlierMixin, BaseEstimator):
             require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
 
     def _fit(self, rows: Rows, fitting: Fitting, **options: Any) -> np.ndarray | None:
-        """Fits, and returns this member's calibration scores. Without a rate it sets ``threshold_`` and returns None."""
+        """Fits, and returns this member's calibration scores. Without a rate it sets ``threshold_`` instead."""
         raise NotImplementedError
 
     def _scorer(self) -> torch.nn.Module:
@@ -188,7 +190,7 @@ class Detector(OutlierMixin, BaseEstimator):
         fresh = object.__new__(type(self))
         fresh.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")}
         group = self._group()
-        with group.together():
+        with group.together(), torch.inference_mode(False), torch.enable_grad():
             fresh._check_parameters()
             rows, fitting = fresh._begin_fit(X, group)
             scores = fresh._fit(rows, fitting, **options)
@@ -198,7 +200,7 @@ class Detector(OutlierMixin, BaseEstimator):
         return self
 
     def _begin_fit(self, X: Any, group: Group) -> tuple[Rows, Fitting]:
-        schema, rows = Schema.learn(type(self).__name__, X, group, self._takes_categories)
+        schema, rows = Schema.learn(type(self).__name__, X, group, self._numeric_tables_only)
         self._set_schema(schema)
         self._require_finite(rows)
         shards = group.gather((len(rows), seed_from(self.random_state)))
@@ -212,7 +214,7 @@ class Detector(OutlierMixin, BaseEstimator):
         self._cache_: dict[Any, Any] = {}
         self._calibration_: np.ndarray | None = None
         self.false_alarm_rate_: float | None = None
-        self.n_features_in_ = schema.row_shape[0]
+        self.n_features_in_ = schema.channels
         if schema.names is not None:
             self.feature_names_in_ = np.array(schema.names, dtype=object)
 
@@ -220,9 +222,9 @@ class Detector(OutlierMixin, BaseEstimator):
         rate = self.false_alarm_rate or DEFAULT_RATE
         if len(scores) < (needed := conformal.scores_needed(rate)):
             warn(
-                f"A false alarm rate of {rate:g} needs {needed} calibration scores, and {rows} rows gave {len(scores)}. "
-                f"The threshold is the largest of them, which about {1 / (len(scores) + 1):.1%} of normal rows pass. "
-                f"Fit on about {-(-needed * rows // len(scores))} rows, or calibrate on {needed} more."
+                f"A false alarm rate of {rate:g} needs {needed} calibration scores, and {rows} rows gave "
+                f"{len(scores)}. The threshold is the largest of them, which about {1 / (len(scores) + 1):.1%} of "
+                f"normal rows pass. Fit on about {-(-needed * rows // len(scores))} rows, or calibrate on {needed} more."
             )
         self._set_calibration(scores, rate)
 
@@ -237,7 +239,9 @@ class Detector(OutlierMixin, BaseEstimator):
         self._check_parameters()
         self._set_schema(Schema.restore(type(self).__name__, state["schema"]))
         self._restore_fitted(state["fitted"])
-        self._calibration_, self.false_alarm_rate_ = state["calibration"], state["false_alarm_rate"]
+        if state["calibration"] is not None:
+            self._calibration_ = model_file.require_array(state, "calibration", (None,))
+            self.false_alarm_rate_ = float(state["false_alarm_rate"])
         self.threshold_ = float(state["threshold"])
 
     # Scoring.

@@ -47,6 +47,19 @@ def read(path: str | os.PathLike[str]) -> State:
     return state
 
 
+def require_array(state: State, name: str, shape: tuple[int | None, ...], dtype: Any = np.float64) -> np.ndarray:
+    """A state's array, once it has the dtype and the shape (None is any length) that the rest of the model implies."""
+    array = state[name]
+    if not (
+        isinstance(array, np.ndarray)
+        and array.dtype == dtype
+        and array.ndim == len(shape)
+        and all(wanted in (None, length) for wanted, length in zip(shape, array.shape, strict=True))
+    ):
+        raise ValueError(f"its {name!r} is not an array of {np.dtype(dtype)} with shape {shape}")
+    return array
+
+
 def replace_file(path: str | os.PathLike[str], contents: bytes) -> None:
     """Puts ``contents`` at ``path``. On any failure, what was there stays."""
     target = Path(path).resolve()

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import torch
+
 
 def require_number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "()") -> None:
     """Requires a number between ``low`` and ``high``. In ``ends``, a square bracket includes that end."""
@@ -24,3 +26,8 @@ def require_integer(name: str, value: Any, low: int, high: float = math.inf) -> 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+
+
+def require_module(name: str, value: Any) -> None:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} must be an instance of torch.nn.Module, but is {value!r}.")

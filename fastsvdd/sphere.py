@@ -1,47 +1,97 @@
-"""What ``DeepSVDD`` and ``FastSVDD`` share: a map φ, a centre, and real tables as input."""
+"""What ``DeepSVDD`` and ``FastSVDD`` share: a map φ, a centre, and real tables, images and sequences as input."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastsvdd.detector import Detector, Values, like
 from fastsvdd.distributed import Group, ProcessGroup
 from fastsvdd.fitting import Fitting
-from fastsvdd.inputs.rows import Rows, as_tensor
-from fastsvdd.model_file import State
+from fastsvdd.inputs.rows import CHUNK_VALUES, Rows, as_tensor, channel_axis
+from fastsvdd.model_file import State, require_array
+from fastsvdd.ops.dense import DenseScorer
+from fastsvdd.ops.native import CPU
 from fastsvdd.parameters import require_choice
+from fastsvdd.tables.channels import ChannelScaling
 from fastsvdd.tables.counters import warn_of_counters
 from fastsvdd.tables.encoding import EncodedRows, Encoding
+from fastsvdd.tables.scaling import TableScaling
+from fastsvdd.thresholds.boundary import Boundary
+
+Scaling = TableScaling | ChannelScaling
+Number = TypeVar("Number", float, np.ndarray)
+Module = TypeVar("Module", bound=nn.Module)
+
+_ROUNDING = 1e-5  # Relative, and some tens of times what float32 sums in another order were seen to differ by.
 
 
-class Sphere(torch.nn.Module):
-    """‖φ(x) − c‖² − offset, where ``features`` is φ."""
+class Features(nn.Module):
+    """φ: a mapping of the scaled rows, and one more coordinate for their distance outside the training range."""
+
+    def __init__(self, scaling: Scaling, mapping: nn.Module, gain: float) -> None:
+        super().__init__()
+        self.scaling, self.mapping, self.gain = scaling, mapping, gain
+
+    def forward(self, rows: Tensor) -> Tensor:
+        inputs, excess = self.scaling(rows)
+        points = self.mapping(inputs).reshape(rows.shape[0], -1)
+        return torch.cat([points.double(), self.gain * excess[:, None]], dim=1)
+
+
+class Sphere(nn.Module):
+    """‖φ(x) − c‖², relative to a boundary if there is one."""
 
     center: Tensor
 
-    def __init__(self, features: torch.nn.Module, center: np.ndarray, offset: float = 0.0) -> None:
+    def __init__(self, features: Features, center: np.ndarray, boundary: Boundary | None) -> None:
         super().__init__()
-        self.features = features
+        self.features, self.boundary = features, boundary or nn.Identity()
         self.register_buffer("center", torch.tensor(center, dtype=torch.float64))
-        self.offset = offset
 
     def forward(self, rows: Tensor) -> Tensor:
-        return (self.features(rows).double() - self.center).square().sum(1) - self.offset
+        scores: Tensor = self.boundary((self.features(rows) - self.center).square().sum(1))
+        return scores
+
+
+class LeadingChannels(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs.narrow(channel_axis(inputs.dim()), 0, self.count)
+
+
+def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
+    """The module's outputs as a matrix, computed a chunk at a time and without gradients."""
+    try:
+        with torch.no_grad():
+            parts = [module(chunk) for chunk in inputs.split(max(1, CHUNK_VALUES // inputs[0].numel()))]
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(f"The module cannot take float32 rows of shape {tuple(inputs.shape[1:])}: {error}") from error
+    if not isinstance(parts[0], Tensor) or sum(part.shape[0] if part.dim() else 0 for part in parts) != len(inputs):
+        raise ValueError("The module must return one tensor, with a row for each row of its input.")
+    return torch.cat(parts).reshape(len(inputs), -1)
 
 
 class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector):
-    """A detector whose score is a distance from ``center_``. Its ``_scorer`` returns a ``Sphere``."""
+    """A detector whose score is a distance from ``center_``. Its ``_fit`` sees encoded rows."""
 
-    standardize: bool
+    standardize: bool | str
     missing: str
     distributed: bool
     center_: np.ndarray
+    _gain_: float
+    _boundary_: Boundary | None
 
-    _takes_categories = True
+    _numeric_tables_only = False
     _cure_for_gaps = "fit with missing='impute'"
 
     def transform(self, X: Any) -> Values:
@@ -57,14 +107,30 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
 
         return like(X, self._map(rows, transform_chunk))
 
+    # What a subclass supplies.
+
     @property
-    def _n_features_out(self) -> int:
-        return len(self.center_)
+    def _has_own_module(self) -> bool:
+        """Whether the caller brought a module, whose input width is then fixed."""
+        raise NotImplementedError
+
+    def _mapping(self) -> nn.Module:
+        """From scaled rows to all coordinates of φ but the last."""
+        raise NotImplementedError
+
+    def _native_scorer(self) -> DenseScorer | None:
+        raise NotImplementedError
+
+    def _rounding_length(self) -> float:
+        """The length of the vectors whose float32 rounding enters φ − c."""
+        raise NotImplementedError
+
+    # Input.
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
         require_choice("missing", self.missing, ("error", "impute"))
-        require_choice("standardize", self.standardize, (True, False))
+        require_choice("standardize", self.standardize, (True, False, "contrast"))
         require_choice("distributed", self.distributed, (True, False))
 
     def _group(self) -> Group:
@@ -73,15 +139,20 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
     def _begin_fit(self, X: Any, group: Group) -> tuple[Rows, Fitting]:
         rows, fitting = super()._begin_fit(X, group)
         warn_of_counters(self._schema_, rows)
-        self._encoding_ = Encoding.learn(self._schema_, rows, self._allows_gaps(), fitting)
+        self._learn_encoding(rows, fitting)
         return self._encoded(rows), fitting
+
+    def _learn_encoding(self, rows: Rows, fitting: Fitting) -> None:
+        self._encoding_ = Encoding.learn(self._schema_, rows, self._allows_gaps(), fitting)
+        self._own_module_ = self._has_own_module
 
     def _encoded(self, rows: Rows) -> Rows:
         return rows if self._encoding_ is None else EncodedRows(rows, self._encoding_)
 
     @property
-    def _encoded_width(self) -> int:
-        return self.n_features_in_ if self._encoding_ is None else self._encoding_.width
+    def _encoded_shape(self) -> tuple[int, ...]:
+        shape = self._schema_.row_shape
+        return shape if self._encoding_ is None else self._encoding_.row_shape(shape)
 
     def _allows_gaps(self) -> bool:
         return self.missing == "impute"
@@ -92,14 +163,99 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
     def _by_input_column(self, contributions: Tensor, values: np.ndarray) -> Tensor:
         return contributions if self._encoding_ is None else self._encoding_.by_input_column(contributions, values)
 
+    def _fed(self, module: nn.Module) -> nn.Module:
+        """The module on encoded rows. A caller's own is not shown the marks of gaps, for which it has no inputs."""
+        if self._encoding_ is None or not self._own_module_:
+            return module
+        return nn.Sequential(LeadingChannels(self._encoding_.unmarked_width), module)
+
+    # Fitting.
+
+    @staticmethod
+    def _sample(rows: Rows, fitting: Fitting) -> np.ndarray:
+        """Enough rows for a mean or a percentile, the same on every member."""
+        return fitting.pooled_sample(rows, min(2048, max(64, (1 << 21) // rows.width)))
+
+    def _learn_scaling(self, rows: Rows, fitting: Fitting) -> None:
+        if self.standardize == "contrast" and len(rows.shape) != 4:
+            raise ValueError(f"standardize='contrast' is for N×C×H×W images, but X has shape {rows.shape}.")
+        sample = self._sample(rows, fitting)
+        self._scaling_: Scaling = (
+            TableScaling.learn(rows, bool(self.standardize), fitting)
+            if len(rows.shape) == 2
+            else ChannelScaling.learn(rows, sample, self.standardize, fitting)
+        )
+        self._typical_ = self._scaling_.clip(as_tensor(sample)).mean(0, dtype=torch.float64).numpy()
+
+    def _score_encoded(self, rows: Rows, device: torch.device) -> np.ndarray:
+        if device == CPU:
+            return self._map(rows, self._score_host) if len(rows) else np.empty(0)
+        parts = (self._score_device(rows.tensor(chunk, device)) for chunk in rows.chunks(self._rows_per_chunk(rows)))
+        return np.concatenate([np.empty(0), *parts])
+
+    # Scoring.
+
+    def _scorer(self) -> nn.Module:
+        return Sphere(Features(self._scaling_, self._mapping(), self._gain_), self.center_, self._boundary_)
+
+    def _score_host(self, values: np.ndarray) -> np.ndarray:
+        native: Callable[[np.ndarray], np.ndarray] | None = self._cached("native", self._native_scorer)
+        if native is None:
+            return super()._score_host(values)
+        return native(values) if self._boundary_ is None else self._boundary_.on_host(native(values))
+
+    def _native_scaling(self) -> Tensor:
+        assert isinstance(self._scaling_, TableScaling)
+        return self._scaling_.native_form()
+
+    def _margin(self, distances: Number) -> Number:
+        """How much rounding may add to squared distances."""
+        margin: Number = (distances**0.5 + _ROUNDING * self._rounding_length()) ** 2 * (1 + _ROUNDING) - distances
+        return margin
+
+    def _rounding(self, scores: np.ndarray) -> np.ndarray:
+        return self._margin((scores + (self._boundary_.radius_squared if self._boundary_ else 0)).clip(0))
+
+    def _typical_row(self) -> np.ndarray:
+        return self._typical_
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.center_)
+
+    # Model files.
+
     def _fitted_state(self) -> State:
-        return {"encoding": None if self._encoding_ is None else self._encoding_.state()}
+        return {
+            "encoding": None if self._encoding_ is None else self._encoding_.state(),
+            "scaling": dict(self._scaling_.state_dict()),
+            "typical": self._typical_,
+            "center": self.center_,
+            "gain": self._gain_,
+        }
 
     def _restore_fitted(self, state: State) -> None:
-        self._encoding_ = None if state["encoding"] is None else Encoding(**state["encoding"])
+        self._encoding_ = None if state["encoding"] is None else Encoding.restore(self._schema_, state["encoding"])
+        self._own_module_ = self._has_own_module
+        shape = self._encoded_shape
+        self._scaling_ = (
+            TableScaling(shape[0], state["scaling"])
+            if len(shape) == 1
+            else ChannelScaling.restore(shape, state["scaling"], self.standardize)
+        )
+        self._typical_ = require_array(state, "typical", shape)
+        self.center_, self._gain_ = require_array(state, "center", (None,)), float(state["gain"])
+
+    @staticmethod
+    def _with_weights(module: Module, weights: State) -> Module:
+        try:
+            module.load_state_dict(weights, assign=any(value.is_meta for value in module.state_dict().values()))
+        except RuntimeError as error:
+            raise ValueError(f"The saved weights do not fit the module: {' '.join(str(error).split())}") from error
+        return module.eval()
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self._allows_gaps()
-        tags.transformer_tags.preserves_dtype = []
+        tags.transformer_tags.preserves_dtype = ["float64"]
         return tags

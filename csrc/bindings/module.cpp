@@ -10,6 +10,7 @@
 namespace fastsvdd::bindings {
 
 void bind_loss(py::module_& module);
+void bind_dense(py::module_& module);
 
 namespace {
 
@@ -62,6 +63,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("largest_scaled") = kLargestScaled;
   module.attr("largest_excess") = kLargestExcess;
   bind_loss(module);
+  bind_dense(module);
 }
 
 }  // namespace fastsvdd::bindings

@@ -9,6 +9,9 @@
 #define FASTSVDD_HOST_DEVICE inline
 #endif
 
+// For formulas that vector code shares: each instruction set then compiles its own copy.
+#define FASTSVDD_INLINE inline __attribute__((always_inline))
+
 namespace fastsvdd {
 
 using std::int64_t;

@@ -5,18 +5,19 @@
 #include <new>
 
 #include "core/matrix.h"
+#include "cpu/simd.h"
 
-namespace fastsvdd::cpu {
+namespace fastsvdd::cpu::inline FASTSVDD_ISA {
 
 // An owned matrix, zero at first, whose rows start on cache lines and are padded to whole ones, so that vector code
-// needs no tails. The stride is an odd number of lines: a column then spreads over all of the cache's sets.
+// needs no tails. A long stride is an odd number of lines, so that a column spreads over all of the cache's sets.
 template <typename T>
 class PaddedMatrix {
  public:
   static constexpr int64_t kLine = 64 / sizeof(T);
 
   PaddedMatrix(int64_t rows, int64_t columns)
-      : view_{nullptr, rows, round_up(columns, kLine), (divide_up(columns, kLine) | 1) * kLine},
+      : view_{nullptr, rows, round_up(columns, kLine), (divide_up(columns, kLine) | (columns > 64)) * kLine},
         storage_(static_cast<T*>(::operator new(sizeof(T) * rows * view_.stride, kAlignment))) {
     view_.data = storage_.get();
     std::fill_n(view_.data, rows * view_.stride, T(0));
@@ -45,12 +46,21 @@ void copy_rows(Matrix<const T> from, Matrix<T> to) {
 
 template <typename T>
 void copy_transposed(Matrix<const T> from, Matrix<T> to) {
-  constexpr int64_t band = 16;  // Rows read together, so that each write fills a cache line.
-  for (int64_t first = 0; first < from.rows; first += band) {
-    for (int64_t column = 0; column < from.columns; ++column) {
-      for (int64_t row = first; row < std::min(first + band, from.rows); ++row) to[column][row] = from[row][column];
+  constexpr int lanes = kLanes<T>;
+  const int64_t whole_rows = from.rows / lanes * lanes, whole_columns = from.columns / lanes * lanes;
+  for (int64_t row = 0; row < whole_rows; row += lanes) {
+    for (int64_t column = 0; column < whole_columns; column += lanes) {
+      Vector<T> square[lanes];
+      for (int i = 0; i < lanes; ++i) square[i] = load(from[row + i] + column);
+      transpose<T>(square);
+      for (int i = 0; i < lanes; ++i) store(to[column + i] + row, square[i]);
+    }
+  }
+  for (int64_t row = 0; row < from.rows; ++row) {
+    for (int64_t column = row < whole_rows ? whole_columns : 0; column < from.columns; ++column) {
+      to[column][row] = from[row][column];
     }
   }
 }
 
-}  // namespace fastsvdd::cpu
+}  // namespace fastsvdd::cpu::inline FASTSVDD_ISA

@@ -57,6 +57,18 @@ void parallel_for(int64_t size, int threads, Body body) {
   });
 }
 
+// Calls body(range, thread) on tiles of [0, size). Threads take the next tile when they are free, so that one which
+// shares its core with another process holds nobody up.
+template <typename Body>
+void parallel_tiles(int64_t size, int64_t tile, int threads, Body body) {
+  std::atomic<int64_t> next = 0;
+  parallel(threads, [&](Worker worker) {
+    for (int64_t begin; (begin = next.fetch_add(tile, std::memory_order_relaxed)) < size;) {
+      body(Range{begin, std::min(begin + tile, size)}, worker.index);
+    }
+  });
+}
+
 // A barrier for phases that last microseconds. OpenMP's spins for milliseconds, which starves the very thread that it
 // waits for when another process wants the cores. This one soon offers its core to others.
 class Barrier {

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -10,8 +11,6 @@
 
 #include "core/portable.h"
 #include "cpu/isa.h"
-
-#define FASTSVDD_INLINE inline __attribute__((always_inline))
 
 // The inner namespace keeps the linker from merging one instruction set's functions with another's.
 namespace fastsvdd::cpu::inline FASTSVDD_ISA {
@@ -61,6 +60,30 @@ FASTSVDD_INLINE T sum(Vector<T, lanes> vector) {
 FASTSVDD_INLINE Vector<float> square_root(Vector<float> vector) {
   for (int lane = 0; lane < kLanes<float>; ++lane) vector[lane] = std::sqrt(vector[lane]);
   return vector;
+}
+
+// For a slope from 0 to 1.
+FASTSVDD_INLINE Vector<float> leaky_relu(Vector<float> value, float slope) {
+  const Vector<float> leaked = value * slope;
+  return value > leaked ? value : leaked;
+}
+
+// Transposes a square of vectors, by interleaving its two halves once for each bit of a lane's index.
+template <typename T>
+FASTSVDD_INLINE void transpose(Vector<T> (&rows)[kLanes<T>]) {
+  constexpr int lanes = kLanes<T>, half = lanes / 2;
+  [&]<int... lane>(std::integer_sequence<int, lane...>) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int bit = 1; bit < lanes; bit *= 2) {
+      Vector<T> mixed[lanes];
+#pragma GCC unroll 8
+      for (int i = 0; i < half; ++i) {
+        mixed[2 * i] = __builtin_shufflevector(rows[i], rows[half + i], (lane / 2 + lane % 2 * lanes)...);
+        mixed[2 * i + 1] = __builtin_shufflevector(rows[i], rows[half + i], (half + lane / 2 + lane % 2 * lanes)...);
+      }
+      ((rows[lane] = mixed[lane]), ...);
+    }
+  }(std::make_integer_sequence<int, lanes>{});
 }
 
 // The result of comparing two Vector<T>, as one bit for each lane.

@@ -8,7 +8,7 @@ from sklearn.utils import check_array
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fastsvdd.inputs.rows import ArrayRows, DatasetRows, DeviceRows, Rows, tensor_to_host
+from fastsvdd.inputs.rows import ArrayRows, DatasetRows, DeviceRows, Rows, refuse_grey_bytes, tensor_to_host
 
 
 def read_array(X: Any) -> Rows:
@@ -17,16 +17,18 @@ def read_array(X: Any) -> Rows:
         if X.is_complex() or X.layout != torch.strided:
             raise TypeError(f"X must be a dense tensor of real numbers, but is {X.dtype} with layout {X.layout}.")
         if X.is_cuda:
+            refuse_grey_bytes(X.dtype == torch.uint8, X.shape)
             return DeviceRows(X.detach())
         X = tensor_to_host(X)
     elif isinstance(X, Dataset):
         return DatasetRows(X)
     elif isinstance(X, np.ma.MaskedArray):
-        X = X.astype(np.float64).filled(np.nan)
+        X = np.ma.filled(X.astype(np.float64), np.nan)
 
     if isinstance(X, np.ndarray):
         if X.dtype.kind in "fiub":
-            return ArrayRows(np.asarray(X))
+            refuse_grey_bytes(X.ndim == 3 and X.dtype == np.uint8, X.shape)
+            return ArrayRows(np.asarray(X), not isinstance(X, np.memmap))
         if X.dtype.kind in "mM":
             raise TypeError(f"X holds dates or durations ({X.dtype}). Turn them into numbers, such as the hour of day.")
     checks = {"ensure_all_finite": False, "ensure_2d": False, "ensure_min_samples": 0, "ensure_min_features": 0}

@@ -72,7 +72,7 @@ def _columns(frame: Any) -> list[nw.Series[Any]]:
 
 def _numbers(column: nw.Series[Any]) -> np.ndarray | None:
     """The column as floats, or None if it holds text or categories."""
-    dtype = column.dtype
+    dtype: Any = column.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
         return column.cast(nw.Float64).to_numpy().astype(np.float64, copy=False)
     if dtype in (nw.Categorical, nw.Enum):

@@ -14,6 +14,7 @@ from fastsvdd.ops.native import CPU
 Selection = slice | np.ndarray
 ALL = slice(None)
 CHUNK_VALUES = 1 << 19
+_BRIGHTEST = 255
 
 
 class Rows:
@@ -21,6 +22,7 @@ class Rows:
 
     shape: tuple[int, ...]
     device: torch.device = CPU
+    in_memory = True  # False if the rows may be more than memory holds, so that nothing keeps a copy of them.
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -57,9 +59,10 @@ class Rows:
 class ArrayRows(Rows):
     """An array or a memory map of any real dtype and layout."""
 
-    def __init__(self, values: np.ndarray) -> None:
+    def __init__(self, values: np.ndarray, in_memory: bool = True) -> None:
         self.values = values
         self.shape = values.shape
+        self.in_memory = in_memory
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return as_floats(self.values[selection])
@@ -78,6 +81,8 @@ class DeviceRows(Rows):
 
     def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
         values = self.values[selection]
+        if values.dtype == torch.uint8 and values.dim() == 4:
+            return values.to(device).contiguous() / _BRIGHTEST
         single = values.is_floating_point() and values.dtype != torch.float64
         return values.to(device, torch.float32 if single else torch.float64).contiguous()
 
@@ -85,12 +90,16 @@ class DeviceRows(Rows):
 class DatasetRows(Rows):
     """A map-style torch dataset. Of an item that is a tuple, such as (row, label), the first part is the row."""
 
+    in_memory = False
+
     def __init__(self, dataset: Dataset[Any]) -> None:
         if not hasattr(dataset, "__len__"):
             raise TypeError("A Dataset needs a length and indexing, because its rows are read more than once.")
         self._dataset = dataset
         length = len(dataset)
         self.shape = (length, *self._item(0).shape) if length else (0, 0)
+        if length:
+            refuse_grey_bytes(self._item(0).dtype == np.uint8, self.shape)
 
     def _item(self, index: int) -> np.ndarray:
         item = self._dataset[index]
@@ -103,7 +112,9 @@ class DatasetRows(Rows):
         items = [self._item(index) for index in indices]
         for index, item in zip(indices, items, strict=True):
             if item.shape != self.shape[1:]:
-                raise ValueError(f"Item {index} of the Dataset has shape {item.shape}, but item 0 has {self.shape[1:]}.")
+                raise ValueError(
+                    f"Item {index} of the Dataset has shape {item.shape}, but item 0 has {self.shape[1:]}."
+                )
         return as_floats(np.stack(items)) if items else np.empty((0, *self.shape[1:]))
 
 
@@ -112,7 +123,7 @@ class SubsetRows(Rows):
         self._rows = rows
         self._index = index
         self.shape = (len(index), *rows.shape[1:])
-        self.device = rows.device
+        self.device, self.in_memory = rows.device, rows.in_memory
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return self._rows.host(self._index[selection])
@@ -122,8 +133,36 @@ class SubsetRows(Rows):
 
 
 def as_floats(values: np.ndarray) -> np.ndarray:
-    """A contiguous array in float32 if it was that or narrower, and otherwise in float64."""
+    """A contiguous array: float32 if it was that or narrower, and otherwise float64. 8-bit images become 0 to 1."""
+    if values.ndim == 4 and values.dtype == np.uint8:
+        return np.divide(values, _BRIGHTEST, dtype=np.float32, order="C")
     return np.ascontiguousarray(values, np.float32 if values.dtype.char in "ef" else np.float64)
+
+
+def refuse_grey_bytes(eight_bit: bool, shape: tuple[int, ...]) -> None:
+    if eight_bit and len(shape) == 3:
+        raise ValueError(
+            f"X has shape {tuple(shape)}, and three dimensions mean sequences (N×T×C), but it holds 8-bit values. "
+            "Grey images need a channel axis: X[:, None]. If these are sequences, convert them to floats."
+        )
+
+
+def channel_axis(dimensions: int) -> int:
+    """Where a batch has its columns or channels: N×C, N×T×C or N×C×H×W."""
+    return 2 if dimensions == 3 else 1
+
+
+def as_table(values: np.ndarray) -> np.ndarray:
+    """A batch with a column for each channel, and a row for each of its rows, time steps or pixels."""
+    axis = channel_axis(values.ndim)
+    return values if values.ndim == 2 else np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
+
+
+def from_table(table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The way back from ``as_table`` of a batch of that shape. The number of channels may have changed."""
+    axis = channel_axis(len(shape))
+    batch = table.reshape(*shape[:axis], *shape[axis + 1 :], table.shape[1])
+    return np.ascontiguousarray(np.moveaxis(batch, -1, axis))
 
 
 def as_tensor(values: np.ndarray) -> Tensor:

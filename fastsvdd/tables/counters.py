@@ -12,7 +12,7 @@ _ROWS_READ = 256
 
 def warn_of_counters(schema: Schema, rows: Rows) -> None:
     """Warns of identifiers and clocks: every later row lies beyond their training range."""
-    if len(rows) < _FEWEST_ROWS:
+    if len(rows) < _FEWEST_ROWS or len(rows.shape) != 2:
         return
     positions = np.unique(np.linspace(0, len(rows) - 1, _ROWS_READ).astype(np.intp))
     values = np.clip(rows.host(positions), -1e30, 1e30).astype(np.float64)
@@ -25,6 +25,6 @@ def warn_of_counters(schema: Schema, rows: Rows) -> None:
         whole = (series == np.round(series)).all()
         if whole or series[0] > 1e9 or np.corrcoef(series - series[0], positions[present])[0, 1] > 0.995:
             warn(
-                f"X's {schema.describe(column)} only counts upward, like an identifier or a time. Later rows will lie "
+                f"X's {schema.describe(int(column))} only counts upward, like an identifier or a time. Later rows will lie "
                 "beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted by it."
             )

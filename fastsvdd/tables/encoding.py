@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fastsvdd.fitting import Fitting
 from fastsvdd.inputs.frames import UNSEEN
-from fastsvdd.inputs.rows import ALL, Rows, Selection
+from fastsvdd.inputs.rows import ALL, Rows, Selection, as_table, channel_axis, from_table
 from fastsvdd.inputs.schema import Schema
-from fastsvdd.model_file import State
+from fastsvdd.model_file import State, require_array
 
 _SURPRISE = 1000.0
 
@@ -25,6 +25,8 @@ class Encoding:
     3. a gap indicator for each column that had gaps in training;
     4. a count of surprises: unseen categories, and gaps in the other columns. It is 0 throughout training, so a
        surprise puts a row far outside the training range.
+
+    The channels of images and sequences are encoded in the same way.
     """
 
     levels: np.ndarray  # For each input column, its number of categories, or −1 if it is numeric.
@@ -36,21 +38,26 @@ class Encoding:
         """None if the rows need no encoding."""
         if not impute and not schema.categories:
             return None
-        levels = np.full(rows.width, -1)
-        levels[list(schema.categories)] = [len(values) for values in schema.categories.values()]
-        fill, had_gaps = np.zeros(rows.width), np.zeros(rows.width, bool)
+        levels, columns = _levels(schema), schema.channels
+        fill, had_gaps = np.zeros(columns), np.zeros(columns, bool)
         if impute:
-            some_value = np.full(rows.width, np.nan)  # For a column so empty that the sample misses its values.
+            some_value = np.full(columns, np.nan)  # For a column so empty that the sample misses its values.
             for chunk in rows.chunks():
-                values = rows.host(chunk)
+                values = as_table(rows.host(chunk))
                 had_gaps |= np.isnan(values).any(axis=0)
                 some_value = np.fmax(some_value, np.fmax.reduce(values))
             shards = fitting.group.gather((had_gaps, some_value))
             had_gaps = np.any([gaps for gaps, _ in shards], axis=0)
             some_value = np.nan_to_num(np.fmax.reduce([value for _, value in shards]))
-            medians = torch.from_numpy(fitting.pooled_sample(rows, 4096)).nanmedian(dim=0).values.numpy()
+            sample = as_table(fitting.pooled_sample(rows, max(16, 4096 * columns // rows.width)))
+            medians = torch.from_numpy(sample).nanmedian(dim=0).values.numpy()
             fill = np.where(np.isnan(medians), some_value, medians)
         return cls(levels, fill, had_gaps)
+
+    @classmethod
+    def restore(cls, schema: Schema, state: State) -> "Encoding":
+        shape = (schema.channels,)
+        return cls(_levels(schema), require_array(state, "fill", shape), require_array(state, "had_gaps", shape, bool))
 
     @cached_property
     def sources(self) -> np.ndarray:
@@ -62,7 +69,17 @@ class Encoding:
     def width(self) -> int:
         return len(self.sources) + 1
 
-    def encode(self, values: np.ndarray) -> np.ndarray:
+    @property
+    def unmarked_width(self) -> int:
+        """The encoded columns before those that mark gaps and surprises."""
+        return len(self.sources) - int(self.had_gaps.sum())
+
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        axis = channel_axis(len(shape) + 1) - 1
+        return (*shape[:axis], self.width, *shape[axis + 1 :])
+
+    def encode(self, batch: np.ndarray) -> np.ndarray:
+        values = as_table(batch)
         numeric = self.levels < 0
         gaps = np.isnan(values)
         encoded = np.zeros((len(values), self.width))
@@ -74,19 +91,27 @@ class Encoding:
             at += self.levels[column]
         encoded[:, at:-1] = gaps[:, self.had_gaps]
         encoded[:, -1] = _SURPRISE * self._surprises(values).sum(axis=1)
-        return encoded
+        return encoded if batch.ndim == 2 else from_table(encoded, batch.shape)
 
-    def by_input_column(self, contributions: Tensor, values: np.ndarray) -> Tensor:
+    def by_input_column(self, contributions: Tensor, batch: np.ndarray) -> Tensor:
         """Adds up the encoded columns' contributions to a score by the input column behind them."""
-        surprises = torch.from_numpy(self._surprises(values))
-        shared = contributions[:, -1:] * surprises / surprises.sum(1, keepdim=True).clamp(min=1)
-        return shared.index_add(1, torch.from_numpy(self.sources), contributions[:, :-1])
+        parts = torch.from_numpy(as_table(contributions.numpy()))
+        surprises = torch.from_numpy(self._surprises(as_table(batch)))
+        shared = parts[:, -1:] * surprises / surprises.sum(1, keepdim=True).clamp(min=1)
+        totals = shared.index_add(1, torch.from_numpy(self.sources), parts[:, :-1])
+        return torch.from_numpy(from_table(totals.numpy(), batch.shape))
 
     def state(self) -> State:
-        return {"levels": self.levels, "fill": self.fill, "had_gaps": self.had_gaps}
+        return {"fill": self.fill, "had_gaps": self.had_gaps}
 
     def _surprises(self, values: np.ndarray) -> np.ndarray:
         return (np.isnan(values) & ~self.had_gaps) | ((values == UNSEEN) & (self.levels >= 0))
+
+
+def _levels(schema: Schema) -> np.ndarray:
+    levels = np.full(schema.channels, -1)
+    levels[list(schema.categories)] = [len(values) for values in schema.categories.values()]
+    return levels
 
 
 class EncodedRows(Rows):
@@ -95,7 +120,7 @@ class EncodedRows(Rows):
     def __init__(self, rows: Rows, encoding: Encoding) -> None:
         self._rows = rows
         self._encoding = encoding
-        self.shape = (len(rows), encoding.width)
+        self.shape, self.in_memory = (len(rows), *encoding.row_shape(rows.shape[1:])), rows.in_memory
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return self._encoding.encode(self._rows.host(selection))

@@ -72,12 +72,18 @@ class TableScaling(torch.nn.Module):
         scaled = ((rows - self.mean) * self.inverse_scale).clamp(-_LARGEST_EXCESS, _LARGEST_EXCESS)
         # Dividing, where a clamp would do, leaves the column a gradient for `explain`.
         scaled = scaled / (scaled.detach().abs() / LARGEST_SCALED).clamp(min=1)
+        return scaled.float(), self.excess(rows)
+
+    def excess(self, rows: Tensor) -> Tensor:
         beyond = (torch.maximum(self.low - rows, rows - self.high) * self.inverse_unit).clamp(0, _LARGEST_EXCESS)
-        return scaled.float(), (torch.linalg.vector_norm(beyond, dim=1) + 1).log()
+        return (torch.linalg.vector_norm(beyond, dim=1) + 1).log()
+
+    def clip(self, rows: Tensor) -> Tensor:
+        return rows.double().clamp(self.clip_low, self.clip_high)
 
     def for_training(self, rows: Tensor) -> Tensor:
         """The rows clipped and scaled, in float32."""
-        scaled = rows.double().clamp(self.clip_low, self.clip_high).sub_(self.mean).mul_(self.inverse_scale)
+        scaled = self.clip(rows).sub_(self.mean).mul_(self.inverse_scale)
         return scaled.clamp_(-LARGEST_SCALED, LARGEST_SCALED).float()
 
     def native_form(self) -> Tensor:
@@ -106,7 +112,7 @@ def _clip_bounds(sample: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
 def _clipped_moments(
     rows: Rows, low: Tensor, middle: Tensor, high: Tensor, fitting: Fitting
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The mean, standard deviation, minimum and maximum. Sums are taken about ``middle``, so that they do not cancel."""
+    """The mean, standard deviation, minimum and maximum. Sums are about ``middle``, so that they do not cancel."""
     low, origin, high = (vector.to(fitting.device) for vector in (low, middle, high))
     sums = origin.new_zeros(2, rows.width)
     least, most = origin.clone(), origin.clone()

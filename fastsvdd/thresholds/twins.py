@@ -30,7 +30,21 @@ def are_accidents(copies: np.ndarray) -> np.ndarray:
 
 
 def neighbour_gap(rows: Rows, rng: np.random.Generator) -> int:
-    """How many rows on each side of a row are near copies of it: 0 unless the rows follow each other in time.
+    """How many rows on each side of a row are its twins: 0 unless the rows follow each other in time."""
+    gap = _near_copies(rows, rng)
+    return gap if len(rows.shape) != 3 or len(rows) < 2 else min(max(gap, _overlapping(rows)), len(rows) // 10)
+
+
+def _overlapping(windows: Rows) -> int:
+    """How many windows it takes to move on by a whole window."""
+    first, second = windows.host(np.array([0, 1]))
+    length = len(first)
+    strides = (stride for stride in range(1, length) if np.array_equal(first[stride:], second[:-stride]))
+    return -(-length // next(strides, length))
+
+
+def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
+    """The distance in rows at which neighbours stop being alike.
 
     Rows a few places apart are compared with rows a fortieth of the table apart, and not with random ones. In a table
     that is merely sorted, both differ alike in every column but the sorted one, which is ignored.

@@ -1,0 +1,98 @@
+#include <algorithm>
+#include <optional>
+
+#include "bindings/arrays.h"
+#include "core/table_scaling.h"
+#include "cpu/dense_scorer.h"
+#include "cpu/dense_trainer.h"
+
+namespace fastsvdd::bindings {
+namespace {
+
+// Returns the network's number of outputs.
+int64_t require_chain(const std::vector<Matrix<const float>>& layers, int64_t inputs) {
+  require(!layers.empty(), "a network needs a layer");
+  for (const Matrix<const float>& layer : layers) {
+    require(layer.columns == inputs && layer.rows > 0, "a layer's shape does not match the one before it");
+    inputs = layer.rows;
+  }
+  return inputs;
+}
+
+cpu::Batches batches_of(const Array<float>& rows, const Array<int64_t>& order, const Array<int64_t>& starts) {
+  const cpu::Batches batches{matrix_of(rows), order.data(), starts.data(), starts.size() - 1};
+  const int64_t* end = batches.starts + starts.size();
+  require(batches.steps > 0 && batches.starts[0] == 0 && end[-1] == order.size() &&
+              std::adjacent_find(batches.starts, end, std::greater_equal()) == end,
+          "the batches must divide the order");
+  require(std::all_of(batches.order, batches.order + order.size(),
+                      [&](int64_t row) { return 0 <= row && row < batches.rows.rows; }),
+          "the order names a row that does not exist");
+  return batches;
+}
+
+// Each layer is a 3 × outputs × inputs array of its weights and Adam's moments, which are updated in place.
+Array<float> train_dense(std::vector<Array<float>> layers, const Array<float>& rows, const Array<int64_t>& order,
+                         const Array<int64_t>& starts, const Array<float>& center, double nu, float slope,
+                         double learning_rate, double weight_decay, int64_t steps_taken, int threads) {
+  std::vector<cpu::TrainedLayer> trained;
+  std::vector<Matrix<const float>> shapes;
+  for (Array<float>& layer : layers) {
+    require(layer.ndim() == 3 && layer.shape(0) == 3 && layer.size() > 0, "a layer needs weights and two moments");
+    const auto part = [&](int at) { return Matrix<float>{layer.mutable_data(at), layer.shape(1), layer.shape(2)}; };
+    trained.push_back({part(0), part(1), part(2)});
+    shapes.push_back(part(0));
+  }
+  const cpu::Batches batches = batches_of(rows, order, starts);
+  require(0 <= nu && nu <= 1, "nu must be in [0, 1]");
+  const cpu::TrainingSettings settings{vector_of(center, require_chain(shapes, batches.rows.columns)),
+                                       nu,
+                                       slope,
+                                       learning_rate,
+                                       weight_decay,
+                                       steps_taken};
+  Array<float> losses(batches.steps);
+  float* output = losses.mutable_data();
+  {
+    py::gil_scoped_release release;
+    with_isa([&](auto isa) { cpu::DenseTrainer<isa>::train(trained, batches, settings, output, {threads}); });
+  }
+  return losses;
+}
+
+std::unique_ptr<cpu::DenseScorer> make_scorer(const Array<double>& scaling, float constant,
+                                              const std::vector<Array<float>>& layers, float slope,
+                                              const std::optional<Array<float>>& shift, const Array<float>& center,
+                                              double gain) {
+  cpu::DenseModel model{matrix_of(scaling), constant, {}, slope, nullptr, nullptr, gain};
+  require(TableScaling::describes(model.scaling), "the scaling has the wrong number of vectors");
+  for (const Array<float>& layer : layers) model.layers.push_back(matrix_of(layer));
+  model.center = vector_of(center, require_chain(model.layers, TableScaling(model.scaling).outputs() + 1));
+  if (shift) {
+    require(layers.size() > 1, "a shift needs a hidden layer");
+    model.shift = vector_of(*shift, model.layers.back().columns);
+  }
+  return with_isa([&](auto isa) { return cpu::make_dense_scorer<isa>(model); });
+}
+
+Array<double> score(const cpu::DenseScorer& scorer, const py::array& rows, int threads) {
+  return with_matrix(rows, [&](auto matrix) {
+    require(matrix.columns == scorer.columns() && matrix.rows > 0, "the rows do not fit the model");
+    Array<double> scores(matrix.rows);
+    double* output = scores.mutable_data();
+    {
+      py::gil_scoped_release release;
+      scorer.score(matrix, output, {threads});
+    }
+    return scores;
+  });
+}
+
+}  // namespace
+
+void bind_dense(py::module_& module) {
+  module.def("train_dense", train_dense);
+  py::class_<cpu::DenseScorer>(module, "DenseScorer").def(py::init(&make_scorer)).def("score", score);
+}
+
+}  // namespace fastsvdd::bindings

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/context.h"
+#include "core/matrix.h"
+#include "cpu/isa.h"
+
+namespace fastsvdd::cpu {
+
+// A table's whole score: ‖network(scaled row, constant) − center‖² + (gain × excess)².
+struct DenseModel {
+  Matrix<const double> scaling;             // The vectors of a TableScaling.
+  float constant;                           // The network's last input.
+  std::vector<Matrix<const float>> layers;  // Each outputs × inputs. Trailing zeros, as of a triangle, cost nothing.
+  float slope;                              // Of the leaky ReLU after every layer but the last.
+  const float* shift;                       // Subtracted from the last layer's input. May be null.
+  const float* center;
+  double gain;
+};
+
+// Holds a packed copy of a model. Any number of threads may score at once, and a row's bits never depend on its batch.
+class DenseScorer {
+ public:
+  virtual ~DenseScorer() = default;
+  virtual int64_t columns() const = 0;
+  virtual void score(Matrix<const float> rows, double* scores, Context context) const = 0;
+  virtual void score(Matrix<const double> rows, double* scores, Context context) const = 0;
+};
+
+template <Isa isa>
+std::unique_ptr<DenseScorer> make_dense_scorer(const DenseModel& model);
+
+}  // namespace fastsvdd::cpu

@@ -1,0 +1,1 @@
+"""``DeepSVDD`` and its training."""

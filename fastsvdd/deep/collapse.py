@@ -1,0 +1,41 @@
+"""Guards against a network that maps every row to the centre, which has no loss and detects nothing."""
+
+import torch
+from torch import Tensor, nn
+
+from fastsvdd.fitting import warn
+
+_BOUNDED = (nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardsigmoid, nn.Softsign, nn.Softmax, nn.Softmin, nn.RNNBase)
+_NAMED = 5
+
+
+def warn_of_shortcuts(network: nn.Module) -> None:
+    """Names the layers through which a network can learn a constant: bias terms and bounded activations."""
+    biased, bounded = [], []
+    for name, layer in network.named_modules():
+        label = f"{name or 'network'!r} ({type(layer).__name__})"
+        if any("bias" in key and value.requires_grad for key, value in layer.named_parameters(recurse=False)):
+            biased.append(label)
+        if isinstance(layer, _BOUNDED):
+            bounded.append(label)
+    for layers, fault, cure in (
+        (biased, "bias terms", "Pass bias=False, and affine=False to normalisation layers."),
+        (bounded, "bounded activations", "Use ReLU or LeakyReLU."),
+    ):
+        if layers:
+            listed = ", ".join(layers[:_NAMED]) + (f" and {len(layers) - _NAMED} more" if layers[_NAMED:] else "")
+            warn(f"The network has {fault} in {listed}, with which it can collapse to a constant. {cure}")
+
+
+def require_sound(inputs: Tensor, outputs: Tensor, center: Tensor) -> None:
+    """Raises an error if training has diverged, and warns if rows that differ have come to share an output."""
+    if not outputs.isfinite().all():
+        raise ValueError(
+            "Training diverged: the network's outputs are not finite. Lower learning_rate, or standardise the data."
+        )
+    spread = (outputs - outputs[0]).abs().max()
+    if spread <= 1e-4 * torch.linalg.vector_norm(center) / len(center) ** 0.5 and (inputs != inputs[0]).any():
+        warn(
+            "The network has collapsed: it maps all rows to nearly one point, so its scores mean little. Train for "
+            "fewer epochs, lower weight_decay or learning_rate, and use no bias terms or bounded activations."
+        )

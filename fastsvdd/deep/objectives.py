@@ -1,0 +1,104 @@
+"""What the torch trainer minimises. Over a group, the members' gradients add up to that of the whole batch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastsvdd import ops
+from fastsvdd.distributed import Group
+from fastsvdd.nn.loss import SVDDLoss
+
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Share:
+    """This member's part in a batch."""
+
+    group: Group
+    sizes: tuple[int, ...]  # Every member's rows.
+
+    @property
+    def rows(self) -> int:
+        return self.sizes[self.group.rank]
+
+    def whole_batch(self, mine: Tensor) -> Tensor:
+        """Every member's rows in order. Gradients flow to this member's alone."""
+        if self.group.size == 1:
+            return mine
+        start = sum(self.sizes[: self.group.rank])
+        batch = mine.new_zeros(sum(self.sizes), *mine.shape[1:])
+        batch[start : start + len(mine)] = mine.detach()
+        batch = self.group.sum(batch)
+        return torch.cat([batch[:start], mine, batch[start + len(mine) :]])
+
+
+class Objective(nn.Module):
+    """Its forward maps a batch and its ``Share`` to the loss."""
+
+    def extend(self, inputs: Tensor) -> Tensor:
+        """The batch, with any rows that the objective adds to it."""
+        return inputs
+
+
+class Compactness(Objective):
+    """Deep SVDD's own objective."""
+
+    def __init__(self, network: nn.Module, loss: SVDDLoss) -> None:
+        super().__init__()
+        self.network, self.loss = network, loss
+
+    def forward(self, inputs: Tensor, share: Share) -> Tensor:
+        return self._loss(self._outputs(inputs), share)
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        if not len(inputs):
+            return inputs.new_empty(0, len(self.loss.center))
+        outputs: Tensor = self.network(inputs)
+        return outputs.reshape(len(inputs), -1)
+
+    def _loss(self, outputs: Tensor, share: Share) -> Tensor:
+        loss: Tensor = self.loss(share.whole_batch(outputs))
+        return loss
+
+
+class Repulsion(Compactness):
+    """Deep SAD: each known anomaly contributes η/(d + ε). Every batch holds some, weighted by their share of all rows.
+
+    All members hold all anomalies, and draw the same ones.
+    """
+
+    def __init__(
+        self, compactness: Compactness, anomalies: Tensor, eta: float, rows: int, batch: int, rng: np.random.Generator
+    ) -> None:
+        super().__init__(compactness.network, compactness.loss)
+        self._anomalies, self._eta, self._rng = anomalies, eta, rng
+        self._share = len(anomalies) / (rows + len(anomalies))
+        self._per_batch = min(len(anomalies), max(8, round(batch * self._share)))
+
+    def extend(self, inputs: Tensor) -> Tensor:
+        drawn = self._rng.choice(len(self._anomalies), self._per_batch, replace=False)
+        return torch.cat([inputs, self._anomalies[drawn]])
+
+    def forward(self, inputs: Tensor, share: Share) -> Tensor:
+        outputs = self._outputs(inputs)
+        nearness = (1 / (ops.squared_distance(outputs[share.rows :], self.loss.center) + _EPSILON)).mean()
+        penalty = nearness if share.group.rank == 0 else nearness.detach()  # The group counts its gradient once.
+        return (1 - self._share) * self._loss(outputs[: share.rows], share) + self._share * self._eta * penalty
+
+
+class Reconstruction(Objective):
+    """An autoencoder's squared error, summed over each row and averaged over the batch."""
+
+    def __init__(self, encoder: nn.Module, decoder: nn.Module, reader: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.decoder, self.reader = encoder, decoder, reader
+
+    def forward(self, inputs: Tensor, share: Share) -> Tensor:
+        errors = inputs.new_empty(0)
+        if len(inputs):
+            inputs = self.reader(inputs)
+            errors = (self.decoder(self.encoder(inputs)) - inputs).square().flatten(1).sum(1)
+        return share.whole_batch(errors).mean()

@@ -1,0 +1,87 @@
+"""Which rows each training step sees, and at what learning rate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsvdd.fitting import Fitting
+from fastsvdd.inputs.rows import Rows
+from fastsvdd.sphere import Scaling
+
+_LONGEST_DEFAULT_EPOCH = 50  # Steps.
+_MOST_VALUES_KEPT = 1 << 25
+
+
+@dataclass
+class Step:
+    batch: np.ndarray  # Indices into this member's rows.
+    learning_rate: float
+    place: int  # In the epoch.
+
+
+@dataclass
+class Schedule:
+    """An epoch is divided into batches that differ by one row at most, so that none is left over with a row or two."""
+
+    epochs: int
+    steps_per_epoch: int
+    rows_per_epoch: list[int]  # For each member of the group.
+    learning_rate: float
+    drop: float | None  # The share of the epochs after which the learning rate falls tenfold.
+
+    @classmethod
+    def plan(
+        cls, shards: list[int], epochs: int | None, steps: int, batch: int, learning_rate: float, drop: float | None
+    ) -> "Schedule":
+        """Without ``epochs``, about ``steps`` steps in all. An epoch of a large table is then a sample of it."""
+        total = sum(shards)
+        per_epoch = -(-total // batch)
+        if epochs is None:
+            if per_epoch > _LONGEST_DEFAULT_EPOCH:
+                per_epoch = _LONGEST_DEFAULT_EPOCH
+                shards = [-(-count * per_epoch * batch // total) for count in shards]
+            epochs = round(steps / per_epoch)
+        return cls(epochs, min(per_epoch, max(shards)), shards, learning_rate, drop)
+
+    @property
+    def total_steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def batch_sizes(self, place: int) -> list[int]:
+        """Every member's rows in that step of an epoch."""
+        return [self._start(count, place + 1) - self._start(count, place) for count in self.rows_per_epoch]
+
+    def steps(self, rows: int, fitting: Fitting) -> Iterator[Step]:
+        count = self.rows_per_epoch[fitting.group.rank]
+        starts = [self._start(count, place) for place in range(self.steps_per_epoch + 1)]
+        for epoch in range(self.epochs):
+            order = fitting.sampler.permutation(rows) if count == rows else fitting.sampler.choice(rows, count, False)
+            dropped = self.drop is not None and epoch >= round(self.drop * self.epochs)
+            rate = self.learning_rate / 10 if dropped else self.learning_rate
+            for place in range(self.steps_per_epoch):
+                yield Step(order[starts[place] : starts[place + 1]], rate, place)
+
+    def by_epoch(self, losses: np.ndarray) -> np.ndarray:
+        return losses.reshape(self.epochs, self.steps_per_epoch).mean(axis=1, dtype=np.float64)
+
+    def _start(self, count: int, place: int) -> int:
+        return count * place // self.steps_per_epoch
+
+
+class TrainingRows:
+    """The network's inputs. Rows of modest size are scaled once, and others each time that they are read."""
+
+    def __init__(self, rows: Rows, scaling: Scaling, device: torch.device, rows_to_read: int) -> None:
+        self._rows, self._scaling, self._device = rows, scaling, device
+        self.count = len(rows)
+        self.kept: Tensor | None = None
+        if rows.in_memory and 0 < len(rows) <= min(rows_to_read, _MOST_VALUES_KEPT // rows.width):
+            self.kept = torch.cat([scaling.for_training(rows.tensor(chunk, device)) for chunk in rows.chunks()])
+
+    def take(self, index: np.ndarray) -> Tensor:
+        if self.kept is not None:
+            return self.kept.index_select(0, torch.from_numpy(index).to(self._device, non_blocking=True))
+        return self._scaling.for_training(self._rows.tensor(index, self._device))

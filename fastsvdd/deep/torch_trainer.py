@@ -1,0 +1,55 @@
+"""Trains any module through torch, on any device and across processes."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastsvdd.deep.objectives import Objective, Share
+from fastsvdd.deep.schedule import Schedule, TrainingRows
+from fastsvdd.distributed import Group
+from fastsvdd.fitting import Fitting
+
+
+def train_with_torch(
+    objective: Objective,
+    rows: TrainingRows,
+    schedule: Schedule,
+    weight_decay: float,
+    fitting: Fitting,
+    advance: Callable[[int], object],
+) -> np.ndarray:
+    """Trains the objective's parameters in place, and returns each step's loss."""
+    group = fitting.group
+    parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise ValueError("The network has no weights to train. For a frozen one, use FastSVDD(backbone=...).")
+    optimizer = torch.optim.Adam(parameters, schedule.learning_rate, weight_decay=weight_decay, fused=True)
+
+    def take_step(inputs: Tensor, share: Share, learning_rate: float) -> Tensor:
+        optimizer.param_groups[0]["lr"] = learning_rate
+        optimizer.zero_grad()
+        loss: Tensor = objective(inputs, share)
+        if loss.requires_grad:  # It does not on a member without rows in this step.
+            loss.backward()
+        if group.size > 1:
+            _add_up_gradients(parameters, group)
+        optimizer.step()
+        return loss.detach()
+
+    losses = torch.empty(schedule.total_steps, dtype=torch.float32, device=fitting.device)
+    objective.train()
+    for number, step in enumerate(schedule.steps(rows.count, fitting)):
+        share = Share(group, tuple(schedule.batch_sizes(step.place)))
+        losses[number] = take_step(objective.extend(rows.take(step.batch)), share, step.learning_rate)
+        advance(1)
+    objective.zero_grad()
+    return losses.numpy(force=True)
+
+
+def _add_up_gradients(parameters: list[nn.Parameter], group: Group) -> None:
+    parts = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters]
+    total = group.sum(torch.cat([part.reshape(-1) for part in parts]))
+    for parameter, gradient in zip(parameters, total.split([part.numel() for part in parts]), strict=True):
+        parameter.grad = torch.empty_like(parameter).copy_(gradient.view(parameter.shape))

@@ -1,0 +1,43 @@
+"""A series as overlapping windows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fastsvdd.inputs.frames import is_frame, read_frame
+from fastsvdd.parameters import require_integer
+
+
+def sliding_windows(X: Any, length: int) -> np.ndarray | Tensor:
+    """Every run of ``length`` rows of a series, as an N×T×C view of it. Window i ends at row i + length − 1.
+
+    ``X`` has a row for each time and a column for each channel, or one dimension for a single channel.
+
+    >>> sliding_windows(np.arange(4.0), 3)[:, :, 0]
+    array([[0., 1., 2.],
+           [1., 2., 3.]])
+    """
+    series = X if isinstance(X, Tensor) else read_frame(X, {}) if is_frame(X) else np.asarray(X)
+    if series.ndim not in (1, 2):
+        raise ValueError(f"A series must have a row for each time, but X has shape {tuple(series.shape)}.")
+    require_integer("length", length, 1)
+    if length > len(series):
+        raise ValueError(f"A window of {length} rows does not fit in a series of {len(series)}.")
+    series = series[:, None] if series.ndim == 1 else series
+    if isinstance(series, Tensor):
+        return series.unfold(0, length, 1).transpose(1, 2)
+    return np.lib.stride_tricks.sliding_window_view(series, length, axis=0).swapaxes(1, 2)
+
+
+@dataclass
+class FrameWindows:
+    """The windows of a frame, with its column names and categories."""
+
+    frame: Any
+    length: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return max(0, len(self.frame) - self.length + 1), self.length, self.frame.shape[1]

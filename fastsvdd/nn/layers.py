@@ -1,0 +1,20 @@
+"""Bias-free layers that draw their first weights from a given generator."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+SLOPE = 0.01  # Of every leaky ReLU, as in the authors' code.
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+def unbiased(kind: type[Layer], *sizes: Any, generator: torch.Generator | None, **options: Any) -> Layer:
+    """A linear or convolutional layer with torch's usual distribution of weights. None is the global generator."""
+    layer: Any = kind(*sizes, bias=False, device="meta", **options)
+    weight = torch.empty(layer.weight.shape, dtype=torch.float32)
+    bound = weight.shape[1:].numel() ** -0.5
+    layer.weight = nn.Parameter(weight.uniform_(-bound, bound, generator=generator))
+    built: Layer = layer
+    return built

@@ -1,0 +1,74 @@
+"""Deep SVDD's objectives as a module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastsvdd import ops
+from fastsvdd.parameters import require_choice, require_number
+
+OBJECTIVES = ("one-class", "soft-boundary")
+_CLEARANCE = 0.1
+
+
+def center_from(outputs: Tensor) -> Tensor:
+    """The mean of a network's outputs, kept clear of 0, where a network with zero weights would send every row."""
+    mean = outputs.detach().mean(0, dtype=torch.promote_types(outputs.dtype, torch.float32))
+    return torch.where(mean < 0, mean.clamp(max=-_CLEARANCE), mean.clamp(min=_CLEARANCE))
+
+
+class SVDDLoss(nn.Module):
+    """Holds the centre c and the radius R, and gives the loss of a batch of network outputs.
+
+    Unless ``center`` is given or ``set_center`` is called, the first batch sets it. The soft boundary solves for its
+    radius in every batch. After training, ``set_radius`` on all training outputs gives the radius to score with.
+
+    >>> loss = SVDDLoss("soft-boundary", nu=0.3, center=torch.zeros(1))
+    >>> loss(torch.tensor([[1.0], [2], [3], [4], [10]])), loss.radius
+    (tensor(72.), tensor(4.))
+    """
+
+    center: Tensor
+    radius_squared: Tensor
+
+    def __init__(self, objective: str = "one-class", nu: float = 0.1, center: Tensor | None = None) -> None:
+        super().__init__()
+        require_choice("objective", objective, OBJECTIVES)
+        require_number("nu", nu, 0, 1, "(]")
+        self.objective, self.nu = objective, nu
+        self.register_buffer("center", torch.empty(0) if center is None else center.detach().clone())
+        self.register_buffer("radius_squared", self.center.new_zeros(()))
+
+    @property
+    def radius(self) -> Tensor:
+        return self.radius_squared.sqrt()
+
+    def set_center(self, z: Tensor) -> None:
+        """Fixes c at the mean of these outputs, with coordinates near 0 pushed to ±0.1."""
+        self.center = center_from(z)
+        self.radius_squared = self.center.new_zeros(())
+
+    def set_radius(self, z: Tensor) -> None:
+        """Sets R so that at most a share ``nu`` of these outputs lie outside."""
+        self.radius_squared.copy_(ops.radius_squared(ops.squared_distance(z, self.center), self.nu))
+
+    def forward(self, z: Tensor) -> Tensor:
+        if not self.center.numel():
+            self.set_center(z)
+        if self.objective == "one-class":
+            return ops.one_class_loss(z, self.center)
+        loss, radius_squared = ops.soft_boundary_loss(z, self.center, self.nu)
+        if self.training:
+            self.radius_squared.copy_(radius_squared)
+        return loss
+
+    def anomaly_score(self, z: Tensor) -> Tensor:
+        """‖z − c‖² for each row, less R² for the soft boundary."""
+        distances = ops.squared_distance(z, self.center)
+        return distances if self.objective == "one-class" else distances - self.radius_squared
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if not self.center.numel() and (saved := state_dict.get(f"{prefix}center")) is not None:
+            self.set_center(saved[None].to(self.center.device))  # For its shape and dtype.
+        super()._load_from_state_dict(state_dict, prefix, *arguments)

@@ -1,0 +1,59 @@
+"""Small dense networks, trained or scored in one native call on the CPU."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsvdd.ops import native
+
+
+class DenseTrainer:
+    """Adam on bias-free layers with a leaky ReLU between them. ``nu=0`` is the one-class objective."""
+
+    def __init__(self, weights: Sequence[Tensor], slope: float, center: Tensor, nu: float, weight_decay: float) -> None:
+        self._layers = [np.zeros((3, *weight.shape), np.float32) for weight in weights]  # With Adam's two moments.
+        for layer, weight in zip(self._layers, weights, strict=True):
+            layer[0] = weight.detach().numpy()
+        self._objective = (center.numpy(), nu, slope)
+        self._weight_decay = weight_decay
+        self._steps_taken = 0
+
+    def run(self, rows: Tensor, batches: Sequence[np.ndarray], learning_rate: float) -> np.ndarray:
+        """Takes a step on each batch of indices into ``rows``, and returns the losses."""
+        starts = np.cumsum([0, *map(len, batches)])
+        settings = (*self._objective, learning_rate, self._weight_decay, self._steps_taken, torch.get_num_threads())
+        losses: np.ndarray = native.module.train_dense(
+            self._layers, rows.numpy(), np.concatenate(batches), starts, *settings
+        )
+        self._steps_taken += len(batches)
+        return losses
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [torch.from_numpy(layer[0]) for layer in self._layers]
+
+
+class DenseScorer:
+    """A table's whole score, from its raw rows. csrc/cpu/dense_scorer.h describes the arguments."""
+
+    def __init__(
+        self,
+        scaling: Tensor,
+        constant: float,
+        weights: Sequence[Tensor],
+        slope: float,
+        center: np.ndarray,
+        gain: float,
+        shift: Tensor | None = None,
+    ) -> None:
+        layers = [weight.detach().numpy() for weight in weights]
+        less = None if shift is None else shift.numpy()
+        self._scorer = native.module.DenseScorer(
+            scaling.numpy(), constant, layers, slope, less, center.astype(np.float32), gain
+        )
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        scores: np.ndarray = self._scorer.score(rows, torch.get_num_threads())
+        return scores

@@ -1,0 +1,16 @@
+"""Every detector, in a form that fits quickly and has a false alarm rate."""
+
+from functools import partial
+
+import pytest
+
+import fastsvdd
+
+SPHERES = {
+    "one-class": partial(fastsvdd.DeepSVDD, random_state=0),
+    "soft-boundary": partial(fastsvdd.DeepSVDD, "soft-boundary", random_state=0),
+}
+DETECTORS = {**SPHERES}
+
+every_sphere = pytest.mark.parametrize("make", SPHERES.values(), ids=SPHERES)
+every_detector = pytest.mark.parametrize("make", DETECTORS.values(), ids=DETECTORS)

@@ -1,0 +1,62 @@
+"""The native trainer, against a torch loop."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from fastsvdd.nn import mlp
+from fastsvdd.ops.dense import DenseTrainer
+from tests.support import threads
+from tests.test_loss_ops import plain_soft
+
+
+def problem(columns, layers, batch):
+    generator, rng = torch.Generator().manual_seed(0), np.random.default_rng(0)
+    batches = [rng.choice(400, batch - step % 2 * (batch > 1), replace=False) for step in range(12)]
+    rows, center = torch.randn(400, columns, generator=generator), torch.randn(layers[-1], generator=generator)
+    return mlp(columns, layers, generator=generator), rows, center, batches
+
+
+def train(network, rows, center, batches, nu):
+    trainer = DenseTrainer([layer.weight for layer in network.linear_layers()], 0.01, center, nu, 1e-2)
+    losses = [trainer.run(rows, batches[:5], 1e-3), trainer.run(rows, batches[5:], 1e-3)]
+    return np.concatenate(losses), trainer.weights
+
+
+@pytest.mark.parametrize("nu", [0, 0.001, 0.25, 1])
+@pytest.mark.parametrize(
+    ("columns", "layers", "batch"),
+    [(32, (128, 64, 32), 128), (1, (1,), 1), (7, (19, 70, 3), 37), (131, (150, 65), 101)],
+)
+def test_it_matches_torch_step_for_step(columns, layers, batch, nu):
+    network, rows, center, batches = problem(columns, layers, batch)
+    losses, weights = train(network, rows, center, batches, nu)
+
+    network = copy.deepcopy(network).double()
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3, weight_decay=1e-2)
+    for index, loss in zip(batches, losses, strict=True):
+        z = network(rows[index].double())
+        expected = plain_soft(z, center, nu) if nu else (z - center).square().sum(1).mean()
+        assert loss == pytest.approx(expected.item(), rel=1e-5)
+        optimizer.zero_grad()
+        expected.backward()
+        optimizer.step()
+    for weight, expected in zip(weights, network.parameters(), strict=True):
+        torch.testing.assert_close(weight.double(), expected, rtol=0, atol=2e-5)
+
+
+def test_the_number_of_threads_changes_no_bit():
+    results = []
+    for count in (1, 2, 3):
+        with threads(count):
+            results.append(train(*problem(131, (150, 65), 101), 0.25)[1][0])
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(results[0], results[2])
+
+
+def test_an_index_past_the_rows_never_reaches_the_loops():
+    network, rows, center, _ = problem(3, (4, 2), 8)
+    with pytest.raises(ValueError, match="does not exist"):
+        train(network, rows, center, [np.array([400])] * 6, 0)

@@ -1,0 +1,47 @@
+"""Detectors as scikit-learn estimators."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import fastsvdd
+from tests.detectors import every_detector, every_sphere
+from tests.support import gaussian, moved
+
+ESTIMATORS = [
+    fastsvdd.DeepSVDD(layers=(16, 8), epochs=5),
+    fastsvdd.DeepSVDD("soft-boundary", layers=(16, 8), epochs=5, missing="impute"),
+]
+
+
+def checks_that_cannot_apply(estimator):
+    return {}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@parametrize_with_checks(ESTIMATORS, expected_failed_checks=checks_that_cannot_apply)
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.heavy
+@every_detector
+def test_a_pipeline_is_searched_in_worker_processes(make):
+    rows, labels = np.concatenate([gaussian(390, 4), moved(gaussian(10, 4), 0, 9)]), np.repeat([1, -1], [390, 10])
+    folds = [(np.arange(200), np.arange(200, 400))]
+    grid = {"standardscaler__with_mean": [True, False]}
+    search = GridSearchCV(make_pipeline(StandardScaler(), make()), grid, scoring="roc_auc", cv=folds, n_jobs=2)
+    assert search.fit(rows, labels).best_score_ > 0.95
+
+
+@every_sphere
+def test_transform_names_its_columns(make):
+    frame = pd.DataFrame(gaussian(200, 3), columns=list("abc"), index=np.arange(200) + 7)
+    model = make().set_output(transform="pandas").fit(frame)
+    points = model.transform(frame)
+    assert list(points.columns) == [f"{type(model).__name__.lower()}{at}" for at in range(len(model.center_))]
+    assert points.index.equals(frame.index)

@@ -1,0 +1,80 @@
+"""Awkward tables, for DeepSVDD and FastSVDD."""
+
+import numpy as np
+import pytest
+
+from tests.detectors import every_sphere
+from tests.support import gaussian, moved
+
+pytestmark = every_sphere
+
+
+@pytest.mark.parametrize("columns", [10, 50])
+def test_the_mean_row_is_normal(make, columns):
+    rows = gaussian(1000, columns)
+    assert not make().fit(rows).is_anomaly(rows.mean(axis=0, keepdims=True))
+
+
+@pytest.mark.parametrize("columns", [200, 1500])
+def test_a_row_far_out_is_an_anomaly_in_any_direction(make, columns):
+    model = make().fit(gaussian(400, columns))
+    directions = gaussian(20, columns, seed=1)
+    if columns == 1500:  # More columns than units: some directions turn every unit off, and some move none.
+        first = next(weight for weight in model._mapping().state_dict().values() if weight.dim() == 2)
+        first = first.numpy()[:, :columns].astype(float)
+        directions[0] = -np.linalg.pinv(first).sum(axis=1)
+        directions[1] -= np.linalg.pinv(first) @ (first @ directions[1])
+    assert model.is_anomaly(1000 * directions / np.linalg.norm(directions, axis=1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("level", [0, 5, 1e6])
+def test_a_constant_column_that_changes_is_an_anomaly(make, level):
+    rows = np.column_stack([gaussian(500, 4), np.full(500, level)])
+    model = make().fit(rows)
+    assert model.is_anomaly(moved(rows, 4, 1)).all()
+    assert model.is_anomaly(moved(rows, 1, -9999)).all()
+    assert (model.explain(moved(rows, 4, 1)).argmax(axis=1) == 4).mean() > 0.9
+
+
+def test_a_constant_survives_float32(make):
+    rows = np.column_stack([gaussian(500, 4), np.full(500, 0.1)])
+    model = make().fit(rows)
+    assert np.array_equal(model.is_anomaly(rows.astype(np.float32)), model.is_anomaly(rows))
+
+
+def test_one_wild_training_value_does_not_blind_its_column(make):
+    rows = gaussian(1000, 8)
+    rows[17, 2] = 9999
+    assert make().fit(rows).is_anomaly(moved(gaussian(500, 8, seed=1), 2, 6)).mean() > 0.85
+
+
+def test_an_unseen_pattern_of_binary_columns_is_an_anomaly(make):
+    patterns = (np.arange(8)[:, None] >> np.arange(3)) & 1
+    model = make().fit(patterns[np.random.default_rng(0).integers(7, size=2000)])
+    assert model.is_anomaly(patterns).tolist() == [False] * 7 + [True]
+
+
+@pytest.mark.parametrize("rows", [np.arange(300)[:, None] % 2, np.full((300, 3), 0.1), np.zeros((300, 1))])
+def test_degenerate_tables_fit_and_are_normal(make, rows):
+    model = make().fit(rows)
+    assert not model.is_anomaly(rows).any()
+    assert model.is_anomaly(rows[:1] + 5).all()
+
+
+def test_differences_between_unix_times_survive(make):
+    rows, fresh = 10 * gaussian(500, 3), 15 * gaussian(200, 3, seed=1)
+    expected = make().fit(rows).anomaly_score(fresh)
+    scores = make().fit(moved(rows, 0, 1.7e9)).anomaly_score(moved(fresh, 0, 1.7e9))
+    assert np.corrcoef(scores, expected)[0, 1] > 0.99
+
+
+def test_the_score_is_the_distance_of_transform_from_the_centre(make):
+    model, rows = make().fit(gaussian(300, 4)), np.concatenate([gaussian(50, 4, 1), 30 * gaussian(50, 4, 2)])
+    distances = np.square(model.transform(rows) - model.center_).sum(axis=1)
+    offset = model.radius_**2 if getattr(model, "objective", "") == "soft-boundary" else 0
+    np.testing.assert_allclose(model.anomaly_score(rows), distances - offset, rtol=1e-4, atol=1e-5)
+
+
+def test_a_counter_column_is_named_in_a_warning(make):
+    with pytest.warns(UserWarning, match="column 1 only counts upward"):
+        make().fit(np.column_stack([gaussian(300, 1), 1.7e9 + 60 * np.arange(300)]))
