@@ -15,8 +15,8 @@ target_include_directories(settings INTERFACE csrc)
 target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fopenmp-simd>")
 
 # NO_EXTRAS turns off link-time optimisation, which would mix the instruction sets.
-file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
-pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+file(GLOB portable_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp csrc/core/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${portable_sources})
 target_link_libraries(_native PRIVATE settings)
 install(TARGETS _native DESTINATION fastsvdd)
 

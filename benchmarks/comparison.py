@@ -45,9 +45,8 @@ def median_seconds(works: dict[str, Work], budget: float = 1.0) -> dict[str, flo
 
 
 def format_seconds(seconds: float) -> str:
-    unit, scale = next(
-        (unit, scale) for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6), ("ns", 1e9)) if seconds * scale >= 1
-    )
+    units = (("s", 1), ("ms", 1e3), ("µs", 1e6), ("ns", 1e9))
+    unit, scale = next((unit, scale) for unit, scale in units if seconds * scale >= 1)
     return f"{seconds * scale:.3g} {unit}" if seconds * scale < 999 else f"{seconds * scale:.0f} {unit}"
 
 
@@ -69,7 +68,12 @@ class Comparison:
         return self._benchmark.pedantic(work, rounds=1, iterations=1)
 
     def speed(
-        self, work: str, ours: Work, peers: dict[str, Work], target: float | dict[str, float], note: str = ""
+        self,
+        work: str,
+        ours: Work,
+        peers: dict[str, Work],
+        target: float | dict[str, float] | None,
+        note: Callable[[], str] = str,
     ) -> None:
         """Times `ours` beside `peers`. A target is the least ratio to every peer, or to each that it names."""
         ours()  # Imports and other first-call costs.
@@ -77,7 +81,7 @@ class Comparison:
         self._benchmark.pedantic(ours, rounds=max(1, min(1000, int(0.2 / seconds["ours"]))), iterations=1)
         for peer in peers:
             least = target.get(peer) if isinstance(target, dict) else target
-            self.times(work, seconds["ours"], peer, seconds[peer], least, note)
+            self.times(work, seconds["ours"], peer, seconds[peer], least, note())
 
     def times(self, work: str, ours: float, peer: str, theirs: float, target: float | None, note: str = "") -> None:
         """Adds a line for two times in seconds."""

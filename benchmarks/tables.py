@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import StandardScaler, scale
 
 SEEDS = (0, 1, 2)
 MOST_ROWS = 50_000
@@ -51,3 +51,22 @@ def splits(seeds: tuple[int, ...] = SEEDS) -> Iterator[Split]:
     """Every ADBench table, split once for each seed."""
     paths = sorted(data_path("adbench").glob("*.npz"))
     return (split_table(path, seed) for path in paths for seed in seeds)
+
+
+def real_rows(name: str, count: int, seed: int = 0) -> np.ndarray:
+    """Random standardised rows of an ADBench table, or of MNIST's pixels."""
+    with np.load(data_path("mnist.npz" if name == "mnist" else f"adbench/{name}.npz")) as table:
+        rows = table["x_train"].reshape(-1, 784) if name == "mnist" else table["X"]
+    return scale(rows[np.random.default_rng(seed).permutation(len(rows))[:count]].astype(np.float64))
+
+
+def seeded_rows(count: int, columns: int, seed: int = 0, dtype: type = np.float64) -> np.ndarray:
+    """Rows of about unit variance from five correlated clusters, which are the same for every seed."""
+    shape, rng = np.random.default_rng(columns), np.random.default_rng(seed)
+    factors = min(columns, 8)
+    centres, mixing = shape.normal(size=(5, columns)), shape.normal(size=(factors, columns)) / factors**0.5
+    rows = np.empty((count, columns), dtype)
+    for part in np.array_split(rows, 1 + count * columns // (1 << 20)):
+        signal = centres[rng.integers(5, size=len(part))] + rng.normal(size=(len(part), factors)) @ mixing
+        part[:] = (signal + 0.3 * rng.normal(size=part.shape)) / 1.4
+    return rows

@@ -6,19 +6,39 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that importing the package does not wait for torch.
-_SUBMODULES = ("nn", "ops")
+_SUBMODULES = ("nn", "ops", "plot")
 _HOMES = {
     "DeepSVDD": "deep.detector",
+    "FastSVDD": "fast.detector",
+    "KernelDensity": "kernel.density",
+    "KernelSVDD": "kernel.svdd",
+    "OneClassSVM": "kernel.svm",
     "info": "ops.native",
     "load": "loading",
     "sliding_windows": "inputs.windows",
 }
-__all__ = ["DeepSVDD", "info", "load", "nn", "ops", "sliding_windows"]
+__all__ = [
+    "DeepSVDD",
+    "FastSVDD",
+    "KernelDensity",
+    "KernelSVDD",
+    "OneClassSVM",
+    "info",
+    "load",
+    "nn",
+    "ops",
+    "plot",
+    "sliding_windows",
+]
 
 if TYPE_CHECKING:
-    from fastsvdd import nn, ops
+    from fastsvdd import nn, ops, plot
     from fastsvdd.deep.detector import DeepSVDD
+    from fastsvdd.fast.detector import FastSVDD
     from fastsvdd.inputs.windows import sliding_windows
+    from fastsvdd.kernel.density import KernelDensity
+    from fastsvdd.kernel.svdd import KernelSVDD
+    from fastsvdd.kernel.svm import OneClassSVM
     from fastsvdd.loading import load
     from fastsvdd.ops.native import info
 

@@ -84,8 +84,7 @@ class Detector(OutlierMixin, BaseEstimator):
             parts = explanation.contributions(scorer, as_tensor(self._encode(values)).to(device), typical)
             return explanation.shares(self._by_input_column(parts.cpu(), values)).numpy()
 
-        # The backward pass keeps what scoring throws away, so it takes smaller chunks.
-        return like(X, self._map(rows, explain_chunk, max(1, self._rows_per_chunk(rows) // 16)))
+        return like(X, self._map(rows, explain_chunk, self._rows_per_explained_chunk(rows)))
 
     def score_samples(self, X: Any) -> Values:
         """Minus the anomaly score, as in scikit-learn."""
@@ -106,7 +105,7 @@ class Detector(OutlierMixin, BaseEstimator):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model to one file, which ``fastsvdd.load`` opens. If that fails, an older file there survives."""
         self._require_fitted()
-        parameters = self.get_params(deep=False)
+        fitted, parameters = self._fitted_state(), self.get_params(deep=False)
         modules = {
             name: type(value).__name__ for name, value in parameters.items() if isinstance(value, torch.nn.Module)
         }
@@ -123,7 +122,7 @@ class Detector(OutlierMixin, BaseEstimator):
             "threshold": self.threshold_,
             "false_alarm_rate": self.false_alarm_rate_,
             "calibration": self._calibration_,
-            "fitted": self._fitted_state(),
+            "fitted": fitted,
         }
         model_file.write(path, state)
 
@@ -168,6 +167,10 @@ class Detector(OutlierMixin, BaseEstimator):
     def _rows_per_chunk(self, rows: Rows) -> int:
         """How many rows to score at once: few enough for Ctrl-C to act within a second."""
         return max(1, min(1 << 14, 4 * CHUNK_VALUES // rows.width))
+
+    def _rows_per_explained_chunk(self, rows: Rows) -> int:
+        """The backward pass keeps what scoring throws away, so it takes smaller chunks."""
+        return max(1, self._rows_per_chunk(rows) // 16)
 
     def _group(self) -> Group:
         return Group()
@@ -224,7 +227,8 @@ class Detector(OutlierMixin, BaseEstimator):
             warn(
                 f"A false alarm rate of {rate:g} needs {needed} calibration scores, and {rows} rows gave "
                 f"{len(scores)}. The threshold is the largest of them, which about {1 / (len(scores) + 1):.1%} of "
-                f"normal rows pass. Fit on about {-(-needed * rows // len(scores))} rows, or calibrate on {needed} more."
+                f"normal rows pass. Fit on about {-(-needed * rows // len(scores))} rows, "
+                f"or calibrate on {needed} more."
             )
         self._set_calibration(scores, rate)
 

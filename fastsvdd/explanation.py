@@ -9,11 +9,12 @@ _LARGEST = 1e30  # Farther out a value explains everything all the same, and pro
 def contributions(scorer: torch.nn.Module, rows: Tensor, typical: Tensor) -> Tensor:
     """How much each value adds to its row's score by differing from the typical row: gradient × (value − typical).
 
-    For a score that is a quadratic form about the typical row, these are exactly its terms.
+    For a score that is a quadratic form about the typical row, these are exactly its terms. A scorer whose gradient
+    vanishes far out offers ``strangeness``, which ranks rows alike.
     """
     with torch.inference_mode(False), torch.enable_grad():
         rows = rows.double().clamp(-_LARGEST, _LARGEST).requires_grad_()
-        (gradient,) = torch.autograd.grad(scorer(rows).sum(), rows)
+        (gradient,) = torch.autograd.grad(getattr(scorer, "strangeness", scorer)(rows).sum(), rows)
     return (gradient * (rows.detach() - typical)).nan_to_num(nan=0, posinf=1e300, neginf=0)
 
 

@@ -9,7 +9,7 @@ import fastsvdd
 from fastsvdd import model_file
 from fastsvdd.detector import Detector
 
-DETECTORS = ("DeepSVDD",)
+DETECTORS = ("DeepSVDD", "FastSVDD", "KernelDensity", "KernelSVDD", "OneClassSVM")
 
 
 def load(

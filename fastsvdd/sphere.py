@@ -1,6 +1,5 @@
 """What ``DeepSVDD`` and ``FastSVDD`` share: a map φ, a centre, and real tables, images and sequences as input."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -98,12 +97,14 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
         """φ(x) for each row: the point whose squared distance from ``center_`` gives the score."""
         rows = self._read(X)
         device = self._device_for(rows)
-        features = self._scorer_on(device).get_submodule("features")
+        native = self._cached("native", self._native_scorer) if device == CPU else None
 
         def transform_chunk(values: np.ndarray) -> np.ndarray:
+            if native is not None:
+                return native.points(self._encode(values))
+            features = self._scorer_on(device).get_submodule("features")
             with torch.no_grad():
-                points: Tensor = features(as_tensor(self._encode(values)).to(device))
-            return points.numpy(force=True)
+                return features(as_tensor(self._encode(values)).to(device)).numpy(force=True)
 
         return like(X, self._map(rows, transform_chunk))
 
@@ -199,10 +200,11 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
         return Sphere(Features(self._scaling_, self._mapping(), self._gain_), self.center_, self._boundary_)
 
     def _score_host(self, values: np.ndarray) -> np.ndarray:
-        native: Callable[[np.ndarray], np.ndarray] | None = self._cached("native", self._native_scorer)
+        native = self._cached("native", self._native_scorer)
         if native is None:
             return super()._score_host(values)
-        return native(values) if self._boundary_ is None else self._boundary_.on_host(native(values))
+        distances = native.scores(values)
+        return distances if self._boundary_ is None else self._boundary_.on_host(distances)
 
     def _native_scaling(self) -> Tensor:
         assert isinstance(self._scaling_, TableScaling)

@@ -10,7 +10,12 @@ SPHERES = {
     "one-class": partial(fastsvdd.DeepSVDD, random_state=0),
     "soft-boundary": partial(fastsvdd.DeepSVDD, "soft-boundary", random_state=0),
 }
-DETECTORS = {**SPHERES}
+DETECTORS = {
+    **SPHERES,
+    "kernel-svdd": partial(fastsvdd.KernelSVDD, random_state=0),
+    "one-class-svm": partial(fastsvdd.OneClassSVM, nu=0.1, false_alarm_rate=0.05, random_state=0),
+    "kernel-density": partial(fastsvdd.KernelDensity, random_state=0),
+}
 
 every_sphere = pytest.mark.parametrize("make", SPHERES.values(), ids=SPHERES)
 every_detector = pytest.mark.parametrize("make", DETECTORS.values(), ids=DETECTORS)

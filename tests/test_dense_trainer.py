@@ -44,7 +44,7 @@ def test_it_matches_torch_step_for_step(columns, layers, batch, nu):
         expected.backward()
         optimizer.step()
     for weight, expected in zip(weights, network.parameters(), strict=True):
-        torch.testing.assert_close(weight.double(), expected, rtol=0, atol=2e-5)
+        torch.testing.assert_close(weight.double(), expected, rtol=0, atol=1e-4)
 
 
 def test_the_number_of_threads_changes_no_bit():

@@ -110,7 +110,7 @@ def test_misuse_is_named(make):
         make(false_alarm_rate=5).fit(TRAIN)
     with pytest.raises(ValueError, match=r"4 features, but \w+ is expecting 5"):
         make().fit(TRAIN).anomaly_score(TRAIN[:, :4])
-    with pytest.raises(ValueError, match=r"at least 2 rows"):
+    with pytest.raises(ValueError, match="at least 2 rows"):
         make().fit(TRAIN[:1])
     if "nu" in make().get_params():
         with pytest.raises(ValueError, match="nu must be"):

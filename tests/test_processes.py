@@ -20,7 +20,13 @@ from tests.support import gaussian, run_python
 pytestmark = pytest.mark.heavy
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 ROWS = gaussian(1500, 8)
-NATIVE_TESTS = ["tests/test_loss_ops.py", "tests/test_dense_trainer.py", "tests/test_every_detector.py"]
+NATIVE_TESTS = [
+    "tests/test_loss_ops.py",
+    "tests/test_dense_trainer.py",
+    "tests/test_kernel_sum.py",
+    "tests/test_kernel_solver.py",
+    "tests/test_every_detector.py",
+]
 
 
 @pytest.mark.parametrize("name", native.module.instruction_sets[:-1])
@@ -66,7 +72,10 @@ def test_a_forked_child_does_not_hang(name):
         np.testing.assert_allclose(pool.apply_async(scores_of, (name,)).get(120), expected, rtol=1e-3, atol=1e-6)
 
 
-ENDLESS = {"DeepSVDD": (fastsvdd.DeepSVDD, {"epochs": 10**7}, 1500)}
+ENDLESS = {
+    "DeepSVDD": (fastsvdd.DeepSVDD, {"epochs": 10**7}, 1500),
+    "OneClassSVM": (fastsvdd.OneClassSVM, {"gamma": 100}, 1_000_000),
+}
 
 
 @pytest.mark.parametrize("name", ENDLESS)

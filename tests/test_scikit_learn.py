@@ -1,5 +1,7 @@
 """Detectors as scikit-learn estimators."""
 
+import inspect
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,11 +17,21 @@ from tests.support import gaussian, moved
 ESTIMATORS = [
     fastsvdd.DeepSVDD(layers=(16, 8), epochs=5),
     fastsvdd.DeepSVDD("soft-boundary", layers=(16, 8), epochs=5, missing="impute"),
+    fastsvdd.KernelSVDD(),
+    fastsvdd.OneClassSVM(),
+    fastsvdd.KernelDensity(),
 ]
 
 
 def checks_that_cannot_apply(estimator):
-    return {}
+    if "sample_weight" not in inspect.signature(estimator.fit).parameters:
+        return {}
+    reason = "it wants 1e-7, but the solver stops at tol, and calibration treats copies of a row as one observation"
+    checks = {f"check_sample_weight_equivalence_on_{form}_data": reason for form in ("dense", "sparse")}
+    if isinstance(estimator, fastsvdd.KernelDensity):
+        reason = "it wants training rows flagged, but each sits on its own kernel, and the threshold is for fresh rows"
+        checks |= dict.fromkeys(["check_outliers_fit_predict", "check_outliers_train"], reason)
+    return checks
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -30,7 +30,7 @@ const T* vector_of(const Array<T>& array, int64_t size) {
 
 // Calls body(Matrix<const float>) or body(Matrix<const double>).
 template <typename Body>
-auto with_matrix(const py::array& array, Body body) {
+auto with_matrix(py::handle array, Body body) {
   if (Array<float>::check_(array)) return body(matrix_of(py::reinterpret_borrow<Array<float>>(array)));
   require(Array<double>::check_(array), "a native call expected contiguous float32 or float64 rows");
   return body(matrix_of(py::reinterpret_borrow<Array<double>>(array)));

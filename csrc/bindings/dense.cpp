@@ -60,14 +60,17 @@ Array<float> train_dense(std::vector<Array<float>> layers, const Array<float>& r
   return losses;
 }
 
-std::unique_ptr<cpu::DenseScorer> make_scorer(const Array<double>& scaling, float constant,
+std::unique_ptr<cpu::DenseScorer> make_scorer(const Array<double>& scaling, const Array<float>& copies, float constant,
                                               const std::vector<Array<float>>& layers, float slope,
                                               const std::optional<Array<float>>& shift, const Array<float>& center,
                                               double gain) {
-  cpu::DenseModel model{matrix_of(scaling), constant, {}, slope, nullptr, nullptr, gain};
-  require(TableScaling::describes(model.scaling), "the scaling has the wrong number of vectors");
+  cpu::DenseModel model{matrix_of(scaling), matrix_of(copies), constant, {}, slope, nullptr, nullptr, gain};
+  require(model.scaling.rows == TableScaling::kVectors && model.copies.columns == 3, "the scaling has the wrong shape");
+  for (int64_t at = 0; at < model.copies.rows; ++at) {
+    require(0 <= model.copies[at][0] && model.copies[at][0] < model.scaling.columns, "a copy's column does not exist");
+  }
   for (const Array<float>& layer : layers) model.layers.push_back(matrix_of(layer));
-  model.center = vector_of(center, require_chain(model.layers, TableScaling(model.scaling).outputs() + 1));
+  model.center = vector_of(center, require_chain(model.layers, model.scaling.columns + model.copies.rows + 1));
   if (shift) {
     require(layers.size() > 1, "a shift needs a hidden layer");
     model.shift = vector_of(*shift, model.layers.back().columns);
@@ -75,16 +78,17 @@ std::unique_ptr<cpu::DenseScorer> make_scorer(const Array<double>& scaling, floa
   return with_isa([&](auto isa) { return cpu::make_dense_scorer<isa>(model); });
 }
 
-Array<double> score(const cpu::DenseScorer& scorer, const py::array& rows, int threads) {
+// The rows' scores, or their points.
+Array<double> score(const cpu::DenseScorer& scorer, const py::array& rows, bool as_points, int threads) {
   return with_matrix(rows, [&](auto matrix) {
     require(matrix.columns == scorer.columns() && matrix.rows > 0, "the rows do not fit the model");
-    Array<double> scores(matrix.rows);
-    double* output = scores.mutable_data();
+    Array<double> scores(matrix.rows), result = as_points ? Array<double>({matrix.rows, scorer.coordinates()}) : scores;
+    double *output = scores.mutable_data(), *points = as_points ? result.mutable_data() : nullptr;
     {
       py::gil_scoped_release release;
-      scorer.score(matrix, output, {threads});
+      scorer.score(matrix, output, points, {threads});
     }
-    return scores;
+    return result;
   });
 }
 

@@ -5,8 +5,10 @@
 
 #ifdef __CUDACC__
 #define FASTSVDD_HOST_DEVICE __host__ __device__ inline
+#define FASTSVDD_SHARED_INLINE __host__ __device__ __forceinline__
 #else
 #define FASTSVDD_HOST_DEVICE inline
+#define FASTSVDD_SHARED_INLINE FASTSVDD_INLINE  // For formulas that both vector code and CUDA share.
 #endif
 
 // For formulas that vector code shares: each instruction set then compiles its own copy.

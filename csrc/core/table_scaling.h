@@ -25,9 +25,6 @@ struct TableScaling {
         high(vectors[3]),
         inverse_unit(vectors[4]) {}
 
-  static bool describes(Matrix<const double> vectors) { return vectors.rows == kVectors; }
-  int64_t outputs() const { return columns; }
-
   // Writes a finite row in scaled form, and returns log(1 + its distance outside the widened range).
   // Always inlined, so that each instruction set vectorises its own copy.
   template <typename T>

@@ -1,5 +1,6 @@
 """Fused operators for your own training loop, also registered as ``torch.ops.fastsvdd.*``."""
 
+from fastsvdd.ops.kernel import kernel_sum
 from fastsvdd.ops.loss import one_class_loss, radius_squared, soft_boundary_loss, squared_distance
 
-__all__ = ["one_class_loss", "radius_squared", "soft_boundary_loss", "squared_distance"]
+__all__ = ["kernel_sum", "one_class_loss", "radius_squared", "soft_boundary_loss", "squared_distance"]

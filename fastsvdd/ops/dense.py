@@ -47,13 +47,17 @@ class DenseScorer:
         center: np.ndarray,
         gain: float,
         shift: Tensor | None = None,
+        copies: Tensor | None = None,
     ) -> None:
         layers = [weight.detach().numpy() for weight in weights]
         less = None if shift is None else shift.numpy()
+        logarithms = np.empty((0, 3), np.float32) if copies is None else copies.numpy()
         self._scorer = native.module.DenseScorer(
-            scaling.numpy(), constant, layers, slope, less, center.astype(np.float32), gain
+            scaling.numpy(), logarithms, constant, layers, slope, less, center.astype(np.float32), gain
         )
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        scores: np.ndarray = self._scorer.score(rows, torch.get_num_threads())
-        return scores
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        return self._scorer.score(rows, False, torch.get_num_threads())
+
+    def points(self, rows: np.ndarray) -> np.ndarray:
+        return self._scorer.score(rows, True, torch.get_num_threads())

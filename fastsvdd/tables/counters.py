@@ -25,6 +25,7 @@ def warn_of_counters(schema: Schema, rows: Rows) -> None:
         whole = (series == np.round(series)).all()
         if whole or series[0] > 1e9 or np.corrcoef(series - series[0], positions[present])[0, 1] > 0.995:
             warn(
-                f"X's {schema.describe(int(column))} only counts upward, like an identifier or a time. Later rows will lie "
-                "beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted by it."
+                f"X's {schema.describe(int(column))} only counts upward, like an identifier or a time. Later rows "
+                "will lie beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted "
+                "by it."
             )

@@ -31,6 +31,16 @@ class LeaveOut:
     copies: list[np.ndarray]  # For each probe, itself and the copies that go with it.
     gap: int  # The rows within so many places of a probe go with it too.
 
+    def ranges(self, rows: int) -> np.ndarray:
+        """For each probe, disjoint pairs (begin, end) of the rows that go with it. They never cover all rows."""
+        ranges = np.zeros((len(self.probes), 2 * max(map(len, self.copies))), np.int64)
+        ranges[:, 0], ranges[:, 1] = (self.probes - self.gap).clip(0), (self.probes + self.gap + 1).clip(0, rows)
+        for at, copies in enumerate(self.copies):
+            if 1 < len(copies) < rows - 2 * self.gap:
+                apart = copies[np.abs(copies - self.probes[at]) > self.gap]
+                ranges[at, 2 : 2 + 2 * len(apart)] = (apart[:, None] + [0, 1]).ravel()
+        return ranges
+
 
 def hold_out(rows: Rows, rate: float, fitting: Fitting) -> HoldOut:
     """Sets about a fifth of the rows aside: up to a third if the rate needs it, and fewer of a large table."""

@@ -1,0 +1,127 @@
+#include "cpu/kernel.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "bindings/arrays.h"
+
+namespace fastsvdd::bindings {
+namespace {
+
+// (kind, gamma, coef0, degree)
+using FunctionFields = std::tuple<int, double, double, int>;
+
+KernelFunction function_of(FunctionFields fields) {
+  const auto [kind, gamma, coef0, degree] = fields;
+  require(0 <= kind && kind <= KernelFunction::kPrecomputed, "unknown kernel");
+  return {static_cast<KernelFunction::Kind>(kind), gamma, coef0, degree};
+}
+
+// A dense array, or (values, positions, starts, columns) of compressed sparse rows. The object must outlive the table.
+Table table_of(const py::object& rows, KernelFunction function) {
+  if (function.kind == KernelFunction::kPrecomputed) require(Array<double>::check_(rows), "a kernel matrix is float64");
+  if (!py::isinstance<py::tuple>(rows)) return with_matrix(rows, [](auto matrix) { return Table(matrix); });
+  const py::tuple parts = rows;
+  require(parts.size() == 4 && Array<double>::check_(parts[0]) && Array<int32_t>::check_(parts[1]) &&
+              Array<int64_t>::check_(parts[2]),
+          "sparse rows have the wrong types");
+  const auto [values, positions, starts, columns] =
+      parts.cast<std::tuple<Array<double>, Array<int32_t>, Array<int64_t>, int64_t>>();
+  const SparseMatrix matrix{values.data(), vector_of(positions, values.size()), starts.data(), starts.size() - 1,
+                            columns};
+  require(matrix.rows >= 0 && matrix.starts[0] == 0 && matrix.starts[matrix.rows] == values.size() &&
+              std::is_sorted(matrix.starts, matrix.starts + starts.size()) &&
+              std::all_of(matrix.positions, matrix.positions + values.size(),
+                          [&](int32_t at) { return 0 <= at && at < matrix.columns; }),
+          "the sparse matrix's indices are damaged");
+  return matrix;
+}
+
+class Scorer {
+ public:
+  Scorer(py::object rows, const Array<double>& weights, FunctionFields fields, const Array<double>& origin, bool single,
+         bool logarithmic)
+      : function_(function_of(fields)), logarithmic_(logarithmic) {
+    const Table table = table_of(rows, function_);
+    require(function_.kind != KernelFunction::kPrecomputed, "a kernel matrix needs no scorer");
+    require(!logarithmic || function_.kind == KernelFunction::kGaussian, "only a Gaussian sum has a logarithm");
+    if ((sparse_ = std::holds_alternative<SparseMatrix>(table))) sparse_rows_ = rows;
+    columns_ = columns_of(table);
+    const cpu::Expansion expansion{
+        table,      {nullptr, rows_of(table)},   vector_of(weights, rows_of(table)),
+        function_,  vector_of(origin, columns_), single ? Precision::float32 : Precision::float64,
+        logarithmic};
+    scorer_ = with_isa([&](auto isa) { return cpu::Kernels<isa>::scorer(expansion); });
+  }
+
+  Array<double> score(const py::object& rows, const std::optional<Array<int64_t>>& excluded, int threads) const {
+    const Table table = table_of(rows, function_);
+    require(columns_of(table) == columns_ && std::holds_alternative<SparseMatrix>(table) == sparse_,
+            "the rows do not fit the model");
+    const Exclusions ranges = excluded ? matrix_of(*excluded) : Exclusions{};
+    require(!excluded || (logarithmic_ && ranges.rows == rows_of(table) && ranges.columns % 2 == 0),
+            "the exclusions do not fit the rows");
+    Array<double> results(rows_of(table));
+    double* output = results.mutable_data();
+    {
+      py::gil_scoped_release release;
+      scorer_->score(table, {nullptr, rows_of(table)}, ranges, output, {threads});
+    }
+    return results;
+  }
+
+ private:
+  KernelFunction function_;
+  bool logarithmic_, sparse_;
+  int64_t columns_;
+  py::object sparse_rows_;
+  std::unique_ptr<cpu::KernelScorer> scorer_;
+};
+
+// (tolerance, float32 error, largest working set, most steps)
+using SettingsFields = std::tuple<double, double, int64_t, int64_t>;
+
+// `vectors` holds the linear term, the upper bounds and the kernel's diagonal. Returns (α, gradient, violation, steps).
+py::tuple solve(Gram& gram, int64_t size, const Array<double>& vectors, double total, SettingsFields fields,
+                const py::function& poll) {
+  const Matrix<const double> given = matrix_of(vectors);
+  const auto [tolerance, float32_error, largest_working_set, most_steps] = fields;
+  require(size > 0 && given.rows == 3 && given.columns == size && largest_working_set >= 2 && total > 0 &&
+              std::all_of(given[1], given[1] + size, [](double upper) { return upper > 0 && std::isfinite(upper); }) &&
+              std::all_of(given.data, given.data + 3 * size, [](double value) { return std::isfinite(value); }),
+          "the dual problem is malformed");
+  const SolverSettings settings{tolerance, float32_error, largest_working_set, most_steps, [&] {
+                                  py::gil_scoped_acquire acquire;
+                                  poll();
+                                }};
+  DualSolution solution;
+  {
+    py::gil_scoped_release release;
+    solution = solve_dual(gram, {size, given[0], given[1], given[2], total}, settings);
+  }
+  return py::make_tuple(Array<double>(size, solution.alpha.data()), Array<double>(size, solution.gradient.data()),
+                        solution.violation, solution.steps);
+}
+
+py::tuple solve_on_cpu(const py::object& rows, FunctionFields function_fields, const Array<double>& origin,
+                       const Array<double>& vectors, double total, SettingsFields settings, const py::function& poll,
+                       int threads) {
+  const KernelFunction function = function_of(function_fields);
+  const Table table = table_of(rows, function);
+  require(function.kind != KernelFunction::kPrecomputed || rows_of(table) == columns_of(table),
+          "a kernel matrix is square");
+  const double* point = vector_of(origin, columns_of(table));
+  const auto gram = with_isa([&](auto isa) { return cpu::Kernels<isa>::gram(table, function, point, {threads}); });
+  return solve(*gram, rows_of(table), vectors, total, settings, poll);
+}
+
+}  // namespace
+
+void bind_kernel(py::module_& module) {
+  py::class_<Scorer>(module, "KernelScorer")
+      .def(py::init<py::object, const Array<double>&, FunctionFields, const Array<double>&, bool, bool>())
+      .def("score", &Scorer::score);
+  module.def("solve_on_cpu", solve_on_cpu);
+}
+
+}  // namespace fastsvdd::bindings

@@ -1,0 +1,247 @@
+#include "core/smo.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+
+namespace fastsvdd {
+namespace {
+
+using Indices = std::vector<int64_t>;
+using Doubles = std::vector<double>;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr int64_t kCoarsening = 8;
+constexpr int64_t kFewestToCoarsen = 64;
+constexpr int64_t kFewestNewcomers = 64;
+
+Selection all_of(const Indices& rows) { return {rows.data(), std::ssize(rows)}; }
+
+Doubles gather(const double* values, const Indices& rows) {
+  Doubles result(rows.size());
+  std::ranges::transform(rows, result.begin(), [&](int64_t row) { return values[row]; });
+  return result;
+}
+
+// Keeps the `count` rows with the lowest keys.
+void keep_lowest(Indices& rows, int64_t count, auto key) {
+  if (count >= std::ssize(rows)) return;
+  std::ranges::nth_element(rows, rows.begin() + count, {}, key);
+  rows.resize(count);
+}
+
+// The gradients that decide optimality.
+struct Extremes {
+  double rising = kInfinity;    // The lowest of a row that can rise.
+  double falling = -kInfinity;  // The highest of a row that can fall.
+
+  double violation() const { return falling - rising; }
+};
+
+class Solver {
+ public:
+  Solver(Gram& gram, DualProblem problem, const SolverSettings& settings)
+      : gram_(gram),
+        problem_(problem),
+        settings_(settings),
+        quick_(settings.float32_error > 0 ? Precision::float32 : Precision::float64),
+        alpha_(problem.size),
+        gradient_(problem.size),
+        upper_(problem.size) {}
+
+  DualSolution solve() {
+    Indices rows(problem_.size);
+    std::iota(rows.begin(), rows.end(), 0);
+    start(rows);
+    if (quick_ == Precision::float32) {
+      optimise(rows, std::max(0.75 * settings_.tolerance, float32_noise(rows)), quick_);
+      if (float32_noise(rows) > settings_.tolerance / 8) {
+        polish(rows);
+      } else {
+        optimise(rows, 0.75 * settings_.tolerance, quick_);
+      }
+    } else {
+      optimise(rows, settings_.tolerance, quick_);
+    }
+    const double violation = std::max(0.0, extremes(rows).violation());
+    return {std::move(alpha_), std::move(gradient_), violation, steps_};
+  }
+
+ private:
+  // Sets a feasible α on these rows, and its gradient. A rough solution on an eighth of them ranks them all, and the
+  // lowest go to their upper bounds. Few weights are then left to move.
+  void start(const Indices& rows) {
+    if (std::ssize(rows) >= kFewestToCoarsen) {
+      Indices sample;
+      for (int64_t at = 0; at + kCoarsening <= std::ssize(rows); at += kCoarsening) {
+        sample.push_back(rows[at + random_() % kCoarsening]);
+      }
+      start(sample);
+      const double spread = extremes(sample).violation();
+      optimise(sample, std::max(settings_.tolerance, spread / 30), quick_);
+      steps_ = 0;
+      set_gradient(rows, sample, quick_);
+      // Each sampled row stands for eight, of which only one is itself.
+      for (int64_t row : sample)
+        gradient_[row] -= alpha_[row] * problem_.diagonal[row] * (kCoarsening - 1) / kCoarsening;
+    } else {
+      for (int64_t row : rows) gradient_[row] = problem_.linear[row];
+    }
+    fill_lowest(rows);
+    set_gradient(rows, rows, quick_);
+  }
+
+  void fill_lowest(Indices rows) {
+    const double capacity = std::accumulate(problem_.upper, problem_.upper + problem_.size, 0.0);
+    double own_capacity = 0;
+    for (int64_t row : rows) own_capacity += problem_.upper[row];
+    const double widening = capacity / own_capacity;  // 1 for all rows.
+    for (int64_t row : rows) alpha_[row] = 0, upper_[row] = problem_.upper[row] * widening;
+
+    const auto lower = [&](int64_t a, int64_t b) { return std::pair(gradient_[a], a) < std::pair(gradient_[b], b); };
+    const int64_t batch = 16 + static_cast<int64_t>(problem_.total / capacity * rows.size());
+    const double dust = 1e-12 * problem_.total;
+    long double left = problem_.total;
+    for (auto next = rows.begin(), sorted = next; next != rows.end() && left > dust; ++next) {
+      if (next == sorted) {  // Only the rows that are needed get sorted.
+        sorted += std::min(rows.end() - next, std::max(batch, next - rows.begin()));
+        std::nth_element(next, sorted, rows.end(), lower);
+        std::sort(next, sorted, lower);
+      }
+      alpha_[*next] = left + dust >= upper_[*next] ? upper_[*next] : static_cast<double>(left);
+      left -= alpha_[*next];
+    }
+  }
+
+  // Optimises the weights of these rows, and keeps their gradients up to date.
+  void optimise(const Indices& rows, double tolerance, Precision precision) {
+    int64_t newcomers = 2 * kFewestNewcomers;
+    for (Extremes ends; (ends = extremes(rows)).violation() > tolerance && steps_ < settings_.most_steps;) {
+      // Where float64 cannot resolve the gradient, more rounds only go in circles.
+      if (++rounds_ > 2000 + problem_.size) return;
+      const Indices chosen = choose(rows, ends, newcomers);
+      const Doubles before = gather(alpha_.data(), chosen), upper = gather(upper_.data(), chosen);
+      Doubles alpha = before, gradient = gather(gradient_.data(), chosen);
+      for (double& value : gradient) value -= ends.rising / 2 + ends.falling / 2;
+      const int64_t size = std::ssize(chosen), most = std::min(settings_.most_steps - steps_, 100 * size + 2000);
+      const double goal = std::max(0.5 * tolerance, ends.violation() / 300);
+      steps_ += gram_.optimise(
+          all_of(chosen),
+          {size, alpha.data(), upper.data(), gradient.data(), goal, std::min(most, (int64_t{1} << 28) / size)},
+          precision);
+      int64_t freed = 0;
+      for (int64_t at = 0; at < size; ++at) {
+        freed += !is_free(chosen[at]) && alpha[at] != before[at];
+        alpha_[chosen[at]] = alpha[at];
+      }
+      if (alpha == before) return;
+      add_change(rows, chosen, before, precision);
+      newcomers = std::clamp(4 * freed, kFewestNewcomers, std::max(kFewestNewcomers, settings_.largest_working_set));
+    }
+  }
+
+  // Every free row, since they all move when one does, and the rows at a bound that most want to leave it. If the free
+  // rows are too many, they compete with the others.
+  Indices choose(const Indices& rows, Extremes ends, int64_t newcomers) const {
+    Indices chosen, rising, falling;
+    std::ranges::copy_if(rows, std::back_inserter(chosen), [&](int64_t row) { return is_free(row); });
+    const bool crowded = std::ssize(chosen) > settings_.largest_working_set * 7 / 8;
+    if (crowded) chosen.clear();
+    for (int64_t row : rows) {
+      if (!crowded && is_free(row)) continue;
+      if (alpha_[row] < upper_[row] && gradient_[row] < ends.falling) rising.push_back(row);
+      if (alpha_[row] > 0 && gradient_[row] > ends.rising) falling.push_back(row);
+    }
+    const int64_t room = settings_.largest_working_set - std::ssize(chosen);
+    const int64_t each = std::max<int64_t>(1, (crowded ? room : std::min(room, newcomers)) / 2);
+    keep_lowest(rising, each, [&](int64_t row) { return gradient_[row]; });
+    keep_lowest(falling, each, [&](int64_t row) { return -gradient_[row]; });
+    chosen.insert(chosen.end(), rising.begin(), rising.end());
+    chosen.insert(chosen.end(), falling.begin(), falling.end());
+    std::ranges::sort(chosen);
+    chosen.erase(std::unique(chosen.begin(), chosen.end()), chosen.end());
+    return chosen;
+  }
+
+  // Float32 sums cannot show that a large problem meets the tolerance. The rows whose side of the boundary is in doubt
+  // get float64 gradients and are optimised again, until no other row is in doubt.
+  void polish(const Indices& rows) {
+    Indices exact, rough = rows;
+    while (true) {
+      const Extremes ends = extremes(rows);
+      const double noise = 2 * float32_noise(rows);
+      const auto doubtful = std::ranges::stable_partition(rough, [&](int64_t row) {
+        return (alpha_[row] == upper_[row] || gradient_[row] > ends.falling + noise) &&
+               (alpha_[row] == 0 || gradient_[row] < ends.rising - noise);
+      });
+      if (doubtful.empty()) return;
+      const Indices added(doubtful.begin(), doubtful.end());
+      rough.resize(rough.size() - added.size());
+      set_gradient(added, rows, Precision::float64);
+      exact.insert(exact.end(), added.begin(), added.end());
+      const Doubles before = gather(alpha_.data(), exact);
+      optimise(exact, settings_.tolerance, Precision::float64);
+      add_change(rough, exact, before, Precision::float32);
+    }
+  }
+
+  double float32_noise(const Indices& rows) const { return settings_.float32_error * std::abs(extremes(rows).falling); }
+
+  bool is_free(int64_t row) const { return 0 < alpha_[row] && alpha_[row] < upper_[row]; }
+
+  Extremes extremes(const Indices& rows) const {
+    Extremes ends;
+    for (int64_t row : rows) {
+      ends.rising = std::min(ends.rising, alpha_[row] < upper_[row] ? gradient_[row] : kInfinity);
+      ends.falling = std::max(ends.falling, alpha_[row] > 0 ? gradient_[row] : -kInfinity);
+    }
+    return ends;
+  }
+
+  void set_gradient(const Indices& rows, const Indices& weighted, Precision precision) {
+    for (int64_t row : rows) gradient_[row] = problem_.linear[row];
+    add_change(rows, weighted, Doubles(weighted.size()), precision);
+  }
+
+  // Adds to the gradients of `rows` what the weights of `moved` have changed by since they were `before`.
+  void add_change(const Indices& rows, const Indices& moved, const Doubles& before, Precision precision) {
+    Indices columns;
+    Doubles changes;
+    for (size_t at = 0; at < moved.size(); ++at) {
+      if (alpha_[moved[at]] == before[at]) continue;
+      columns.push_back(moved[at]);
+      changes.push_back(alpha_[moved[at]] - before[at]);
+    }
+    if (columns.empty()) return;
+    const int64_t chunk = 192 + gram_.entries_between_polls() / std::ssize(columns);
+    Doubles sums(std::min(chunk, std::ssize(rows)));
+    for (int64_t first = 0; first < std::ssize(rows); first += chunk) {
+      const Selection part{rows.data() + first, std::min(chunk, std::ssize(rows) - first)};
+      gram_.multiply(part, all_of(columns), changes.data(), precision, sums.data());
+      for (int64_t at = 0; at < part.count; ++at) {
+        if (!std::isfinite(gradient_[part[at]] += sums[at])) {
+          throw std::domain_error("The kernel's values overflow. Scale X down, or lower gamma or degree.");
+        }
+      }
+      settings_.poll();
+    }
+  }
+
+  Gram& gram_;
+  DualProblem problem_;
+  const SolverSettings& settings_;
+  Precision quick_;
+  Doubles alpha_, gradient_, upper_;
+  int64_t steps_ = 0, rounds_ = 0;
+  std::minstd_rand random_;
+};
+
+}  // namespace
+
+DualSolution solve_dual(Gram& gram, DualProblem problem, const SolverSettings& settings) {
+  return Solver(gram, problem, settings).solve();
+}
+
+}  // namespace fastsvdd

@@ -1,0 +1,1 @@
+"""The exact kernel methods: ``KernelSVDD``, ``OneClassSVM`` and ``KernelDensity``."""
