@@ -70,3 +70,13 @@ def seeded_rows(count: int, columns: int, seed: int = 0, dtype: type = np.float6
         signal = centres[rng.integers(5, size=len(part))] + rng.normal(size=(len(part), factors)) @ mixing
         part[:] = (signal + 0.3 * rng.normal(size=part.shape)) / 1.4
     return rows
+
+
+def contaminated(split: Split, share: float = 0.05) -> Split:
+    """The split with anomalies moved to its training rows, until they are that share of them or half are gone."""
+    rng, anomalies = np.random.default_rng(split.seed), np.flatnonzero(split.labels)
+    moved = rng.permutation(anomalies)[: min(len(anomalies) // 2, round(share / (1 - share) * len(split.train)))]
+    train = rng.permutation(np.concatenate([split.train, split.test[moved]]))
+    scaler = StandardScaler().fit(train)
+    test = scaler.transform(np.delete(split.test, moved, axis=0))
+    return Split(split.name, split.seed, scaler.transform(train), test, np.delete(split.labels, moved))

@@ -111,6 +111,9 @@ class Detector(OutlierMixin, BaseEstimator):
         }
         for name in (*modules, "device"):
             del parameters[name]
+        parameters = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in parameters.items()
+        }
         if isinstance(self.random_state, np.random.Generator | np.random.RandomState):
             parameters["random_state"] = None
         state = {

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastsvdd.detector import Detector, Values, like
 from fastsvdd.distributed import Group, ProcessGroup
 from fastsvdd.fitting import Fitting
-from fastsvdd.inputs.rows import CHUNK_VALUES, Rows, as_tensor, channel_axis
+from fastsvdd.inputs.rows import Rows, as_tensor, channel_axis
 from fastsvdd.model_file import State, require_array
 from fastsvdd.ops.dense import DenseScorer
 from fastsvdd.ops.native import CPU
@@ -66,20 +66,6 @@ class LeadingChannels(nn.Module):
         return inputs.narrow(channel_axis(inputs.dim()), 0, self.count)
 
 
-def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
-    """The module's outputs as a matrix, computed a chunk at a time and without gradients."""
-    try:
-        with torch.no_grad():
-            parts = [module(chunk) for chunk in inputs.split(max(1, CHUNK_VALUES // inputs[0].numel()))]
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise ValueError(f"The module cannot take float32 rows of shape {tuple(inputs.shape[1:])}: {error}") from error
-    if not isinstance(parts[0], Tensor) or sum(part.shape[0] if part.dim() else 0 for part in parts) != len(inputs):
-        raise ValueError("The module must return one tensor, with a row for each row of its input.")
-    return torch.cat(parts).reshape(len(inputs), -1)
-
-
 class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector):
     """A detector whose score is a distance from ``center_``. Its ``_fit`` sees encoded rows."""
 
@@ -114,6 +100,10 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
     def _has_own_module(self) -> bool:
         """Whether the caller brought a module, whose input width is then fixed."""
         raise NotImplementedError
+
+    @property
+    def _standardization(self) -> bool | str:
+        return self.standardize
 
     def _mapping(self) -> nn.Module:
         """From scaled rows to all coordinates of φ but the last."""
@@ -182,9 +172,9 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
             raise ValueError(f"standardize='contrast' is for N×C×H×W images, but X has shape {rows.shape}.")
         sample = self._sample(rows, fitting)
         self._scaling_: Scaling = (
-            TableScaling.learn(rows, bool(self.standardize), fitting)
+            TableScaling.learn(rows, bool(self._standardization), fitting)
             if len(rows.shape) == 2
-            else ChannelScaling.learn(rows, sample, self.standardize, fitting)
+            else ChannelScaling.learn(rows, sample, self._standardization, fitting)
         )
         self._typical_ = self._scaling_.clip(as_tensor(sample)).mean(0, dtype=torch.float64).numpy()
 
@@ -243,7 +233,7 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
         self._scaling_ = (
             TableScaling(shape[0], state["scaling"])
             if len(shape) == 1
-            else ChannelScaling.restore(shape, state["scaling"], self.standardize)
+            else ChannelScaling.restore(shape, state["scaling"], self._standardization)
         )
         self._typical_ = require_array(state, "typical", shape)
         self.center_, self._gain_ = require_array(state, "center", (None,)), float(state["gain"])

@@ -9,6 +9,7 @@ import fastsvdd
 SPHERES = {
     "one-class": partial(fastsvdd.DeepSVDD, random_state=0),
     "soft-boundary": partial(fastsvdd.DeepSVDD, "soft-boundary", random_state=0),
+    "fast": partial(fastsvdd.FastSVDD, random_state=0),
 }
 DETECTORS = {
     **SPHERES,

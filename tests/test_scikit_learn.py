@@ -17,6 +17,7 @@ from tests.support import gaussian, moved
 ESTIMATORS = [
     fastsvdd.DeepSVDD(layers=(16, 8), epochs=5),
     fastsvdd.DeepSVDD("soft-boundary", layers=(16, 8), epochs=5, missing="impute"),
+    fastsvdd.FastSVDD(width=32),
     fastsvdd.KernelSVDD(),
     fastsvdd.OneClassSVM(),
     fastsvdd.KernelDensity(),

@@ -118,6 +118,7 @@ class Solver {
   // Optimises the weights of these rows, and keeps their gradients up to date.
   void optimise(const Indices& rows, double tolerance, Precision precision) {
     int64_t newcomers = 2 * kFewestNewcomers;
+    double last_violation = kInfinity;
     for (Extremes ends; (ends = extremes(rows)).violation() > tolerance && steps_ < settings_.most_steps;) {
       // Where float64 cannot resolve the gradient, more rounds only go in circles.
       if (++rounds_ > 2000 + problem_.size) return;
@@ -138,7 +139,11 @@ class Solver {
       }
       if (alpha == before) return;
       add_change(rows, chosen, before, precision);
-      newcomers = std::clamp(4 * freed, kFewestNewcomers, std::max(kFewestNewcomers, settings_.largest_working_set));
+      // Slow progress with few newcomers moving means that the worst violators are copies of each other.
+      const bool slow = ends.violation() > last_violation / 2;
+      newcomers = std::clamp(std::max(4 * freed, slow ? 2 * newcomers : 0), kFewestNewcomers,
+                             std::max(kFewestNewcomers, slow ? std::max<int64_t>(1024, 4 * freed) : 4 * freed));
+      last_violation = ends.violation();
     }
   }
 

@@ -12,9 +12,8 @@ namespace fastsvdd::cpu {
 // A table's whole score: ‖network(scaled row, constant) − center‖² + (gain × excess)².
 struct DenseModel {
   Matrix<const double> scaling;  // The vectors of a TableScaling.
-  Matrix<const float>
-      copies;      // Logarithmic copies, as in fastsvdd.fast.features.LogCopies. They follow the scaled row.
-  float constant;  // The network's last input.
+  Matrix<const float> copies;    // Logarithmic copies, as in fastsvdd.fast.features. They follow the scaled row.
+  float constant;                // The network's last input.
   std::vector<Matrix<const float>> layers;  // Each outputs × inputs. Trailing zeros, as of a triangle, cost nothing.
   float slope;                              // Of the leaky ReLU after every layer but the last.
   const float* shift;                       // Subtracted from the last layer's input. May be null.

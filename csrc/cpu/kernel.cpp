@@ -1,6 +1,7 @@
 #include "cpu/kernel.h"
 
 #include "cpu/kernel_tiles.h"
+#include "cpu/pages.h"
 #include "cpu/working_set.h"
 
 namespace fastsvdd::cpu {
@@ -74,6 +75,7 @@ class TiledGram final : public Gram {
       cache_.reset();
       cache_bytes_ = 2 * bytes;  // Pages that stay untouched take no memory.
       cache_.reset(::operator new(cache_bytes_, kAlignment));
+      prefer_huge_pages(cache_.get(), cache_bytes_);
     }
     return cache_.get();
   }

@@ -1,5 +1,6 @@
 #include "cpu/loss.h"
 
+#include "cpu/pages.h"
 #include "cpu/parallel.h"
 #include "cpu/select.h"
 #include "cpu/simd.h"
@@ -73,6 +74,7 @@ void Loss<isa, T>::soft_boundary(Matrix<const T> z, const T* center, double nu, 
 template <Isa isa, typename T>
 void Loss<isa, T>::distance_gradient(Matrix<const T> z, const T* center, DistanceDerivative<T> derivative,
                                      Matrix<T> gradient, Context context) {
+  prefer_huge_pages(gradient.data, sizeof(T) * z.rows * z.columns);
   parallel_for(z.rows, threads_for(z.rows * z.columns, kElementsPerThread, context), [=](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const T slope = derivative.slope(row);

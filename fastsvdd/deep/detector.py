@@ -18,14 +18,15 @@ from fastsvdd.deep.torch_trainer import train_with_torch
 from fastsvdd.fitting import Fitting
 from fastsvdd.inputs.rows import Rows, as_tensor
 from fastsvdd.model_file import State
+from fastsvdd.modules import outputs_of, private_copy, seeded
 from fastsvdd.nn.dense import DenseNetwork
-from fastsvdd.nn.layers import SLOPE
+from fastsvdd.nn.layers import SLOPE, BuiltInNetwork
 from fastsvdd.nn.loss import OBJECTIVES, SVDDLoss, center_from
 from fastsvdd.ops.dense import DenseScorer
 from fastsvdd.ops.native import CPU
 from fastsvdd.parameters import require_choice, require_integer, require_module, require_number
 from fastsvdd.progress import progress
-from fastsvdd.sphere import SphereDetector, outputs_of
+from fastsvdd.sphere import SphereDetector
 from fastsvdd.tables.scaling import excess_gain
 from fastsvdd.thresholds.boundary import Boundary
 from fastsvdd.thresholds.splits import hold_out
@@ -138,7 +139,7 @@ class DeepSVDD(SphereDetector):
             require_module("network", self.network)
             if self.layers is not None:
                 raise ValueError("Pass layers or network, not both.")
-            if self.pretrain_epochs and not hasattr(self.network, "mirror"):
+            if self.pretrain_epochs and not isinstance(self.network, BuiltInNetwork):
                 raise ValueError("pretrain_epochs needs a decoder, which only the networks of fastsvdd.nn have.")
         if self.layers is not None:
             if not isinstance(self.layers, tuple | list) or not self.layers:
@@ -156,7 +157,7 @@ class DeepSVDD(SphereDetector):
             split = hold_out(rows, self.false_alarm_rate, fitting)
             fitted, held = rows.subset(split.fitted), rows.subset(split.held)
         self._learn_scaling(fitted, fitting)
-        with networks.seeded(fitting.seed, fitting.device) if self._has_own_module else nullcontext():
+        with seeded(fitting.seed, fitting.device) if self._has_own_module else nullcontext():
             self._train(fitted, fitted if held is None else held, anomalies, fitting)
 
         self._boundary_: Boundary | None = None
@@ -176,7 +177,7 @@ class DeepSVDD(SphereDetector):
             network = networks.built_in(rows.shape[1:], self.layers, networks.constant_for(sample), generator)
         else:
             collapse.warn_of_shortcuts(self.network)
-            network = networks.private_copy(self.network)
+            network = private_copy(self.network)
         seen = self._fed(network.to(device))
         outputs_of(seen.eval(), sample[:2])
 
@@ -261,7 +262,7 @@ class DeepSVDD(SphereDetector):
             with torch.device("meta"):  # No memory is taken for sizes that the weights then fail to match.
                 network = networks.built_in(self._encoded_shape, self.layers, 1.0, None)
         else:
-            network = networks.private_copy(self.network)
+            network = private_copy(self.network)
         self.network_ = self._with_weights(network, state["network"])
         self.loss_curve_ = state["loss_curve"]
         self._set_radius(float(state["radius_squared"]))

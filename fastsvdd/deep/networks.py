@@ -1,9 +1,6 @@
-"""Chooses the network for a shape of input, and handles modules that callers bring."""
+"""Chooses the network for a shape of input, and settles its batch norm."""
 
-import copy
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +8,6 @@ from torch import Tensor, nn
 from fastsvdd.nn.dense import mlp
 
 TABLE_LAYERS = (256, 128)
-_GLOBAL_GENERATORS = threading.RLock()
 
 
 def built_in(
@@ -23,20 +19,6 @@ def built_in(
 def constant_for(inputs: Tensor) -> float:
     """A dense network's constant input: one and a half times the length of a typical row."""
     return 1.5 * float(inputs.double().square().flatten(1).sum(1).mean().sqrt()) or 1.0
-
-
-def private_copy(module: nn.Module) -> nn.Module:
-    return copy.deepcopy(module).to("cpu", torch.float32)
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds torch's global generators, from which dropout and lazy layers draw, and puts them back afterwards."""
-    gpus = [device.index] if device.type == "cuda" else []
-    with _GLOBAL_GENERATORS, torch.random.fork_rng(gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-            generator.manual_seed(seed)
-        yield
 
 
 def settle_batch_norm(network: nn.Module, inputs: Tensor, batch: int) -> None:

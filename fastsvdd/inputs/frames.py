@@ -47,6 +47,16 @@ def find_categories(frame: Any, names: list[str] | None, group: Group) -> Catego
     return categories
 
 
+def extend_categories(frame: Any, categories: Categories) -> Categories:
+    """The categories, with the frame's new values at their ends, so that every code keeps its meaning."""
+    extended = dict(categories)
+    for position, column in enumerate(_columns(frame)):
+        if known := categories.get(position):
+            new = set(_labels(column.drop_nulls().unique().head(4 * MOST_CATEGORIES))) - set(known)
+            extended[position] = [*known, *sorted(new)][:MOST_CATEGORIES]
+    return extended
+
+
 def read_frame(frame: Any, categories: Categories) -> np.ndarray:
     """The frame as a matrix. Columns outside ``categories`` must hold numbers."""
     if not categories and (values := _plain_numbers(frame)) is not None:

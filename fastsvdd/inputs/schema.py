@@ -1,13 +1,13 @@
 """What a model expects of its input, and the errors for input that differs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from fastsvdd.distributed import Group
 from fastsvdd.inputs.arrays import read_array
-from fastsvdd.inputs.frames import Categories, column_names, find_categories, is_frame, read_frame
+from fastsvdd.inputs.frames import Categories, column_names, extend_categories, find_categories, is_frame, read_frame
 from fastsvdd.inputs.rows import ArrayRows, Rows, channel_axis
 from fastsvdd.inputs.windows import FrameWindows, sliding_windows
 
@@ -63,6 +63,13 @@ class Schema:
         rows = X if isinstance(X, Rows) else read_array(X)
         self._require_shape(rows.shape)
         return rows
+
+    def with_categories_of(self, X: Any) -> "Schema":
+        """This schema, and after each column's known categories the new ones in ``X``, as far as there is room."""
+        frame = _frame_in(X)
+        if frame is None or not self.categories or column_names(frame) != self.names:
+            return self
+        return replace(self, categories=extend_categories(frame, self.categories))
 
     def describe(self, column: int) -> str:
         return f"column {column}" if self.names is None else f"column {self.names[column]!r}"

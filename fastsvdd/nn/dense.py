@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from fastsvdd.nn.layers import SLOPE, unbiased
+from fastsvdd.nn.layers import SLOPE, BuiltInNetwork, unbiased
 
 
 class ConstantInput(nn.Module):
@@ -23,14 +23,13 @@ class ConstantInput(nn.Module):
         return torch.cat([rows, self.value.expand(rows.shape[0], 1)], dim=1)
 
 
-class DenseNetwork(nn.Sequential):
+class DenseNetwork(BuiltInNetwork):
     """What ``mlp`` builds."""
 
     def linear_layers(self) -> list[nn.Linear]:
         return [layer for layer in self if isinstance(layer, nn.Linear)]
 
     def mirror(self, generator: torch.Generator | None = None) -> nn.Module:
-        """A new decoder, from this network's output back to its input."""
         widths = [layer.in_features for layer in self.linear_layers()]
         widths[0] -= isinstance(self[0], ConstantInput)
         return mlp(self.linear_layers()[-1].out_features, widths[::-1], generator=generator)

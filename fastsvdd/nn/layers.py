@@ -10,6 +10,17 @@ SLOPE = 0.01  # Of every leaky ReLU, as in the authors' code.
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
+class BuiltInNetwork(nn.Sequential):
+    """A network of ``fastsvdd.nn``. Its last layer is linear."""
+
+    def mirror(self, generator: torch.Generator | None = None) -> nn.Module:
+        """A new decoder, from this network's output back to its input."""
+        raise NotImplementedError
+
+    def without_last_layer(self) -> nn.Module:
+        return nn.Sequential(*list(self)[:-1])
+
+
 def unbiased(kind: type[Layer], *sizes: Any, generator: torch.Generator | None, **options: Any) -> Layer:
     """A linear or convolutional layer with torch's usual distribution of weights. None is the global generator."""
     layer: Any = kind(*sizes, bias=False, device="meta", **options)

@@ -76,6 +76,9 @@ class ChannelScaling(nn.Module):
     def clip(self, rows: Tensor) -> Tensor:
         return rows.clamp(_along_channels(self.values.clip_low, rows), _along_channels(self.values.clip_high, rows))
 
+    def stop_clipping(self) -> None:
+        self.values.stop_clipping()
+
     def for_training(self, rows: Tensor) -> Tensor:
         return self._scaled(self.clip(rows))
 

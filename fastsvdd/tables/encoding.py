@@ -57,7 +57,10 @@ class Encoding:
     @classmethod
     def restore(cls, schema: Schema, state: State) -> "Encoding":
         shape = (schema.channels,)
-        return cls(_levels(schema), require_array(state, "fill", shape), require_array(state, "had_gaps", shape, bool))
+        levels = require_array(state, "levels", shape, np.int64)
+        if (levels > _levels(schema)).any():  # It has fewer where a stream has brought new categories.
+            raise ValueError("its encoding has more categories than its columns")
+        return cls(levels, require_array(state, "fill", shape), require_array(state, "had_gaps", shape, bool))
 
     @cached_property
     def sources(self) -> np.ndarray:
@@ -86,7 +89,7 @@ class Encoding:
         at = int(numeric.sum())
         encoded[:, :at] = np.where(gaps, self.fill, values)[:, numeric]
         for column in np.flatnonzero(~numeric):
-            known = np.flatnonzero(values[:, column] >= 0)
+            known = np.flatnonzero((values[:, column] >= 0) & (values[:, column] < self.levels[column]))
             encoded[known, at + values[known, column].astype(np.intp)] = 1
             at += self.levels[column]
         encoded[:, at:-1] = gaps[:, self.had_gaps]
@@ -102,10 +105,12 @@ class Encoding:
         return torch.from_numpy(from_table(totals.numpy(), batch.shape))
 
     def state(self) -> State:
-        return {"fill": self.fill, "had_gaps": self.had_gaps}
+        return {"levels": self.levels, "fill": self.fill, "had_gaps": self.had_gaps}
 
     def _surprises(self, values: np.ndarray) -> np.ndarray:
-        return (np.isnan(values) & ~self.had_gaps) | ((values == UNSEEN) & (self.levels >= 0))
+        return (np.isnan(values) & ~self.had_gaps) | (
+            ((values == UNSEEN) | (values >= self.levels)) & (self.levels >= 0)
+        )
 
 
 def _levels(schema: Schema) -> np.ndarray:

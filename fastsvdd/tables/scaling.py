@@ -81,6 +81,10 @@ class TableScaling(torch.nn.Module):
     def clip(self, rows: Tensor) -> Tensor:
         return rows.double().clamp(self.clip_low, self.clip_high)
 
+    def stop_clipping(self) -> None:
+        self.clip_low.fill_(-torch.inf)
+        self.clip_high.fill_(torch.inf)
+
     def for_training(self, rows: Tensor) -> Tensor:
         """The rows clipped and scaled, in float32."""
         scaled = self.clip(rows).sub_(self.mean).mul_(self.inverse_scale)

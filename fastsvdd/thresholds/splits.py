@@ -12,6 +12,8 @@ from fastsvdd.thresholds.twins import are_accidents, fingerprints, neighbour_gap
 ENOUGH_ALARMS = 200  # With so many scores above it, a threshold's rate is within 7% of that asked (one deviation).
 _USUAL_SHARE = 0.2
 _LARGEST_SHARE = 1 / 3
+_FOLDS = 5
+_MOST_ROWS_IN_FOLDS = 50_000
 _FIT, _HELD, _GAP = 0, 1, 2
 
 
@@ -40,6 +42,14 @@ class LeaveOut:
                 apart = copies[np.abs(copies - self.probes[at]) > self.gap]
                 ranges[at, 2 : 2 + 2 * len(apart)] = (apart[:, None] + [0, 1]).ravel()
         return ranges
+
+
+@dataclass
+class Fold:
+    """Sorted indices of rows to score, and of the rows that the model which scores them must lack."""
+
+    held: np.ndarray
+    removed: np.ndarray
 
 
 def hold_out(rows: Rows, rate: float, fitting: Fitting) -> HoldOut:
@@ -85,6 +95,47 @@ def leave_out(rows: Rows, rate: float, fitting: Fitting) -> LeaveOut:
         for at, pattern in enumerate(pattern_of_probe.tolist())
     ]
     return LeaveOut(probes, copies, neighbour_gap(rows, fitting.sampler))
+
+
+def block_folds(rows: Rows, gap: int, wanted: int, fitting: Fitting, positions: np.ndarray | None) -> list[Fold]:
+    """Folds of contiguous blocks, each removed with a gap on both sides. A table's blocks are short and interleaved.
+
+    If the rows are a sample of a stream, at these ``positions``, only rows whose neighbours are all in it are scored.
+    """
+    count = len(rows)
+    series = len(rows.shape) == 3
+    most = _FOLDS if series else 4 * _FOLDS  # The less a fold removes, the more its model is like the whole one.
+    length = -(-count // most)
+    if not series or count > _MOST_ROWS_IN_FOLDS:
+        length = min(length, 8 * (gap + 1))
+    starts = np.arange(0, count, length)[:: -(-count // _MOST_ROWS_IN_FOLDS)]
+    folds = []
+    for fold in range(min(most, len(starts))):
+        removed = np.unique((starts[fold::most, None] + np.arange(-gap, length + gap)).clip(0, count - 1))
+        held = np.unique((starts[fold::most, None] + np.arange(length)).clip(0, count - 1))
+        if positions is not None:
+            before, after = (held - gap).clip(0), (held + gap).clip(0, count - 1)
+            surrounded = positions[after] - positions[before] == after - before
+            held = held[surrounded] if surrounded.any() else held
+        share = -(-wanted * count // (fitting.total_rows * most))
+        folds.append(Fold(held[:: max(1, len(held) // share)], removed))
+    return folds
+
+
+def row_folds(rows: Rows, fitting: Fitting) -> list[Fold]:
+    """The same number of folds on every member, for a small table. A row's twins are removed with it."""
+    count, prints = len(rows), _fingerprints(rows)
+    gap = neighbour_gap(rows, fitting.sampler)
+    first = sum(fitting.group.gather(count)[: fitting.group.rank])
+    fold_of = np.arange(count) * _FOLDS // count if gap else (first + fitting.sampler.permutation(count)) % _FOLDS
+    _, pattern, copies = np.unique(prints, return_inverse=True, return_counts=True)
+    accidents = are_accidents(copies)[pattern] & (len(copies) > _FOLDS)
+    folds = []
+    for fold in range(_FOLDS):
+        held = np.flatnonzero(fold_of == fold)
+        near = (held[:, None] + np.arange(-gap, gap + 1)).clip(0, count - 1)
+        folds.append(Fold(held, np.union1d(near, np.flatnonzero(accidents & np.isin(pattern, pattern[held])))))
+    return folds
 
 
 def _fingerprints(rows: Rows) -> np.ndarray:

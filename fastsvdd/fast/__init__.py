@@ -1,0 +1,1 @@
+"""``FastSVDD``: fixed features, and a last layer in closed form."""

@@ -1,0 +1,44 @@
+"""What each process of test_distributed.py runs under torchrun. It saves what happened in each case."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch.distributed as dist
+
+from tests.detectors import SPHERES
+from tests.support import gaussian, moved
+
+ROWS = np.concatenate([gaussian(900, 4), moved(gaussian(300, 4, 1), 0, 8)])  # The ranks' rows differ in kind.
+FRESH = np.concatenate([gaussian(1500, 4, 2), moved(gaussian(500, 4, 3), 0, 8)])
+FRAME = pd.DataFrame({"x": ROWS[:, 0], "site": ["north"] * 900 + ["south"] * 300})
+CASES = {
+    "uneven": (ROWS[:900], ROWS[900:]),
+    "empty": (ROWS[:0], ROWS),
+    "few": (ROWS[:7], ROWS[7:18]),
+    "categories": (FRAME[:900], FRAME[900:]),
+    "nan": (ROWS, moved(ROWS, 2, np.nan)),
+    "widths": (ROWS, ROWS[:, :3]),
+    "not rows": ("text", ROWS),
+}
+
+
+def outcome(make, shard):
+    model = make(distributed=True)
+    model.set_params(
+        **{name: size for name, size in {"epochs": 12, "layers": (64, 32)}.items() if hasattr(model, name)}
+    )
+    try:
+        return model.fit(shard)
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    results = {(name, case): outcome(make, CASES[case][rank]) for name, make in SPHERES.items() for case in CASES}
+    (Path(sys.argv[1]) / f"{rank}.pickle").write_bytes(pickle.dumps(results))
+    dist.destroy_process_group()

@@ -1,0 +1,55 @@
+"""Two real processes on loopback."""
+
+import pickle
+import socket
+
+import numpy as np
+import pytest
+
+import fastsvdd
+from tests.detectors import SPHERES
+from tests.distributed_job import FRAME, FRESH, ROWS
+from tests.support import moved, run_python
+
+pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("name", SPHERES)]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    run_python("-m", "torch.distributed.run", *options, "-m", "tests.distributed_job", folder, GLOO_SOCKET_IFNAME="lo")
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("case", ["uneven", "empty", "few"])
+def test_every_rank_ends_with_the_same_model(ranks, name, case):
+    first, second = (results[name, case] for results in ranks)
+    assert (first.threshold_, first.radius_) == (second.threshold_, second.radius_)
+    assert np.array_equal(first.anomaly_score(FRESH), second.anomaly_score(FRESH))
+
+
+@pytest.mark.parametrize("case", ["uneven", "empty"])
+def test_the_model_knows_all_ranks_rows(ranks, name, case):
+    model = ranks[0][name, case]
+    assert 0.02 < model.is_anomaly(FRESH).mean() < 0.09
+    assert model.is_anomaly(moved(FRESH, 1, 7)).mean() > 0.9
+    if name == "fast":
+        alone = fastsvdd.FastSVDD(random_state=0).fit(ROWS)
+        np.testing.assert_allclose(model.anomaly_score(FRESH), alone.anomaly_score(FRESH), rtol=0.02)
+
+
+def test_categories_are_global(ranks, name):
+    assert ranks[0][name, "categories"].is_anomaly(FRAME[900:]).mean() < 0.3
+
+
+@pytest.mark.parametrize(("case", "cause"), [("nan", "column 2 is NaN"), ("widths", "differ"), ("not rows", "text")])
+def test_bad_input_on_one_rank_is_an_error_on_all(ranks, name, case, cause):
+    assert all(cause in results[name, case] for results in ranks)
+
+
+def test_a_missing_process_group_is_explained(name):
+    with pytest.raises(RuntimeError, match="torchrun"):
+        SPHERES[name](distributed=True).fit(ROWS)

@@ -1,0 +1,93 @@
+"""FastSVDD's closed form, against NumPy and against real refits."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastsvdd import FastSVDD
+from fastsvdd.fast.moments import Moments
+from fastsvdd.ops.native import CPU
+from tests.support import gaussian, moved, threads
+
+
+def moments_of(rows, weights=None, chunks=1):
+    rows = torch.tensor(rows, dtype=torch.float32).tensor_split(chunks)
+    weights = [None] * chunks if weights is None else torch.tensor(weights, dtype=torch.float32).tensor_split(chunks)
+    return Moments.of(zip(rows, weights, strict=True), rows[0].shape[1])
+
+
+@given(st.integers(3, 1300), st.integers(1, 150), st.integers(1, 3), st.booleans())
+def test_moments_match_numpy(count, width, chunks, weighted):
+    rows = (gaussian(count, width) + 100).astype(np.float32)
+    weights = np.random.default_rng(0).uniform(0.1, 1, count) if weighted else None
+    moments = moments_of(rows, weights, chunks)
+    np.testing.assert_allclose(moments.mean, np.average(rows.astype(float), 0, weights), atol=1e-5)
+    expected = np.cov(rows.T.astype(float), bias=True, aweights=weights).reshape(width, width)
+    np.testing.assert_allclose(moments.scatter / moments.weight, expected, atol=2e-5)
+
+
+def test_moments_do_not_depend_on_threads():
+    with threads(1):
+        alone = moments_of(gaussian(3000, 200))
+    assert torch.equal(moments_of(gaussian(3000, 200)).scatter, alone.scatter)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_left_out_distances_are_those_of_a_refit(copies):
+    rest, row = gaussian(30, 5), 2 * gaussian(1, 5, 1)
+    whole = moments_of(np.concatenate([rest, row.repeat(copies, axis=0)]))
+    inside = whole.whitening(0, CPU)(torch.tensor(row).float()).square().sum(1).numpy()
+    offset = (row - rest.mean(axis=0))[0]
+    expected = offset @ np.linalg.solve(np.cov(rest.T, bias=True), offset)
+    assert whole.left_out(inside, np.array([copies])) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_score_is_the_mahalanobis_distance_among_the_features(device):
+    rows, fresh = gaussian(600, 4), gaussian(50, 4, 1)
+    model = FastSVDD(40, ridge=0.01, random_state=0, device=device).fit(rows)
+    hidden, others = (
+        model._features_(torch.tensor((part - rows.mean(0)) / rows.std(0)).float()).double().numpy()
+        for part in (rows, fresh)
+    )
+    covariance, offsets = np.cov(hidden.T, bias=True), others - hidden.mean(0)
+    covariance += 0.01 * covariance.diagonal().mean() * np.eye(40)
+    expected = (offsets * np.linalg.solve(covariance, offsets.T).T).sum(axis=1)
+    np.testing.assert_allclose(model.anomaly_score(fresh), expected, rtol=1e-3)
+    assert model.radius_**2 == pytest.approx(model.threshold_)
+
+
+def test_nu_sets_faults_in_the_training_rows_aside():
+    rows, faults = gaussian(3000, 8), moved(0.3 * gaussian(300, 8, 1), 0, 6)
+    dirty = np.random.default_rng(0).permutation(np.concatenate([rows, faults[:90]]))
+    recall = [FastSVDD(nu=nu, random_state=0).fit(dirty).is_anomaly(faults[90:]).mean() for nu in (0, 0.1)]
+    assert recall[0] < 0.5 < 0.95 < recall[1]
+    assert 0.03 < FastSVDD(nu=0.1, random_state=0).fit(rows).is_anomaly(gaussian(4000, 8, 2)).mean() < 0.07
+
+
+@pytest.mark.parametrize(("nu", "outside"), [(0, 0), (0.1, 50)])
+def test_without_a_rate_the_boundary_leaves_nu_outside(nu, outside):
+    rows = gaussian(500, 4)
+    assert (
+        outside - 1
+        <= FastSVDD(nu=nu, false_alarm_rate=None, random_state=0).fit(rows).is_anomaly(rows).sum()
+        <= outside
+    )
+
+
+def test_an_unusually_small_amount_is_caught():
+    rows = np.exp(gaussian(4000, 3) * [1.5, 0.1, 0.1] + [4, 0, 0])
+    small = rows[:300].copy()
+    small[:, 0] = 0.1
+    model = FastSVDD(random_state=0).fit(rows)
+    assert model.is_anomaly(small).mean() > 0.6
+    with torch.no_grad():
+        np.testing.assert_allclose(model.anomaly_score(rows), model._scorer()(torch.from_numpy(rows)), rtol=2e-3)
+
+
+def test_a_memory_map_gives_the_arrays_model(tmp_path):
+    rows = gaussian(9000, 6).astype(np.float32)
+    np.save(tmp_path / "rows.npy", rows)
+    mapped, plain = (FastSVDD(64, random_state=0).fit(form) for form in (np.load(tmp_path / "rows.npy", "r"), rows))
+    assert np.array_equal(mapped.p_value(rows[:99]), plain.p_value(rows[:99]))

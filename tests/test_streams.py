@@ -1,0 +1,90 @@
+"""FastSVDD.partial_fit."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fastsvdd
+from tests.support import autocorrelated, gaussian, moved
+
+MIXING = np.eye(6) + 0.7 * np.eye(6, k=1)
+ROWS, FRESH = gaussian(9000, 6) @ MIXING, gaussian(4000, 6, 1) @ MIXING
+FAULTS = moved(FRESH, 3, 3)
+
+
+def new(**settings):
+    return fastsvdd.FastSVDD(96, random_state=0, **settings)
+
+
+def streamed(model, rows, size):
+    for start in range(0, len(rows), size):
+        model.partial_fit(rows[start : start + size])
+    return model
+
+
+@pytest.mark.parametrize("nu", [0, 0.1])
+@pytest.mark.parametrize("size", [1, 37, 2500, 9000])
+def test_chunks_of_any_size_give_a_single_fits_recall_and_false_alarms(size, nu):
+    whole, model = new(nu=nu).fit(ROWS), streamed(new(nu=nu), ROWS, size)
+    assert 0.035 < model.is_anomaly(FRESH).mean() < 0.065
+    assert model.is_anomaly(FAULTS).mean() == pytest.approx(whole.is_anomaly(FAULTS).mean(), abs=0.03)
+
+
+def test_a_saved_fit_continues_and_its_threshold_follows(tmp_path):
+    new().fit(ROWS[:150]).save(tmp_path / "model")
+    model = streamed(fastsvdd.load(tmp_path / "model"), ROWS[150:5003], 211)
+    model.partial_fit(ROWS[5003:5005]).save(tmp_path / "model")
+    model, twin = (streamed(each, ROWS[5005:], 500) for each in (model, fastsvdd.load(tmp_path / "model")))
+    assert np.array_equal(model.p_value(FRESH), twin.p_value(FRESH))
+    assert 0.035 < model.is_anomaly(FRESH).mean() < 0.065
+    assert model.is_anomaly(FAULTS).mean() > new().fit(ROWS).is_anomaly(FAULTS).mean() - 0.05
+
+
+def test_the_moments_do_not_depend_on_the_chunks():
+    first, second = (streamed(new().fit(ROWS[:1000]), ROWS[1000:], size) for size in (8000, 400))
+    np.testing.assert_allclose(first.anomaly_score(FRESH), second.anomaly_score(FRESH), rtol=5e-3)
+
+
+def test_only_a_stream_keeps_rows_and_their_number_is_bounded():
+    assert len(new().fit(ROWS)._stream_.rows) == 0
+    assert len(streamed(new(), np.tile(ROWS, (4, 1)), 6000)._stream_.rows) == 4096
+
+
+def test_an_idle_start_does_not_blind_the_model():
+    assert streamed(new().partial_fit(1e-3 * ROWS[:50]), ROWS, 500).is_anomaly(FAULTS).mean() > 0.8
+    with pytest.warns(UserWarning, match="outgrown"):
+        model = streamed(new().partial_fit(1e-3 * ROWS[:5000]), np.concatenate([ROWS, -ROWS]), 500)
+    assert model.is_anomaly(FAULTS).mean() > 0.8
+
+
+def test_half_life_forgets_an_old_level():
+    rows = np.concatenate([moved(gaussian(5000, 6, 2) @ MIXING, 3, 3), ROWS])
+    assert streamed(new(), rows, 500).is_anomaly(FAULTS).mean() < 0.15
+    for model in (streamed(new(half_life=700), rows, 500), new(half_life=700).fit(rows)):
+        assert model.is_anomaly(FAULTS).mean() > 0.75
+        assert 0.025 < model.is_anomaly(FRESH).mean() < 0.075
+
+
+def test_an_autocorrelated_stream_keeps_its_rate():
+    model = streamed(new(), autocorrelated(20_000, 6), 2000)
+    assert 0.025 < model.is_anomaly(gaussian(4000, 6, 1)).mean() < 0.08
+
+
+def test_the_rate_of_an_earlier_calibrate_stays():
+    model = new().fit(ROWS[:3000]).calibrate(ROWS[3000:4000], false_alarm_rate=0.2).partial_fit(ROWS[4000:])
+    assert 0.17 < model.is_anomaly(FRESH).mean() < 0.23
+
+
+def test_a_category_that_first_comes_in_a_later_chunk_is_learned():
+    frame = pd.DataFrame({"x": ROWS[:2000, 0], "kind": np.where(ROWS[:2000, 1] > 0, "b", "c")})
+    frame.loc[:99, "kind"] = "c"
+    flagged = streamed(new(), frame, 100).is_anomaly(pd.DataFrame({"x": [0.0] * 3, "kind": ["a", "b", "c"]}))
+    assert flagged.tolist() == [True, False, False]
+
+
+def test_a_bad_chunk_changes_nothing():
+    model = new().partial_fit(ROWS[:500])
+    before = model.p_value(FRESH)
+    with pytest.raises(ValueError, match="NaN"):
+        model.partial_fit(moved(ROWS, 1, np.nan))
+    assert np.array_equal(model.p_value(FRESH), before)
