@@ -23,6 +23,8 @@ ROWS = gaussian(1500, 8)
 NATIVE_TESTS = [
     "tests/test_loss_ops.py",
     "tests/test_dense_trainer.py",
+    "tests/test_networks.py",
+    "tests/test_fast_svdd.py",
     "tests/test_kernel_sum.py",
     "tests/test_kernel_solver.py",
     "tests/test_every_detector.py",

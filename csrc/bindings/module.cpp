@@ -11,6 +11,7 @@ namespace fastsvdd::bindings {
 
 void bind_loss(py::module_& module);
 void bind_dense(py::module_& module);
+void bind_convolution(py::module_& module);
 void bind_scatter(py::module_& module);
 void bind_kernel(py::module_& module);
 
@@ -66,6 +67,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("largest_excess") = kLargestExcess;
   bind_loss(module);
   bind_dense(module);
+  bind_convolution(module);
   bind_scatter(module);
   bind_kernel(module);
 }

@@ -89,7 +89,7 @@ class DeepSVDD(SphereDetector):
         pretrain_epochs: int = 0,
         batch_size: int = 128,
         learning_rate: float = 1e-3,
-        learning_rate_drop: float | None = None,
+        learning_rate_drop: float | None = 0.7,
         weight_decay: float = 1e-6,
         anomaly_weight: float = 1.0,
         standardize: bool | str = True,

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastsvdd.nn.dense import mlp
+from fastsvdd.nn import image_network, mlp, sequence_network
 
-TABLE_LAYERS = (256, 128)
+TABLE_LAYERS = (512, 128)
 
 
 def built_in(
     row_shape: tuple[int, ...], layers: Sequence[int] | None, constant: float, generator: torch.Generator | None
 ) -> nn.Module:
+    if len(row_shape) == 3:
+        return image_network(row_shape, layers, generator=generator)
+    if len(row_shape) == 2:
+        return sequence_network(row_shape[0], row_shape[1], layers, generator=generator)
     return mlp(row_shape[0], layers or TABLE_LAYERS, constant=constant, generator=generator)
 
 

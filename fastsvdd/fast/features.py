@@ -44,7 +44,7 @@ class TableFeatures(Features):
         ranks = [round(share * (len(sample) - 1)) for share in (0.01, 0.25, 0.5, 0.99)]
         low, quarter, middle, high = torch.from_numpy(np.sort(sample.numpy().T.copy())[:, ranks].T.copy())
         skewed = torch.nonzero((high - middle > 4 * (middle - low)) & (middle > low))[:, 0]
-        unit = torch.maximum(0.3 * (quarter - low), 2e-4 * (high - low))
+        unit = torch.maximum(0.03 * (quarter - low), 2e-5 * (high - low))
         self.copies = torch.stack([skewed.float(), low[skewed], 1 / unit[skewed].clamp(min=1e-20)], dim=1)
         logarithms = self._logarithms(sample)
         mean = logarithms.mean(0)

@@ -10,7 +10,7 @@ _LIBRARY = torch.library.Library("fastsvdd", "DEF")
 _PLAIN = (Tensor, torch.nn.Parameter, float, int, type(None))
 
 
-def _unobserved(arguments: tuple[Any, ...]) -> bool:
+def unobserved(arguments: tuple[Any, ...]) -> bool:
     """Whether the arguments hold real memory, and no compiler, tracer or transform needs to see the call."""
     if torch.compiler.is_compiling():
         return False
@@ -59,6 +59,6 @@ def define(
         direct = function.apply
 
     def call(*arguments: Any) -> Any:
-        return direct(*arguments) if _unobserved(arguments) else operator(*arguments)
+        return direct(*arguments) if unobserved(arguments) else operator(*arguments)
 
     return call

@@ -1,0 +1,119 @@
+"""Images: the paper's training step, and accuracy without and with a pretrained backbone."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import nn
+
+import fastsvdd
+from benchmarks.comparison import timed
+from benchmarks.devices import finished, needs_gpu
+from benchmarks.memory import peak_megabytes
+from benchmarks.tables import data_path
+
+NETWORKS = {"MNIST": ((1, 28, 28), (8, 4, 32)), "CIFAR-10": ((3, 32, 32), (32, 64, 128, 128))}
+
+
+def plain_lenet(shape, layers):
+    modules, (channels, side, _) = [], shape
+    for count in layers[:-1]:
+        convolution = nn.Conv2d(channels, count, 5, padding=2, bias=False)
+        modules += [convolution, nn.BatchNorm2d(count, 1e-4, affine=False), nn.LeakyReLU(), nn.MaxPool2d(2)]
+        channels, side = count, side // 2
+    return nn.Sequential(*modules, nn.Flatten(), nn.Linear(channels * side**2, layers[-1], bias=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "epochs", "target"),
+    [
+        ("MNIST", "cpu", 20, 2),
+        pytest.param("CIFAR-10", "cpu", 4, None, marks=pytest.mark.long),
+        pytest.param("MNIST", "cuda", 150, 5, marks=needs_gpu),
+        pytest.param("CIFAR-10", "cuda", 150, 2, marks=needs_gpu),
+    ],
+)
+def test_the_papers_training(compare, name, device, epochs, target):
+    shape, layers = NETWORKS[name]
+    images = torch.rand(2000, *shape, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def torch_loop():
+        network, center = plain_lenet(shape, layers).to(device), torch.full((layers[-1],), 0.1, device=device)
+        optimizer = torch.optim.Adam(network.parameters(), 1e-4, weight_decay=1e-6, fused=True)
+        for _ in range(epochs):
+            for batch in torch.randperm(len(images), device=device).split(200):
+                optimizer.zero_grad()
+                (network(images[batch]) - center).square().sum(1).mean().backward()
+                optimizer.step()
+
+    ours = fastsvdd.DeepSVDD(layers=layers, epochs=epochs, batch_size=200, learning_rate=1e-4, false_alarm_rate=None)
+    work = f"DeepSVDD.fit, {10 * epochs} steps of the {name} LeNet, {device}"
+    compare.speed(
+        work, finished(lambda: ours.fit(images), device), {"torch loop": finished(torch_loop, device)}, target
+    )
+
+
+def one_class_aucs(model, train, train_labels, test, test_labels):
+    scores = (model.fit(train[train_labels == normal]).anomaly_score(test) for normal in range(10))
+    return [100 * roc_auc_score(test_labels != normal, score) for normal, score in enumerate(scores)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "kind", "paper"),
+    [("mnist", "FastSVDD", 94.8), ("cifar10", "FastSVDD", 64.8), ("mnist", "DeepSVDD", 94.8)],
+)
+def test_the_defaults_on_images(compare, name, kind, paper):
+    with np.load(data_path(f"{name}.npz")) as data:
+        parts = [data[part] for part in ("x_train", "y_train", "x_test", "y_test")]
+    seconds, aucs = compare.once(lambda: timed(lambda: one_class_aucs(getattr(fastsvdd, kind)(random_state=0), *parts)))
+    work, goal = f"{kind}() on {name}, mean AUC of ten classes, in {seconds:.0f} s", str(paper) * (kind == "FastSVDD")
+    compare.figure(work, f"{np.mean(aucs):.1f}", goal, np.mean(aucs) > paper, "the paper", str(paper))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "target"), [("google/vit-base-patch16-224", 98), ("microsoft/resnet-50", 0)])
+def test_a_pretrained_backbone(compare, name, target):
+    """The first 200 training images of each class, and the first 1,000 test images."""
+    pytest.importorskip("transformers")
+    with np.load(data_path("cifar10.npz")) as data:
+        images, labels, test, test_labels = (data[part] for part in ("x_train", "y_train", "x_test", "y_test"))
+
+    def study():
+        # The frozen backbone is the same for every class, so each image goes through it once.
+        backbone = fastsvdd.FastSVDD(backbone=name, false_alarm_rate=None).fit(images[:2])._features_
+        chosen = np.concatenate([np.flatnonzero(labels == label)[:200] for label in range(10)])
+        with torch.no_grad():
+            embedded = [
+                torch.cat([backbone(batch / 255) for batch in torch.from_numpy(part).split(10)]).numpy()
+                for part in (images[chosen], test[:1000])
+            ]
+        head = fastsvdd.FastSVDD(backbone=nn.Identity(), random_state=0)
+        return np.mean(one_class_aucs(head, embedded[0], labels[chosen], embedded[1], test_labels[:1000]))
+
+    auc = compare.once(study)
+    compare.figure(
+        f"CIFAR-10 sample, {name}, mean AUC", f"{auc:.1f}", str(target or ""), auc >= target, "the paper", "64.8"
+    )
+
+
+class Noise(torch.utils.data.Dataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return np.random.default_rng(index).integers(256, size=(3, 32, 32), dtype=np.uint8), 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["FastSVDD", "DeepSVDD"])
+def test_memory_over_a_dataset(compare, kind):
+    def fit(count):
+        return lambda: getattr(fastsvdd, kind)().fit(Noise(count))
+
+    few, many = compare.once(lambda: [peak_megabytes(fit(count)) for count in (5000, 50_000)])
+    work = f"{kind}.fit, peak memory for a Dataset of 50,000 images"
+    compare.figure(work, f"{many:.0f} MB", "no growth", many < few + 50, "5,000 images", f"{few:.0f} MB")

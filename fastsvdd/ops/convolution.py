@@ -1,0 +1,78 @@
+"""Layers for training narrow convolutional networks on the CPU. csrc/cpu/convolution.h explains their layout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from fastsvdd.ops import native
+
+LANES: int = native.module.lanes
+
+
+def to_lanes(images: Tensor) -> Tensor:
+    """N×C×H×W as groups×C×H×W×lanes."""
+    padded = functional.pad(images.flatten(1), (0, 0, 0, -len(images) % LANES))
+    return padded.view(-1, LANES, padded.shape[1]).transpose(1, 2).contiguous().view(-1, *images.shape[1:], LANES)
+
+
+def from_lanes(images: Tensor, count: int) -> Tensor:
+    return images.flatten(1, 3).transpose(1, 2).reshape(-1, *images.shape[1:4])[:count]
+
+
+def _fields(images: Tensor) -> tuple[int, ...]:
+    return native.address(images, "images", torch.float32, (*images.shape[:4], LANES)), *images.shape[:4]
+
+
+def _convolve(images: Tensor, weight: Tensor) -> Tensor:
+    weight, output = weight.contiguous(), images.new_empty(len(images), len(weight), *images.shape[2:])
+    address = native.address(weight, "weight", torch.float32, (len(weight), images.shape[1], 5, 5))
+    native.module.convolve(_fields(images), address, _fields(output), torch.get_num_threads())
+    return output
+
+
+class Convolve(torch.autograd.Function):
+    """A 5×5 convolution with padding 2."""
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(images, weight)
+        return _convolve(images, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor]:
+        (images, weight), upstream = ctx.saved_tensors, upstream.contiguous()
+        parts = weight.new_empty(len(images), *weight.shape)
+        native.module.weight_gradient(_fields(images), _fields(upstream), parts.data_ptr(), torch.get_num_threads())
+        return _convolve(upstream, weight.flip(2, 3).transpose(0, 1)) if ctx.needs_input_grad[0] else None, parts.sum(0)
+
+
+class Normalise(torch.autograd.Function):
+    """Batch norm, a leaky ReLU and optionally 2×2 max pooling. It also returns each channel's mean and variance."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, images: Tensor, count: int, epsilon: float, slope: float, pool: bool
+    ) -> tuple[Tensor, Tensor]:
+        groups, channels, height, width, _ = images.shape
+        output = images.new_empty(groups, channels, height // (1 + pool), width // (1 + pool), LANES)
+        moments = images.new_empty(2, channels)
+        ctx.settings = count, epsilon, slope
+        norm = (*ctx.settings, *(row.data_ptr() for row in moments))
+        native.module.normalise(_fields(images), norm, _fields(output), torch.get_num_threads())
+        ctx.save_for_backward(images, output, moments)
+        ctx.mark_non_differentiable(moments)
+        return output, moments
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (images, output, moments), upstream = ctx.saved_tensors, upstream.contiguous()
+        norm, gradient = (*ctx.settings, *(row.data_ptr() for row in moments)), torch.empty_like(images)
+        native.module.normalise_backward(
+            _fields(images), norm, _fields(output), _fields(upstream)[0], gradient.data_ptr(), torch.get_num_threads()
+        )
+        return gradient, None, None, None, None

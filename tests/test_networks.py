@@ -1,0 +1,63 @@
+"""The built-in networks, and their fused layers against plain float64 torch."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from fastsvdd.nn import cifar10_lenet, image_network, mlp, mnist_lenet, sequence_network
+
+
+def generator():
+    return torch.Generator().manual_seed(0)
+
+
+def assert_trains_like_float64(network, images):
+    reference = copy.deepcopy(network).double()
+    results = []
+    for module, inputs in ((network, images.clone()), (reference, images.double())):
+        outputs = module(inputs.requires_grad_())
+        (outputs - 0.3).square().sum().backward()
+        results.append([outputs, inputs.grad, *(weight.grad for weight in module.parameters()), *module.buffers()])
+    for fused, plain in zip(*results, strict=True):
+        torch.testing.assert_close(fused.double(), plain.double(), rtol=0, atol=2e-4 * plain.abs().max().item())
+
+
+@pytest.mark.parametrize(("shape", "layers", "count"), [((1, 28, 28), (8, 4, 32), 20), ((3, 9, 7), (5, 1, 6), 33)])
+def test_fused_blocks_match_torch(shape, layers, count):
+    images = torch.rand(count, *shape, generator=generator())
+    network = image_network(shape, layers, generator=generator())
+    assert "Convolve" in str(graph_of(copy.deepcopy(network)(images).grad_fn))
+    assert_trains_like_float64(network, images)
+
+
+def test_a_fused_decoder_matches_torch():
+    decoder = mnist_lenet(generator=generator()).mirror(generator())
+    assert_trains_like_float64(decoder, torch.randn(19, 32, generator=generator()))
+
+
+def test_pooling_ties_pass_the_gradient_once():
+    images = torch.zeros(16, 1, 12, 12)
+    images[:, :, :2] = torch.rand(16, 1, 2, 12, generator=generator())
+    assert_trains_like_float64(image_network((1, 12, 12), (4, 3), generator=generator()), images)
+
+
+def graph_of(node):
+    return [] if node is None else [node.name(), *(graph_of(child) for child, _ in node.next_functions)]
+
+
+@pytest.mark.parametrize(
+    ("network", "shape", "weights"),
+    [
+        (mnist_lenet, (1, 28, 28), 25 * (8 + 8 * 4) + 4 * 49 * 32),
+        (cifar10_lenet, (3, 32, 32), 25 * (3 * 32 + 32 * 64 + 64 * 128) + 128 * 16 * 128),
+        (lambda: image_network((2, 5, 37), (4, 4, 4, 3)), (2, 5, 37), 25 * (8 + 16) + 5 * 16 + 16 * 3),
+        (lambda: sequence_network(11, 2, (4, 3)), (11, 2), 5 * 8 + 20 * 3),
+        (lambda: mlp(7, (5, 3), constant=2), (7,), 8 * 5 + 15),
+    ],
+)
+def test_a_network_has_no_biases_and_its_mirror_restores_the_shape(network, shape, weights):
+    network, rows = network(), torch.randn(3, *shape)
+    assert sum(weight.numel() for weight in network.parameters()) == weights
+    assert nn.Sequential(network, network.mirror())(rows).shape == rows.shape
