@@ -1,8 +1,6 @@
 cmake_minimum_required(VERSION 3.24)
 project(fastsvdd LANGUAGES CXX)
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
@@ -12,7 +10,7 @@ find_package(OpenMP COMPONENTS CXX)
 
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
-target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fopenmp-simd>")
+target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-std=gnu++20;-Wall;-Wextra;-fopenmp-simd>")
 
 # NO_EXTRAS turns off link-time optimisation, which would mix the instruction sets.
 file(GLOB portable_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp csrc/core/*.cpp)
@@ -41,4 +39,38 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   else()
     add_instruction_set(avx512 64 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
   endif()
+endif()
+
+# AUTO compiles CUDA in if nvcc is found. EMULATE compiles the same sources as C++, for tests.
+set(FASTSVDD_CUDA AUTO CACHE STRING "AUTO, ON, OFF or EMULATE")
+foreach(setting FASTSVDD_CUDA CMAKE_CUDA_ARCHITECTURES)
+  if(DEFINED ENV{${setting}})  # The environment is the easy way through pip.
+    set(${setting} "$ENV{${setting}}")
+  endif()
+endforeach()
+if(FASTSVDD_CUDA STREQUAL AUTO)
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(FASTSVDD_CUDA "${CMAKE_CUDA_COMPILER}")
+endif()
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
+if(FASTSVDD_CUDA STREQUAL EMULATE)
+  set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
+  target_sources(_native PRIVATE tests/emulation/fibers.cpp)
+  target_include_directories(settings INTERFACE tests/emulation)
+elseif(FASTSVDD_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # The last one's PTX also runs on every newer card.
+  endif()
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # So that the module imports without a driver.
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-Xcompiler=-Wall,-Wextra>")
+endif()
+if(FASTSVDD_CUDA)
+  add_library(cuda_code OBJECT ${cuda_sources})
+  target_link_libraries(cuda_code PRIVATE settings)
+  target_link_libraries(_native PRIVATE cuda_code)
+  target_compile_definitions(_native PRIVATE FASTSVDD_CUDA)
 endif()

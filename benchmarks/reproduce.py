@@ -107,7 +107,8 @@ class Trial:
 
     @cached_property
     def _components(self) -> tuple[np.ndarray, np.ndarray]:
-        train, test = (images.reshape(len(images), -1).astype(np.float32) / 255 for images in (self.train, self.test))
+        scaling = self._deep(layers=(1,), epochs=0)._scaling_  # The networks' own contrast normalisation.
+        train, test = (scaling(torch.from_numpy(part) / 255)[0].flatten(1).numpy() for part in (self.train, self.test))
         analysis = PCA(0.95, svd_solver="covariance_eigh").fit(train)
         return analysis.transform(train), analysis.transform(test)
 

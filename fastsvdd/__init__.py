@@ -1,8 +1,8 @@
 """Anomaly detection that learns from normal data alone."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False  # As in `typing`, which would add a third to the time of `fastsvdd --help`.
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that importing the package does not wait for torch.
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from fastsvdd.ops.native import info
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:

@@ -7,17 +7,20 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
+from sklearn import get_config
 from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 import fastsvdd
-from fastsvdd import explanation, model_file
+from fastsvdd import explanation, export, model_file
 from fastsvdd.distributed import Group
 from fastsvdd.fitting import Fitting, seed_from, warn
+from fastsvdd.inputs.frames import is_frame, with_columns_of
 from fastsvdd.inputs.rows import CHUNK_VALUES, Rows, as_tensor
 from fastsvdd.inputs.schema import Schema
 from fastsvdd.model_file import State
+from fastsvdd.ops import native
 from fastsvdd.ops.native import CPU, require_device
 from fastsvdd.parameters import require_number
 from fastsvdd.progress import progress
@@ -65,17 +68,14 @@ class Detector(OutlierMixin, BaseEstimator):
 
         The rate defaults to the one in force, or to 5% if there is none.
         """
-        self._require_fitted()
-        rate = (self.false_alarm_rate_ or DEFAULT_RATE) if false_alarm_rate is None else false_alarm_rate
-        require_number("false_alarm_rate", rate, 0, 1)
-        scores = self._scores(X_normal)
-        if len(scores) < (needed := conformal.scores_needed(rate)):
-            raise ValueError(f"A false alarm rate of {rate:g} needs at least {needed} rows, but got {len(scores)}.")
-        self._set_calibration(scores, rate)
+        self._calibrate_on(self._scores(X_normal), false_alarm_rate)
         return self
 
     def explain(self, X: Any) -> Values:
-        """Each value's share in its row's score, in the shape of ``X``. A row's shares are at least 0 and sum to 1."""
+        """Each value's share in its row's score, in the shape of ``X``. A row's shares are at least 0 and sum to 1.
+
+        Where scikit-learn's ``set_output`` or ``transform_output`` asks for frames, a frame's shares come as one.
+        """
         rows = self._read(X)
         device = self._device_for(rows)
         scorer, typical = self._scorer_on(device), torch.tensor(self._typical_row(), device=device)
@@ -84,7 +84,9 @@ class Detector(OutlierMixin, BaseEstimator):
             parts = explanation.contributions(scorer, as_tensor(self._encode(values)).to(device), typical)
             return explanation.shares(self._by_input_column(parts.cpu(), values)).numpy()
 
-        return like(X, self._map(rows, explain_chunk, self._rows_per_explained_chunk(rows)))
+        shares = self._map(rows, explain_chunk, self._rows_per_explained_chunk(rows))
+        library = getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
+        return like(X, shares) if library == "default" or not is_frame(X) else with_columns_of(X, shares, library)
 
     def score_samples(self, X: Any) -> Values:
         """Minus the anomaly score, as in scikit-learn."""
@@ -129,6 +131,15 @@ class Detector(OutlierMixin, BaseEstimator):
         }
         model_file.write(path, state)
 
+    def to_onnx(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
+        """Writes the whole scorer as an ONNX graph, from the input ``X`` to ``anomaly_score`` and ``is_anomaly``.
+
+        ``dtype`` is the input's: by default "float64", and "float32" for images. docs/deploying.md has the details.
+        """
+        self._require_fitted()
+        graph = export.Exported(self._whole_scorer(), self.threshold_, self._allows_gaps())
+        export.write_onnx(path, graph, self._schema_, dtype)
+
     # The method itself.
 
     def _check_parameters(self) -> None:
@@ -143,12 +154,16 @@ class Detector(OutlierMixin, BaseEstimator):
         """A differentiable module on the CPU, from a batch of rows to their float64 scores."""
         raise NotImplementedError
 
+    def _whole_scorer(self) -> torch.nn.Module:
+        """``_scorer`` with ``_encode`` before it."""
+        return self._scorer()
+
     def _score_host(self, values: np.ndarray) -> np.ndarray:
         """The float64 scores of contiguous, finite rows. A detector with native code overrides this."""
         return self._score_device(as_tensor(values))
 
     def _score_device(self, values: Tensor) -> np.ndarray:
-        with torch.no_grad():
+        with torch.no_grad(), native.full_precision(values.device):
             scores = self._scorer_on(values.device)(values)
         # Finite rows give NaN only by overflowing, which no normal row does.
         return scores.nan_to_num(nan=torch.inf, posinf=torch.inf).numpy(force=True)
@@ -184,6 +199,9 @@ class Detector(OutlierMixin, BaseEstimator):
     def _encode(self, values: np.ndarray) -> np.ndarray:
         """The caller's columns as the columns that the method sees."""
         return values
+
+    def _encoded(self, rows: Rows) -> Rows:
+        return rows
 
     def _by_input_column(self, contributions: Tensor, values: np.ndarray) -> Tensor:
         """The way back from ``_encode``."""
@@ -224,6 +242,13 @@ class Detector(OutlierMixin, BaseEstimator):
         if schema.names is not None:
             self.feature_names_in_ = np.array(schema.names, dtype=object)
 
+    def _calibrate_on(self, scores: np.ndarray, rate: float | None) -> None:
+        rate = (self.false_alarm_rate_ or DEFAULT_RATE) if rate is None else rate
+        require_number("false_alarm_rate", rate, 0, 1)
+        if len(scores) < (needed := conformal.scores_needed(rate)):
+            raise ValueError(f"A false alarm rate of {rate:g} needs at least {needed} rows, but got {len(scores)}.")
+        self._set_calibration(scores, rate)
+
     def _calibrate_from_fit(self, scores: np.ndarray, rows: int) -> None:
         rate = self.false_alarm_rate or DEFAULT_RATE
         if len(scores) < (needed := conformal.scores_needed(rate)):
@@ -260,9 +285,19 @@ class Detector(OutlierMixin, BaseEstimator):
     def _scores(self, X: Any) -> np.ndarray:
         rows = self._read(X)
         device = self._device_for(rows)
-        if device is CPU:
+        if not native.on_gpu(device):
             return self._map(rows, lambda values: self._score_host(self._encode(values)))
-        return self._map(rows, lambda values: self._score_device(as_tensor(self._encode(values)).to(device)))
+        self._require_finite(rows)
+        return self._score_on_gpu(self._encoded(rows), device)
+
+    def _score_on_gpu(self, rows: Rows, device: torch.device) -> np.ndarray:
+        """Of encoded rows. Those on the host stream through in chunks."""
+        parts, size = [np.empty(0)], self._rows_per_chunk(rows) * (16 if len(rows.shape) == 2 else 4)
+        with progress("scoring", len(rows), self.verbose) as advance:
+            for chunk in rows.chunks(size):
+                parts.append(self._score_device(rows.tensor(chunk, device)))
+                advance(len(parts[-1]))
+        return np.concatenate(parts)
 
     def _map(self, rows: Rows, compute: Callable[[np.ndarray], np.ndarray], size: int | None = None) -> np.ndarray:
         """Joins ``compute`` of each chunk of rows, once the chunk is known to be finite."""
@@ -286,7 +321,8 @@ class Detector(OutlierMixin, BaseEstimator):
         return result
 
     def _require_finite(self, rows: Rows) -> None:
-        self._schema_.require_finite(rows, self._allows_gaps(), self._cure_for_gaps)
+        if not rows.is_surely_finite():
+            self._schema_.require_finite(rows, self._allows_gaps(), self._cure_for_gaps)
 
     def _require_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():

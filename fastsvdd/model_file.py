@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,8 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from fastsvdd.files import replacing
 
 FORMAT = "fastsvdd"
 VERSION = 1
@@ -26,7 +26,8 @@ def write(path: str | os.PathLike[str], state: State) -> None:
     description = json.dumps(_take_arrays(state, "", tensors), default=_plain_number)
     checksum = _checksum(description, tensors)
     metadata = {"format": FORMAT, "version": str(VERSION), "model": description, "sha256": checksum}
-    replace_file(path, safetensors.torch.save(tensors, metadata))
+    with replacing(path) as file:
+        file.write(safetensors.torch.save(tensors, metadata))
 
 
 def read(path: str | os.PathLike[str]) -> State:
@@ -58,24 +59,6 @@ def require_array(state: State, name: str, shape: tuple[int | None, ...], dtype:
     ):
         raise ValueError(f"its {name!r} is not an array of {np.dtype(dtype)} with shape {shape}")
     return array
-
-
-def replace_file(path: str | os.PathLike[str], contents: bytes) -> None:
-    """Puts ``contents`` at ``path``. On any failure, what was there stays."""
-    target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with draft.open("xb") as file:
-            if target.is_file():
-                shutil.copymode(target, draft)
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, f"Could not write the file: {error.strerror}", str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _require_known_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

@@ -14,11 +14,11 @@ from fastsvdd.fitting import Fitting
 from fastsvdd.inputs.rows import Rows, as_tensor, channel_axis
 from fastsvdd.model_file import State, require_array
 from fastsvdd.ops.dense import DenseScorer
-from fastsvdd.ops.native import CPU
+from fastsvdd.ops.native import CPU, full_precision
 from fastsvdd.parameters import require_choice
 from fastsvdd.tables.channels import ChannelScaling
 from fastsvdd.tables.counters import warn_of_counters
-from fastsvdd.tables.encoding import EncodedRows, Encoding
+from fastsvdd.tables.encoding import EncodedRows, Encoding, EncodingModule
 from fastsvdd.tables.scaling import TableScaling
 from fastsvdd.thresholds.boundary import Boundary
 
@@ -89,7 +89,7 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
             if native is not None:
                 return native.points(self._encode(values))
             features = self._scorer_on(device).get_submodule("features")
-            with torch.no_grad():
+            with torch.no_grad(), full_precision(device):
                 return features(as_tensor(self._encode(values)).to(device)).numpy(force=True)
 
         return like(X, self._map(rows, transform_chunk))
@@ -181,8 +181,7 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
     def _score_encoded(self, rows: Rows, device: torch.device) -> np.ndarray:
         if device == CPU:
             return self._map(rows, self._score_host) if len(rows) else np.empty(0)
-        parts = (self._score_device(rows.tensor(chunk, device)) for chunk in rows.chunks(self._rows_per_chunk(rows)))
-        return np.concatenate([np.empty(0), *parts])
+        return self._score_on_gpu(rows, device)
 
     # Scoring.
 
@@ -195,6 +194,10 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
             return super()._score_host(values)
         distances = native.scores(values)
         return distances if self._boundary_ is None else self._boundary_.on_host(distances)
+
+    def _whole_scorer(self) -> nn.Module:
+        scorer = self._scorer()
+        return scorer if self._encoding_ is None else nn.Sequential(EncodingModule(self._encoding_), scorer)
 
     def _native_scaling(self) -> Tensor:
         assert isinstance(self._scaling_, TableScaling)

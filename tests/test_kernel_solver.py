@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist
 from sklearn.exceptions import ConvergenceWarning
 
 from fastsvdd import KernelSVDD, OneClassSVM
+from fastsvdd.ops import native
 from tests.support import gaussian
 
 KERNELS = {
@@ -74,7 +75,7 @@ def test_a_solution_is_optimal_and_has_the_nu_property(kind, kernel, count, colu
     ids=str,
 )
 def test_larger_problems_meet_the_tolerance(settings, device):
-    rows = gaussian(700 if device.type == "cuda" else 5000, 6) ** 3 / 3
+    rows = gaussian(700 if native.on_gpu(device) and device.type == "cpu" else 5000, 6) ** 3 / 3
     model = machine(OneClassSVM, **{"nu": 0.1, "gamma": 0.2, "device": device, **settings}).fit(rows)
     assert_optimal(model, rows)
     assert model.is_anomaly(rows).mean() <= model.nu

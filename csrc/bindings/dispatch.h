@@ -26,15 +26,15 @@ T* pointer(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-// (threads, device, stream), from fastsvdd.ops.native.context.
-using Place = std::tuple<int, int, Address>;
+// (threads, device, stream, scratch), from fastsvdd.ops.native.context.
+using Place = std::tuple<int, int, Address, Address>;
 
 inline Context context_of(Place place) {
-  return {std::get<0>(place), std::get<1>(place), pointer<void>(std::get<2>(place))};
+  return {std::get<0>(place), std::get<1>(place), pointer<void>(std::get<2>(place)), pointer<void>(std::get<3>(place))};
 }
 
 // The codes of fastsvdd.ops.native.DTYPES.
-enum DType { kFloat32, kFloat64 };
+enum DType { kFloat32, kFloat64, kFloat16, kBFloat16 };
 
 // Calls body(T{}).
 template <typename Body>

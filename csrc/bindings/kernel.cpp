@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bindings/arrays.h"
+#include "cuda/kernel.h"
 
 namespace fastsvdd::bindings {
 namespace {
@@ -103,17 +104,57 @@ py::tuple solve(Gram& gram, int64_t size, const Array<double>& vectors, double t
                         solution.violation, solution.steps);
 }
 
-py::tuple solve_on_cpu(const py::object& rows, FunctionFields function_fields, const Array<double>& origin,
-                       const Array<double>& vectors, double total, SettingsFields settings, const py::function& poll,
-                       int threads) {
+py::tuple solve_rows(const py::object& rows, FunctionFields function_fields, const Array<double>& origin,
+                     const Array<double>& vectors, double total, SettingsFields settings, const py::function& poll,
+                     Place place) {
   const KernelFunction function = function_of(function_fields);
   const Table table = table_of(rows, function);
+  const Context context = context_of(place);
   require(function.kind != KernelFunction::kPrecomputed || rows_of(table) == columns_of(table),
           "a kernel matrix is square");
   const double* point = vector_of(origin, columns_of(table));
-  const auto gram = with_isa([&](auto isa) { return cpu::Kernels<isa>::gram(table, function, point, {threads}); });
+  std::unique_ptr<Gram> gram;
+#ifdef FASTSVDD_CUDA
+  if (context.on_cuda()) gram = cuda::make_gram(table, function, point, context);
+#endif
+  if (!gram) gram = with_isa([&](auto isa) { return cpu::Kernels<isa>::gram(table, function, point, context); });
   return solve(*gram, rows_of(table), vectors, total, settings, poll);
 }
+
+#ifdef FASTSVDD_CUDA
+using DeviceMatrix = std::tuple<Address, int64_t, int64_t>;  // (data, rows, columns)
+
+template <typename T>
+Matrix<const T> matrix_at(DeviceMatrix fields) {
+  return {pointer<const T>(std::get<0>(fields)), std::get<1>(fields), std::get<2>(fields)};
+}
+
+void device_coordinates(int from_dtype, DeviceMatrix rows, FunctionFields function, Address origin, int dtype,
+                        Address to, Place place) {
+  const Table table = from_dtype == kFloat32 ? Table(matrix_at<float>(rows)) : Table(matrix_at<double>(rows));
+  with_dtype(dtype, [&]<typename T>(T) {
+    cuda::Kernels<T>::coordinates(table, function_of(function), pointer<double>(origin), pointer<T>(to),
+                                  context_of(place));
+  });
+}
+
+// With exclusions, which may have no columns, it gives the sums' logarithms.
+void device_sums(int dtype, DeviceMatrix queries, DeviceMatrix support, Address weights, FunctionFields function,
+                 std::optional<DeviceMatrix> excluded, Address results, Place place) {
+  with_dtype(dtype, [&]<typename T>(T) {
+    const auto all = [](DeviceMatrix rows) {
+      return cuda::Points<T>{matrix_at<T>(rows), {nullptr, std::get<1>(rows)}};
+    };
+    if (excluded) {
+      cuda::Kernels<T>::log_sum(all(queries), all(support), pointer<double>(weights), matrix_at<int64_t>(*excluded),
+                                pointer<double>(results), context_of(place));
+    } else {
+      cuda::Kernels<T>::sum(all(queries), all(support), pointer<double>(weights), function_of(function),
+                            pointer<double>(results), context_of(place));
+    }
+  });
+}
+#endif
 
 }  // namespace
 
@@ -121,7 +162,11 @@ void bind_kernel(py::module_& module) {
   py::class_<Scorer>(module, "KernelScorer")
       .def(py::init<py::object, const Array<double>&, FunctionFields, const Array<double>&, bool, bool>())
       .def("score", &Scorer::score);
-  module.def("solve_on_cpu", solve_on_cpu);
+  module.def("solve_dual", solve_rows);
+#ifdef FASTSVDD_CUDA
+  module.def("device_coordinates", device_coordinates, WithoutGil());
+  module.def("device_sums", device_sums, WithoutGil());
+#endif
 }
 
 }  // namespace fastsvdd::bindings

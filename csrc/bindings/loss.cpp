@@ -1,6 +1,7 @@
 #include "cpu/loss.h"
 
 #include "bindings/dispatch.h"
+#include "cuda/loss.h"
 
 namespace fastsvdd::bindings {
 namespace {
@@ -10,8 +11,14 @@ using Batch = std::tuple<int, Address, int64_t, int64_t, Address>;
 
 template <typename Body>
 void with_backend(int dtype, Context context, Body body) {
-  if (context.on_cuda()) throw std::runtime_error("fastsvdd was built without CUDA");
-  on_cpu<cpu::Loss>(dtype, body);
+  if (!context.on_cuda()) return on_cpu<cpu::Loss>(dtype, body);
+#ifdef FASTSVDD_CUDA
+  if (dtype == kFloat16) return body(cuda::Loss<cuda::Half>{});
+  if (dtype == kBFloat16) return body(cuda::Loss<cuda::BFloat16>{});
+  with_dtype(dtype, [&]<typename T>(T) { body(cuda::Loss<T>{}); });
+#else
+  throw std::runtime_error("fastsvdd was built without CUDA");
+#endif
 }
 
 // Calls body(backend, z, center, context).
@@ -66,6 +73,7 @@ void distance_gradient(Batch batch, Address weights, Address upstream, Address g
 }  // namespace
 
 void bind_loss(py::module_& module) {
+  module.attr("scratch_bytes") = cuda::kScratchBytes;
   module.def("whole_share", whole_share);
   module.def("squared_distance", squared_distance, WithoutGil());
   module.def("radius_squared", radius_squared, WithoutGil());

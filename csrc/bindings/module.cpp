@@ -62,7 +62,11 @@ PYBIND11_MODULE(_native, module) {
   module.attr("instruction_set") = kIsaNames[static_cast<int>(active_isa())];
   module.attr("instruction_sets") =
       std::vector(kIsaNames.begin(), kIsaNames.begin() + static_cast<int>(best_isa()) + 1);
+#ifdef FASTSVDD_CUDA
+  module.attr("has_cuda") = true;
+#else
   module.attr("has_cuda") = false;
+#endif
   module.attr("largest_scaled") = kLargestScaled;
   module.attr("largest_excess") = kLargestExcess;
   bind_loss(module);

@@ -9,7 +9,7 @@
 namespace fastsvdd {
 
 constexpr double kLargestScaled = 1e12;   // Scaled values stop here, so that a float32 network cannot overflow.
-constexpr double kLargestExcess = 1e100;  // An excess stops here, so that the sum of their squares cannot.
+constexpr double kLargestExcess = 1e38;  // An excess stops here. ONNX export needs a bound that float32 holds.
 
 struct TableScaling {
   static constexpr int64_t kVectors = 5;

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsvdd.deep.graphs import ReplayedStep
 from fastsvdd.deep.objectives import Objective, Share
 from fastsvdd.deep.schedule import Schedule, TrainingRows
 from fastsvdd.distributed import Group
@@ -25,10 +26,12 @@ def train_with_torch(
     parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError("The network has no weights to train. For a frozen one, use FastSVDD(backbone=...).")
-    optimizer = torch.optim.Adam(parameters, schedule.learning_rate, weight_decay=weight_decay, fused=True)
+    replayed = fitting.device.type == "cuda" and group.size == 1
+    # A graph reads the learning rate from the device.
+    rate = torch.tensor(schedule.learning_rate, dtype=torch.float32, device=fitting.device)
+    optimizer = torch.optim.Adam(parameters, rate, weight_decay=weight_decay, fused=True, capturable=replayed)
 
-    def take_step(inputs: Tensor, share: Share, learning_rate: float) -> Tensor:
-        optimizer.param_groups[0]["lr"] = learning_rate
+    def take_step(inputs: Tensor, share: Share) -> Tensor:
         optimizer.zero_grad()
         loss: Tensor = objective(inputs, share)
         if loss.requires_grad:  # It does not on a member without rows in this step.
@@ -40,9 +43,12 @@ def train_with_torch(
 
     losses = torch.empty(schedule.total_steps, dtype=torch.float32, device=fitting.device)
     objective.train()
+    step_on = ReplayedStep(take_step, fitting.device) if replayed else take_step
     for number, step in enumerate(schedule.steps(rows.count, fitting)):
         share = Share(group, tuple(schedule.batch_sizes(step.place)))
-        losses[number] = take_step(objective.extend(rows.take(step.batch)), share, step.learning_rate)
+        if step.place == 0:
+            rate.fill_(step.learning_rate)
+        losses[number] = step_on(objective.extend(rows.take(step.batch)), share)
         advance(1)
     objective.zero_grad()
     return losses.numpy(force=True)

@@ -179,7 +179,9 @@ class ClosedFormSphere(SphereDetector):
         """Scores of a sample of the rows from ``first`` on, each by the model without it and its twins."""
         rows = learned.rows if first == 0 else learned.rows.subset(np.arange(first, len(learned.rows)))
         fitting = replace(fitting, total_rows=sum(fitting.group.gather(len(rows))))
-        plan, parts = leave_out(rows, rate, fitting), [np.empty((3, 0))]
+        # A few copies among so many rows hardly move a score, and finding them takes a pass over all rows.
+        find_copies = self._moments_.weight < 1000 * self._features_.width
+        plan, parts = leave_out(rows, rate, fitting, find_copies), [np.empty((3, 0))]
         if plan.gap:
             for fold in block_folds(rows, plan.gap, scores_needed(rate, ENOUGH_ALARMS), fitting, positions):
                 rest = self._moments_ + learned.moments(first + fold.removed, weights) * -1

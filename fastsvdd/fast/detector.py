@@ -20,7 +20,7 @@ class FastSVDD(StreamingSphere):
     width : int
         The number of random features. A backbone brings its own.
     ridge : float or None
-        Is added to each feature's variance, as a share of their mean variance. None is 1e-4 for tables, 0.01 for
+        Is added to each feature's variance, as a share of their mean variance. None is 1e-4 for tables and
         sequences, and 0.1 for images and backbones.
     nu : float in [0, 1)
         The share of the training rows to set aside as suspect: those farthest from the features' mean.

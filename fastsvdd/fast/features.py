@@ -71,7 +71,7 @@ class TableFeatures(Features):
 class SequenceFeatures(Features):
     """A window's values as one row of a table, and each channel's roughness, which a stuck sensor loses."""
 
-    ridge = 0.01
+    ridge = TableFeatures.ridge
 
     def __init__(self, steps: int, channels: int, width: int) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastsvdd.fast.features import Features
 from fastsvdd.fast.moments import Moments, Whitening
 from fastsvdd.inputs.rows import Rows, Selection
+from fastsvdd.ops.native import full_precision
 from fastsvdd.sphere import Scaling
 
 
@@ -74,4 +75,5 @@ class LearnedRows:
         if self.kept is not None:
             return self.kept[part]
         values = self.rows.tensor(part, self.device)
-        return self.features(self.scaling.for_training(values) if clipped else self.scaling(values)[0])
+        with full_precision(self.device):
+            return self.features(self.scaling.for_training(values) if clipped else self.scaling(values)[0])

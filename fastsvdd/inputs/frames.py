@@ -1,5 +1,6 @@
 """Turns pandas and polars frames into numbers: NaN for an empty cell, and a code for a category."""
 
+import importlib
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -23,6 +24,14 @@ def column_names(frame: Any) -> list[str] | None:
     """The frame's column names, or None if none is a string, as when it was made from an array."""
     names = frame.columns if is_polars_dataframe(frame) else frame.columns.tolist()
     return [str(name) for name in names] if any(isinstance(name, str) for name in names) else None
+
+
+def with_columns_of(frame: Any, values: np.ndarray, library: str) -> Any:
+    """The values as a pandas or polars frame with that frame's column names, and in pandas its index."""
+    module = importlib.import_module(library)
+    if library == "polars":
+        return module.DataFrame(values, column_names(frame), orient="row")
+    return module.DataFrame(values, getattr(frame, "index", None), frame.columns)
 
 
 def find_categories(frame: Any, names: list[str] | None, group: Group) -> Categories:

@@ -40,6 +40,10 @@ class Rows:
         """The selected rows as a contiguous float32 or float64 tensor."""
         return as_tensor(self.host(selection)).to(device)
 
+    def is_surely_finite(self) -> bool:
+        """A quick answer, for rows that it would be slow to read on the host."""
+        return False
+
     def chunks(self, size: int | None = None) -> Iterator[slice]:
         """Slices of ``size`` rows, or of a few megabytes, that cover all rows in order."""
         size = size or max(1, CHUNK_VALUES // self.width)
@@ -82,6 +86,9 @@ class DeviceRows(Rows):
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return self.tensor(selection).numpy()
+
+    def is_surely_finite(self) -> bool:
+        return not self.values.numel() or bool(torch.stack(self.values.aminmax()).isfinite().all())
 
     def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
         values = self.values[selection]

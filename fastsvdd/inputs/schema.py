@@ -8,8 +8,17 @@ import numpy as np
 from fastsvdd.distributed import Group
 from fastsvdd.inputs.arrays import read_array
 from fastsvdd.inputs.frames import Categories, column_names, extend_categories, find_categories, is_frame, read_frame
-from fastsvdd.inputs.rows import ArrayRows, Rows, channel_axis
-from fastsvdd.inputs.windows import FrameWindows, sliding_windows
+from fastsvdd.inputs.rows import ALL, ArrayRows, Rows, Selection, channel_axis
+
+
+class NamedRows(Rows):
+    """Rows whose columns have names, and whose categories are already codes. The command line reads these."""
+
+    def __init__(self, rows: Rows, names: list[str], categories: Categories) -> None:
+        self._rows, self.shape, self.names, self.categories = rows, rows.shape, names, categories
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return self._rows.host(selection)
 
 
 @dataclass
@@ -32,7 +41,7 @@ class Schema:
             rows = X if isinstance(X, Rows) else read_array(X)
         shape = rows.shape if frame is None else tuple(X.shape)
         if shape[:1] != (0,):
-            _require_known_layout(owner, shape, numeric_tables_only and not isinstance(X, Rows | FrameWindows))
+            _require_known_layout(owner, shape, numeric_tables_only and not isinstance(X, Rows))
         layout = (frame is not None, shape[1:], None if frame is None else column_names(frame))
         shards = group.gather((shape[0], layout))
         layouts = [layout for count, layout in shards if count]
@@ -44,19 +53,21 @@ class Schema:
             )
 
         any_frame, row_shape, names = layouts[0]
-        schema = cls(owner, row_shape, names)
+        schema = (
+            cls(owner, row_shape, X.names, X.categories) if isinstance(X, NamedRows) else cls(owner, row_shape, names)
+        )
         if any_frame and not numeric_tables_only:
             schema.categories = find_categories(frame if shape[0] else None, names, group)
         if not shape[0]:
             return schema, ArrayRows(np.empty((0, *row_shape)))
-        return schema, rows if frame is None else schema._read_frame(X, frame)
+        return schema, rows if frame is None else schema._read_frame(frame)
 
     def read(self, X: Any) -> Rows:
         """The rows of new data, if it has the training data's columns."""
         if type(X) is not np.ndarray and (frame := _frame_in(X)) is not None:
             self._require_names(column_names(frame))
             self._require_shape(tuple(X.shape))
-            return self._read_frame(X, frame)
+            return self._read_frame(frame)
         if self.categories and not isinstance(X, Rows):
             names = ", ".join(map(self.describe, self.categories))
             raise TypeError(f"The model has categories ({names}), so X must be a pandas or polars frame.")
@@ -108,9 +119,8 @@ class Schema:
             raise ValueError(f"it has {len(schema.names)} names for {schema.channels} columns")
         return schema
 
-    def _read_frame(self, X: Any, frame: Any) -> Rows:
-        values = read_frame(frame, self.categories)
-        return ArrayRows(values if X is frame else np.asarray(sliding_windows(values, X.length)))
+    def _read_frame(self, frame: Any) -> Rows:
+        return ArrayRows(read_frame(frame, self.categories))
 
     def _describe_value(self, position: int) -> str:
         if len(self.row_shape) == 1:
@@ -149,7 +159,7 @@ class Schema:
 
 
 def _frame_in(X: Any) -> Any:
-    return X.frame if isinstance(X, FrameWindows) else X if is_frame(X) else None
+    return X if is_frame(X) else None
 
 
 def _require_known_layout(owner: str, shape: tuple[int, ...], tables_only: bool) -> None:

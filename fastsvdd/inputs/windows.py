@@ -1,6 +1,5 @@
 """A series as overlapping windows."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,15 +28,3 @@ def sliding_windows(X: Any, length: int) -> np.ndarray | Tensor:
     if isinstance(series, Tensor):
         return series.unfold(0, length, 1).transpose(1, 2)
     return np.lib.stride_tricks.sliding_window_view(series, length, axis=0).swapaxes(1, 2)
-
-
-@dataclass
-class FrameWindows:
-    """The windows of a frame, with its column names and categories."""
-
-    frame: Any
-    length: int
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return max(0, len(self.frame) - self.length + 1), self.length, self.frame.shape[1]

@@ -74,7 +74,7 @@ class KernelDensity(KernelDetector):
         self._float32_error_ = training.float32_error(self._function_.gamma)
         self._kept_, self._weights_ = training.values.astype(np.float64), training.shares
         plan = leave_out(training.for_twins(self._schema_.row_shape), self.false_alarm_rate, fitting)
-        return by_weight(self._left_out_scores(plan), training.weights[plan.probes])
+        return by_weight(self._left_out_scores(plan, fitting.device), training.weights[plan.probes])
 
     def _bandwidth_for(self, training: TrainingSet) -> float:
         if not isinstance(self.bandwidth, str):
@@ -84,13 +84,15 @@ class KernelDensity(KernelDetector):
         bandwidth = math.sqrt(training.variance / columns) * (factor / 2 if self.bandwidth == "auto" else factor)
         return bandwidth if bandwidth > 1e-150 else 1.0
 
-    def _left_out_scores(self, plan: LeaveOut) -> np.ndarray:
+    def _left_out_scores(self, plan: LeaveOut, device: torch.device) -> np.ndarray:
         excluded = plan.ranges(len(self._weights_))
         before = np.concatenate([[0], self._weights_.cumsum()])
         left = 1 - (before[excluded[:, 1::2]] - before[excluded[:, ::2]]).sum(axis=1)
         size = self._rows_per_chunk(ArrayRows(self._mean_[None]))
         parts = [slice(start, start + size) for start in range(0, len(excluded), size)]
-        logs = np.concatenate([self._expansion()(self._kept_[plan.probes[part]], excluded[part]) for part in parts])
+        logs = np.concatenate(
+            [self._sums(self._placed(self._kept_[plan.probes[part]], device), excluded[part]) for part in parts]
+        )
         return self._log_volume - logs + np.log(left.clip(1e-16))
 
     @property
@@ -99,7 +101,7 @@ class KernelDensity(KernelDetector):
         return len(self._mean_) / 2 * math.log(math.pi / self._function_.gamma)
 
     def _score_host(self, values: np.ndarray) -> np.ndarray:
-        return self._log_volume - self._expansion()(values)
+        return self._log_volume - self._sums(values)
 
     def _scorer(self) -> torch.nn.Module:
         return DensityScore(self._terms(), self._log_volume)

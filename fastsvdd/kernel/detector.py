@@ -11,12 +11,13 @@ from torch import Tensor
 from fastsvdd.detector import Detector
 from fastsvdd.distributed import Group
 from fastsvdd.fitting import Fitting
-from fastsvdd.inputs.rows import Rows
+from fastsvdd.inputs.rows import Rows, as_tensor
 from fastsvdd.inputs.sparse import SparseRows
 from fastsvdd.kernel.formulas import KernelTerms
 from fastsvdd.kernel.training_set import TrainingSet
 from fastsvdd.model_file import State, require_array
-from fastsvdd.ops.kernel import Expansion, KernelFunction, Table
+from fastsvdd.ops import native
+from fastsvdd.ops.kernel import DeviceExpansion, Expansion, KernelFunction, Table
 
 _PRODUCTS_PER_CHUNK = 1 << 33
 _DENSE_ENOUGH = 0.25
@@ -53,12 +54,32 @@ class KernelDetector(Detector):
         """What is subtracted from rows before the kernel sees them."""
         return self._mean_ if self._function_.kind == "rbf" else np.zeros_like(self._mean_)
 
-    def _expansion(self) -> Expansion:
-        single = self._float32_error_ > 0
-        return self._cached(
-            "native",
-            lambda: Expansion(self._kept_, self._weights_, self._function_, self._origin, single, self._logarithmic),
-        )
+    def _sums(self, rows: Table | Tensor, excluded: np.ndarray | None = None) -> np.ndarray:
+        """Weighted sums of kernel values with the kept rows, or their logarithms. A tensor's are made on its GPU."""
+        form = self._float32_error_ > 0, self._logarithmic
+        if not isinstance(rows, Tensor):
+            return self._cached(
+                "native", lambda: Expansion(self._kept_, self._weights_, self._function_, self._origin, *form)
+            )(rows, excluded)
+
+        def on_device() -> DeviceExpansion:
+            support, weights, origin = (
+                as_tensor(part).to(rows.device) for part in (self._kept_, self._weights_, self._origin)
+            )
+            return DeviceExpansion(support, weights, self._function_, origin, *form)
+
+        ranges = None if excluded is None else torch.from_numpy(excluded).to(rows.device)
+        return self._cached(("native", rows.device), on_device)(rows, ranges).numpy(force=True)
+
+    def _placed(self, rows: Table | Tensor, device: torch.device) -> Table | Tensor:
+        """A tensor if a GPU is to sum over these rows, and otherwise rows on the host.
+
+        Sparse and precomputed kernels stay on the CPU, as does the linear one, whose sum is a single dot product.
+        """
+        tiled = isinstance(self._kept_, np.ndarray) and self._function_.kind not in ("linear", "precomputed")
+        if tiled and native.on_gpu(device):
+            return (rows if isinstance(rows, Tensor) else as_tensor(rows)).to(device)
+        return on_host(rows)
 
     def _terms(self) -> KernelTerms:
         return KernelTerms(self._kept_, self._weights_, self._function_, self._origin)
@@ -94,7 +115,7 @@ class KernelDetector(Detector):
         return contributions.reshape(values.shape)
 
     def _score_device(self, values: Tensor) -> np.ndarray:
-        return self._score_host(values.numpy(force=True))
+        return self._score_host(self._placed(values.flatten(1), values.device))
 
     def _typical_row(self) -> np.ndarray:
         return self._mean_
@@ -130,6 +151,10 @@ class KernelDetector(Detector):
 
 
 _SPARSE_PARTS = {"data": np.float64, "indices": np.int32, "indptr": np.int64}
+
+
+def on_host(rows: Table | Tensor) -> Table:
+    return rows.numpy(force=True) if isinstance(rows, Tensor) else rows
 
 
 def _sparse_state(matrix: Any) -> State:

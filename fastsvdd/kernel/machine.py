@@ -142,7 +142,7 @@ class KernelMachine(KernelDetector):
                 f"The solver stopped after {solution.steps} steps, short of tol. Scale X, or raise tol or max_iter."
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        self._keep_support(training, problem, solution)
+        self._keep_support(training, problem, solution, fitting.device)
 
     def _problem(self, training: TrainingSet) -> Problem:
         rows = self._solver_rows(training)
@@ -168,7 +168,7 @@ class KernelMachine(KernelDetector):
             np.float64,
         )
 
-    def _keep_support(self, training: TrainingSet, problem: Problem, solution: Solution) -> None:
+    def _keep_support(self, training: TrainingSet, problem: Problem, solution: Solution, device: torch.device) -> None:
         alpha, heights = solution.alpha, solution.gradient / problem.total
         support, can_rise = np.flatnonzero(alpha), alpha < problem.upper
         self.support_ = training.index[support].astype(np.int32)
@@ -186,7 +186,7 @@ class KernelMachine(KernelDetector):
         nearest = np.flatnonzero(can_rise & (heights <= rising + self._float32_error_ * abs(self._level_)))
         lowest = min(self._level_, rising)
         if self._float32_error_ and len(nearest):
-            lowest = min(lowest, self._heights(training.values[nearest]).min())
+            lowest = min(lowest, self._heights(self._placed(training.values[nearest], device)).min())
         size = abs(self._level_) if self._function_.kind == "rbf" else float(np.abs(problem.diagonal).max())
         self._lowest_inside_ = float(lowest - size * (2.0**-22 if self._float32_error_ else 1e-12))
         self._size_ = 0.0 if self._function_.kind == "rbf" else size
@@ -198,7 +198,7 @@ class KernelMachine(KernelDetector):
         split = hold_out(training.for_twins(self._schema_.row_shape), rate, fitting)
         second, held = copy.copy(self), training.subset(split.held)
         second._solve(training.subset(split.fitted), fitting, poll)
-        heights = by_weight(second._heights(held.values), held.weights)
+        heights = by_weight(second._heights(second._placed(held.values, fitting.device)), held.weights)
         if self._function_.kind != "rbf":
             return self._scores_at(heights + (self._level_ - second._level_))
         heights = heights * (self._level_ / second._level_)
@@ -233,7 +233,7 @@ class KernelMachine(KernelDetector):
         if self._function_.kind == "linear":
             return rows @ self._cached("normal", lambda: self._kept_.T @ self._weights_)
         if self._function_.kind != "precomputed":
-            return self._expansion()(rows)
+            return self._sums(rows)
         return (self._called(rows, self._kept_) if callable(self.kernel) else rows[:, self.support_]) @ self._weights_
 
     def _scores_at(self, heights: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from fastsvdd.inputs.rows import Rows
 from fastsvdd.inputs.schema import Schema
+from fastsvdd.kernel.detector import on_host
 from fastsvdd.kernel.dual import kernel_diagonal
 from fastsvdd.kernel.machine import KernelMachine
 from fastsvdd.kernel.training_set import TrainingSet
@@ -137,7 +138,7 @@ class KernelSVDD(KernelMachine):
         heights = super()._heights(rows)
         if self._function_.kind == "precomputed":
             return heights - self._given_diagonal(rows) / 2
-        return heights - kernel_diagonal(rows, self._function_) / 2 if self._has_linear_term else heights
+        return heights - kernel_diagonal(on_host(rows), self._function_) / 2 if self._has_linear_term else heights
 
     # A precomputed kernel's k(x, x).
 

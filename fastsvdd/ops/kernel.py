@@ -71,6 +71,60 @@ class Expansion:
         return self._scorer.score(given, excluded, torch.get_num_threads())
 
 
+class DeviceExpansion:
+    """``Expansion`` for dense tensors on a GPU. Nothing is copied to the host."""
+
+    def __init__(
+        self,
+        support: Tensor,
+        weights: Tensor,
+        function: KernelFunction,
+        origin: Tensor,
+        single: bool,
+        logarithmic: bool = False,
+    ) -> None:
+        self._function, self._logarithmic = function.native_form(), logarithmic
+        self._dtype = torch.float32 if single else torch.float64
+        self._origin, self._weights = (
+            vector.to(support.device, torch.float64).contiguous() for vector in (origin, weights)
+        )
+        native.address(self._weights, "weights", torch.float64, (len(support),), support.device)
+        self._support = self._coordinates(support)
+
+    def __call__(self, rows: Tensor, excluded: Tensor | None = None) -> Tensor:
+        queries, results = self._coordinates(rows), self._weights.new_empty(len(rows))
+        pairs = 0 if excluded is None else excluded.shape[1] // 2
+        ranges = (
+            native.address(excluded, "excluded", torch.int64, (len(rows), 2 * pairs), rows.device),
+            len(rows),
+            2 * pairs,
+        )
+        native.module.device_sums(
+            native.DTYPES[self._dtype],
+            (queries.data_ptr(), *queries.shape),
+            (self._support.data_ptr(), *self._support.shape),
+            self._weights.data_ptr(),
+            self._function,
+            ranges if self._logarithmic else None,
+            results.data_ptr(),
+            native.context(rows.device),
+        )
+        return results
+
+    def _coordinates(self, rows: Tensor) -> Tensor:
+        rows = rows.to(torch.float64 if rows.dtype == torch.float64 else torch.float32).contiguous()
+        shape, coordinates = (len(rows), len(self._origin)), torch.empty_like(rows, dtype=self._dtype)
+        given = (
+            native.DTYPES[rows.dtype],
+            (native.address(rows, "rows", rows.dtype, shape, self._origin.device), *shape),
+        )
+        wanted = native.DTYPES[self._dtype], coordinates.data_ptr()
+        native.module.device_coordinates(
+            *given, self._function, self._origin.data_ptr(), *wanted, native.context(rows.device)
+        )
+        return coordinates
+
+
 def solve_dual(
     rows: Table,
     function: KernelFunction,
@@ -83,10 +137,14 @@ def solve_dual(
 ) -> tuple[np.ndarray, np.ndarray, float, int]:
     """α, the gradient, the largest violation and the number of steps, for the problem of csrc/core/smo_step.h.
 
-    ``vectors`` holds the linear term, the upper bounds and the kernel's diagonal.
+    ``vectors`` holds the linear term, the upper bounds and the kernel's diagonal. Sparse rows and precomputed
+    kernels are solved on the CPU, whatever the device.
     """
-    problem = (function.native_form(), origin, vectors, total, settings, poll)
-    return native.module.solve_on_cpu(_native_rows(rows), *problem, torch.get_num_threads())
+    dense = isinstance(rows, np.ndarray) and function.kind != "precomputed"
+    place = native.context(device) if dense else (torch.get_num_threads(), -1, 0, 0)
+    return native.module.solve_dual(
+        _native_rows(rows), function.native_form(), origin, vectors, total, settings, poll, place
+    )
 
 
 def _native_rows(rows: Table) -> Any:
@@ -111,7 +169,12 @@ def _compute_kernel_sum(x: Tensor, y: Tensor, weights: Tensor, gamma: float) -> 
     # A median, so that a wild row cannot draw the origin away from the others.
     origin = y[:: 1 + len(y) // 64].median(0).values.double()
     function, single = KernelFunction("rbf", gamma), x.dtype != torch.float64
-    sums = torch.from_numpy(Expansion(y.numpy(), weights.double().numpy(), function, origin.numpy(), single)(x.numpy()))
+    if native.on_gpu(x.device):
+        sums = DeviceExpansion(y, weights, function, origin, single)(x)
+    else:
+        sums = torch.from_numpy(
+            Expansion(y.numpy(), weights.double().numpy(), function, origin.numpy(), single)(x.numpy())
+        )
     return torch.where(x.amax(1).isnan() | y.amax().isnan(), torch.nan, sums.to(x.dtype))
 
 

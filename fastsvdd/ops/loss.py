@@ -15,7 +15,7 @@ def squared_distance(z: Tensor, center: Tensor) -> Tensor:
     >>> squared_distance(torch.tensor([[3.0, 4.0]]), torch.zeros(2))
     tensor([25.])
     """
-    return _squared_distance(z, center)
+    return _squared_distance(z, _summed_as(center))
 
 
 def radius_squared(distances: Tensor, nu: float) -> Tensor:
@@ -26,12 +26,12 @@ def radius_squared(distances: Tensor, nu: float) -> Tensor:
     >>> radius_squared(torch.tensor([1.0, 4, 9, 16, 100]), nu=0.3)
     tensor(16.)
     """
-    return _radius_squared(distances, float(nu))
+    return _radius_squared(_summed_as(distances), float(nu))
 
 
 def one_class_loss(z: Tensor, center: Tensor) -> Tensor:
     """The mean of ‖zᵢ − c‖²."""
-    return _one_class_loss(z, center)
+    return _one_class_loss(z, _summed_as(center))
 
 
 def soft_boundary_loss(
@@ -45,10 +45,18 @@ def soft_boundary_loss(
     >>> soft_boundary_loss(torch.tensor([[1.0], [2], [3], [4], [10]]), torch.zeros(1), nu=0.3)
     (tensor(72.), tensor(16.))
     """
-    if radius_squared is not None and not isinstance(radius_squared, Tensor):
+    center = _summed_as(center)
+    if isinstance(radius_squared, Tensor):
+        radius_squared = _summed_as(radius_squared)
+    elif radius_squared is not None:
         radius_squared = center.new_full((), radius_squared)
     loss, radius, _ = _soft_boundary_loss(z, center, float(nu), radius_squared)
     return loss, radius
+
+
+def _summed_as(values: Tensor) -> Tensor:
+    """With 16-bit ``z``, the centre, the sums and the results are float32."""
+    return values.float() if values.dtype in native.HALVES else values
 
 
 def _batch(z: Tensor, center: Tensor) -> tuple[int, int, int, int, int]:
@@ -57,7 +65,9 @@ def _batch(z: Tensor, center: Tensor) -> tuple[int, int, int, int, int]:
         raise ValueError(f"z must be a matrix with one row for each example, but has shape {tuple(z.shape)}.")
     shape, dtype, device = z.shape, z.dtype, z.device
     code = native.dtype_code(z, "z")
-    center_address = native.address(center, "center", dtype, (shape[1],), device)
+    center_address = native.address(
+        center, "center", torch.float32 if dtype in native.HALVES else dtype, (shape[1],), device
+    )
     return code, native.address(z, "z", dtype, shape, device), shape[0], shape[1], center_address
 
 
@@ -79,7 +89,7 @@ def _compute_squared_distance(z: Tensor, center: Tensor) -> Tensor:
 def _compute_radius_squared(distances: Tensor, nu: float) -> Tensor:
     distances, rows, device = distances.contiguous(), distances.numel(), distances.device
     code = native.dtype_code(distances, "distances")
-    address = native.address(distances, "distances", distances.dtype, (rows,), device)
+    address = native.address(distances, "distances", torch.float32 if code > 1 else distances.dtype, (rows,), device)
     _require_rows(rows, nu)
     radius = distances.new_empty(())
     native.module.radius_squared(code, address, rows, nu, radius.data_ptr(), native.context(device))

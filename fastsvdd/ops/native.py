@@ -3,6 +3,7 @@
 import importlib
 import os
 import platform
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ module = importlib.import_module("fastsvdd._native")
 # A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
 os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
-DTYPES = {torch.float32: 0, torch.float64: 1}
+DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+HALVES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
 
 
@@ -39,17 +41,37 @@ def address(
 
 def dtype_code(tensor: Tensor, name: str) -> int:
     """The native module's code for the tensor's dtype."""
-    if tensor.dtype not in DTYPES:
-        raise TypeError(f"{name} must be float32 or float64, but is {tensor.dtype}.")
+    if tensor.dtype not in DTYPES or (tensor.dtype in HALVES and not on_gpu(tensor.device)):
+        raise TypeError(f"{name} must be float32 or float64 (on CUDA also half or bfloat16), but is {tensor.dtype}.")
     return DTYPES[tensor.dtype]
 
 
-def context(device: torch.device = CPU) -> tuple[int, int, int]:
-    """(threads, CUDA device, stream) for a native call, as torch has them now."""
+def on_gpu(device: torch.device) -> bool:
+    """Whether the CUDA code serves this device."""
+    return device.type == "cuda"
+
+
+class Scratch:
+    """Memory for a CUDA call's partial results. It passes as its address, and lives as long as the call's arguments."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._memory = torch.empty(module.scratch_bytes, dtype=torch.uint8, device=device)
+
+    def __index__(self) -> int:
+        return self._memory.data_ptr()
+
+
+def context(device: torch.device = CPU) -> tuple[int, int, int, Scratch | int]:
+    """(threads, CUDA device, stream, scratch) for a native call, as torch has them now."""
     if device == CPU:
-        return torch.get_num_threads(), -1, 0
+        return torch.get_num_threads(), -1, 0, 0
     require_device(device)
-    return 1, device.index, torch.cuda.current_stream(device).cuda_stream
+    return 1, device.index, torch.cuda.current_stream(device).cuda_stream, Scratch(device)
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """cuDNN rounds a convolution's float32 inputs to 10 bits unless told otherwise, and scores would show it."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if device.type == "cuda" else nullcontext()
 
 
 def cuda_obstacle() -> str | None:

@@ -20,12 +20,19 @@ def warn_of_counters(schema: Schema, rows: Rows) -> None:
     falling = (values[1:] < values[:-1]).sum(axis=0)
     for column in np.flatnonzero((rising >= 0.8 * len(values)) & (falling <= 0.02 * len(values))):
         present = ~np.isnan(values[:, column])
-        series = values[present, column]
-        # A measurement by which the table was sorted rises too, but not in whole numbers or at a steady pace.
-        whole = (series == np.round(series)).all()
-        if whole or series[0] > 1e9 or np.corrcoef(series - series[0], positions[present])[0, 1] > 0.995:
+        if is_counter(values[present, column], positions[present]):
             warn(
                 f"X's {schema.describe(int(column))} only counts upward, like an identifier or a time. Later rows "
                 "will lie beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted "
                 "by it."
             )
+
+
+def is_counter(rising: np.ndarray, positions: np.ndarray) -> bool:
+    """A measurement by which a table was sorted rises too, but not in whole numbers or at a steady pace."""
+    rising = rising.clip(-1e30, 1e30)
+    return bool(
+        (rising == np.round(rising)).all()
+        or rising[0] > 1e9
+        or np.corrcoef(rising - rising[0], positions)[0, 1] > 0.995
+    )

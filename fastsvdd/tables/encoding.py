@@ -1,14 +1,15 @@
 """Turns categories and empty cells into finite numbers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastsvdd.fitting import Fitting
-from fastsvdd.inputs.frames import UNSEEN
 from fastsvdd.inputs.rows import ALL, Rows, Selection, as_table, channel_axis, from_table
 from fastsvdd.inputs.schema import Schema
 from fastsvdd.model_file import State, require_array
@@ -81,25 +82,33 @@ class Encoding:
         axis = channel_axis(len(shape) + 1) - 1
         return (*shape[:axis], self.width, *shape[axis + 1 :])
 
+    @cached_property
+    def constants(self) -> dict[str, np.ndarray]:
+        """The arguments of ``encoded``."""
+        numeric, categorical = np.flatnonzero(self.levels < 0), np.flatnonzero(self.levels >= 0)
+        return {
+            "numeric": numeric,
+            "fill": self.fill[numeric],
+            "indicated": categorical.repeat(self.levels[categorical]),
+            "codes": np.concatenate([[], *map(np.arange, self.levels[categorical])]),
+            "gappy": np.flatnonzero(self.had_gaps),
+            "never_gappy": ~self.had_gaps,
+            "least": np.where(self.levels < 0, -np.inf, 0),
+            "most": np.where(self.levels < 0, np.inf, self.levels - 1),
+        }
+
     def encode(self, batch: np.ndarray) -> np.ndarray:
         values = as_table(batch)
-        numeric = self.levels < 0
-        gaps = np.isnan(values)
-        encoded = np.zeros((len(values), self.width))
-        at = int(numeric.sum())
-        encoded[:, :at] = np.where(gaps, self.fill, values)[:, numeric]
-        for column in np.flatnonzero(~numeric):
-            known = np.flatnonzero((values[:, column] >= 0) & (values[:, column] < self.levels[column]))
-            encoded[known, at + values[known, column].astype(np.intp)] = 1
-            at += self.levels[column]
-        encoded[:, at:-1] = gaps[:, self.had_gaps]
-        encoded[:, -1] = _SURPRISE * self._surprises(values).sum(axis=1)
-        return encoded if batch.ndim == 2 else from_table(encoded, batch.shape)
+        if self.width == values.shape[1] + 1 and (self.levels < 0).all() and not np.isnan(values).any():
+            table = np.concatenate([values, np.zeros((len(values), 1))], axis=1)  # The usual case, and far quicker.
+        else:
+            table = np.ascontiguousarray(encoded(np, values.astype(np.float64, copy=False), self.constants))
+        return table if batch.ndim == 2 else from_table(table, batch.shape)
 
     def by_input_column(self, contributions: Tensor, batch: np.ndarray) -> Tensor:
         """Adds up the encoded columns' contributions to a score by the input column behind them."""
         parts = torch.from_numpy(as_table(contributions.numpy()))
-        surprises = torch.from_numpy(self._surprises(as_table(batch)))
+        surprises = torch.from_numpy(_surprises(np, as_table(batch), self.constants))
         shared = parts[:, -1:] * surprises / surprises.sum(1, keepdim=True).clamp(min=1)
         totals = shared.index_add(1, torch.from_numpy(self.sources), parts[:, :-1])
         return torch.from_numpy(from_table(totals.numpy(), batch.shape))
@@ -107,10 +116,36 @@ class Encoding:
     def state(self) -> State:
         return {"levels": self.levels, "fill": self.fill, "had_gaps": self.had_gaps}
 
-    def _surprises(self, values: np.ndarray) -> np.ndarray:
-        return (np.isnan(values) & ~self.had_gaps) | (
-            ((values == UNSEEN) | (values >= self.levels)) & (self.levels >= 0)
-        )
+
+def encoded(library: Any, values: Any, constants: Mapping[str, Any]) -> Any:
+    """The encoding of a float64 table, in ``library``: NumPy, or torch for an exported graph."""
+    gaps, numbers = library.isnan(values), values[:, constants["numeric"]]
+    one = library.ones_like(values[:, :1])
+    parts = [
+        library.where(library.isnan(numbers), constants["fill"], numbers),
+        one * (values[:, constants["indicated"]] == constants["codes"]),
+        (one * gaps)[:, constants["gappy"]],
+        _SURPRISE * (one * _surprises(library, values, constants)).sum(1)[:, None],
+    ]
+    return library.concatenate([part for part in parts if part.shape[1]], 1)
+
+
+def _surprises(library: Any, values: Any, constants: Mapping[str, Any]) -> Any:
+    unseen = (values < constants["least"]) | (values > constants["most"])
+    return unseen | (library.isnan(values) & constants["never_gappy"])
+
+
+class EncodingModule(torch.nn.Module):
+    def __init__(self, encoding: Encoding) -> None:
+        super().__init__()
+        for name, value in encoding.constants.items():
+            self.register_buffer(name, torch.tensor(value))
+
+    def forward(self, batch: Tensor) -> Tensor:
+        axis = channel_axis(batch.dim())
+        channels_last = batch.double().movedim(axis, -1)
+        table = encoded(torch, channels_last.flatten(0, -2), dict(self.named_buffers(remove_duplicate=False)))
+        return table.reshape(*channels_last.shape[:-1], table.shape[1]).movedim(-1, axis)
 
 
 def _levels(schema: Schema) -> np.ndarray:

@@ -120,7 +120,7 @@ def _clipped_moments(
     low, origin, high = (vector.to(fitting.device) for vector in (low, middle, high))
     sums = origin.new_zeros(2, rows.width)
     least, most = origin.clone(), origin.clone()
-    for chunk in rows.chunks():
+    for chunk in rows.chunks(max(1, (1 << (25 if origin.is_cuda else 17)) // rows.width)):
         values = rows.tensor(chunk, fitting.device).double().clamp(low, high)
         least, most = torch.minimum(least, values.amin(0)), torch.maximum(most, values.amax(0))
         sums[0] += values.sub_(origin).sum(0)

@@ -68,12 +68,14 @@ def hold_out(rows: Rows, rate: float, fitting: Fitting) -> HoldOut:
     return HoldOut(np.flatnonzero(roles == _FIT), np.flatnonzero(roles == _HELD))
 
 
-def leave_out(rows: Rows, rate: float, fitting: Fitting) -> LeaveOut:
+def leave_out(rows: Rows, rate: float, fitting: Fitting, find_copies: bool = True) -> LeaveOut:
     """A bounded sample of this member's rows with their twins, in memory that does not grow with the rows."""
     wanted = scores_needed(rate, ENOUGH_ALARMS)
     probes = rows.sample(-(-wanted * len(rows) // fitting.total_rows), fitting.sampler)
     if not len(probes):
         return LeaveOut(probes, [], 0)
+    if not find_copies:
+        return LeaveOut(probes, list(probes[:, None]), neighbour_gap(rows, fitting.sampler))
     patterns, pattern_of_probe = np.unique(_fingerprints(rows.subset(probes)), return_inverse=True)
     counts = np.zeros(len(patterns), np.int64)
     found_rows, found_patterns = [], []

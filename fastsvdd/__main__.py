@@ -1,0 +1,5 @@
+import sys
+
+from fastsvdd.cli import main
+
+sys.exit(main())

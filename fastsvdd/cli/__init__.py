@@ -1,0 +1,119 @@
+"""The ``fastsvdd`` command. This module imports nothing slow, so that ``--help`` is instant."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+
+from fastsvdd import __version__
+
+METHODS = {
+    "fast-svdd": "FastSVDD",
+    "deep-svdd": "DeepSVDD",
+    "kernel-svdd": "KernelSVDD",
+    "one-class-svm": "OneClassSVM",
+    "kernel-density": "KernelDensity",
+}
+_DATA = "CSV or TSV (also compressed, or - for standard input), Parquet, Excel, .npy, .npz, or a folder of images"
+
+
+def say(message: str) -> None:
+    """One line on standard error, where it stays out of a pipe."""
+    print(" ".join(message.split()), file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            importlib.import_module(f"fastsvdd.cli.{options.command}").run(options)
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, TypeError, OSError, RuntimeError, ImportError, MemoryError, EOFError) as error:
+        located = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        say(f"fastsvdd: error: {located or str(error) or type(error).__name__}")
+        return 1
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str):  # type: ignore[no-untyped-def]
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _method(name: str) -> str:
+    """A method by its name here or its class's, in any letter case."""
+    spellings = {method.replace("-", ""): method for method in METHODS} | {"kde": "kernel-density"}
+    return spellings.get(name.lower().replace("-", "").replace("_", ""), name)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fastsvdd", description="Learn what normal data looks like, and flag the rows that differ.")
+    parser.add_argument("--version", action="version", version=f"fastsvdd {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}.", epilog=f"Example: fastsvdd {name} {example}"
+        )
+
+    fit = command("fit", "learn a model from normal data", "healthy.csv -o pump.svdd --false-alarm-rate 0.01")
+    score = command("score", "write each row with its score and verdict", "pump.svdd week.csv -o scored.csv")
+    calibrate = command(
+        "calibrate", "set a model's threshold anew from normal data", "pump.svdd recent.csv -o pump.svdd"
+    )
+    info = command("info", "describe this installation, or a model", "pump.svdd")
+
+    info.add_argument("model", metavar="MODEL", nargs="?", help="a saved model")
+    for each in (score, calibrate):
+        each.add_argument("model", metavar="MODEL", help="a saved model")
+    for each in (fit, score, calibrate):
+        each.add_argument("data", metavar="DATA", help=_DATA)
+    for each, default in ((fit, "0.05"), (calibrate, "the model's")):
+        each.add_argument("-o", "--output", metavar="MODEL", required=True, help="where to save the model")
+        each.add_argument(
+            "--false-alarm-rate",
+            type=float,
+            metavar="RATE",
+            help=f"the share of normal rows to flag (default: {default})",
+        )
+        each.add_argument("--label", metavar="COLUMN", help="a column that marks known anomalies, which are left out")
+
+    fit.add_argument("--method", type=_method, choices=METHODS, default="fast-svdd", help="default: fast-svdd")
+    fit.add_argument("--window", type=int, metavar="N", help="treat the rows as a series, and judge N at a time")
+    for name, meaning in (
+        ("columns", "use only these"),
+        ("exclude", "do not use these"),
+        ("categorical", "treat these as categories"),
+    ):
+        fit.add_argument(f"--{name}", nargs="+", action="extend", default=[], metavar="NAME", help=meaning)
+    fit.add_argument("--nu", type=float, help="the share of the training rows that may be anomalies")
+    fit.add_argument("--backbone", metavar="NAME", help="for images: a Hugging Face vision model's name or folder")
+    fit.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any parameter of the detector, such as epochs=20",
+    )
+    fit.add_argument("--seed", type=int, default=0, help="default: 0")
+
+    score.add_argument(
+        "-o", "--output", metavar="OUT", help="a .csv, .csv.gz, .tsv or .parquet file (default: CSV on standard output)"
+    )
+    score.add_argument("--plot", metavar="PICTURE", help="also draw the scores, in a .png, .svg or .pdf file")
+    score.add_argument("--label", metavar="COLUMN", help="a column that marks known anomalies, for the AUC")
+
+    for each in (fit, score, calibrate):
+        each.add_argument("--device", help="cpu (the default) or cuda")
+        reading = each.add_argument_group("reading DATA")
+        reading.add_argument("--encoding", default="utf-8-sig", help="of a text file (default: UTF-8)")
+        reading.add_argument("--separator", help="between cells (default: detected)")
+        reading.add_argument("--decimal", choices=(".", ","), metavar="MARK", help=". or , (default: detected)")
+        reading.add_argument("--sheet", help="of an Excel file (default: the first)")
+    return parser

@@ -1,0 +1,115 @@
+"""Walks a file beside a fitted model: what `score` and `calibrate` share."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from fastsvdd.cli.features import Features, read_labels
+from fastsvdd.cli.reading.formats import read_source
+from fastsvdd.cli.reading.source import Batch
+from fastsvdd.cli.timeline import Timeline
+from fastsvdd.detector import Detector
+from fastsvdd.inputs.arrays import read_array
+from fastsvdd.inputs.rows import ArrayRows, Rows
+from fastsvdd.inputs.windows import sliding_windows
+
+
+@dataclass
+class Judged:
+    batch: Batch
+    values: np.ndarray | None  # A table's features.
+    obstacles: np.ndarray  # For each row, 0 or its place in OBSTACLES.
+    rows: Rows  # The model's input, for the rows without an obstacle.
+    scores: np.ndarray  # NaN where there is an obstacle.
+    labels: np.ndarray | None
+    times: np.ndarray | None
+
+
+OBSTACLES = (
+    "",
+    "the wrong number of cells",
+    "an infinite value",
+    "empty cells",
+    "an incomplete window",
+    "an unreadable image",
+)
+_BROKEN, _INFINITE, _EMPTY, _WINDOW, _UNREADABLE = range(1, 6)
+
+
+def obstacles_in(values: np.ndarray, broken: np.ndarray, allows_gaps: bool) -> np.ndarray:
+    flat = values.reshape(len(values), -1)
+    obstacles = np.where(broken, _BROKEN, 0)
+    if not np.isfinite(flat).all():
+        gaps = np.isnan(flat)
+        obstacles[(gaps.all(axis=1) if allows_gaps else gaps.any(axis=1)) & ~broken] = _EMPTY
+        obstacles[np.isinf(flat).any(axis=1) & ~broken] = _INFINITE
+    return obstacles
+
+
+def windows_without(spoiled: np.ndarray, length: int) -> np.ndarray:
+    """For each window, whether none of its rows is spoiled."""
+    before = np.concatenate([[0], spoiled.cumsum()])
+    return before[length:] == before[: max(0, len(before) - length)]
+
+
+class Judge:
+    def __init__(self, model: Detector, options: Namespace, wants_times: bool = False) -> None:
+        self.model, shape = model, model._schema_.row_shape
+        self.source = source = read_source(options, shape)
+        first = next(source.batches)
+        self._batches = chain([first], source.batches)
+        self._label = None if options.label is None else source.require(options.label)
+        if source.stack is None and len(shape) == 3:
+            raise ValueError(f"The model takes images, but {source.path} is a table.")
+        self.features = (
+            None if source.stack is not None else Features.matching(source, first, model._schema_, self._label)
+        )
+        self._window = shape[0] if self.features and len(shape) == 2 else None
+        used = self.features.positions if self.features else ()
+        self._timeline = Timeline(source, first, used, bool(self._window)) if wants_times or self._window else None
+        self._earlier, self._earlier_spoiled = np.empty((0, model.n_features_in_)), np.empty(0, bool)
+
+    def __iter__(self) -> Iterator[Judged]:
+        for batch in self._batches:
+            values = self.features.matrix(batch) if self.features else None
+            rows, obstacles = self._from_stack(batch) if values is None else self._from_table(values, batch)
+            scores = np.full(len(batch), np.nan)
+            if len(rows):
+                scores[obstacles == 0] = self.model.anomaly_score(rows)
+            labels = None if self._label is None else read_labels(self.source, batch, self._label)
+            yield Judged(
+                batch, values, obstacles, rows, scores, labels, self._timeline.read(batch) if self._timeline else None
+            )
+
+    def _from_table(self, values: np.ndarray, batch: Batch) -> tuple[Rows, np.ndarray]:
+        obstacles = obstacles_in(values, batch.broken, self.model._allows_gaps())
+        if self._window is None:
+            return ArrayRows(values[obstacles == 0] if obstacles.any() else values), obstacles
+        if self.model._allows_gaps():
+            obstacles[obstacles == _EMPTY] = 0  # One empty row is a gap in its windows.
+        series, spoiled = (
+            np.concatenate([self._earlier, values]),
+            np.concatenate([self._earlier_spoiled, obstacles > 0]),
+        )
+        kept = max(0, len(series) - self._window + 1)
+        self._earlier, self._earlier_spoiled = series[kept:], spoiled[kept:]
+        whole = windows_without(spoiled, self._window)
+        obstacles[(obstacles == 0) & ~np.pad(whole, (len(values) - len(whole), 0))] = _WINDOW
+        windows = sliding_windows(series, self._window) if len(whole) else series[:0]
+        return ArrayRows(np.asarray(windows)).subset(np.flatnonzero(whole)), obstacles
+
+    def _from_stack(self, batch: Batch) -> tuple[Rows, np.ndarray]:
+        stack = self.source.stack
+        items, unreadable = (
+            np.zeros((len(batch), *stack.shape[1:]), getattr(stack, "dtype", np.uint8)),
+            np.ones(len(batch), bool),
+        )
+        for at, line in enumerate(batch.lines):
+            with suppress(ValueError):
+                items[at], unreadable[at] = stack[line - 1], False
+        obstacles = np.where(unreadable, _UNREADABLE, obstacles_in(items, batch.broken, self.model._allows_gaps()))
+        return read_array(items[obstacles == 0]), obstacles

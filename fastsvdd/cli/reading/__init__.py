@@ -1,0 +1,1 @@
+"""Reads the files that people have, a batch of rows at a time."""

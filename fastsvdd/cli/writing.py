@@ -1,0 +1,100 @@
+"""Writes scored rows as CSV or Parquet."""
+
+import gzip
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastsvdd.cli.reading.cells import NUMBER_LIKE, as_text, is_text
+from fastsvdd.files import replacing
+
+Write = Callable[[list[pa.Array]], None]
+
+
+def require_apart(output: str | None, *inputs: str | None) -> None:
+    """Refuses an output that is one of the inputs, under any name, or that cannot be written. It is asked first."""
+    if output is None or output == "-":
+        return
+    target = Path(output)
+    for other in map(Path, filter(None, inputs)):
+        if target.resolve() == other.resolve() or (target.is_file() and other.exists() and target.samefile(other)):
+            raise ValueError(f"Writing {output} would replace {other}. Choose another name.")
+    if target.is_dir() or not target.parent.is_dir():
+        raise ValueError(
+            f"Cannot write {output}: " + ("it is a folder." if target.is_dir() else "its folder does not exist.")
+        )
+
+
+def is_parquet(path: str | None) -> bool:
+    return Path(path or "").suffix.lower() in (".parquet", ".pq")
+
+
+@contextmanager
+def table_writer(path: str | None, names: list[str], numeric: Collection[int]) -> Iterator[Write]:
+    """The columns at ``numeric`` are known to hold nothing but numbers and gaps."""
+    suffixes = [suffix.lower() for suffix in Path(path or "").suffixes[-2:]]
+    if set(suffixes[-1:]) & {".xlsx", ".xls", ".npy", ".npz", ".json", ".zip", ".bz2", ".xz", ".zst"}:
+        raise ValueError(f"Cannot write {suffixes[-1]} files. Name the output .csv, .csv.gz, .tsv or .parquet.")
+    with ExitStack() as stack:
+        file: Any = sys.stdout.buffer if path in (None, "-") else stack.enter_context(replacing(str(path)))
+        if is_parquet(path):
+            yield _parquet_writer(file, names, stack)
+            return
+        if suffixes[-1:] == [".gz"]:
+            file = stack.enter_context(gzip.GzipFile("", "wb", 3, file))
+        separator = "\t" if ".tsv" in suffixes else ","
+        header = [_csv_lines([pa.array([name]) for name in names], separator, ())]
+
+        def write(columns: list[pa.Array]) -> None:
+            file.writelines([*header, _csv_lines(columns, separator, numeric)])
+            file.flush()
+            header.clear()
+
+        yield write
+
+
+def _parquet_writer(file: Any, names: list[str], stack: ExitStack) -> Write:
+    import pyarrow.parquet
+
+    writers = []
+
+    def write(columns: list[pa.Array]) -> None:
+        table = pa.table(columns, names=names)
+        if not writers:
+            writers.append(stack.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema)))
+        writers[0].write_table(table)
+
+    return write
+
+
+def _csv_lines(columns: list[pa.Array], separator: str, numeric: Collection[int]) -> pa.Buffer:
+    """Arrow's own writer would put quotation marks around every cell that was read as text."""
+    cells = [_as_cell(column, separator, at in numeric) for at, column in enumerate(columns)]
+    cells[-1] = _joined(cells[-1], "\n")
+    lines = pc.binary_join_element_wise(*cells, pa.scalar(separator, pa.large_string()))
+    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
+
+
+def _as_cell(column: pa.Array, separator: str, numeric: bool) -> pa.Array:
+    cells = as_text(column).fill_null("")
+    if is_text(column) and not numeric:
+        formula = pc.and_not(
+            pc.match_substring_regex(cells, r"^(\s*[=+\-@].|[\t\r])"), pc.match_substring_regex(cells, NUMBER_LIKE)
+        )
+        cells = pc.if_else(formula, _joined("'", cells), cells)
+    characters = (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+    # A semicolon is quoted too: a spreadsheet that splits there would find the start of a formula behind it.
+    if any(special.encode() in characters for special in (separator, '"', "\n", "\r", ";")):
+        quoted = _joined('"', pc.replace_substring(cells, '"', '""'), '"')
+        cells = pc.if_else(pc.match_substring_regex(cells, f'[{separator}"\n\r;]'), quoted, cells)
+    return cells
+
+
+def _joined(*parts: pa.Array | str) -> pa.Array:
+    texts = (pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in (*parts, ""))
+    return pc.binary_join_element_wise(*texts)

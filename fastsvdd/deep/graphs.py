@@ -1,0 +1,57 @@
+"""Replays a training step from a CUDA graph, because a small network's step is bound by its launches."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fastsvdd.deep.objectives import Share
+
+TakeStep = Callable[[Tensor, Share], Tensor]
+
+_EAGER_STEPS = 3  # They create the optimiser's state and the libraries' workspaces, which a capture cannot.
+
+
+class ReplayedStep:
+    """Captures a graph for each size of batch. If the network cannot be captured, every step runs eagerly."""
+
+    def __init__(self, take_step: TakeStep, device: torch.device) -> None:
+        self._take_step, self._device, self._side = take_step, device, torch.cuda.Stream(device)
+        self._calls: Counter[Share] = Counter()
+        self._graphs: dict[Share, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._capturable = True
+
+    def __call__(self, inputs: Tensor, share: Share) -> Tensor:
+        self._calls[share] += 1
+        with torch.cuda.device(self._device):
+            if self._capturable and self._calls[share] == _EAGER_STEPS + 1:
+                self._capture(inputs.clone(), share)
+            if share not in self._graphs:
+                return self._eagerly(inputs, share)
+            graph, graph_inputs, loss = self._graphs[share]
+            graph_inputs.copy_(inputs)
+            graph.replay()
+            return loss
+
+    def _eagerly(self, inputs: Tensor, share: Share) -> Tensor:
+        """On the stream that will capture, as torch asks of a warm-up."""
+        self._side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._side):
+            loss = self._take_step(inputs, share)
+        torch.cuda.current_stream().wait_stream(self._side)
+        return loss
+
+    def _capture(self, inputs: Tensor, share: Share) -> None:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # The outer block puts the stream back even when a failed capture does not.
+            with (
+                torch.cuda.stream(self._side),
+                torch.cuda.graph(graph, stream=self._side, capture_error_mode="thread_local"),
+            ):
+                loss = self._take_step(inputs, share)
+        except RuntimeError:  # The network waits for the device, as `.item()` and data-dependent shapes do.
+            self._capturable = False
+        else:
+            self._graphs[share] = graph, inputs, loss

@@ -1,0 +1,72 @@
+// Stands in for CUDA's header, so that the .cu files compile as C++ and their kernels run on the CPU.
+//
+// Blocks run one after another, and a block's threads are fibers that switch at barriers and shuffles. One warp runs as
+// far as it can before the next, in shuffled order, so a missing barrier gives wrong results.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <utility>
+
+#define __global__
+#define __device__
+#define __shared__ static
+#define __launch_bounds__(threads)
+
+struct dim3 {
+  unsigned x = 1;
+};
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+void __syncthreads();
+int __shfl_xor_sync(unsigned mask, int value, int distance);
+void run_grid(dim3 blocks, dim3 threads, const std::function<void()>& kernel);
+
+template <typename T>
+T atomicAdd(T* target, T value) {
+  return std::exchange(*target, *target + value);
+}
+inline int atomicOr(int* target, int value) { return std::exchange(*target, *target | value); }
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorMemoryAllocation,
+  cudaErrorInsufficientDriver,
+  cudaErrorUnsupportedPtxVersion,
+  cudaErrorNoKernelImageForDevice
+};
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+using cudaStream_t = void*;
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+template <typename... Parameters>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Parameters... arguments) {
+  return run_grid(config->gridDim, config->blockDim, [&] { kernel(arguments...); }), cudaSuccess;
+}
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline const char* cudaGetErrorString(cudaError_t) { return "out of memory"; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+inline cudaError_t cudaFree(void* data) { return std::free(data), cudaSuccess; }
+
+inline cudaError_t cudaMalloc(void** data, size_t bytes) {
+  return (*data = std::malloc(bytes)) ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
+  return std::memset(to, value, bytes), cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+  return std::memcpy(to, from, bytes), cudaSuccess;
+}

@@ -1,0 +1,38 @@
+"""The CUDA emulation catches faults that are planted in a copy of the real kernels."""
+
+import platform
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs g++ on x86-64"),
+]
+
+
+@pytest.mark.parametrize(
+    ("file", "sound", "planted", "report"),
+    [
+        ("loss.cu", "", "", "right"),
+        ("loss.cu", "distances[row] = distance;", "distances[row + 1] = distance;", "heap-buffer-overflow"),
+        ("reduce.cuh", "__syncthreads();  // Every warp's part is written.", "", "wrong result"),
+    ],
+    ids=["sound", "wrong index", "missing barrier"],
+)
+def test_a_planted_fault_is_caught(tmp_path, file, sound, planted, report):
+    shutil.copytree(ROOT / "csrc", tmp_path / "csrc")
+    source, emulation = tmp_path / "csrc/cuda" / file, ROOT / "tests/emulation"
+    assert sound in source.read_text()
+    source.write_text(source.read_text().replace(sound, planted))
+    sources = [tmp_path / "csrc/cuda/loss.cu", emulation / "fibers.cpp", emulation / "loss_check.cpp"]
+    options = ["-std=c++20", "-fsanitize=address", f"-I{tmp_path}/csrc", f"-I{emulation}", "-o", tmp_path / "check"]
+    subprocess.run(["g++", *options, "-x", "c++", *sources], check=True)
+    result = subprocess.run(
+        [tmp_path / "check"], capture_output=True, text=True, env={"ASAN_OPTIONS": "detect_leaks=0"}
+    )
+    assert report in result.stdout + result.stderr
+    assert (result.returncode == 0) == (report == "right")

@@ -1,0 +1,111 @@
+"""Saving and loading, the files of every released format, and damaged files."""
+
+import errno
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from scipy import sparse
+
+import fastsvdd
+from fastsvdd import model_file
+from tests.detectors import every_detector
+from tests.saved_models.write import inputs
+from tests.support import gaussian
+
+SAVED = sorted((Path(__file__).parent / "saved_models").glob("*/*.svdd"))
+every_saved_model = pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+ROWS = gaussian(200, 3)
+
+
+def fresh_rows(path):
+    return inputs(path.stem.split("-")[1], 1)[:10]
+
+
+@every_saved_model
+def test_a_released_model_gives_its_recorded_scores(path):
+    model, (threshold, *scores) = fastsvdd.load(path), np.loadtxt(path.with_suffix(".txt"))
+    assert model.threshold_ == pytest.approx(threshold)
+    np.testing.assert_allclose(model.anomaly_score(fresh_rows(path)), scores, rtol=1e-3, atol=1e-6)
+
+
+def test_the_present_format_has_saved_models():
+    assert f"version_{model_file.VERSION}" in {path.parent.name for path in SAVED}
+
+
+@every_detector
+def test_a_loaded_model_is_the_saved_one(make, tmp_path):
+    model = make().fit(ROWS).calibrate(2 * ROWS, 0.2)
+    model.save(tmp_path / "model")
+    loaded = fastsvdd.load(tmp_path / "model")
+    assert loaded.get_params() == model.get_params()
+    assert {name for name in vars(loaded) if name[0] != "_"} == {name for name in vars(model) if name[0] != "_"}
+    for method in ("anomaly_score", "is_anomaly", "p_value", "explain"):
+        assert np.array_equal(getattr(loaded, method)(3 * ROWS), getattr(model, method)(3 * ROWS))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rows"), [("rbf", sparse.csr_array(ROWS * (ROWS > 1))), ("precomputed", ROWS @ ROWS.T)]
+)
+def test_sparse_and_precomputed_models_are_saved(kernel, rows, tmp_path):
+    model = fastsvdd.OneClassSVM(kernel=kernel).fit(rows)
+    model.save(tmp_path / "model")
+    assert np.array_equal(fastsvdd.load(tmp_path / "model").decision_function(rows), model.decision_function(rows))
+
+
+def test_foreign_and_newer_files_are_named(tmp_path):
+    torch.save({"a": 1}, tmp_path / "pickled")
+    safetensors.torch.save_file({"a": torch.ones(1)}, tmp_path / "weights")
+    safetensors.torch.save_file({}, tmp_path / "newer", {"format": "fastsvdd", "version": "999"})
+    for name, cause in (("pickled", "not a fastsvdd model"), ("weights", "not a fastsvdd model"), ("newer", "newer")):
+        with pytest.raises(ValueError, match=cause):
+            fastsvdd.load(tmp_path / name)
+
+
+def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (tmp_path / "model").write_text("old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="No space left"):
+        fastsvdd.load(SAVED[0]).save(tmp_path / "model")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("model", "old")]
+
+
+@every_saved_model
+def test_cut_or_changed_bytes_are_refused(path, tmp_path):
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    for at in [0, 3, 7, *rng.integers(len(whole), size=40)]:
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x41]) + whole[at + 1 :]):
+            (tmp_path / "model").write_bytes(damaged)
+            with pytest.raises(ValueError, match=r"damaged|not a fastsvdd model"):
+                fastsvdd.load(tmp_path / "model")
+
+
+def leaves(node):
+    for key, value in node.items():
+        yield from leaves(value) if isinstance(value, dict) else [(node, key)]
+
+
+@every_saved_model
+def test_wrong_shapes_and_sizes_behind_a_right_checksum_are_errors(path, tmp_path, monkeypatch):
+    """Whatever is wrong, the result is a ValueError or some score: no crash, no other error, no huge allocation."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    state, refused = model_file.read(path), 0
+    for node, key in list(leaves(state)):
+        value = node[key]
+        array = isinstance(value, np.ndarray | torch.Tensor) and value.ndim
+        for wrong in (value[:-1], value[:0], value[None], value > 0) if array else (-1, 10**12, "x", None, [10**6] * 3):
+            node[key] = wrong
+            model_file.write(tmp_path / "model", state)
+            refused += 1
+            with suppress(ValueError):
+                fastsvdd.load(tmp_path / "model").is_anomaly(fresh_rows(path))
+                refused -= 1
+        node[key] = value
+    assert refused > 50

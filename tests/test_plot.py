@@ -1,0 +1,59 @@
+"""What the pictures show."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fastsvdd
+from fastsvdd import plot
+from tests.support import gaussian, moved
+
+Figure = pytest.importorskip("matplotlib.figure").Figure
+ROWS = gaussian(300, 2)
+
+
+@pytest.fixture
+def ax():
+    axes = Figure().subplots()
+    yield axes
+    axes.figure.draw_without_rendering()
+
+
+def test_scores_are_drawn_over_a_frames_dates(ax):
+    frame = pd.DataFrame(ROWS, index=pd.date_range("2024", periods=300))
+    model = fastsvdd.FastSVDD(32, random_state=0).fit(frame)
+    _, anomalies, threshold = plot.scores(model, frame, ax=ax).lines
+    assert np.array_equal(anomalies.get_xdata(), frame.index[model.is_anomaly(frame)])
+    assert threshold.get_ydata()[0] == model.threshold_
+
+
+def test_thinning_a_long_series_loses_no_alarm(ax):
+    values = np.zeros(1_000_003)
+    values[[17, 999_999]] = 5, np.inf
+    assert plot.draw_scores(values, 1, None, ax).lines[1].get_xdata().tolist() == [17, 999_999]
+
+
+def test_a_boundary_rings_the_support_vectors(ax):
+    model = fastsvdd.KernelSVDD(false_alarm_rate=None).fit(ROWS)
+    assert np.array_equal(plot.boundary(model, ROWS, ax=ax).collections[-1].get_offsets(), model.support_vectors_)
+    with pytest.raises(ValueError, match="two numeric columns"):
+        plot.boundary(model.fit(gaussian(50, 3)), gaussian(50, 3))
+
+
+def test_the_loss_curve(ax):
+    model = fastsvdd.DeepSVDD(epochs=4).fit(ROWS)
+    assert np.array_equal(plot.loss_curve(model, ax=ax).lines[0].get_ydata(), model.loss_curve_)
+
+
+def test_a_tables_top_bar_is_the_moved_column_and_names_stay_text(ax):
+    names = ["$\\broken$", "b"]
+    model = fastsvdd.FastSVDD(32).fit(pd.DataFrame(ROWS, columns=names))
+    plot.explanation(model, pd.DataFrame(moved(ROWS, 0, 9), columns=names), 3, ax=ax)
+    assert ax.get_yticklabels()[-1].get_text() == names[0]
+
+
+@pytest.mark.parametrize(("shape", "drawn"), [((10, 3), (3, 10)), ((3, 9, 12), (9, 12))])
+def test_heat_maps(ax, shape, drawn):
+    rows = np.random.default_rng(0).random((60, *shape))
+    heat = plot.explanation(fastsvdd.FastSVDD(32).fit(rows), rows, ax=ax).images[-1].get_array()
+    assert (heat.shape, heat.sum()) == (drawn, pytest.approx(100))
