@@ -1,8 +1,11 @@
 """Selects the benchmarks, and ends their run with one table of our figures beside the peers'."""
 
+from dataclasses import asdict
+
 import pytest
 
 from benchmarks.comparison import Comparison, Line, format_table
+from benchmarks.results import record, recorded
 
 LINES = pytest.StashKey[list[Line]]()
 
@@ -36,5 +39,11 @@ def compare(benchmark, request):
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     if config.stash[LINES]:
+        # A partial run replaces only its own lines.
+        known = {
+            (line["work"], line["peer"]): line
+            for line in [*(recorded("lines") or []), *map(asdict, config.stash[LINES])]
+        }
+        record("lines", list(known.values()))
         terminalreporter.section("fastsvdd beside its peers")
         terminalreporter.write_line(format_table(config.stash[LINES]))

@@ -35,7 +35,10 @@ def load(
             name: tuple(value) if isinstance(value, list) else value for name, value in state["parameters"].items()
         }
         model: Detector = getattr(fastsvdd, state["detector"])(**parameters, **modules, device=device)
-        model._restore(state)
+        try:
+            model._restore(state)
+        except ValueError as error:
+            raise ValueError(f"{path} cannot be loaded: {error}") from error
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise ValueError(f"{path} does not describe a whole model ({error!r}).") from error
     return model

@@ -56,6 +56,15 @@ class Sphere(nn.Module):
         scores: Tensor = self.boundary((self.features(rows) - self.center).square().sum(1))
         return scores
 
+    def blamed(self, rows: Tensor) -> Tensor | None:
+        """The values of stuck channels. They are the reason for a score, but no gradient shows it."""
+        scaling = self.features.scaling
+        return (
+            scaling.stuck(rows)[:, None].expand_as(rows)
+            if isinstance(scaling, ChannelScaling) and rows.dim() == 3
+            else None
+        )
+
 
 class LeadingChannels(nn.Module):
     def __init__(self, count: int) -> None:
@@ -240,6 +249,13 @@ class SphereDetector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Detector
         )
         self._typical_ = require_array(state, "typical", shape)
         self.center_, self._gain_ = require_array(state, "center", (None,)), float(state["gain"])
+
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
+        try:  # The parts have been checked one by one. This shows that they fit together.
+            self._score_host(self._typical_[None])
+        except RuntimeError as error:
+            raise ValueError(f"The saved network does not fit the rest of the model: {error}") from error
 
     @staticmethod
     def _with_weights(module: Module, weights: State) -> Module:

@@ -8,7 +8,7 @@
 
 namespace fastsvdd {
 
-constexpr double kLargestScaled = 1e12;   // Scaled values stop here, so that a float32 network cannot overflow.
+constexpr double kLargestScaled = 1e12;  // Scaled values stop here, so that a float32 network cannot overflow.
 constexpr double kLargestExcess = 1e38;  // An excess stops here. ONNX export needs a bound that float32 holds.
 
 struct TableScaling {

@@ -51,7 +51,7 @@ class VisionModel(nn.Module):
             preprocessing = _preprocessing_of(name)
             with seeded(0, CPU):  # For heads that the checkpoint lacks, and that are never used.
                 model = transformers.AutoModel.from_pretrained(name, config=config, trust_remote_code=False)
-        except (OSError, KeyError, ValueError) as error:
+        except (OSError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"backbone={name!r} cannot be loaded as a transformers vision model: {error}") from error
         return cls(model, json.loads(config.to_json_string(use_diff=False)), preprocessing)
 

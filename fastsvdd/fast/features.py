@@ -118,7 +118,7 @@ class ImageFeatures(Features):
         responses = functional.conv2d(small, self.filters.to(memory_format=torch.channels_last)).relu_()
         energies = functional.avg_pool2d(responses, self.cell, self.stride).flatten(1) + 1e-3
         total = energies.sum(1, keepdim=True)
-        return torch.cat([(energies / total).sqrt(), 0.03 * total.log(), 0.03 * small.mean((2, 3))], dim=1)
+        return torch.cat([(energies / total).sqrt(), 0.2 * total.log(), 0.1 * small.mean((2, 3))], dim=1)
 
 
 def built_in(row_shape: tuple[int, ...], width: int, copies: int = 0) -> Features:

@@ -17,7 +17,8 @@ from fastsvdd.kernel.formulas import KernelTerms
 from fastsvdd.kernel.training_set import TrainingSet
 from fastsvdd.model_file import State, require_array
 from fastsvdd.ops import native
-from fastsvdd.ops.kernel import DeviceExpansion, Expansion, KernelFunction, Table
+from fastsvdd.ops.kernel import KINDS, DeviceExpansion, Expansion, KernelFunction, Table
+from fastsvdd.parameters import require_choice, require_integer, require_number
 
 _PRODUCTS_PER_CHUNK = 1 << 33
 _DENSE_ENOUGH = 0.25
@@ -131,8 +132,11 @@ class KernelDetector(Detector):
         }
 
     def _restore_fitted(self, state: State) -> None:
-        self._function_, self._float32_error_ = KernelFunction(**state["kernel"]), float(state["float32_error"])
-        self._function_.native_form()
+        kernel, self._float32_error_ = state["kernel"], float(state["float32_error"])
+        require_choice("its kernel", kernel["kind"], KINDS)
+        require_number("its gamma", kernel["gamma"], 0, ends="[)")
+        require_integer("its degree", kernel["degree"], 0, 1 << 20)
+        self._function_ = KernelFunction(kernel["kind"], kernel["gamma"], float(kernel["coef0"]), kernel["degree"])
         self._weights_ = require_array(state, "weights", (None,))
         self._mean_ = require_array(state, "mean", (torch.Size(self._schema_.row_shape).numel(),))
         shape = (len(self._weights_), 0 if self._function_.kind == "precomputed" else len(self._mean_))

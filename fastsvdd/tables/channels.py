@@ -73,6 +73,11 @@ class ChannelScaling(nn.Module):
             excess = excess + self.roughness.excess(log_roughness(scaled))
         return scaled, excess
 
+    def stuck(self, sequences: Tensor) -> Tensor:
+        """For each sequence and channel, whether it is far smoother than any in training."""
+        assert self.roughness is not None
+        return log_roughness(self._scaled(sequences)) < self.roughness.low
+
     def clip(self, rows: Tensor) -> Tensor:
         return rows.clamp(_along_channels(self.values.clip_low, rows), _along_channels(self.values.clip_high, rows))
 

@@ -100,16 +100,13 @@ def leave_out(rows: Rows, rate: float, fitting: Fitting, find_copies: bool = Tru
 
 
 def block_folds(rows: Rows, gap: int, wanted: int, fitting: Fitting, positions: np.ndarray | None) -> list[Fold]:
-    """Folds of contiguous blocks, each removed with a gap on both sides. A table's blocks are short and interleaved.
+    """Folds of interleaved blocks of consecutive rows, each block removed with a gap on both sides.
 
     If the rows are a sample of a stream, at these ``positions``, only rows whose neighbours are all in it are scored.
     """
     count = len(rows)
-    series = len(rows.shape) == 3
-    most = _FOLDS if series else 4 * _FOLDS  # The less a fold removes, the more its model is like the whole one.
-    length = -(-count // most)
-    if not series or count > _MOST_ROWS_IN_FOLDS:
-        length = min(length, 8 * (gap + 1))
+    most = 4 * _FOLDS  # The less a fold removes, the more its model is like the whole one.
+    length = min(-(-count // most), 8 * (gap + 1))
     starts = np.arange(0, count, length)[:: -(-count // _MOST_ROWS_IN_FOLDS)]
     folds = []
     for fold in range(min(most, len(starts))):

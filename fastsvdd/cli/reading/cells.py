@@ -72,7 +72,7 @@ class Numbers:
             cell = cells[int(unclear.argmax())].as_py()
             raise ValueError(
                 f"In column {name!r}, the comma of {cell} may mark decimals or thousands. "
-"Pass --decimal , or --decimal ."
+                "Pass --decimal , or --decimal ."
             )
         return "," if unclear.any() else "."
 

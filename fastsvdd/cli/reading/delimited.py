@@ -76,7 +76,7 @@ def _blocks(path: str, name: str, encoding: str) -> Iterator[str]:
     except UnicodeError as error:
         raise ValueError(
             f"{name} is not text in {encoding.removesuffix('-sig')}. Pass its encoding, "
-"such as --encoding cp1252 or --encoding utf-16."
+            "such as --encoding cp1252 or --encoding utf-16."
         ) from error
     except (LookupError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, gzip.BadGzipFile) as error:
         raise ValueError(f"{name} cannot be read: {error}") from error

@@ -38,7 +38,7 @@ def table_in(path: str, batches: Iterator[Batch], unit: str, numbers: Numbers) -
     ):
         raise ValueError(
             f"{path} is either one column with decimal commas, or two without a header. "
-"Pass --separator ';' or add a header."
+            "Pass --separator ';' or add a header."
         )
     first = first.take(np.arange(start, len(first)))
     if not len(first) and (first := next(filled, None)) is None:

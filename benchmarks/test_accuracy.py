@@ -1,0 +1,109 @@
+"""Detection, false alarms and explanations on the real tables, by the protocol of benchmarks/tables.py."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+
+from benchmarks.comparison import timed
+from benchmarks.methods import METHODS, OURS
+from benchmarks.results import record
+from benchmarks.tables import contaminated, splits
+
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
+AUC_TARGETS = {"DeepSVDD": 85.5, "DeepSVDD, soft boundary": 84, "KernelSVDD": 85.5, "KernelDensity": 85.5}
+COMPARED = [*OURS, "5 nearest neighbours", "Isolation forest", "LOF", "SGDOneClassSVM, Nyström", "PyOD DeepSVDD"]
+
+
+def trial(name, split, **settings):
+    model = METHODS[name](split.seed, **settings)
+    fit, _ = timed(partial(model.fit, split.train))
+    scoring, scores = timed(partial(model.anomaly_score, split.test))
+    return {
+        "method": name,
+        "table": split.name,
+        "seed": split.seed,
+        "auc": split.auc(scores),
+        "fit": fit,
+        "scoring": scoring,
+    }
+
+
+def mean(results, name, field):
+    return np.mean([result[field] for result in results if result["method"] == name])
+
+
+def test_accuracy_against_time(compare):
+    results = compare.once(lambda: [trial(name, split) for split in splits() for name in COMPARED])
+    record("accuracy", results)
+    neighbours = mean(results, "5 nearest neighbours", "auc")
+    for name in COMPARED:
+        auc, target = mean(results, name, "auc"), neighbours + 1 if name == "FastSVDD" else AUC_TARGETS.get(name, 0)
+        compare.figure(f"Mean AUC, {name}", f"{auc:.1f}", f"{target:.1f}" if target else "", auc >= target)
+    ours, theirs = (
+        mean(results, name, "fit") + mean(results, name, "scoring") for name in ("DeepSVDD", "PyOD DeepSVDD")
+    )
+    compare.times("DeepSVDD, fitting and scoring a table", ours, "PyOD", theirs, 10)
+
+
+def test_anomalies_among_the_training_rows(compare):
+    def study():
+        for split in map(contaminated, splits()):
+            yield trial("FastSVDD", split, nu=0.1)["auc"], trial("5 nearest neighbours", split)["auc"]
+
+    ours, theirs = np.mean(compare.once(lambda: list(study())), axis=0)
+    compare.figure(
+        "Mean AUC with 5% anomalies in training, nu=0.1", f"{ours:.1f}", "83", ours >= 83, "neighbours", f"{theirs:.1f}"
+    )
+
+
+@pytest.mark.parametrize(("name", "settings"), [*((name, {}) for name in OURS), ("FastSVDD", {"nu": 0.1})], ids=str)
+@pytest.mark.parametrize("rate", [0.05, 0.01])
+def test_false_alarms(compare, name, settings, rate):
+    def study():
+        for split in splits():
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                model = METHODS[name](split.seed, false_alarm_rate=rate, **settings).fit(split.train)
+            if not any("calibration scores" in str(warning.message) for warning in caught):
+                yield model.is_anomaly(split.test[split.labels == 0][:10_000]).mean()
+
+    median = np.median(compare.once(lambda: list(study())))
+    work = f"Median false alarms at {rate:.0%}, {name}" + ", nu=0.1" * bool(settings)
+    compare.figure(work, f"{median:.2%}", "±20%", abs(median / rate - 1) <= 0.2)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_explanations(compare, name):
+    def study():
+        for split in splits(seeds=(0,)):
+            model = METHODS[name](0, false_alarm_rate=0.05).fit(split.train[:5000])
+            yield moved_column_first(model, split), broken_pair_first(model, split)
+
+    moved, broken = np.nanmean(compare.once(lambda: list(study())), axis=0)
+    compare.figure(f"explain ranks a moved column first, {name}", f"{moved:.0%}", "90%", moved >= 0.9)
+    compare.figure(
+        f"explain ranks a broken pair first, {name}", f"{broken:.0%}", "80%" * (name == "FastSVDD"), broken >= 0.8
+    )
+
+
+def moved_column_first(model, split):
+    """Each of 200 normal rows has a random column moved by 6 deviations, up or down."""
+    rng, rows = np.random.default_rng(0), split.test[split.labels == 0][:200].copy()
+    columns = rng.choice(np.flatnonzero(split.train.std(axis=0)), len(rows))
+    rows[np.arange(len(rows)), columns] += rng.choice([-6, 6], len(rows))
+    return np.mean(model.explain(rows).argmax(axis=1) == columns)
+
+
+def broken_pair_first(model, split):
+    """The most correlated pair, if above 0.7: one column takes its value from the opposite quantile, in rows where
+    that moves it by a deviation or more."""
+    correlations = np.abs(np.triu(split.train.T @ split.train / len(split.train), 1))
+    pair = np.unravel_index(correlations.argmax(), correlations.shape)
+    rows, ordered = split.test[split.labels == 0][:400].copy(), np.sort(split.train[:, pair[0]])
+    opposite = ordered[::-1][np.searchsorted(ordered, rows[:, pair[0]]).clip(0, len(ordered) - 1)]
+    far = np.abs(opposite - rows[:, pair[0]]) >= 1
+    if correlations[pair] < 0.7 or not far.any():
+        return np.nan
+    rows[:, pair[0]] = opposite
+    return np.isin(model.explain(rows[far]).argmax(axis=1), pair).mean()

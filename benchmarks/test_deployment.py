@@ -1,0 +1,98 @@
+"""The command line, single rows, and loading."""
+
+import subprocess
+import sys
+from functools import partial
+
+import pandas as pd
+import pytest
+from sklearn import neighbors
+
+import fastsvdd
+from benchmarks.methods import METHODS, OURS
+from benchmarks.peers import ScikitLearn
+from benchmarks.tables import seeded_rows
+
+PANDAS_SCRIPT = """
+import pickle, sys
+import pandas as pd
+model, rows = pickle.load(open("forest.pickle", "rb")), pd.read_csv("rows.csv")
+scores = -model.score_samples(rows)
+rows.assign(anomaly_score=scores, is_anomaly=scores > -model.offset_).to_csv("theirs.csv", index=False)
+"""
+TIMED_LOAD = """
+import sys, time
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+import fastsvdd
+getattr(fastsvdd, sys.argv[2]), fastsvdd.load
+imported = time.perf_counter()
+fastsvdd.load(sys.argv[1]).anomaly_score([[0.0] * 10])
+print(middle - start, imported - middle, time.perf_counter() - imported)
+"""
+
+
+def python(*arguments, **options):
+    return partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True, text=True, **options)
+
+
+def frame_of(count, columns):
+    return pd.DataFrame(seeded_rows(count, columns).round(4)).add_prefix("sensor_")
+
+
+def test_help(compare):
+    compare.speed(
+        "fastsvdd --help", python("-m", "fastsvdd", "--help"), {"a bare Python start": python("-c", "")}, 1 / 3
+    )
+
+
+@pytest.mark.long
+def test_scoring_a_csv(compare, tmp_path):
+    rows = frame_of(1_000_000, 20)
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    rows[:20_000].to_csv(tmp_path / "train.csv", index=False)
+    pd.to_pickle(METHODS["Isolation forest"](0).fit(rows[:20_000]).estimator, tmp_path / "forest.pickle")
+    python("-m", "fastsvdd", "fit", "train.csv", "-o", "model", cwd=tmp_path)()
+    ours = python("-m", "fastsvdd", "score", "model", "rows.csv", "-o", "ours.csv", cwd=tmp_path)
+    compare.speed(
+        "fastsvdd score, 1M×20, CSV to CSV",
+        ours,
+        {"pandas, IsolationForest": python("-c", PANDAS_SCRIPT, cwd=tmp_path)},
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "peer"),
+    [
+        ("FastSVDD", "Isolation forest"),
+        ("DeepSVDD", "PyOD DeepSVDD"),
+        ("KernelSVDD", "scikit-learn OneClassSVM"),
+        ("OneClassSVM", "scikit-learn OneClassSVM"),
+        ("KernelDensity", "scikit-learn KernelDensity"),
+    ],
+)
+@pytest.mark.parametrize("form", ["an array", "a frame"])
+def test_one_row(compare, name, peer, form):
+    rows = frame_of(2000, 10) if form == "a frame" else seeded_rows(2000, 10)
+    ours = OURS[name](0).fit(rows)
+    theirs = METHODS[peer](0) if peer in METHODS else ScikitLearn(neighbors.KernelDensity(bandwidth=ours.bandwidth_))
+    peers = {peer: partial(theirs.fit(rows).anomaly_score, rows[:1])}
+    compare.speed(f"{name}, one row from {form}", partial(ours.anomaly_score, rows[:1]), peers, 5)
+
+
+@pytest.mark.parametrize("kind", ["FastSVDD", "DeepSVDD", "KernelSVDD"])
+def test_loading(compare, tmp_path, kind):
+    getattr(fastsvdd, kind)().fit(seeded_rows(5000, 10)).save(tmp_path / "model")
+    torch, imports, loading = map(
+        float, compare.once(python("-c", TIMED_LOAD, tmp_path / "model", kind)).stdout.split()
+    )
+    compare.times(
+        f"load and a first score, {kind}",
+        loading,
+        "import torch",
+        torch,
+        10,
+        f"after {imports:.2f} s of further imports",
+    )
