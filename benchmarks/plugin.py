@@ -7,7 +7,7 @@ import pytest
 from benchmarks.comparison import Comparison, Line, format_table
 from benchmarks.results import record, recorded
 
-LINES = pytest.StashKey[list[Line]]()
+LINES = pytest.StashKey[dict[str, list[Line]]]()  # By benchmark.
 
 
 def pytest_addoption(parser):
@@ -16,7 +16,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: a benchmark that runs only with --long")
-    config.stash[LINES] = []
+    config.stash[LINES] = {}
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,17 +33,13 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def compare(benchmark, request):
-    return Comparison(benchmark, request.config.stash[LINES])
+    return Comparison(benchmark, request.config.stash[LINES].setdefault(request.node.nodeid, []))
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    if config.stash[LINES]:
+    if ran := {test: lines for test, lines in config.stash[LINES].items() if lines}:
         # A partial run replaces only its own lines.
-        known = {
-            (line["work"], line["peer"]): line
-            for line in [*(recorded("lines") or []), *map(asdict, config.stash[LINES])]
-        }
-        record("lines", list(known.values()))
+        record("lines", (recorded("lines") or {}) | {test: list(map(asdict, lines)) for test, lines in ran.items()})
         terminalreporter.section("fastsvdd beside its peers")
-        terminalreporter.write_line(format_table(config.stash[LINES]))
+        terminalreporter.write_line(format_table([line for lines in ran.values() for line in lines]))

@@ -1,5 +1,3 @@
-import sys
+from fastsvdd.cli import start
 
-from fastsvdd.cli import main
-
-sys.exit(main())
+start()

@@ -1,6 +1,7 @@
 """The ``fastsvdd`` command. This module imports nothing slow, so that ``--help`` is instant."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -39,6 +40,14 @@ def main(arguments: list[str] | None = None) -> int:
         say(f"fastsvdd: error: {located or str(error) or type(error).__name__}")
         return 1
     return 0
+
+
+def start() -> None:
+    """The program. Collecting garbage among the objects that importing torch makes would take a third of a second."""
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 class _Parser(argparse.ArgumentParser):

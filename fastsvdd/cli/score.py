@@ -39,16 +39,14 @@ def run(options: Namespace) -> None:
 
     obstacles, flagged, kept = np.zeros(len(OBSTACLES), int), 0, []
     with ExitStack() as outputs:
-        sure = set(numeric)
-        write = outputs.enter_context(table_writer(options.output, names, sure))
+        write = outputs.enter_context(table_writer(options.output, names))
         for judged in judge:
             columns = list(judged.batch.columns)
             for position, at in numeric.items():
                 if typed and is_text(columns[position]) and judged.values is not None:
                     columns[position] = pa.array(judged.values[:, at], from_pandas=True)
-            if judged.batch.broken.any():  # Such a row's cells were never checked.
-                sure.clear()
-            write([*columns, *_results(model, judged, features.names if features else None)])
+            checked = () if judged.batch.broken.any() else numeric  # A broken row's cells may hold anything.
+            write([*columns, *_results(model, judged, features.names if features else None)], checked)
             obstacles += np.bincount(judged.obstacles, minlength=len(OBSTACLES))
             flagged += int((judged.scores > model.threshold_).sum())
             if figure is not None or options.label:

@@ -3,6 +3,7 @@
 import gzip
 import sys
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from fastsvdd.cli.reading.cells import NUMBER_LIKE, as_text, is_text
 from fastsvdd.files import replacing
 
-Write = Callable[[list[pa.Array]], None]
+Write = Callable[[list[pa.Array], Collection[int]], None]  # Columns, and which are known to hold only numbers.
 
 
 def require_apart(output: str | None, *inputs: str | None) -> None:
@@ -35,8 +36,21 @@ def is_parquet(path: str | None) -> bool:
 
 
 @contextmanager
-def table_writer(path: str | None, names: list[str], numeric: Collection[int]) -> Iterator[Write]:
-    """The columns at ``numeric`` are known to hold nothing but numbers and gaps."""
+def table_writer(path: str | None, names: list[str]) -> Iterator[Write]:
+    """Each batch is written in another thread, while the next is scored."""
+    with _writer(path, names) as write, ThreadPoolExecutor(1) as thread:
+        pending: list[Future[Any]] = [thread.submit(lambda: None)]
+
+        def write_later(columns: list[pa.Array], numeric: Collection[int]) -> None:
+            pending.pop().result()
+            pending.append(thread.submit(write, columns, numeric))
+
+        yield write_later
+        pending.pop().result()
+
+
+@contextmanager
+def _writer(path: str | None, names: list[str]) -> Iterator[Write]:
     suffixes = [suffix.lower() for suffix in Path(path or "").suffixes[-2:]]
     if set(suffixes[-1:]) & {".xlsx", ".xls", ".npy", ".npz", ".json", ".zip", ".bz2", ".xz", ".zst"}:
         raise ValueError(f"Cannot write {suffixes[-1]} files. Name the output .csv, .csv.gz, .tsv or .parquet.")
@@ -50,7 +64,7 @@ def table_writer(path: str | None, names: list[str], numeric: Collection[int]) -
         separator = "\t" if ".tsv" in suffixes else ","
         header = [_csv_lines([pa.array([name]) for name in names], separator, ())]
 
-        def write(columns: list[pa.Array]) -> None:
+        def write(columns: list[pa.Array], numeric: Collection[int]) -> None:
             file.writelines([*header, _csv_lines(columns, separator, numeric)])
             file.flush()
             header.clear()
@@ -63,7 +77,7 @@ def _parquet_writer(file: Any, names: list[str], stack: ExitStack) -> Write:
 
     writers = []
 
-    def write(columns: list[pa.Array]) -> None:
+    def write(columns: list[pa.Array], numeric: Collection[int]) -> None:
         table = pa.table(columns, names=names)
         if not writers:
             writers.append(stack.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema)))

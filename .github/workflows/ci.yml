@@ -1,0 +1,33 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+env:
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+jobs:
+  checks:
+    runs-on: ubuntu-24.04
+    # This image has nvcc, so the CUDA sources are compiled too.
+    container: nvidia/cuda:13.0.0-devel-ubuntu24.04
+    steps:
+      - run: apt-get update && apt-get install --yes git python3-dev python3-venv
+      - uses: actions/checkout@v4
+      - run: .ci/run
+
+  wheels:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run build --sdist
+      - run: pipx run cibuildwheel --output-dir dist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: distributions
+          path: dist

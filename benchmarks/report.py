@@ -1,0 +1,158 @@
+"""Turns the benchmarks' results into docs/results.md and its figures. Run ``python -m benchmarks.report``."""
+
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.comparison import format_seconds
+from benchmarks.growth import crossing, exponent, series
+from benchmarks.results import recorded
+
+DOCS = Path(__file__).parent.parent / "docs"
+FIELDS = {"fit": "fit (s)", "scoring": "scoring 10,000 rows (s)", "memory": "peak memory (MB)", "size": "model (MB)"}
+COLOURS = {
+    "DeepSVDD": "tab:blue",
+    "DeepSVDD, soft boundary": "tab:cyan",
+    "FastSVDD": "tab:green",
+    "OneClassSVM": "tab:orange",
+    "KernelSVDD": "tab:red",
+    "KernelDensity": "tab:purple",
+    "cvxpy": "black",
+    "scikit-learn OneClassSVM": "tab:brown",
+}
+TITLES = {
+    "operators": "Operators",
+    "deep_svdd": "DeepSVDD",
+    "kernel_methods": "Kernel methods",
+    "fast_svdd": "FastSVDD",
+    "images": "Images",
+    "accuracy": "Real tables",
+    "deployment": "Deployment",
+    "scaling": "Scaling",
+}
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def methods_in(results: list[dict]) -> list[str]:
+    return list(dict.fromkeys(result["method"] for result in results))
+
+
+def draw_lines(ax, results: list[dict], axis: str, field: str) -> None:
+    for name in methods_in(results):
+        sizes, values = series(results, name, axis, field)
+        style = "--" if name.startswith(("cvxpy", "scikit", "PyOD")) else "-"
+        shown = values.clip(0.1) if field == "memory" else values
+        ax.plot(
+            sizes, shown, marker="o", markersize=3, linestyle=style, color=COLOURS.get(name, "tab:gray"), label=name
+        )
+    ax.set(xscale="log", xlabel=axis)
+    ax.grid(alpha=0.25)
+
+
+def saved(figure: Figure, name: str, caption: str) -> str:
+    (DOCS / "figures").mkdir(exist_ok=True)
+    figure.savefig(DOCS / "figures" / f"{name}.png", dpi=90)
+    return f"![{caption}](figures/{name}.png)"
+
+
+def growth(axis: str) -> list[str]:
+    if not (results := recorded(axis)):
+        return []
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    for ax, (field, label) in zip(figure.subplots(2, 2).flat, FIELDS.items(), strict=True):
+        draw_lines(ax, results, axis, field)
+        ax.set(yscale="log", ylabel=label)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    rows = []
+    for name in methods_in(results):
+        last = [result for result in results if result["method"] == name][-1]
+        powers = [f"{exponent(*series(results, name, axis, field)):.2f}" for field in ("fit", "scoring", "size")]
+        figures = [
+            format_seconds(last["fit"]),
+            format_seconds(last["scoring"]),
+            f"{last['memory']:.0f} MB",
+            f"{last['auc']:.1f}",
+        ]
+        rows.append([name, *powers, f"{last[axis]:,}", *figures])
+    header = [
+        "Method",
+        "Exponent of fit",
+        "of scoring",
+        "of size",
+        f"Most {axis}",
+        "Fit there",
+        "Scoring",
+        "Memory",
+        "AUC",
+    ]
+    parts = [
+        f"## Growth with {axis}",
+        saved(figure, axis, f"Time, memory and size against {axis}"),
+        table(header, rows),
+    ]
+    if axis == "rows":
+        solvers = [name for name in ("cvxpy", "scikit-learn OneClassSVM", "OneClassSVM") if name in methods_in(results)]
+        pairs = [(ours, solver) for ours in ("DeepSVDD", "FastSVDD") for solver in solvers]
+        crossings = [[*pair, *(crossing(results, *pair, field) for field in ("fit", "scoring"))] for pair in pairs]
+        parts.append(table(["Method", "Against", "Fits faster", "Scores faster"], crossings))
+    return parts
+
+
+def dimensions() -> list[str]:
+    studies = {
+        "Ten columns of signal, and noise": recorded("noise"),
+        "CIFAR-10 at 4 to 32 pixels": recorded("resolution"),
+    }
+    if not all(studies.values()):
+        return []
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    for ax, (title, results) in zip(figure.subplots(1, 2), studies.items(), strict=True):
+        draw_lines(ax, results, "columns", "auc")
+        ax.set(title=title, ylabel="AUC")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
+    return ["## AUC against columns", saved(figure, "dimensions", "AUC against columns")]
+
+
+def accuracy() -> list[str]:
+    if not (results := recorded("accuracy")):
+        return []
+    figure, rows = Figure(figsize=(8, 4.2), layout="constrained"), []
+    ax, tables = figure.subplots(), sorted({result["table"] for result in results})
+    for name in methods_in(results):
+        own = [result for result in results if result["method"] == name]
+        auc, fit, scoring = (np.mean([result[field] for result in own]) for field in ("auc", "fit", "scoring"))
+        unseen = np.mean([result["auc"] for result in own if result["table"] in tables[2::3]])
+        rows.append([name, f"{auc:.1f}", f"{unseen:.1f}", format_seconds(fit), format_seconds(scoring)])
+        ax.plot(fit + scoring, auc, "o", color=COLOURS.get(name, "tab:gray"))
+        ax.annotate(name, (fit + scoring, auc), (5, 2), textcoords="offset points", fontsize=9)
+    ax.set(xscale="log", xlabel="seconds to fit and score a table", ylabel=f"mean AUC on {len(tables)} tables")
+    ax.set_xlim(right=3 * ax.get_xlim()[1])
+    ax.grid(alpha=0.25)
+    header = ["Method", "Mean AUC", "On the third kept out of tuning", "Mean fit", "Mean scoring"]
+    return ["## Accuracy against time", saved(figure, "accuracy", "AUC against time"), table(header, rows)]
+
+
+def targets() -> list[str]:
+    def group(test: str) -> str:
+        return Path(test.split("::")[0]).stem.removeprefix("test_")
+
+    lines, parts = recorded("lines") or {}, []
+    for name, tests in groupby(sorted(lines, key=lambda test: list(TITLES).index(group(test))), group):
+        rows = [list(line.values()) for test in tests for line in lines[test]]
+        parts += [f"## {TITLES[name]}", table(["Work", "Ours", "Peer", "Theirs", "Ratio", "Target", "Note"], rows)]
+    return parts
+
+
+if __name__ == "__main__":
+    opening = (
+        "Written by `python -m benchmarks.report`, from a run of `pytest --benchmark-only --long`. "
+        "[Performance](performance.md) gives the method and the findings. A ratio is the peer's time over ours."
+    )
+    parts = ["# Results", opening, f"Measured on: {recorded('machine')}.", *accuracy()]
+    parts += [*growth("rows"), *growth("columns"), *dimensions(), *targets()]
+    (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")
