@@ -91,10 +91,10 @@ class Comparison:
         self._add(Line(work, format_seconds(ours), peer, format_seconds(theirs), shown, goal, note))
 
     def figure(
-        self, work: str, ours: str, target: str = "", met: bool = True, peer: str = "", theirs: str = ""
+        self, work: str, ours: str, target: str = "", met: bool = True, peer: str = "", theirs: str = "", note: str = ""
     ) -> None:
         """Adds a line for a figure that is not a time, such as an AUC."""
-        self._add(Line(work, ours, peer, theirs, "", target and _verdict(target, met), ""))
+        self._add(Line(work, ours, peer, theirs, "", target and _verdict(target, met), note))
 
     def _add(self, line: Line) -> None:
         self._lines.append(line)

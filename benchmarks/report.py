@@ -31,6 +31,7 @@ TITLES = {
     "accuracy": "Real tables",
     "deployment": "Deployment",
     "scaling": "Scaling",
+    "unusual_shapes": "Unusual shapes",
 }
 
 

@@ -3,20 +3,34 @@
 import torch
 from torch import Tensor
 
+_SLOPE_WEIGHT = 0.45
 _LARGEST = 1e30  # Farther out a value explains everything all the same, and products would overflow.
 
 
 def contributions(scorer: torch.nn.Module, rows: Tensor, typical: Tensor) -> Tensor:
     """How much each value adds to its row's score by differing from the typical row: gradient × (value − typical).
 
-    For a score that is a quadratic form about the typical row, these are exactly its terms. A scorer whose gradient
-    vanishes far out offers ``strangeness``, which ranks rows alike. One with a blind spot offers ``blamed``.
+    For a score that is a quadratic form about the typical row, these are exactly its terms. A scorer may offer:
+
+    ``strangeness``
+        A score that ranks rows alike, if its own gradient vanishes far out.
+    ``units``
+        A table's column scales, if they are not 1.
+    ``blamed``
+        Values that are the reason although no gradient shows it.
     """
     with torch.inference_mode(False), torch.enable_grad():
         rows = rows.double().clamp(-_LARGEST, _LARGEST).requires_grad_()
         (gradient,) = torch.autograd.grad(getattr(scorer, "strangeness", scorer)(rows).sum(), rows)
-    parts = (gradient * (rows.detach() - typical)).nan_to_num(nan=0, posinf=1e300, neginf=0)
-    blamed = getattr(scorer, "blamed", lambda _: None)(rows.detach())
+    rows, gradient = rows.detach(), gradient.nan_to_num(nan=0, posinf=1e100, neginf=-1e100)
+    parts = gradient * (rows - typical)
+    if rows.dim() == 2:
+        # A value near its column's mean can still contradict the other columns. Only the slope itself shows that.
+        units = getattr(scorer, "units", lambda: torch.ones_like(typical))()
+        slopes = gradient * torch.where(units.isfinite(), units, (rows - typical).abs())
+        parts = parts.clamp(min=0)
+        return parts + _SLOPE_WEIGHT * parts.sum(1, keepdim=True) * shares(slopes.square())
+    blamed = getattr(scorer, "blamed", lambda _: None)(rows)
     return parts if blamed is None else torch.where(blamed.any((1, 2), keepdim=True), blamed.double(), parts)
 
 

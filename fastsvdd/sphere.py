@@ -56,6 +56,10 @@ class Sphere(nn.Module):
         scores: Tensor = self.boundary((self.features(rows) - self.center).square().sum(1))
         return scores
 
+    def units(self) -> Tensor:
+        """Infinite for a constant column."""
+        return 1 / self.features.scaling.get_buffer("inverse_scale")
+
     def blamed(self, rows: Tensor) -> Tensor | None:
         """The values of stuck channels. They are the reason for a score, but no gradient shows it."""
         scaling = self.features.scaling

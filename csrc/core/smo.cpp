@@ -25,10 +25,12 @@ Doubles gather(const double* values, const Indices& rows) {
   return result;
 }
 
-// Keeps the `count` rows with the lowest keys.
-void keep_lowest(Indices& rows, int64_t count, auto key) {
+// Keeps `count` rows: the `worst` with the lowest keys, and an even spread of the others.
+void thin_out(Indices& rows, int64_t count, int64_t worst, auto key) {
   if (count >= std::ssize(rows)) return;
-  std::ranges::nth_element(rows, rows.begin() + count, {}, key);
+  const int64_t others = std::ssize(rows) - worst;
+  std::ranges::nth_element(rows, rows.begin() + worst, {}, key);
+  for (int64_t at = 0; worst + at < count; ++at) rows[worst + at] = rows[worst + at * others / (count - worst)];
   rows.resize(count);
 }
 
@@ -117,12 +119,17 @@ class Solver {
 
   // Optimises the weights of these rows, and keeps their gradients up to date.
   void optimise(const Indices& rows, double tolerance, Precision precision) {
-    int64_t newcomers = 2 * kFewestNewcomers;
+    int64_t newcomers = 0, freed = kFewestNewcomers / 2;
     double last_violation = kInfinity;
     for (Extremes ends; (ends = extremes(rows)).violation() > tolerance && steps_ < settings_.most_steps;) {
       // Where float64 cannot resolve the gradient, more rounds only go in circles.
       if (++rounds_ > 2000 + problem_.size) return;
-      const Indices chosen = choose(rows, ends, newcomers);
+      // When progress is slow, the worst violators are near copies of each other, and one is as good as all. More
+      // newcomers are then taken, from all over.
+      const bool slow = ends.violation() > last_violation / 2;
+      newcomers = std::max({kFewestNewcomers, 4 * freed, slow ? std::min<int64_t>(2 * newcomers, 1024) : 0});
+      last_violation = ends.violation();
+      const Indices chosen = choose(rows, ends, newcomers, slow);
       const Doubles before = gather(alpha_.data(), chosen), upper = gather(upper_.data(), chosen);
       Doubles alpha = before, gradient = gather(gradient_.data(), chosen);
       for (double& value : gradient) value -= ends.rising / 2 + ends.falling / 2;
@@ -132,24 +139,19 @@ class Solver {
           all_of(chosen),
           {size, alpha.data(), upper.data(), gradient.data(), goal, std::min(most, (int64_t{1} << 28) / size)},
           precision);
-      int64_t freed = 0;
+      freed = 0;
       for (int64_t at = 0; at < size; ++at) {
         freed += !is_free(chosen[at]) && alpha[at] != before[at];
         alpha_[chosen[at]] = alpha[at];
       }
       if (alpha == before) return;
       add_change(rows, chosen, before, precision);
-      // Slow progress with few newcomers moving means that the worst violators are copies of each other.
-      const bool slow = ends.violation() > last_violation / 2;
-      newcomers = std::clamp(std::max(4 * freed, slow ? 2 * newcomers : 0), kFewestNewcomers,
-                             std::max(kFewestNewcomers, slow ? std::max<int64_t>(1024, 4 * freed) : 4 * freed));
-      last_violation = ends.violation();
     }
   }
 
   // Every free row, since they all move when one does, and the rows at a bound that most want to leave it. If the free
   // rows are too many, they compete with the others.
-  Indices choose(const Indices& rows, Extremes ends, int64_t newcomers) const {
+  Indices choose(const Indices& rows, Extremes ends, int64_t newcomers, bool spread) const {
     Indices chosen, rising, falling;
     std::ranges::copy_if(rows, std::back_inserter(chosen), [&](int64_t row) { return is_free(row); });
     const bool crowded = std::ssize(chosen) > settings_.largest_working_set * 7 / 8;
@@ -161,8 +163,9 @@ class Solver {
     }
     const int64_t room = settings_.largest_working_set - std::ssize(chosen);
     const int64_t each = std::max<int64_t>(1, (crowded ? room : std::min(room, newcomers)) / 2);
-    keep_lowest(rising, each, [&](int64_t row) { return gradient_[row]; });
-    keep_lowest(falling, each, [&](int64_t row) { return -gradient_[row]; });
+    const int64_t worst = spread && !crowded ? divide_up(each, 4) : each;
+    thin_out(rising, each, worst, [&](int64_t row) { return gradient_[row]; });
+    thin_out(falling, each, worst, [&](int64_t row) { return -gradient_[row]; });
     chosen.insert(chosen.end(), rising.begin(), rising.end());
     chosen.insert(chosen.end(), falling.begin(), falling.end());
     std::ranges::sort(chosen);

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastsvdd.nn import image_network, mlp, sequence_network
 
-TABLE_LAYERS = (512, 128)
+TABLE_LAYERS = (1024, 64)
 
 
 def built_in(

@@ -107,7 +107,7 @@ class KernelDetector(Detector):
         return max(1, min(4 * super()._rows_per_chunk(rows), max(192, _PRODUCTS_PER_CHUNK // products)))
 
     def _rows_per_explained_chunk(self, rows: Rows) -> int:
-        return max(1, min(super()._rows_per_explained_chunk(rows), max(16, (1 << 19) // len(self._weights_))))
+        return max(1, min(super()._rows_per_chunk(rows), max(min(128, rows.width), (1 << 19) // len(self._weights_))))
 
     def _encode(self, values: np.ndarray) -> np.ndarray:
         return values if values.ndim == 2 else values.reshape(len(values), -1)  # The command line's windows.

@@ -20,6 +20,7 @@ class KernelTerms(nn.Module):
     """k(x − origin, yⱼ − origin) for the support rows yⱼ, and their weights."""
 
     support: Tensor
+    squares: Tensor
     weights: Tensor
     origin: Tensor
     gamma: Tensor
@@ -29,7 +30,8 @@ class KernelTerms(nn.Module):
         super().__init__()
         self.kind, self.degree = function.kind, function.degree
         rows = support.toarray() if sparse.issparse(support) else support
-        self.register_buffer("support", constant(rows - origin))
+        self.register_buffer("support", torch.from_numpy(rows - origin))
+        self.register_buffer("squares", torch.einsum("ij,ij->i", self.support, self.support))
         for name, value in (
             ("weights", weights),
             ("origin", origin),
@@ -64,7 +66,7 @@ class KernelTerms(nn.Module):
         )
 
     def _nearness(self, rows: Tensor) -> Tensor:
-        return (2 * self.gamma * rows) @ self.support.T - self.gamma * self.support.square().sum(1)
+        return (2 * self.gamma * rows) @ self.support.T - self.gamma * self.squares
 
     def _of_products(self, products: Tensor) -> Tensor:
         if self.kind == "linear":
