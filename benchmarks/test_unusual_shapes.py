@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from functools import partial
 
 import numpy as np
@@ -68,6 +69,7 @@ while True:
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_thread_and_two_jobs(compare, kind):
     fit, threads = partial(getattr(fastsvdd, kind)().fit, seeded_rows(12_000, 17)), torch.get_num_threads()
+    time.sleep(0.5)  # NumPy's threads spin for a while after making the rows.
     alone = compare.once(lambda: seconds(fit))
     with subprocess.Popen([sys.executable, "-c", RIVAL, kind], stdout=subprocess.PIPE) as rival:
         try:

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <thread>
 
 #ifdef _OPENMP
@@ -35,14 +36,40 @@ struct Worker {
   }
 };
 
+// When other programs want the cores, a region waits milliseconds for a thread that is not running. If one thread would
+// have been quicker, the next regions use one for a while. No result depends on the number of threads.
+class Crowding {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  static bool is_crowded(Clock::time_point now) { return now < alone_until_.load(std::memory_order_relaxed); }
+
+  static void report(Clock::time_point start, Clock::duration own_work, int threads) {
+    using std::chrono::milliseconds;
+    const Clock::time_point now = Clock::now();
+    const Clock::duration lost = now - start - own_work * threads;
+    if (lost < milliseconds(1)) return;
+    alone_until_.store(now + std::min<Clock::duration>(8 * lost, milliseconds(40)), std::memory_order_relaxed);
+  }
+
+ private:
+  static inline std::atomic<Clock::time_point> alone_until_;
+};
+
 // Calls body(worker) on at most `threads` threads.
 template <typename Body>
 void parallel([[maybe_unused]] int threads, Body body) {
 #ifdef _OPENMP
-  if (threads > 1) {
+  using Clock = Crowding::Clock;
+  if (Clock::time_point start; threads > 1 && !Crowding::is_crowded(start = Clock::now())) {
+    Clock::duration own_work{};
 #pragma omp parallel num_threads(threads)
-    body(Worker{omp_get_thread_num(), omp_get_num_threads()});
-    return;
+    {
+      const Clock::time_point begin = Clock::now();
+      body(Worker{omp_get_thread_num(), omp_get_num_threads()});
+      if (omp_get_thread_num() == 0) own_work = Clock::now() - begin;
+    }
+    return Crowding::report(start, own_work, threads);
   }
 #endif
   body(Worker{0, 1});

@@ -45,6 +45,7 @@ def main(arguments: list[str] | None = None) -> int:
 def start() -> None:
     """The program. Collecting garbage among the objects that importing torch makes would take a third of a second."""
     gc.set_threshold(200_000)
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # Idle threads give way soon to other jobs, and to the writer.
     status = main()
     gc.freeze()
     sys.exit(status)
