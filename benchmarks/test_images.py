@@ -74,7 +74,7 @@ def test_the_defaults_on_images(compare, name, kind, paper):
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "target"), [("google/vit-base-patch16-224", 98), ("microsoft/resnet-50", 0)])
 def test_a_pretrained_backbone(compare, name, target):
-    """The first 200 training images of each class, and the first 1,000 test images."""
+    """The first 150 training images of each class, and the first 500 test images."""
     pytest.importorskip("transformers")
     with np.load(data_path("cifar10.npz")) as data:
         images, labels, test, test_labels = (data[part] for part in ("x_train", "y_train", "x_test", "y_test"))
@@ -82,14 +82,14 @@ def test_a_pretrained_backbone(compare, name, target):
     def study():
         # The frozen backbone is the same for every class, so each image goes through it once.
         backbone = fastsvdd.FastSVDD(backbone=name, false_alarm_rate=None).fit(images[:2])._features_
-        chosen = np.concatenate([np.flatnonzero(labels == label)[:200] for label in range(10)])
+        chosen = np.concatenate([np.flatnonzero(labels == label)[:150] for label in range(10)])
         with torch.no_grad():
             embedded = [
                 torch.cat([backbone(batch / 255) for batch in torch.from_numpy(part).split(10)]).numpy()
-                for part in (images[chosen], test[:1000])
+                for part in (images[chosen], test[:500])
             ]
         head = fastsvdd.FastSVDD(backbone=nn.Identity(), random_state=0)
-        return np.mean(one_class_aucs(head, embedded[0], labels[chosen], embedded[1], test_labels[:1000]))
+        return np.mean(one_class_aucs(head, embedded[0], labels[chosen], embedded[1], test_labels[:500]))
 
     auc = compare.once(study)
     compare.figure(

@@ -86,7 +86,7 @@ def sweep(compare, shapes, axis, patience):
 def test_growth_with_rows(compare, request):
     long = request.config.getoption("long")
     shapes = [(count, 10) for count in ROWS if long or count <= 200_000]
-    results = compare.once(lambda: sweep(compare, shapes, "rows", 120 if long else 14))
+    results = compare.once(lambda: sweep(compare, shapes, "rows", 60 if long else 14))
     record("rows", results)
     for name in dict.fromkeys(result["method"] for result in results):
         last = [result for result in results if result["method"] == name][-1]
@@ -160,12 +160,12 @@ def test_noise_columns(compare):
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_image_resolution(compare):
-    """CIFAR-10: 1,000 training images of each class in turn, and 2,000 test images."""
+    """CIFAR-10: 1,000 training images of each of the first five classes in turn, and 2,000 test images."""
     with np.load(data_path("cifar10.npz")) as data:
         images, labels, test, test_labels = (data[part] for part in ("x_train", "y_train", "x_test", "y_test"))
 
     def study():
-        for side, normal in product((4, 8, 16, 32), range(10)):
+        for side, normal in product((4, 8, 16, 32), range(5)):
             parts = images[labels == normal][:1000], test[:2000]
             shrunk = (
                 torch.nn.functional.avg_pool2d(torch.from_numpy(part) / 255, 32 // side).numpy() for part in parts

@@ -160,6 +160,8 @@ def test_a_stray_word_is_an_error_that_names_its_line(run, tmp_path, row):
         (b"value\n1,5\n2,25\n3,5\n1,75\n", "one column with decimal commas"),
         (b'a,b\n1,2\n3,"4\n5,6\n', "line 3: a quotation mark"),
         (b"a,b\n1,2\n3,1\n7\n5,6\n", "line 4 has another number of cells"),
+        (b"a,b\n1,2 kg\n3,1.5 kg\n2,7 kg\n", "'b' holds numbers with a unit"),
+        (b"name,b\nx,2\ny,1\nx,7\nTotal,10\n", "line 5 is a summary"),
         (b"a,a\n1,2\n3,1\n0,6\n", "2 columns named 'a'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

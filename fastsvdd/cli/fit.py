@@ -12,8 +12,9 @@ from fastsvdd.cli import METHODS
 from fastsvdd.cli.features import Features, categories_in, read_labels
 from fastsvdd.cli.info import describe_threshold
 from fastsvdd.cli.judging import OBSTACLES, obstacles_in, windows_without
+from fastsvdd.cli.reading.cells import is_text
 from fastsvdd.cli.reading.formats import read_source
-from fastsvdd.cli.reading.source import Batch, Source, listed
+from fastsvdd.cli.reading.source import Batch, Source, listed, name_key
 from fastsvdd.cli.roles import CATEGORY, NUMBER, Choices, roles_of
 from fastsvdd.cli.timeline import Timeline
 from fastsvdd.cli.writing import require_apart
@@ -23,6 +24,8 @@ from fastsvdd.inputs.frames import MOST_CATEGORIES
 from fastsvdd.inputs.rows import ArrayRows, Rows
 from fastsvdd.inputs.schema import NamedRows
 from fastsvdd.inputs.windows import sliding_windows
+
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
 def run(options: Namespace) -> None:
@@ -77,10 +80,7 @@ def _positions(source: Source, given: list[str]) -> set[int]:
 def _table_rows(
     source: Source, batch: Batch, anomalous: np.ndarray, model: Detector, options: Namespace
 ) -> tuple[Rows, list[str]]:
-    if batch.broken.any():
-        raise ValueError(
-            f"{source.place(batch.lines[batch.broken.argmax()])} has another number of cells than the rest."
-        )
+    _require_only_data(source, batch)
     excluded = [*options.exclude, *filter(None, [options.label])]
     choices = Choices(*(_positions(source, names) for names in (options.columns, excluded, options.categorical)))
     roles = roles_of(source, batch, choices)
@@ -119,6 +119,17 @@ def _table_rows(
         windows = ArrayRows(np.asarray(sliding_windows(np.ascontiguousarray(values), options.window)))
         rows = windows.subset(np.flatnonzero(windows_without(spoiled, options.window)))
     return NamedRows(rows, names, features.categories), report
+
+
+def _require_only_data(source: Source, batch: Batch) -> None:
+    if batch.broken.any():
+        raise ValueError(
+            f"{source.place(batch.lines[batch.broken.argmax()])} has another number of cells than the rest."
+        )
+    for column in filter(is_text, batch.columns):
+        last = column[-1].as_py() or ""
+        if name_key(last).rstrip(":") in _SUMMARIES and column.index(last).as_py() == len(batch) - 1:
+            raise ValueError(f"{source.place(batch.lines[-1])} is a summary ({last!r}), and not data. Remove it.")
 
 
 def _features(source: Source, batch: Batch, roles: list[str]) -> Features:

@@ -7,13 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsvdd.cli.reading.cells import as_text, looks_like_times
+from fastsvdd.cli.reading.cells import as_text, looks_like_times, matches
 from fastsvdd.cli.reading.source import Batch, Source, name_key
 from fastsvdd.inputs.frames import MOST_CATEGORIES
 from fastsvdd.tables.counters import is_counter
 
 RESULTS = ("anomaly_score", "p_value", "is_anomaly", "top_reason")
 NUMBER, CATEGORY = "number", "category"
+_WITH_UNIT = r"^\s*(-?[$€£¥] ?-?\d[\d.,]*|[+-]?\d[\d.,' \x{a0}\x{202f}]*[^\d]{0,6})\s*$"
 
 
 @dataclass
@@ -59,7 +60,16 @@ def _role_by_contents(source: Source, column: pa.Array, name: str, unnamed: bool
     numbers = values[~np.isnan(values)]
     if words.sum() > len(numbers):
         distinct = pc.count_distinct(pc.utf8_lower(pc.utf8_trim_whitespace(as_text(column)))).as_py()
-        return CATEGORY if distinct <= min(MOST_CATEGORIES, (len(column) - column.null_count) / 2) else "free text"
+        if distinct <= min(MOST_CATEGORIES, (len(column) - column.null_count) / 2):
+            return CATEGORY
+        cells = as_text(column).drop_null()
+        if (with_unit := matches(cells, _WITH_UNIT)).mean() > 0.8:
+            raise ValueError(
+                f"Column {name!r} holds numbers with a unit or spaces, such as "
+                f"{cells[int(with_unit.argmax())].as_py()!r}. "
+                "Save them as plain numbers, or pass --exclude."
+            )
+        return "free text"
     if not len(numbers):
         return "empty"
     return "identifier" if not words.any() and _identifies(numbers, name, unnamed) else NUMBER

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +38,8 @@ def run(options: Namespace) -> None:
         else {}
     )
 
-    obstacles, flagged, kept = np.zeros(len(OBSTACLES), int), 0, []
+    obstacles, flagged = np.zeros(len(OBSTACLES), int), 0
+    kept: list[Any] = []
     with ExitStack() as outputs:
         write = outputs.enter_context(table_writer(options.output, names))
         for judged in judge:

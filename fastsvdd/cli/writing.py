@@ -75,7 +75,7 @@ def _writer(path: str | None, names: list[str]) -> Iterator[Write]:
 def _parquet_writer(file: Any, names: list[str], stack: ExitStack) -> Write:
     import pyarrow.parquet
 
-    writers = []
+    writers: list[Any] = []
 
     def write(columns: list[pa.Array], numeric: Collection[int]) -> None:
         table = pa.table(columns, names=names)

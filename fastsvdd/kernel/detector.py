@@ -72,7 +72,7 @@ class KernelDetector(Detector):
         ranges = None if excluded is None else torch.from_numpy(excluded).to(rows.device)
         return self._cached(("native", rows.device), on_device)(rows, ranges).numpy(force=True)
 
-    def _placed(self, rows: Table | Tensor, device: torch.device) -> Table | Tensor:
+    def _placed(self, rows: Table | Tensor, device: torch.device) -> Any:
         """A tensor if a GPU is to sum over these rows, and otherwise rows on the host.
 
         Sparse and precomputed kernels stay on the CPU, as does the linear one, whose sum is a single dot product.

@@ -66,7 +66,7 @@ class Blocks(nn.Module):
     def __init__(self, shapes: list[Shape], generator: torch.Generator | None, decoder: bool = False) -> None:
         super().__init__()
         self.shapes, last = shapes, len(shapes) - 2
-        blocks = (Block(*shapes[at : at + 2], generator, decoder and at == last) for at in range(last + 1))
+        blocks = (Block(shapes[at], shapes[at + 1], generator, decoder and at == last) for at in range(last + 1))
         self.blocks = nn.Sequential(*blocks)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -65,7 +65,8 @@ def _blocks(path: str, name: str, encoding: str) -> Iterator[str]:
         with io.TextIOWrapper(sys.stdin.buffer if path == "-" else opener(path), encoding) as text:
             block = text.read(_FIRST_CHARACTERS) + "".join(text.readline(_LONGEST_LINE) for _ in range(50))
             while block:
-                ends, quotes = [], block.count('"')
+                ends: list[str] = []
+                quotes = block.count('"')
                 while len(ends) < 1000 and (not ends or quotes % 2) and (line := text.readline(_LONGEST_LINE)):
                     if len(line) == _LONGEST_LINE:
                         raise ValueError(f"{name} has a line of more than {_LONGEST_LINE:,} characters.")

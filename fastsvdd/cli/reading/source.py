@@ -16,7 +16,7 @@ BATCH_VALUES = 1 << 20
 def name_key(name: str) -> str:
     """Names and categories match whatever their letter case, spacing or accents."""
     letters = (letter for letter in unicodedata.normalize("NFKD", name) if not unicodedata.combining(letter))
-    return " ".join("".join(letters).casefold().replace("_", " ").split())
+    return " ".join("".join(letters).casefold().replace("_", " ").split()).rstrip(".")
 
 
 @dataclass
