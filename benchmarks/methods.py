@@ -30,6 +30,7 @@ OURS = {
 }
 METHODS = {
     **OURS,
+    "DeepSVDD, default steps": OURS["DeepSVDD"],
     "cvxpy": ours(fastsvdd.OneClassSVM, nu=0.1, solver="cvxpy"),
     "scikit-learn OneClassSVM": lambda seed: ScikitLearn(svm.OneClassSVM(nu=0.1, cache_size=4000)),
     "5 nearest neighbours": lambda seed: Neighbours("auto"),

@@ -15,6 +15,7 @@ FIELDS = {"fit": "fit (s)", "scoring": "scoring 10,000 rows (s)", "memory": "pea
 COLOURS = {
     "DeepSVDD": "tab:blue",
     "DeepSVDD, soft boundary": "tab:cyan",
+    "DeepSVDD, default steps": "navy",
     "FastSVDD": "tab:green",
     "OneClassSVM": "tab:orange",
     "KernelSVDD": "tab:red",

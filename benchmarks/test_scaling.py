@@ -22,6 +22,7 @@ EPOCHS = 10
 SETTINGS = {
     "DeepSVDD": {"epochs": EPOCHS, "layers": (64, 32)},
     "DeepSVDD, soft boundary": {"epochs": EPOCHS, "layers": (64, 32)},
+    "DeepSVDD, default steps": {},
     "FastSVDD": {},
     "OneClassSVM": {},
     "KernelDensity": {},
@@ -83,6 +84,7 @@ def sweep(compare, shapes, axis, patience):
     return results
 
 
+@pytest.mark.filterwarnings("ignore:The network has collapsed")
 def test_growth_with_rows(compare, request):
     long = request.config.getoption("long")
     shapes = [(count, 10) for count in ROWS if long or count <= 200_000]
@@ -90,7 +92,10 @@ def test_growth_with_rows(compare, request):
     record("rows", results)
     for name in dict.fromkeys(result["method"] for result in results):
         last = [result for result in results if result["method"] == name][-1]
-        power, deep = exponent(*series(results, name, "rows", "fit")), name.startswith("DeepSVDD")
+        power, deep = (
+            exponent(*series(results, name, "rows", "fit")),
+            name.startswith("DeepSVDD") and "epochs" in SETTINGS[name],
+        )
         work = f"{name}: fit time's growth, up to {last['rows']:,} rows ({format_seconds(last['fit'])})"
         compare.figure(work, f"n^{power:.2f}", "n^1.1" * deep, power <= 1.1)
     by_rows = {(result["method"], result["rows"]): result for result in results}

@@ -25,6 +25,7 @@ from fastsvdd.ops.native import CPU, require_device
 from fastsvdd.parameters import require_number
 from fastsvdd.progress import progress
 from fastsvdd.thresholds import conformal
+from fastsvdd.torch_settings import full_precision
 
 T = TypeVar("T")
 Values = np.ndarray | Tensor  # A tensor on X's device if X is a tensor, and otherwise an array.
@@ -163,7 +164,7 @@ class Detector(OutlierMixin, BaseEstimator):
         return self._score_device(as_tensor(values))
 
     def _score_device(self, values: Tensor) -> np.ndarray:
-        with torch.no_grad(), native.full_precision(values.device):
+        with torch.no_grad(), full_precision(values.device):
             scores = self._scorer_on(values.device)(values)
         # Finite rows give NaN only by overflowing, which no normal row does.
         return scores.nan_to_num(nan=torch.inf, posinf=torch.inf).numpy(force=True)
@@ -185,6 +186,9 @@ class Detector(OutlierMixin, BaseEstimator):
     def _rows_per_chunk(self, rows: Rows) -> int:
         """How many rows to score at once: few enough for Ctrl-C to act within a second."""
         return max(1, min(1 << 14, 4 * CHUNK_VALUES // rows.width))
+
+    def _rows_per_gpu_chunk(self, rows: Rows) -> int:
+        return self._rows_per_chunk(rows) * (16 if len(rows.shape) == 2 else 4)
 
     def _rows_per_explained_chunk(self, rows: Rows) -> int:
         """The backward pass keeps what scoring throws away, so it takes smaller chunks."""
@@ -292,7 +296,7 @@ class Detector(OutlierMixin, BaseEstimator):
 
     def _score_on_gpu(self, rows: Rows, device: torch.device) -> np.ndarray:
         """Of encoded rows. Those on the host stream through in chunks."""
-        parts, size = [np.empty(0)], self._rows_per_chunk(rows) * (16 if len(rows.shape) == 2 else 4)
+        parts, size = [np.empty(0)], self._rows_per_gpu_chunk(rows)
         with progress("scoring", len(rows), self.verbose) as advance:
             for chunk in rows.chunks(size):
                 parts.append(self._score_device(rows.tensor(chunk, device)))

@@ -49,7 +49,7 @@ class ProcessGroup(Group):
                 "torch.distributed.init_process_group() before fit."
             )
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
+        self._device = torch.device("cpu" if "cpu:" in dist.get_backend_config() else "cuda")
 
     def gather(self, value: T) -> list[T]:
         self._raise_if_any_failed()

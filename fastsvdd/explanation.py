@@ -1,7 +1,11 @@
 """Divides a score among a row's values, from the model's own gradient."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
+
+from fastsvdd.torch_settings import full_precision, overriding
 
 _SLOPE_WEIGHT = 0.45
 _LARGEST = 1e30  # Farther out a value explains everything all the same, and products would overflow.
@@ -19,7 +23,10 @@ def contributions(scorer: torch.nn.Module, rows: Tensor, typical: Tensor) -> Ten
     ``blamed``
         Values that are the reason although no gradient shows it.
     """
-    with torch.inference_mode(False), torch.enable_grad():
+    # cuDNN differentiates a recurrent layer only in training.
+    recurrent = rows.is_cuda and any(isinstance(layer, torch.nn.RNNBase) for layer in scorer.modules())
+    backend = overriding(torch.backends.cudnn, "enabled", False) if recurrent else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), full_precision(rows.device), backend:
         rows = rows.double().clamp(-_LARGEST, _LARGEST).requires_grad_()
         (gradient,) = torch.autograd.grad(getattr(scorer, "strangeness", scorer)(rows).sum(), rows)
     rows, gradient = rows.detach(), gradient.nan_to_num(nan=0, posinf=1e100, neginf=-1e100)

@@ -103,6 +103,7 @@ def explanation(model: Detector, X: Any, row: int = 0, *, ax: Any = None) -> Any
         heat = ax.imshow(100 * shares.T, aspect="auto", cmap="Reds", interpolation="nearest")
         ax.set_yticks(range(shares.shape[1]), _names(model), parse_math=False)
         ax.set_xlabel("step")
+        ax.locator_params("x", integer=True)
     else:
         picture, by_pixel = _array(one)[0].astype(float).mean(axis=0), 100 * shares.sum(axis=0)
         ax.imshow(picture, cmap="gray")

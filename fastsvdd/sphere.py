@@ -14,13 +14,14 @@ from fastsvdd.fitting import Fitting
 from fastsvdd.inputs.rows import Rows, as_tensor, channel_axis
 from fastsvdd.model_file import State, require_array
 from fastsvdd.ops.dense import DenseScorer
-from fastsvdd.ops.native import CPU, full_precision
+from fastsvdd.ops.native import CPU
 from fastsvdd.parameters import require_choice
 from fastsvdd.tables.channels import ChannelScaling
 from fastsvdd.tables.counters import warn_of_counters
 from fastsvdd.tables.encoding import EncodedRows, Encoding, EncodingModule
 from fastsvdd.tables.scaling import TableScaling
 from fastsvdd.thresholds.boundary import Boundary
+from fastsvdd.torch_settings import full_precision
 
 Scaling = TableScaling | ChannelScaling
 Number = TypeVar("Number", float, np.ndarray)

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import subprocess
 import sys
 import zipfile
@@ -121,6 +122,12 @@ def test_a_file_as_people_save_it_gives_the_clean_result(run, tmp_path, name):
         assert table(run(["score", model, data])).anomaly_score.equals(expected)
 
 
+@pytest.mark.parametrize("names", [[400, 410, 420], [0, 1, 2]])
+def test_a_header_of_numbers_is_a_header(run, names):
+    pd.DataFrame(gaussian(50, 3), columns=names).to_csv("spectra.csv", index=False)
+    assert re.search(f"on 50 rows.*\nColumns used: {', '.join(map(str, names))}\n", run("fit spectra.csv -o other").out)
+
+
 def test_columns_are_matched_by_name(run):
     WEEK.iloc[:, ::-1].assign(extra=1).to_csv("moved.csv", index=False)
     assert table(run("score model moved.csv")).p_value.equals(table(run("score model week.csv")).p_value)
@@ -162,6 +169,7 @@ def test_a_stray_word_is_an_error_that_names_its_line(run, tmp_path, row):
         (b"a,b\n1,2\n3,1\n7\n5,6\n", "line 4 has another number of cells"),
         (b"a,b\n1,2 kg\n3,1.5 kg\n2,7 kg\n", "'b' holds numbers with a unit"),
         (b"name,b\nx,2\ny,1\nx,7\nTotal,10\n", "line 5 is a summary"),
+        (b",a,b\n0,ERR,2.5\n1,1.2,2.6\n2,1.4,2.2\n3,1.1,2.0\n", "line 2: column 'a' holds numbers"),
         (b"a,a\n1,2\n3,1\n0,6\n", "2 columns named 'a'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -101,6 +101,12 @@ def test_a_collapse_is_reported():
         DeepSVDD(layers=(8, 4), weight_decay=100, epochs=400, learning_rate=0.01, random_state=0).fit(ROWS)
 
 
+@pytest.mark.heavy
+def test_a_collapse_from_long_training_is_reported():
+    with pytest.warns(UserWarning, match="has collapsed"):
+        DeepSVDD(layers=(64, 32), epochs=200, random_state=0).fit(gaussian(16_000, 10))
+
+
 def test_divergence_is_an_error():
     with pytest.raises(ValueError, match="diverged"):
         DeepSVDD(learning_rate=1e30, epochs=3).fit(ROWS)

@@ -172,3 +172,17 @@ def test_explain_ranks_a_moved_column_first(make):
     assert shares.min() >= 0
     assert shares.sum(axis=1) == pytest.approx(1)
     assert (shares.argmax(axis=1) == 2).mean() > 0.9
+
+
+def test_torchs_reduced_precision_does_not_leak_in(make):
+    expected = make().fit(TRAIN)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"):
+            model = make().fit(TRAIN)
+            shares = model.explain(FRESH)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert model.threshold_ == expected.threshold_
+    np.testing.assert_allclose(shares, expected.explain(FRESH), atol=1e-6)

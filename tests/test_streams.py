@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import fastsvdd
 from tests.support import autocorrelated, gaussian, moved
@@ -88,3 +89,35 @@ def test_a_bad_chunk_changes_nothing():
     with pytest.raises(ValueError, match="NaN"):
         model.partial_fit(moved(ROWS, 1, np.nan))
     assert np.array_equal(model.p_value(FRESH), before)
+
+
+def test_an_empty_chunk_changes_nothing():
+    model = new().partial_fit(ROWS[:500])
+    assert np.array_equal(model.p_value(FRESH), model.partial_fit(ROWS[:0]).p_value(FRESH))
+
+
+@pytest.mark.filterwarnings("error")
+def test_steady_heavy_tails_do_not_outgrow_the_scaling():
+    assert streamed(new(), np.exp(2 * gaussian(30_000, 20)), 3000)._moments_.weight == 30_000
+
+
+def test_a_rare_new_category_does_not_blind_the_threshold():
+    frame = pd.DataFrame(gaussian(40_000, 6) @ MIXING).add_prefix("x").assign(kind="old")
+    frame.loc[22_000::25, "kind"] = "new"
+    with pytest.warns(UserWarning, match="outgrown"):
+        model = streamed(new(false_alarm_rate=0.01), frame, 1000)
+    assert model.is_anomaly(pd.DataFrame(FAULTS).add_prefix("x").assign(kind="old")).mean() > 0.5
+
+
+def test_a_stream_gets_the_warnings_of_a_fit():
+    with pytest.warns(UserWarning, match="only counts upward"):
+        new().partial_fit(np.column_stack([ROWS[:300], np.arange(300)]))
+    with pytest.warns(UserWarning, match="needs 999 calibration scores"):
+        new(false_alarm_rate=0.001).partial_fit(ROWS[:100])
+
+
+def test_a_loaded_stream_keeps_its_backbones_weights(tmp_path):
+    model = new(backbone=torch.nn.Linear(6, 9)).partial_fit(ROWS[:300])
+    model.save(tmp_path / "model")
+    loaded = fastsvdd.load(tmp_path / "model", backbone=torch.nn.Linear(6, 9))
+    assert np.array_equal(*(each.partial_fit(ROWS[300:600]).anomaly_score(FRESH) for each in (model, loaded)))

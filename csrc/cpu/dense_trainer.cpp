@@ -67,6 +67,7 @@ class Training {
       const int64_t size = batch_size(step);
       const Range rows = worker.share(size, 2);
       forward(batches_.order + batches_.starts[step], rows);
+      if (step + 1 < batches_.steps) prefetch(step + 1, worker);
       barrier_.wait(worker);
       const float loss = differentiate(size, rows, scratch_[worker.index].data());
       if (worker.index == 0) losses[step] = loss;
@@ -86,6 +87,15 @@ class Training {
 
   static Matrix<float> part(PaddedMatrix<float>& matrix, Range rows) {
     return matrix.view().row_range(rows.begin, rows.end);
+  }
+
+  // Random rows of a large table are in no cache.
+  void prefetch(int64_t step, Worker worker) const {
+    const Range rows = worker.share(batch_size(step), 2);
+    for (int64_t at = rows.begin; at < rows.end; ++at) {
+      const float* row = batches_.rows[batches_.order[batches_.starts[step] + at]];
+      __builtin_prefetch(row, 0, 2), __builtin_prefetch(row + batches_.rows.columns - 1, 0, 2);
+    }
   }
 
   // Leaves the network's output where its gradient will be.

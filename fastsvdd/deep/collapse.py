@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd.fitting import warn
+from fastsvdd.modules import outputs_of
 
 _BOUNDED = (nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardsigmoid, nn.Softsign, nn.Softmax, nn.Softmin, nn.RNNBase)
 _NAMED = 5
+_COLLAPSED = 3e-4  # The spread, as a share of the centre's length, below which the optimiser's noise decides scores.
 
 
 def warn_of_shortcuts(network: nn.Module) -> None:
@@ -27,14 +29,18 @@ def warn_of_shortcuts(network: nn.Module) -> None:
             warn(f"The network has {fault} in {listed}, with which it can collapse to a constant. {cure}")
 
 
-def require_sound(inputs: Tensor, outputs: Tensor, center: Tensor) -> None:
+def require_sound(network: nn.Module, inputs: Tensor, center: Tensor) -> None:
     """Raises an error if training has diverged, and warns if rows that differ have come to share an output."""
-    if not outputs.isfinite().all():
+    seen, unseen = outputs_of(network, inputs[:256]), outputs_of(network, -2 * inputs[:16])
+    if not seen.isfinite().all():
         raise ValueError(
             "Training diverged: the network's outputs are not finite. Lower learning_rate, or standardise the data."
         )
-    spread = (outputs - outputs[0]).abs().max()
-    if spread <= 1e-4 * torch.linalg.vector_norm(center) / len(center) ** 0.5 and (inputs != inputs[0]).any():
+    middle, size = seen.median(0).values, torch.linalg.vector_norm(center)
+    near, far = (torch.linalg.vector_norm(part - middle, dim=1).median() / size for part in (seen, unseen))
+    # A table's few distinct rows can share a point without harm, as long as other rows do not.
+    distinct = len(inputs[:256].flatten(1).double().sum(1).unique())
+    if near < _COLLAPSED and (inputs != inputs[0]).any() and (distinct > 128 or far < 10 * _COLLAPSED):
         warn(
             "The network has collapsed: it maps all rows to nearly one point, so its scores mean little. Train for "
             "fewer epochs, lower weight_decay or learning_rate, and use no bias terms or bounded activations."

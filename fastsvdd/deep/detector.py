@@ -30,6 +30,7 @@ from fastsvdd.sphere import SphereDetector
 from fastsvdd.tables.scaling import excess_gain
 from fastsvdd.thresholds.boundary import Boundary
 from fastsvdd.thresholds.splits import hold_out
+from fastsvdd.torch_settings import full_precision, overriding
 
 _DEFAULT_STEPS = 600
 
@@ -49,7 +50,7 @@ class DeepSVDD(SphereDetector):
     network : torch.nn.Module or None
         Your own network, in place of ``layers``. A copy is trained, on scaled float32 rows.
     epochs : int or None
-        None trains for about 600 steps, whatever the number of rows.
+        None trains for about 600 steps, whatever the number of rows. Many thousands can collapse the network.
     pretrain_epochs : int
         First train a built-in network as an autoencoder's encoder.
     batch_size, learning_rate, weight_decay
@@ -157,7 +158,12 @@ class DeepSVDD(SphereDetector):
             split = hold_out(rows, self.false_alarm_rate, fitting)
             fitted, held = rows.subset(split.fitted), rows.subset(split.held)
         self._learn_scaling(fitted, fitting)
-        with seeded(fitting.seed, fitting.device) if self._has_own_module else nullcontext():
+        generators = seeded(fitting.seed, fitting.device) if self._has_own_module else nullcontext()
+        repeatable = nullcontext() if fitting.device == CPU else overriding(torch.backends.cudnn, "deterministic", True)
+        precision = (
+            full_precision(CPU) if fitting.device == CPU else torch.autocast("cuda", enabled=False)
+        )  # TF32 trains well.
+        with generators, repeatable, precision:
             self._train(fitted, fitted if held is None else held, anomalies, fitting)
 
         self._boundary_: Boundary | None = None
@@ -207,9 +213,7 @@ class DeepSVDD(SphereDetector):
         if schedule.epochs:
             networks.settle_batch_norm(seen, sample, self.batch_size)
 
-        # With some rows that it never saw: mapping a table's few distinct rows to one point is no collapse.
-        varied = torch.cat([sample[:256], -2 * sample[:8]])
-        collapse.require_sound(sample, outputs_of(seen.eval(), varied), loss.center)
+        collapse.require_sound(seen.eval(), sample, loss.center)
         probes = scaling.for_training(as_tensor(self._sample(unseen, fitting)).to(device))
         self._gain_ = excess_gain(ops.squared_distance(outputs_of(seen, probes), loss.center).numpy(force=True))
         self.network_, self._scaling_ = network.to(CPU), scaling.to(CPU)

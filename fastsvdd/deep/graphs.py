@@ -1,5 +1,6 @@
 """Replays a training step from a CUDA graph, because a small network's step is bound by its launches."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 
@@ -27,6 +28,8 @@ class ReplayedStep:
         with torch.cuda.device(self._device):
             if self._capturable and self._calls[share] == _EAGER_STEPS + 1:
                 self._capture(inputs.clone(), share)
+            if self._capturable and self._calls[share] == _EAGER_STEPS:
+                return self._watched(inputs, share)
             if share not in self._graphs:
                 return self._eagerly(inputs, share)
             graph, graph_inputs, loss = self._graphs[share]
@@ -42,6 +45,18 @@ class ReplayedStep:
         torch.cuda.current_stream().wait_stream(self._side)
         return loss
 
+    def _watched(self, inputs: Tensor, share: Share) -> Tensor:
+        """An eager step that notices a wait for the device, since a failed capture can spoil torch's generator."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                loss = self._eagerly(inputs, share)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        self._capturable = not any("called a synchronizing" in str(warning.message) for warning in caught or ())
+        return loss
+
     def _capture(self, inputs: Tensor, share: Share) -> None:
         graph = torch.cuda.CUDAGraph()
         try:
@@ -51,7 +66,7 @@ class ReplayedStep:
                 torch.cuda.graph(graph, stream=self._side, capture_error_mode="thread_local"),
             ):
                 loss = self._take_step(inputs, share)
-        except RuntimeError:  # The network waits for the device, as `.item()` and data-dependent shapes do.
+        except RuntimeError:
             self._capturable = False
         else:
             self._graphs[share] = graph, inputs, loss

@@ -7,8 +7,6 @@ from torch import Tensor, nn
 
 from fastsvdd.nn import image_network, mlp, sequence_network
 
-TABLE_LAYERS = (1024, 64)
-
 
 def built_in(
     row_shape: tuple[int, ...], layers: Sequence[int] | None, constant: float, generator: torch.Generator | None
@@ -17,7 +15,9 @@ def built_in(
         return image_network(row_shape, layers, generator=generator)
     if len(row_shape) == 2:
         return sequence_network(row_shape[0], row_shape[1], layers, generator=generator)
-    return mlp(row_shape[0], layers or TABLE_LAYERS, constant=constant, generator=generator)
+    # Wide and shallow detects best. With many columns it is narrower, or Adam's state would leave the cache.
+    width = min(1024, max(256, (1 << 19) // row_shape[0]))
+    return mlp(row_shape[0], layers or (width, 64), constant=constant, generator=generator)
 
 
 def constant_for(inputs: Tensor) -> float:

@@ -12,7 +12,7 @@ from fastsvdd.inputs.rows import Rows
 from fastsvdd.sphere import Scaling
 
 _LONGEST_DEFAULT_EPOCH = 50  # Steps.
-_MOST_VALUES_KEPT = 1 << 25
+_MOST_VALUES_KEPT = 1 << 27
 
 
 @dataclass

@@ -77,7 +77,8 @@ class ClosedFormSphere(SphereDetector):
             self._features_.draw(sample, torch.Generator().manual_seed(fitting.seed))
             return self._through_features(rows, fitting.device)
 
-        self._features_ = Embedding(self._pretrained(sample))
+        if not hasattr(self, "_features_"):  # A stream keeps its backbone, whose weights may have come from a file.
+            self._features_ = Embedding(self._pretrained(sample))
         self._features_.width = outputs_of(self._features_, sample[:2]).shape[1]
         if self._features_.width > self._widest:
             raise ValueError(

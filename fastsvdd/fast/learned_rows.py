@@ -10,7 +10,6 @@ from torch import Tensor
 from fastsvdd.fast.features import Features
 from fastsvdd.fast.moments import Moments, Whitening
 from fastsvdd.inputs.rows import Rows, Selection
-from fastsvdd.ops.native import full_precision
 from fastsvdd.sphere import Scaling
 
 
@@ -75,5 +74,4 @@ class LearnedRows:
         if self.kept is not None:
             return self.kept[part]
         values = self.rows.tensor(part, self.device)
-        with full_precision(self.device):
-            return self.features(self.scaling.for_training(values) if clipped else self.scaling(values)[0])
+        return self.features(self.scaling.for_training(values) if clipped else self.scaling(values)[0])

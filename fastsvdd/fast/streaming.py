@@ -16,9 +16,11 @@ from fastsvdd.fitting import Fitting, seed_from, warn
 from fastsvdd.inputs.rows import ArrayRows, Rows, as_tensor
 from fastsvdd.inputs.schema import Schema
 from fastsvdd.model_file import State
+from fastsvdd.tables.counters import warn_of_counters
 from fastsvdd.thresholds.conformal import scores_needed
 from fastsvdd.thresholds.splits import ENOUGH_ALARMS
 from fastsvdd.thresholds.twins import neighbour_gap
+from fastsvdd.torch_settings import full_precision
 
 _MOST_WAITING = 32
 _MOST_VALUES_KEPT = 1 << 23
@@ -29,19 +31,27 @@ _CHANGE_TO_REVIEW = 32  # The threshold is set anew once a thirty-second of the 
 class StreamingSphere(ClosedFormSphere):
     _stream_: Stream
     _seed_: int
+    _usual_excess_: float  # The share of the rows behind the scaling that lie outside its range all the same.
 
     def _fit(self, rows: Rows, fitting: Fitting, **_: Any) -> np.ndarray | None:
         self._stream_, self._seed_ = Stream.after(fitting.total_rows, self._schema_.row_shape), fitting.seed
-        return super()._fit(rows, fitting)
+        with full_precision(fitting.device):
+            scores = super()._fit(rows, fitting)
+        self._usual_excess_ = max(fitting.group.gather(self._shares_far_out(rows)[1] if len(rows) else 0))
+        return scores
 
     def _continue_with(self, X: Any) -> Self:
         """Works on a copy, and takes on its state in one step at the end."""
         self._check_parameters()
         if self.distributed:
             raise ValueError("partial_fit runs in one process. Call set_params(distributed=False) first.")
+        if self.__sklearn_is_fitted__() and getattr(X, "shape", ())[:1] == (0,):
+            return self
         model = copy.copy(self)
         with torch.inference_mode(False), torch.no_grad():
-            model._take_in(model._read_more(X))
+            rows = model._read_more(X)
+            with full_precision(model._device_for(rows)):
+                model._take_in(rows)
         self.__dict__ = model.__dict__
         return self
 
@@ -80,10 +90,9 @@ class StreamingSphere(ClosedFormSphere):
             scores_needed(rate), min(max(4096, scores_needed(rate, ENOUGH_ALARMS)), _MOST_VALUES_KEPT // rows.width)
         )
         stream = self._stream_
-        if not len(stream.rows):
-            stream = stream.with_runs_for(
-                neighbour_gap(self._encoded(rows), np.random.default_rng(self._seed_)), capacity
-            )
+        if len(stream.rows) < capacity:  # Until the sample is first thinned, its rows follow each other.
+            gap = neighbour_gap(self._encoded(rows.after(stream.rows)), np.random.default_rng(self._seed_))
+            stream = stream.with_runs_for(gap, capacity)
         learned = np.ones(len(rows), bool) if learned is None else learned
         self._stream_ = stream.extended(rows, learned, capacity, self.half_life or math.inf, self._oldest(rate))
 
@@ -91,11 +100,15 @@ class StreamingSphere(ClosedFormSphere):
         """Fits these rows anew, as the whole stream so far."""
         fitted, rate = rows if len(rows) > 1 else rows.subset(np.zeros(2, np.intp)), self._rate
         fitting = Fitting(Group(), device, self._seed_, len(fitted))
+        warn_of_counters(self._schema_, rows)
         self._learn_encoding(fitted, fitting)
         learned, kept = self._learn(self._encoded(fitted), fitting)
         scores = self._scores_for(rate, learned, kept, fitting)
-        if scores is not None and rate is not None:
+        if scores is not None and not self._stream_.seen:
+            self._calibrate_from_fit(scores, len(fitted))  # Only the first call warns of too few rows.
+        elif scores is not None and rate is not None:
             self._set_calibration(scores, rate)
+        self._usual_excess_ = self._shares_far_out(self._encoded(rows))[1]
         self._stream_ = Stream.after(0, rows.shape[1:])
         self._extend_sample(rows, kept)
         self._stream_ = replace(self._stream_, reviewed=len(rows))
@@ -144,16 +157,28 @@ class StreamingSphere(ClosedFormSphere):
         )
 
     def _has_outgrown_scaling(self, sample: Rows) -> bool:
-        scaled, excess = self._scaling_(
-            as_tensor(sample.host(np.arange(0, len(sample), 1 + len(sample) * sample.width // (1 << 19))))
-        )
+        stretched, outside = self._shares_far_out(sample)
         # By Chebyshev's inequality, under 3% of the rows that the scaling was learned on lie 6 deviations out.
-        stretched = self._standardization is True and (scaled.abs() > 6).float().mean(0).max() > 0.05 + self.nu
-        return bool(stretched or (excess > 0).float().mean() > 0.02 + self.nu)
+        if self._standardization is True and stretched > 0.05 + self.nu:
+            return True
+        # Rows out of range have huge scores. As many as the rate allows would set the threshold, and hide all else.
+        return outside > 1.5 * self._usual_excess_ + max(min(0.02, 0.7 * (self._rate or 1)), 4 / len(sample))
+
+    def _shares_far_out(self, rows: Rows) -> tuple[float, float]:
+        """The largest share of a column's values that lie 6 deviations out, and the share of rows out of range."""
+        step = 1 + len(rows) // min(4096, 1 + (1 << 19) // rows.width)
+        scaled, excess = self._scaling_(as_tensor(rows.host(np.arange(0, len(rows), step))))
+        return float((scaled.abs() > 6).float().mean(0).max()), float((excess > 0).float().mean())
 
     def _fitted_state(self) -> State:
-        return {**super()._fitted_state(), "stream": self._stream_.state(), "seed": self._seed_}
+        return {
+            **super()._fitted_state(),
+            "stream": self._stream_.state(),
+            "seed": self._seed_,
+            "usual_excess": self._usual_excess_,
+        }
 
     def _restore_fitted(self, state: State) -> None:
         super()._restore_fitted(state)
         self._stream_, self._seed_ = Stream.restore(state["stream"], self._schema_.row_shape), int(state["seed"])
+        self._usual_excess_ = float(state["usual_excess"])

@@ -13,6 +13,7 @@ from fastsvdd.kernel.formulas import DensityScore
 from fastsvdd.kernel.training_set import TrainingSet, by_weight
 from fastsvdd.model_file import State
 from fastsvdd.ops.kernel import KernelFunction
+from fastsvdd.ops.native import CPU
 from fastsvdd.parameters import require_choice, require_number
 from fastsvdd.thresholds.splits import LeaveOut, leave_out
 
@@ -88,7 +89,7 @@ class KernelDensity(KernelDetector):
         excluded = plan.ranges(len(self._weights_))
         before = np.concatenate([[0], self._weights_.cumsum()])
         left = 1 - (before[excluded[:, 1::2]] - before[excluded[:, ::2]]).sum(axis=1)
-        size = self._rows_per_chunk(ArrayRows(self._mean_[None]))
+        size = (self._rows_per_chunk if device == CPU else self._rows_per_gpu_chunk)(ArrayRows(self._mean_[None]))
         parts = [slice(start, start + size) for start in range(0, len(excluded), size)]
         logs = np.concatenate(
             [self._sums(self._placed(self._kept_[plan.probes[part]], device), excluded[part]) for part in parts]

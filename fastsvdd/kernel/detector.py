@@ -106,6 +106,10 @@ class KernelDetector(Detector):
         products = self._kept_.size + 16 * len(self._weights_)
         return max(1, min(4 * super()._rows_per_chunk(rows), max(192, _PRODUCTS_PER_CHUNK // products)))
 
+    def _rows_per_gpu_chunk(self, rows: Rows) -> int:
+        """A block takes 128 rows past the whole support, so it takes many rows to fill a card."""
+        return max(1, min(1 << 17, (1 << 26) // rows.width))
+
     def _rows_per_explained_chunk(self, rows: Rows) -> int:
         return max(1, min(super()._rows_per_chunk(rows), max(min(128, rows.width), (1 << 19) // len(self._weights_))))
 

@@ -3,7 +3,6 @@
 import importlib
 import os
 import platform
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -67,11 +66,6 @@ def context(device: torch.device = CPU) -> tuple[int, int, int, Scratch | int]:
         return torch.get_num_threads(), -1, 0, 0
     require_device(device)
     return 1, device.index, torch.cuda.current_stream(device).cuda_stream, Scratch(device)
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    """cuDNN rounds a convolution's float32 inputs to 10 bits unless told otherwise, and scores would show it."""
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if device.type == "cuda" else nullcontext()
 
 
 def cuda_obstacle() -> str | None:

@@ -2,8 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fastsvdd.ops import native
+
+_ROWS_SUMMED = 4096  # In float32. More would let rounding reach the ridge.
 
 
 def add_scatter(rows: Tensor, origin: Tensor, weights: Tensor | None, total: Tensor, scatter: Tensor) -> None:
@@ -16,7 +19,9 @@ def add_scatter(rows: Tensor, origin: Tensor, weights: Tensor | None, total: Ten
         centred = rows - origin
         weighted = centred if weights is None else centred * weights[:, None]
         total += weighted.sum(0, dtype=torch.float64)
-        scatter += weighted.T @ centred
+        blocks = (functional.pad(part, (0, 0, 0, -count % _ROWS_SUMMED)) for part in (weighted, centred))
+        left, right = (part.view(-1, _ROWS_SUMMED, width) for part in blocks)
+        scatter += (left.mT @ right).sum(0, dtype=torch.float64)
         return
     native.module.add_scatter(
         native.address(rows, "rows", torch.float32, (count, width)),

@@ -61,7 +61,7 @@ def _without_empty_rows(batch: Batch) -> Batch:
 
 
 def _find_header(top: Batch) -> tuple[list[str], int]:
-    """The names, and the first row of data. The header is the fullest row above the first that looks like data."""
+    """The names, and the first row of data. Above the first row that looks like data, the header has most words."""
     cells = pa.concat_arrays(top.columns).fill_null("")
     text = np.array(cells.to_pylist(), object).reshape(-1, len(top)).T
     filled = matches(cells, r"\S").reshape(-1, len(top)).T
@@ -72,14 +72,29 @@ def _find_header(top: Batch) -> tuple[list[str], int]:
     counts = filled.sum(axis=1)
     is_data = ~words[:, typed_columns].any(axis=1) & (2 * typed[:, typed_columns].sum(axis=1) > typed_columns.sum())
     is_data &= 2 * counts > np.median(counts[later])
-    for row in np.flatnonzero(is_data)[:1]:  # pandas names an array's columns 0, 1, 2, …
-        given = [cell for cell in text[row] if cell]
-        is_data[row] = not (
-            len(given) > 1 and given == [str(at) for at in range(len(given))] and counts[:row].max(initial=0) < 2
-        )
+    for row in np.flatnonzero(is_data)[:1]:
+        if counts[:row].max(initial=0) < 2:
+            is_data[row] = not _names_columns(text[row:, typed_columns])
     start = int(is_data.argmax()) if is_data.any() else len(top)
     above = counts[:start] * ~top.broken[:start]
     if 2 * above.max(initial=0) <= counts.max() - 1 or (above.max() == 1 < counts.max() and filled[above.argmax(), 0]):
         return [""] * len(top.columns), start
-    row = start - 1 if counts.max() == 1 and is_data.any() else int(above.argmax())
+    wordiest = int((above + len(top.columns) * words[:start, typed_columns].sum(axis=1) * (above > 0)).argmax())
+    row = start - 1 if counts.max() == 1 and is_data.any() else wordiest
     return list(text[row]), row + 1
+
+
+def _names_columns(cells: np.ndarray) -> bool:
+    """Whether a first row of numbers is a header: pandas' 0, 1, 2, …, or years or wavelengths unlike the rows below."""
+    given = [cell for cell in cells[0] if cell]
+    if len(given) > 1 and given == [str(at) for at in range(len(given))]:
+        return True
+    columns = [column for column in cells.T if matches(pa.array(column[:1]), NUMBER_LIKE)[0]]
+    if len(columns) < 3 or len(cells) < 10:
+        return False
+    values = np.array([Numbers(likely=",").read(pa.array(column), "")[0] for column in columns])
+    first, others = values[:, 0], values[:, 1:]
+    low, high = np.fmin.reduce(others, axis=1), np.fmax.reduce(others, axis=1)
+    return bool(
+        abs(np.sign(np.diff(first)).sum()) == len(first) - 1 and (abs(first - (low + high) / 2) > high - low).all()
+    )
