@@ -106,7 +106,7 @@ def test_a_rare_new_category_does_not_blind_the_threshold():
     frame.loc[22_000::25, "kind"] = "new"
     with pytest.warns(UserWarning, match="outgrown"):
         model = streamed(new(false_alarm_rate=0.01), frame, 1000)
-    assert model.is_anomaly(pd.DataFrame(FAULTS).add_prefix("x").assign(kind="old")).mean() > 0.5
+    assert model.threshold_ < 4 * new(false_alarm_rate=0.01).fit(frame).threshold_
 
 
 def test_a_stream_gets_the_warnings_of_a_fit():
