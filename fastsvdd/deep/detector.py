@@ -213,11 +213,11 @@ class DeepSVDD(SphereDetector):
         if schedule.epochs:
             networks.settle_batch_norm(seen, sample, self.batch_size)
 
-        collapse.require_sound(seen.eval(), sample, loss.center)
         probes = scaling.for_training(as_tensor(self._sample(unseen, fitting)).to(device))
+        collapse.require_sound(seen.eval(), probes, loss.center)
         self._gain_ = excess_gain(ops.squared_distance(outputs_of(seen, probes), loss.center).numpy(force=True))
         self.network_, self._scaling_ = network.to(CPU), scaling.to(CPU)
-        self.center_ = np.append(loss.center.numpy(force=True), 0).astype(np.float64)
+        self.center_ = np.pad(loss.center.numpy(force=True), (0, 1)).astype(np.float64)
         self.loss_curve_ = schedule.by_epoch(losses)
 
     def _decoder(self, network: Any, generator: torch.Generator) -> nn.Module:

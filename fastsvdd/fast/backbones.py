@@ -57,12 +57,11 @@ class VisionModel(nn.Module):
 
     @classmethod
     def untrained(cls, description: State) -> "VisionModel":
+        config = json.loads(description["config"])
         transformers = require("transformers", extra="backbones")
         with seeded(0, CPU):
-            model = transformers.AutoModel.from_config(
-                _config_from(json.loads(description["config"])), trust_remote_code=False
-            )
-        return cls(model, json.loads(description["config"]), description["preprocessing"])
+            model = transformers.AutoModel.from_config(_config_from(config), trust_remote_code=False)
+        return cls(model, config, description["preprocessing"])
 
     def description(self) -> State:
         return {"config": json.dumps(self.config), "preprocessing": self.preprocessing}

@@ -26,6 +26,7 @@ from fastsvdd.ops.dense import DenseScorer
 from fastsvdd.ops.native import CPU
 from fastsvdd.progress import progress
 from fastsvdd.sphere import SphereDetector
+from fastsvdd.tables.channels import ChannelScaling
 from fastsvdd.tables.scaling import excess_gain
 from fastsvdd.thresholds.conformal import scores_needed
 from fastsvdd.thresholds.splits import ENOUGH_ALARMS, block_folds, leave_out, row_folds
@@ -71,6 +72,8 @@ class ClosedFormSphere(SphereDetector):
     def _see(self, rows: Rows, trusted: Rows, fitting: Fitting) -> LearnedRows:
         """Chooses the scaling and the features from the trusted rows."""
         self._learn_scaling(trusted, fitting)
+        if isinstance(self._scaling_, ChannelScaling) and self.backbone is None and rows.shape[1:-2] == (3,):
+            self._scaling_.keep_colours()
         sample = self._scaling_.for_training(as_tensor(self._sample(trusted, fitting)))
         if self.backbone is None:
             self._features_ = features.built_in(rows.shape[1:], self.width)

@@ -10,7 +10,9 @@ from fastsvdd.ops.registry import unobserved
 
 Shape = tuple[int, int, int]  # Channels, height and width.
 
-_MOST_FUSED_PIXELS = 64 * 64  # Beyond this a group of images leaves the cache, and torch's convolution is as good.
+# Beyond these a group of images leaves the cache, and torch's own convolution is as good or better.
+_MOST_FUSED_PIXELS = 64 * 64
+_MOST_FUSED_FILTERS = 32 * 32
 
 
 class Block(nn.Module):
@@ -45,6 +47,7 @@ class Block(nn.Module):
             and (self.norm is None or (self.norm.training and self.norm.momentum is not None))
             and (weight.dtype, weight.is_cpu) == (torch.float32, True)
             and self.takes[1] * self.takes[2] <= _MOST_FUSED_PIXELS
+            and self.takes[0] * self.gives[0] <= _MOST_FUSED_FILTERS
         )
 
     def fused(self, images: Tensor, count: int) -> Tensor:

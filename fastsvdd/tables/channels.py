@@ -81,6 +81,11 @@ class ChannelScaling(nn.Module):
     def clip(self, rows: Tensor) -> Tensor:
         return rows.clamp(_along_channels(self.values.clip_low, rows), _along_channels(self.values.clip_high, rows))
 
+    def keep_colours(self) -> None:
+        """Gives all channels one mean and one scale, so that grey stays grey."""
+        self.values.mean.fill_(float(self.values.mean.mean()))
+        self.values.inverse_scale.fill_(float(self.values.inverse_scale.median()))
+
     def stop_clipping(self) -> None:
         self.values.stop_clipping()
 
