@@ -36,7 +36,7 @@ class Schema:
     @classmethod
     def learn(cls, owner: str, X: Any, group: Group, numeric_tables_only: bool) -> tuple["Schema", Rows]:
         """The schema of training data, which all of the group's shards must share, and this shard's rows."""
-        frame = _frame_in(X)
+        frame = X if is_frame(X) else None
         if frame is None:
             rows = X if isinstance(X, Rows) else read_array(X)
         shape = rows.shape if frame is None else tuple(X.shape)
@@ -64,10 +64,10 @@ class Schema:
 
     def read(self, X: Any) -> Rows:
         """The rows of new data, if it has the training data's columns."""
-        if type(X) is not np.ndarray and (frame := _frame_in(X)) is not None:
-            self._require_names(column_names(frame))
+        if type(X) is not np.ndarray and is_frame(X):
+            self._require_names(column_names(X))
             self._require_shape(tuple(X.shape))
-            return self._read_frame(frame)
+            return self._read_frame(X)
         if self.categories and not isinstance(X, Rows):
             names = ", ".join(map(self.describe, self.categories))
             raise TypeError(f"The model has categories ({names}), so X must be a pandas or polars frame.")
@@ -77,10 +77,9 @@ class Schema:
 
     def with_categories_of(self, X: Any) -> "Schema":
         """This schema, and after each column's known categories the new ones in ``X``, as far as there is room."""
-        frame = _frame_in(X)
-        if frame is None or not self.categories or column_names(frame) != self.names:
+        if not is_frame(X) or not self.categories or column_names(X) != self.names:
             return self
-        return replace(self, categories=extend_categories(frame, self.categories))
+        return replace(self, categories=extend_categories(X, self.categories))
 
     def describe(self, column: int) -> str:
         return f"column {column}" if self.names is None else f"column {self.names[column]!r}"
@@ -156,10 +155,6 @@ class Schema:
         raise ValueError(
             f"X's columns differ from those at fit: {', and '.join(faults)}. Pass X[list(model.feature_names_in_)]."
         )
-
-
-def _frame_in(X: Any) -> Any:
-    return X if is_frame(X) else None
 
 
 def _require_known_layout(owner: str, shape: tuple[int, ...], tables_only: bool) -> None:

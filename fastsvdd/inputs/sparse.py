@@ -21,3 +21,6 @@ class SparseRows(Rows):
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return self.matrix[selection].toarray()
+
+    def is_surely_finite(self) -> bool:
+        return bool(np.isfinite(self.matrix.data).all())

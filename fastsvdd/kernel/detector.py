@@ -98,10 +98,6 @@ class KernelDetector(Detector):
             [self._score_host(rows.matrix[chunk]) for chunk in rows.chunks(self._rows_per_chunk(rows))]
         )
 
-    def _require_finite(self, rows: Rows) -> None:
-        if not (isinstance(rows, SparseRows) and np.isfinite(rows.matrix.data).all()):
-            super()._require_finite(rows)
-
     def _rows_per_chunk(self, rows: Rows) -> int:
         products = self._kept_.size + 16 * len(self._weights_)
         return max(1, min(4 * super()._rows_per_chunk(rows), max(192, _PRODUCTS_PER_CHUNK // products)))
