@@ -14,6 +14,7 @@ void bind_dense(py::module_& module);
 void bind_convolution(py::module_& module);
 void bind_scatter(py::module_& module);
 void bind_kernel(py::module_& module);
+void bind_nearest(py::module_& module);
 
 namespace {
 
@@ -74,6 +75,7 @@ PYBIND11_MODULE(_native, module) {
   bind_convolution(module);
   bind_scatter(module);
   bind_kernel(module);
+  bind_nearest(module);
 }
 
 }  // namespace fastsvdd::bindings

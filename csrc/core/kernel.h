@@ -75,8 +75,14 @@ struct Selection {
   FASTSVDD_HOST_DEVICE int64_t operator[](int64_t at) const { return index ? index[at] : at; }
 };
 
-// For each query, pairs (begin, end) of positions in the support that its sum leaves out. It may have no columns.
+// For each query, pairs (begin, end) of positions in the support that it leaves out. It may have no columns.
 using Exclusions = Matrix<const int64_t>;
+
+// For each query, the squared distance to its nearest centre, and the position of that centre.
+struct Neighbours {
+  double* distances;
+  int64_t* indices;
+};
 
 enum class Precision { float32, float64 };
 

@@ -13,6 +13,11 @@ FASTSVDD_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
+template <typename V>
+FASTSVDD_INLINE V smaller(V a, V b) {
+  return a < b ? a : b;
+}
+
 template <typename T, int lanes = kLanes<T>>
 FASTSVDD_INLINE T largest_lane(Vector<T, lanes> vector) {
   if constexpr (lanes == 2) {

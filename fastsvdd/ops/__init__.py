@@ -2,5 +2,13 @@
 
 from fastsvdd.ops.kernel import kernel_sum
 from fastsvdd.ops.loss import one_class_loss, radius_squared, soft_boundary_loss, squared_distance
+from fastsvdd.ops.nearest import nearest_distance
 
-__all__ = ["kernel_sum", "one_class_loss", "radius_squared", "soft_boundary_loss", "squared_distance"]
+__all__ = [
+    "kernel_sum",
+    "nearest_distance",
+    "one_class_loss",
+    "radius_squared",
+    "soft_boundary_loss",
+    "squared_distance",
+]

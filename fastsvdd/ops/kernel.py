@@ -156,13 +156,10 @@ def _native_rows(rows: Table) -> Any:
 
 
 def _compute_kernel_sum(x: Tensor, y: Tensor, weights: Tensor, gamma: float) -> Tensor:
-    if x.dim() != 2 or y.dim() != 2 or not x.shape[1]:
-        raise ValueError(f"x and y must be matrices with columns, but have shapes {tuple(x.shape)}, {tuple(y.shape)}.")
+    x, y = native.row_pair(x, y)
     if not 0 <= gamma < math.inf:
         raise ValueError(f"gamma must be finite and at least 0, but is {gamma}.")
-    x, y, weights = (tensor.detach().contiguous() for tensor in (x, y, weights))
-    native.dtype_code(x, "x")
-    native.address(y, "y", x.dtype, (len(y), x.shape[1]), x.device)
+    weights = weights.detach().contiguous()
     native.address(weights, "weights", x.dtype, (len(y),), x.device)
     if not len(y):
         return x.new_zeros(len(x))

@@ -45,6 +45,16 @@ def dtype_code(tensor: Tensor, name: str) -> int:
     return DTYPES[tensor.dtype]
 
 
+def row_pair(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Two matrices whose rows can be compared, contiguous and without their gradients."""
+    if x.dim() != 2 or y.dim() != 2 or not x.shape[1]:
+        raise ValueError(f"x and y must be matrices with columns, but have shapes {tuple(x.shape)}, {tuple(y.shape)}.")
+    x, y = x.detach().contiguous(), y.detach().contiguous()
+    dtype_code(x, "x")
+    address(y, "y", x.dtype, (len(y), x.shape[1]), x.device)
+    return x, y
+
+
 def on_gpu(device: torch.device) -> bool:
     """Whether the CUDA code serves this device."""
     return device.type == "cuda"
