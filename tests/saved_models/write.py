@@ -15,6 +15,8 @@ def inputs(kind: str, seed: int):
     if kind == "frame":
         gappy = np.where(values[:, 1] > 0.9, np.nan, np.exp(4 * values[:, 0]))
         return pd.DataFrame({"a": gappy, "b": values[:, 2], "c": np.where(values[:, 3] > 0, "on", "off")})
+    if kind == "photographs":
+        return (values.reshape(80, 1, 6, 6) / (1 + seed) + 1) / 2
     return {"table": values[:, :3], "sequences": values.reshape(80, 18, 2), "images": values.reshape(80, 1, 6, 6)}[kind]
 
 
