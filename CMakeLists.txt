@@ -8,6 +8,48 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
+# AUTO compiles CUDA in if nvcc is found. EMULATE compiles the same sources as C++, for tests.
+set(FASTSVDD_CUDA AUTO CACHE STRING "AUTO, ON, OFF or EMULATE")
+foreach(setting FASTSVDD_CUDA CMAKE_CUDA_ARCHITECTURES)
+  if(DEFINED ENV{${setting}})  # The environment is the easy way through pip.
+    set(${setting} "$ENV{${setting}}")
+  endif()
+endforeach()
+set(why_no_cuda "FASTSVDD_CUDA was OFF. Install it again without that setting.")
+if(FASTSVDD_CUDA STREQUAL AUTO)
+  find_program(nvcc NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc HINTS ENV CUDA_PATH PATH_SUFFIXES bin NO_CACHE)
+  set(FASTSVDD_CUDA OFF)
+  set(why_no_cuda "nvcc was not found. Put it on the PATH and install fastsvdd again.")
+  if(nvcc)
+    # An nvcc that is older than 12.0, or that rejects the host's compiler, must not stop the installation.
+    if(CMAKE_CUDA_HOST_COMPILER OR DEFINED ENV{CUDAHOSTCXX})
+      set(host_compiler -ccbin ${CMAKE_CUDA_HOST_COMPILER} $ENV{CUDAHOSTCXX})
+      list(SUBLIST host_compiler 0 2 host_compiler)
+    endif()
+    execute_process(
+      COMMAND ${nvcc} ${host_compiler} -std=c++20 -Icsrc -c csrc/cuda/device.cu -o ${CMAKE_BINARY_DIR}/nvcc_probe.o
+      WORKING_DIRECTORY ${CMAKE_SOURCE_DIR} RESULT_VARIABLE failed OUTPUT_VARIABLE complaint ERROR_VARIABLE complaint)
+    if(failed)
+      set(why_no_cuda "its nvcc could not compile C++20. Install it again with nvcc 12.0 or later on the PATH, \
+and a host compiler which that nvcc supports.")
+      message(WARNING "Building fastsvdd without CUDA, because ${nvcc} cannot compile it:\n${complaint}")
+    else()
+      set(FASTSVDD_CUDA ON)
+      set(CMAKE_CUDA_COMPILER ${nvcc})
+    endif()
+  endif()
+endif()
+
+# A target takes its architectures when it is made, so this comes before the first.
+if(FASTSVDD_CUDA AND NOT FASTSVDD_CUDA STREQUAL EMULATE)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # The last one's PTX also runs on every newer card.
+  endif()
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # So that the module imports without a driver.
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+endif()
+
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
 target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-std=gnu++20;-Wall;-Wextra;-fopenmp-simd>")
@@ -41,36 +83,22 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
-# AUTO compiles CUDA in if nvcc is found. EMULATE compiles the same sources as C++, for tests.
-set(FASTSVDD_CUDA AUTO CACHE STRING "AUTO, ON, OFF or EMULATE")
-foreach(setting FASTSVDD_CUDA CMAKE_CUDA_ARCHITECTURES)
-  if(DEFINED ENV{${setting}})  # The environment is the easy way through pip.
-    set(${setting} "$ENV{${setting}}")
-  endif()
-endforeach()
-if(FASTSVDD_CUDA STREQUAL AUTO)
-  include(CheckLanguage)
-  check_language(CUDA)
-  set(FASTSVDD_CUDA "${CMAKE_CUDA_COMPILER}")
-endif()
-
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
 if(FASTSVDD_CUDA STREQUAL EMULATE)
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
+  set_source_files_properties(${cuda_sources} PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_SOURCE_DIR}/tests/emulation)
   target_sources(_native PRIVATE tests/emulation/fibers.cpp)
-  target_include_directories(settings INTERFACE tests/emulation)
 elseif(FASTSVDD_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # The last one's PTX also runs on every newer card.
-  endif()
-  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # So that the module imports without a driver.
-  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-  enable_language(CUDA)
   target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-Xcompiler=-Wall,-Wextra>")
+  # Where warnings are errors, as in CI, no kernel may spill registers or keep an array in local memory.
+  target_compile_options(settings INTERFACE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
 endif()
 if(FASTSVDD_CUDA)
   add_library(cuda_code OBJECT ${cuda_sources})
   target_link_libraries(cuda_code PRIVATE settings)
   target_link_libraries(_native PRIVATE cuda_code)
   target_compile_definitions(_native PRIVATE FASTSVDD_CUDA)
+else()
+  set_property(SOURCE csrc/bindings/module.cpp PROPERTY COMPILE_DEFINITIONS FASTSVDD_WHY_NO_CUDA="${why_no_cuda}")
 endif()

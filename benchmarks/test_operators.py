@@ -33,7 +33,8 @@ def normal(*shape, device):
         ("cpu", 200, 32, 2),
         ("cpu", 8192, 128, 2),
         pytest.param("cpu", 1_000_000, 128, 1.5, marks=pytest.mark.long),
-        on_gpu("cuda", 200, 32, {"eager torch": 3}),
+        on_gpu("cuda", 200, 32, {"eager torch": 3, "torch.compile": 2}),
+        on_gpu("cuda", 8192, 128, {"torch.compile": 2}),
         on_gpu("cuda", 1_000_000, 128, {"torch.compile": 2, "a copy": 0.8 * 2 / 3}),
     ],
 )
@@ -84,7 +85,7 @@ def test_radius(compare, device, count):
 
 @pytest.mark.parametrize(
     ("device", "columns", "target"),
-    [("cpu", 32, None), on_gpu("cuda", 8, 5), on_gpu("cuda", 32, 5), on_gpu("cuda", 512, 1)],
+    [("cpu", 32, None), on_gpu("cuda", 8, 2), on_gpu("cuda", 32, 2), on_gpu("cuda", 512, 1)],
 )
 def test_kernel_sum(compare, device, columns, target):
     queries, support = (8192, 2048) if device == "cpu" else (131_072, 16_384)

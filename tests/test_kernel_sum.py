@@ -1,5 +1,7 @@
 """The fused Gaussian sum, against the full matrix in float64."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastsvdd import ops
-from tests.support import gaussian, threads
+from tests.support import gaussian, run_python, threads
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
 
@@ -35,6 +37,23 @@ def test_sums_match_the_matrix(shape, dtype, width, device):
 @given(st.integers(1, 110), st.integers(1, 140), st.integers(1, 20), st.sampled_from([0, 1000]))
 def test_any_size_and_offset_matches(queries, support, columns, offset):
     assert_matches_the_matrix(*arguments(queries, support, columns, torch.float32, offset=offset), 2 / columns)
+
+
+def test_rows_many_kernel_widths_from_the_others_keep_their_differences(device):
+    x, y = torch.tensor([[512803.0]], device=device), torch.tensor([[512804.0], [-512804], [0]], device=device)
+    assert ops.kernel_sum(x, y, torch.ones_like(y[:, 0]), 1).item() == pytest.approx(math.exp(-1), rel=1e-6)
+
+
+@given(st.sampled_from([1, 3, 70]), st.sampled_from([3, 30, 1e3, 1e6]), st.sampled_from([1e-15, 1, 1e15]))
+def test_clusters_far_apart_match(columns, apart, unit):
+    x, y, weights = arguments(30, 90, columns, torch.float32)
+    x, y = (unit * (rows + apart * (torch.arange(len(rows))[:, None] % 3 - 1)) for rows in (x, y))
+    assert_matches_the_matrix(x, y, weights, 1 / columns / unit**2)
+
+
+@pytest.mark.heavy
+def test_importing_the_operators_does_not_import_scipy():
+    assert run_python("-c", "import sys, fastsvdd.ops, fastsvdd.nn; print('scipy' in sys.modules)").strip() == "False"
 
 
 def test_strided_input_and_threads_change_no_bit():

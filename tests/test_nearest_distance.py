@@ -85,15 +85,15 @@ def test_batches_threads_and_pickling_change_no_bit():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_operator_matches_the_matrix(dtype):
-    x, y = (torch.tensor(rows + 1000, dtype=dtype) for rows in (gaussian(50, 9), gaussian(300, 9, 1)))
+def test_the_operator_matches_the_matrix(dtype, device):
+    x, y = (torch.tensor(rows + 1000, dtype=dtype, device=device) for rows in (gaussian(50, 9), gaussian(300, 9, 1)))
     expected = (x.double()[:, None] - y.double()).square().sum(2).amin(1)
     torch.testing.assert_close(ops.nearest_distance(x, y), expected.to(dtype))
     assert ops.nearest_distance(x, y[:0]).isposinf().all()
 
 
-def test_nan_is_not_hidden():
-    x, y = torch.tensor(gaussian(4, 3)), torch.tensor(gaussian(9, 3, 1))
+def test_nan_is_not_hidden(device):
+    x, y = torch.tensor(gaussian(4, 3), device=device), torch.tensor(gaussian(9, 3, 1), device=device)
     x[1, 2] = torch.nan
     assert ops.nearest_distance(x, y).isnan().tolist() == [False, True, False, False]
     assert ops.nearest_distance(y, x).isnan().all()
@@ -111,8 +111,8 @@ def test_bad_arguments_are_named():
 
 
 @pytest.mark.heavy
-def test_opcheck_and_compile():
-    given = torch.tensor(gaussian(5, 3)), torch.tensor(gaussian(9, 3, 1))
+def test_opcheck_and_compile(device):
+    given = torch.tensor(gaussian(5, 3), device=device), torch.tensor(gaussian(9, 3, 1), device=device)
     torch.library.opcheck(torch.ops.fastsvdd.nearest_distance.default, given)
     compiled = torch.compile(ops.nearest_distance, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(*given), ops.nearest_distance(*given))

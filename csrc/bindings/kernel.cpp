@@ -3,20 +3,11 @@
 #include <algorithm>
 #include <optional>
 
-#include "bindings/arrays.h"
+#include "bindings/kernel_function.h"
 #include "cuda/kernel.h"
 
 namespace fastsvdd::bindings {
 namespace {
-
-// (kind, gamma, coef0, degree)
-using FunctionFields = std::tuple<int, double, double, int>;
-
-KernelFunction function_of(FunctionFields fields) {
-  const auto [kind, gamma, coef0, degree] = fields;
-  require(0 <= kind && kind <= KernelFunction::kPrecomputed, "unknown kernel");
-  return {static_cast<KernelFunction::Kind>(kind), gamma, coef0, degree};
-}
 
 // A dense array, or (values, positions, starts, columns) of compressed sparse rows. The object must outlive the table.
 Table table_of(const py::object& rows, KernelFunction function) {
@@ -121,41 +112,6 @@ py::tuple solve_rows(const py::object& rows, FunctionFields function_fields, con
   return solve(*gram, rows_of(table), vectors, total, settings, poll);
 }
 
-#ifdef FASTSVDD_CUDA
-using DeviceMatrix = std::tuple<Address, int64_t, int64_t>;  // (data, rows, columns)
-
-template <typename T>
-Matrix<const T> matrix_at(DeviceMatrix fields) {
-  return {pointer<const T>(std::get<0>(fields)), std::get<1>(fields), std::get<2>(fields)};
-}
-
-void device_coordinates(int from_dtype, DeviceMatrix rows, FunctionFields function, Address origin, int dtype,
-                        Address to, Place place) {
-  const Table table = from_dtype == kFloat32 ? Table(matrix_at<float>(rows)) : Table(matrix_at<double>(rows));
-  with_dtype(dtype, [&]<typename T>(T) {
-    cuda::Kernels<T>::coordinates(table, function_of(function), pointer<double>(origin), pointer<T>(to),
-                                  context_of(place));
-  });
-}
-
-// With exclusions, which may have no columns, it gives the sums' logarithms.
-void device_sums(int dtype, DeviceMatrix queries, DeviceMatrix support, Address weights, FunctionFields function,
-                 std::optional<DeviceMatrix> excluded, Address results, Place place) {
-  with_dtype(dtype, [&]<typename T>(T) {
-    const auto all = [](DeviceMatrix rows) {
-      return cuda::Points<T>{matrix_at<T>(rows), {nullptr, std::get<1>(rows)}};
-    };
-    if (excluded) {
-      cuda::Kernels<T>::log_sum(all(queries), all(support), pointer<double>(weights), matrix_at<int64_t>(*excluded),
-                                pointer<double>(results), context_of(place));
-    } else {
-      cuda::Kernels<T>::sum(all(queries), all(support), pointer<double>(weights), function_of(function),
-                            pointer<double>(results), context_of(place));
-    }
-  });
-}
-#endif
-
 }  // namespace
 
 void bind_kernel(py::module_& module) {
@@ -163,10 +119,6 @@ void bind_kernel(py::module_& module) {
       .def(py::init<py::object, const Array<double>&, FunctionFields, const Array<double>&, bool, bool>())
       .def("score", &Scorer::score);
   module.def("solve_dual", solve_rows);
-#ifdef FASTSVDD_CUDA
-  module.def("device_coordinates", device_coordinates, WithoutGil());
-  module.def("device_sums", device_sums, WithoutGil());
-#endif
 }
 
 }  // namespace fastsvdd::bindings

@@ -15,6 +15,7 @@ void bind_convolution(py::module_& module);
 void bind_scatter(py::module_& module);
 void bind_kernel(py::module_& module);
 void bind_nearest(py::module_& module);
+void bind_device(py::module_& module);
 
 namespace {
 
@@ -65,8 +66,10 @@ PYBIND11_MODULE(_native, module) {
       std::vector(kIsaNames.begin(), kIsaNames.begin() + static_cast<int>(best_isa()) + 1);
 #ifdef FASTSVDD_CUDA
   module.attr("has_cuda") = true;
+  bind_device(module);
 #else
   module.attr("has_cuda") = false;
+  module.attr("why_no_cuda") = FASTSVDD_WHY_NO_CUDA;
 #endif
   module.attr("largest_scaled") = kLargestScaled;
   module.attr("largest_excess") = kLargestExcess;

@@ -76,7 +76,7 @@ class DistanceBounds {
   // Beyond this squared length, float32 could overflow.
   static constexpr double kLongest = 1e30;
 
-  struct Query {
+  struct Row {
     float length;  // What its direction is multiplied by.
     float slack;   // Its part of the distance between a lower bound and an upper one.
   };
@@ -95,7 +95,7 @@ class DistanceBounds {
       const int64_t end = std::min(first + kWidth, count);
       for (int64_t row = first; row < end; ++row) {
         const double square = read(row, coordinates.data());
-        const Query center = write(coordinates.data(), square, block[row - first]);
+        const Row center = write(coordinates.data(), square, block[row - first]);
         lengths_[row] = 2 * center.length, slacks_[row] = center.slack;
         squares_[row] = square <= kLongest ? square * (1 - error_) : -std::numeric_limits<float>::max();
       }
@@ -106,24 +106,23 @@ class DistanceBounds {
   int64_t words() const { return Directions::words(columns_); }
 
   // Writes a row's direction. A row that is too long, or not finite, gets bounds that rule nothing out.
-  Query write(const double* coordinates, double square, Word* direction) const {
-    if (!(square <= kLongest)) return std::fill_n(direction, words(), 0), Query{0, INFINITY};
+  Row write(const double* coordinates, double square, Word* direction) const {
+    if (!(square <= kLongest)) return std::fill_n(direction, words(), 0), Row{0, INFINITY};
     const double length = std::sqrt(square) / Directions::kLength;
     Directions::write(coordinates, columns_, square > kShortest * kShortest ? 1 / length : 0, direction);
     return {static_cast<float>(length), static_cast<float>(2 * error_ * square + kShortest)};
   }
 
-  // The products of the directions with the panel of centres that begins at `first`.
-  void multiply(Matrix<const Word> directions, int64_t first, Matrix<Word> products) const {
+  // Lower bounds for the panel of centres that begins at `first`, given the queries' directions and lengths. A row of
+  // `bounds` has kWidth of them, and padding gives infinity.
+  void lower(Matrix<const Word> directions, const float* lengths, int64_t first, float* bounds) const {
     product<typename Directions::Term>(
         as_is(directions), panels_.panel(first),
-        [products](int64_t row, int64_t column, Vector<Word> sum) { store(products[row] + column, sum); });
-  }
-
-  // Lower bounds for the centres from `first` on, given the query's products with them. Padding gives infinity.
-  FASTSVDD_INLINE Vector<float> lower(Query query, int64_t first, const Word* products) const {
-    const Vector<float> product = __builtin_convertvector(load(products), Vector<float>);
-    return load(squares_.data() + first) - product * load(lengths_.data() + first) * query.length;
+        [bounds, lengths, squares = squares_.data() + first, others = lengths_.data() + first](
+            int64_t row, int64_t column, Vector<Word> sum) {
+          const Vector<float> product = __builtin_convertvector(sum, Vector<float>) * load(others + column);
+          store(bounds + row * kWidth + column, load(squares + column) - product * lengths[row]);
+        });
   }
 
   // An upper bound is the lower one plus this and the query's slack.

@@ -107,24 +107,24 @@ class Sweep {
         most_measured_(most_measured),
         coordinates_(centers.columns()),
         directions_(height, bounds.words()),
-        products_(height, kWidth),
+        lower_(height, kWidth),
         searches_(height) {}
 
   // Writes the results of the queries at `rows`, and sets given_up[row] for those that it leaves unfinished.
   void run(Selection rows, Range part, bool* given_up) {
     const int64_t count = part.end - part.begin;
-    for (int64_t at = 0; at < count; ++at) start(searches_[at], rows[part.begin + at], directions_[at]);
+    for (int64_t at = 0; at < count; ++at) start(at, rows[part.begin + at]);
     for (int64_t first = 0; first < centers_.count(); first += kWidth) {
-      bounds_.multiply(directions_.view().row_range(0, count), first, products_.view());
+      bounds_.lower(directions_.view().row_range(0, count), lengths_, first, lower_[0]);
       for (int64_t at = 0; at < count; ++at) {
         Search& search = searches_[at];
         Vector<float> lowest = broadcast(INFINITY);
 #pragma GCC unroll 16
         for (int column = 0; column < kWidth; column += kLanes<float>) {
-          lowest = smaller(lowest, bounds_.lower(search.query, first + column, products_[at] + column));
+          lowest = smaller(lowest, load(lower_[at] + column));
         }
         if (lane_bits<float>(lowest < search.ceiling)) [[unlikely]]
-          take_candidates(search, first, products_[at]);
+          take_candidates(search, first, lower_[at]);
       }
     }
     for (int64_t at = 0; at < count; ++at) {
@@ -145,28 +145,26 @@ class Sweep {
 
   // Candidates wait to be measured, because a nearer centre usually turns up and rules them out.
   struct Search {
-    typename Bounds::Query query;
+    float slack;
     float ceiling;  // The lowest upper bound so far. A centre whose lower bound reaches it cannot be the nearest.
     int waiting;
     int64_t row, measured;
     Candidate candidates[kMostWaiting];
   };
 
-  void start(Search& search, int64_t row, Word* direction) {
+  void start(int64_t slot, int64_t row) {
+    Search& search = searches_[slot];
     const double square = centers_.read(job_.queries[row], coordinates_.data());
     const bool is_nan = std::isnan(square) || centers_.has_nan();
-    search.query = bounds_.write(coordinates_.data(), square, direction);
+    const auto [length, slack] = bounds_.write(coordinates_.data(), square, directions_[slot]);
+    lengths_[slot] = length, search.slack = slack;
     search.ceiling = is_nan ? -INFINITY : INFINITY;
     search.waiting = 0, search.row = row, search.measured = 0;
     job_.results.distances[row] = is_nan ? NAN : INFINITY;
     job_.results.indices[row] = -1;
   }
 
-  [[gnu::noinline]] void take_candidates(Search& search, int64_t first, const Word* products) {
-    float lower[kWidth];
-    for (int at = 0; at < kWidth; at += kLanes<float>) {
-      store(lower + at, bounds_.lower(search.query, first + at, products + at));
-    }
+  [[gnu::noinline]] void take_candidates(Search& search, int64_t first, float* lower) {
     for (int64_t at = 0; at < job_.excluded.columns; at += 2) {
       const int64_t* range = job_.excluded[search.row] + at;
       const int64_t end = std::min(range[1], first + kWidth);
@@ -175,7 +173,7 @@ class Sweep {
     Vector<float> upper = broadcast(INFINITY);
     for (int at = 0; at < kWidth; at += kLanes<float>)
       upper = smaller(upper, load(lower + at) + bounds_.slack(first + at));
-    search.ceiling = std::min(search.ceiling, search.query.slack - largest_lane<float>(-upper));
+    search.ceiling = std::min(search.ceiling, search.slack - largest_lane<float>(-upper));
 
     uint64_t below = 0;
     for (int at = 0; at < kWidth; at += kLanes<float>)
@@ -212,7 +210,9 @@ class Sweep {
   Job job_;
   int64_t most_measured_;
   std::vector<double> coordinates_;
-  PaddedMatrix<Word> directions_, products_;
+  PaddedMatrix<Word> directions_;
+  PaddedMatrix<float> lower_;
+  float lengths_[kQueriesAtOnce] = {};
   std::vector<Search> searches_;
 };
 

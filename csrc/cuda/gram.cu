@@ -1,7 +1,7 @@
 // The solver's two steps on a GPU: sums over tiles, and SMO on a working set in one block.
 #include "cuda/kernel.h"
+#include "cuda/memory.cuh"
 #include "cuda/reduce.cuh"
-#include "cuda/runtime.cuh"
 
 namespace fastsvdd::cuda {
 namespace {
@@ -63,37 +63,48 @@ class DeviceGram final : public Gram {
  public:
   DeviceGram(const Table& rows, KernelFunction function, const double* origin, Context context)
       : count_(rows_of(rows)), columns_(columns_of(rows)), function_(function), context_(context) {
-    const double* point = weights_.upload(origin, columns_);
     if (const auto* singles = std::get_if<Matrix<const float>>(&rows)) {
-      upload(*singles, point);
+      upload(*singles, origin);
     } else {
-      upload(std::get<Matrix<const double>>(rows), point);
+      upload(std::get<Matrix<const double>>(rows), origin);
     }
+    if (function.kind == KernelFunction::kGaussian) function_.gamma = std::numbers::ln2;  // On the coordinates.
   }
 
   void multiply(Selection rows, Selection columns, const double* weights, Precision precision, double* sums) override {
+    parcel_.open(2 * columns.count + rows.count);
+    const Selection support{parcel_.put(columns.index, columns.count), columns.count};
+    const double* weights_there = parcel_.put(weights, columns.count);
+    parcel_.send();
+    double* sums_there = parcel_.room_for<double>(rows.count);
     with_coordinates(precision, [&]<typename T>(Matrix<const T> all) {
-      Kernels<T>::sum({all, on_device(rows, rows_)}, {all, on_device(columns, support_)},
-                      weights_.upload(weights, columns.count), function_, sums_.with_room_for(rows.count), context_);
+      Kernels<T>::sum({{all, on_device(rows)}, {all, support}}, weights_there, function_, sums_there, context_);
     });
-    sums_.download(sums, rows.count);
+    parcel_.fetch(sums_there);
+    parcel_.take(sums_there, rows.count, sums);
   }
 
   int64_t optimise(Selection rows, WorkingSet set, Precision precision) override {
+    parcel_.open(4 * set.size + 1);
+    const Selection chosen{parcel_.put(rows.index, set.size), set.size};
+    double* gradient = parcel_.put(set.gradient, set.size);
     WorkingSet there = set;
-    there.alpha = alpha_.upload(set.alpha, set.size), there.upper = weights_.upload(set.upper, set.size);
-    double* gradient = sums_.upload(set.gradient, set.size);
     there.gradient = gradient;
+    there.upper = parcel_.put(set.upper, set.size);
+    there.alpha = parcel_.put(set.alpha, set.size);
+    parcel_.send();
+    int64_t* steps_there = parcel_.room_for<int64_t>(1);
     with_coordinates(precision, [&]<typename T>(Matrix<const T> all) {
       T* matrix = reinterpret_cast<T*>(matrix_.with_room_for(set.size * set.size));
-      Kernels<T>::fill({all, on_device(rows, rows_)}, function_, matrix, context_);
+      Kernels<T>::fill({all, chosen}, function_, matrix, context_);
       const int threads = std::min<int64_t>(kMostThreads, round_up(divide_up(set.size, 4), kWarp));
       launch(optimise_in_block<T>, 1, threads, context_, Matrix<const T>{matrix, set.size, set.size}, there, gradient,
-             steps_.with_room_for(1));
+             steps_there);
     });
     int64_t steps = 0;
-    alpha_.download(set.alpha, set.size);
-    steps_.download(&steps, 1);
+    parcel_.fetch(there.alpha);
+    parcel_.take(there.alpha, set.size, set.alpha);
+    parcel_.take(steps_there, 1, &steps);
     return steps;
   }
 
@@ -102,9 +113,11 @@ class DeviceGram final : public Gram {
  private:
   // A piece at a time, so that the raw rows need no room of their own.
   template <typename From>
-  void upload(Matrix<const From> rows, const double* origin) {
+  void upload(Matrix<const From> rows, const double* host_origin) {
     const int64_t piece = 1 + (1 << 24) / columns_;
     Buffer<From> raw(context_);
+    Buffer<double> point(context_);
+    const double* origin = point.upload(host_origin, columns_);
     singles_.with_room_for(count_ * columns_), doubles_.with_room_for(count_ * columns_);
     for (int64_t first = 0; first < count_; first += piece) {
       const int64_t count = std::min(piece, count_ - first);
@@ -112,8 +125,7 @@ class DeviceGram final : public Gram {
       Kernels<float>::coordinates(part, function_, origin, singles_.data() + first * columns_, context_);
       Kernels<double>::coordinates(part, function_, origin, doubles_.data() + first * columns_, context_);
     }
-    double last;
-    doubles_.download(&last, 1);  // Waits, before `raw` is freed.
+    wait_for(context_);  // Before the buffers are freed.
   }
 
   template <typename Body>
@@ -122,16 +134,23 @@ class DeviceGram final : public Gram {
     body(Matrix<const double>{doubles_.data(), count_, columns_});
   }
 
-  static Selection on_device(Selection rows, Buffer<int64_t>& buffer) {
-    return {buffer.upload(rows.index, rows.count), rows.count};
+  // Round after round updates the same rows, so their index stays on the device until it changes.
+  Selection on_device(Selection rows) {
+    if (!std::equal(rows.index, rows.index + rows.count, last_rows_.begin(), last_rows_.end())) {
+      last_rows_.assign(rows.index, rows.index + rows.count);
+      rows_.upload(rows.index, rows.count);
+    }
+    return {rows_.data(), rows.count};
   }
 
   int64_t count_, columns_;
   KernelFunction function_;
   Context context_;
   Buffer<float> singles_{context_};
-  Buffer<double> doubles_{context_}, weights_{context_}, sums_{context_}, alpha_{context_}, matrix_{context_};
-  Buffer<int64_t> rows_{context_}, support_{context_}, steps_{context_};
+  Buffer<double> doubles_{context_}, matrix_{context_};
+  Buffer<int64_t> rows_{context_};
+  std::vector<int64_t> last_rows_;
+  Parcel parcel_{context_};
 };
 
 }  // namespace

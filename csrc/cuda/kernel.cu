@@ -1,17 +1,8 @@
-// Kernel values a tile at a time. A block takes 128 queries past all support rows, 64 at a time, and each thread keeps
-// 8 × 4 arguments in registers. The Gaussian's come from direct differences, which never cancel.
-#include <algorithm>
-
-#include "cuda/kernel.h"
-#include "cuda/reduce.cuh"
-#include "cuda/runtime.cuh"
+// Sums of kernel values, their logarithms, and the kernel matrix of a working set.
+#include "cuda/tiles.cuh"
 
 namespace fastsvdd::cuda {
 namespace {
-
-constexpr int kSide = 16, kThreads = kSide * kSide;  // A block's threads form a square: queries down, support across.
-constexpr int kOwnQueries = 8, kOwnSupport = 4, kDepth = 8;
-constexpr int kQueries = kSide * kOwnQueries, kSupport = kSide * kOwnSupport;
 
 struct DeviceMath {
   static __device__ float exp2(float x) { return ::exp2f(x); }
@@ -22,124 +13,114 @@ struct DeviceMath {
   static __device__ double tanh(double x) { return ::tanh(x); }
 };
 
-__device__ int64_t first_query() { return int64_t{blockIdx.x} * kQueries + threadIdx.x / kSide * kOwnQueries; }
+// A kernel's value as a function of its argument. The Gaussian gets code of its own, without branches.
+template <typename T>
+struct Gaussian {
+  T factor;
 
-// Copies kDepth columns of `count` points to shared memory, transposed. Whatever lies outside the matrix is 0.
-template <int count, typename T>
-__device__ void stage(Points<T> points, int64_t first, int64_t left, T (*to)[count + 4]) {
-  for (int at = threadIdx.x; at < count * kDepth; at += kThreads) {
-    const int64_t row = first + at / kDepth, column = left + at % kDepth;
-    const bool inside = row < points.rows.count && column < points.coordinates.columns;
-    to[at % kDepth][at / kDepth] = inside ? points.coordinates[points.rows[row]][column] : T(0);
-  }
-}
+  explicit Gaussian(KernelFunction function) : factor(function.gamma * std::numbers::log2e) {}
+  __device__ T operator()(T argument) const { return DeviceMath::exp2(factor * argument); }
+};
 
-// Calls take(arguments, first) for each tile, where `first` is the first of this thread's support rows.
-template <bool gaussian, typename T, typename Take>
-__device__ void sweep(Points<T> queries, Points<T> support, Take take) {
-  __shared__ T query_tile[kDepth][kQueries + 4], support_tile[kDepth][kSupport + 4];
-  const int top = threadIdx.x / kSide * kOwnQueries, left = threadIdx.x % kSide * kOwnSupport;
-  for (int64_t first = 0; first < support.rows.count; first += kSupport) {
-    T arguments[kOwnQueries][kOwnSupport] = {};
-    for (int64_t column = 0; column < queries.coordinates.columns; column += kDepth) {
-      __syncthreads();
-      stage<kQueries>(queries, int64_t{blockIdx.x} * kQueries, column, query_tile);
-      stage<kSupport>(support, first, column, support_tile);
-      __syncthreads();
-      for (int depth = 0; depth < kDepth; ++depth) {
-        for (int i = 0; i < kOwnQueries; ++i) {
-          for (int j = 0; j < kOwnSupport; ++j) {
-            const T x = query_tile[depth][top + i], y = support_tile[depth][left + j];
-            arguments[i][j] += gaussian ? (x - y) * (y - x) : x * y;
-          }
-        }
-      }
-    }
-    take(arguments, first + left);
-  }
-}
+template <typename T>
+struct OfProduct {
+  KernelFunction function;
 
-template <bool gaussian, typename T>
-__device__ T value_of(KernelFunction function, T argument) {
-  return gaussian ? DeviceMath::exp2(argument) : function.value<DeviceMath, T>(argument);
-}
+  __device__ T operator()(T argument) const { return function.value<DeviceMath, T>(argument); }
+};
 
-template <bool gaussian, typename T>
-__global__ void __launch_bounds__(kThreads)
-    sum_tiles(Points<T> queries, Points<T> support, const double* weights, KernelFunction function, double* results) {
-  double totals[kOwnQueries] = {};
-  sweep<gaussian>(queries, support, [&](T(&arguments)[kOwnQueries][kOwnSupport], int64_t first) {
-    T own[kOwnSupport];
-    for (int j = 0; j < kOwnSupport; ++j) own[j] = first + j < support.rows.count ? T(weights[first + j]) : T(0);
-    for (int i = 0; i < kOwnQueries; ++i) {
-      T part = 0;
-      for (int j = 0; j < kOwnSupport; ++j) part += own[j] * value_of<gaussian>(function, arguments[i][j]);
-      totals[i] += part;
-    }
-  });
-  for (int i = 0; i < kOwnQueries; ++i) {
-    const double total = reduce_lanes(totals[i], kSide, Plus{});
-    if (threadIdx.x % kSide == 0 && first_query() + i < queries.rows.count) results[first_query() + i] = total;
-  }
-}
+struct Weights {
+  const double* values;
+  int64_t count;
 
-// total × 2^top.
-struct Scaled {
-  double total, top;
-
-  __device__ Scaled operator+(Scaled other) const {
-    const double highest = top > other.top ? top : other.top;
-    return {total * ::exp2(top - highest) + other.total * ::exp2(other.top - highest), highest};
+  template <typename T>
+  __device__ T at(int64_t row) const {
+    return row < count ? T(values[row]) : T(0);
   }
 };
 
-__device__ bool is_excluded(Exclusions excluded, int64_t query, int64_t row) {
-  for (int64_t at = 0; at < excluded.columns && query < excluded.rows; at += 2) {
-    if (excluded[query][at] <= row && row < excluded[query][at + 1]) return true;
-  }
-  return false;
-}
+template <typename T, typename Value>
+struct Sum {
+  using Running = double;
+  using Part = double;
 
+  Value value;
+  Weights weights;
+  double* results;
+
+  __device__ double start() const { return 0; }
+
+  __device__ void take(double& total, int64_t, int64_t first, T (&arguments)[kOwnSupport]) const {
+    T terms = 0;
+    FASTSVDD_UNROLL
+    for (int j = 0; j < kOwnSupport; ++j) terms += weights.at<T>(first + j) * value(arguments[j]);
+    total += terms;
+  }
+
+  __device__ double part(double total) const { return total; }
+  __device__ double operator()(double a, double b) const { return a + b; }
+  __device__ void finish(int64_t query, double total) const { results[query] = total; }
+};
+
+// Terms are relative to the largest so far, so nothing underflows.
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    log_sum_tiles(Points<T> queries, Points<T> support, const double* weights, Exclusions excluded, double* results) {
-  double totals[kOwnQueries] = {};
-  T tops[kOwnQueries];
-  for (T& top : tops) top = sizeof(T) == 4 ? T(-3e38) : T(-1e308);
-  sweep<true>(queries, support, [&](T(&terms)[kOwnQueries][kOwnSupport], int64_t first) {
-    T own[kOwnSupport];
-    for (int j = 0; j < kOwnSupport; ++j)
-      own[j] = DeviceMath::log2(first + j < support.rows.count ? T(weights[first + j]) : T(0));
-    for (int i = 0; i < kOwnQueries; ++i) {
-      T top = tops[i], part = 0;
-      for (int j = 0; j < kOwnSupport; ++j) {
-        terms[i][j] = is_excluded(excluded, first_query() + i, first + j) ? T(-INFINITY) : terms[i][j] + own[j];
-        top = terms[i][j] > top ? terms[i][j] : top;
-      }
-      for (int j = 0; j < kOwnSupport; ++j) part += DeviceMath::exp2(terms[i][j] - top);
-      totals[i] = totals[i] * DeviceMath::exp2(tops[i] - top) + part;
-      tops[i] = top;
-    }
-  });
+struct LogSum {
+  // total × 2^top.
+  template <typename Top>
+  struct Scaled {
+    double total;
+    Top top;
+  };
+  using Running = Scaled<T>;
+  using Part = Scaled<double>;
+
+  T factor;
+  Weights weights;
+  Exclusions excluded;
+  double* results;
+
+  __device__ Running start() const { return {0, sizeof(T) == 4 ? T(-3e38) : T(-1e308)}; }
+
+  __device__ void take(Running& sum, int64_t query, int64_t first, T (&terms)[kOwnSupport]) const {
+    FASTSVDD_UNROLL
+    for (int j = 0; j < kOwnSupport; ++j) terms[j] = factor * terms[j] + DeviceMath::log2(weights.at<T>(first + j));
+    leave_out(excluded, weights.count, query, first, terms);
+    T top = sum.top, added = 0;
+    FASTSVDD_UNROLL
+    for (int j = 0; j < kOwnSupport; ++j) top = terms[j] > top ? terms[j] : top;
+    FASTSVDD_UNROLL
+    for (int j = 0; j < kOwnSupport; ++j) added += DeviceMath::exp2(terms[j] - top);
+    sum = {sum.total * DeviceMath::exp2(sum.top - top) + added, top};
+  }
+
+  __device__ Part part(Running sum) const { return {sum.total, sum.top}; }
+
+  __device__ Part operator()(Part a, Part b) const {
+    const Part high = a.top < b.top ? b : a, low = a.top < b.top ? a : b;
+    return {::fma(low.total, double{DeviceMath::exp2(T(low.top - high.top))}, high.total), high.top};
+  }
+
+  __device__ void finish(int64_t query, Part sum) const {
+    results[query] = ::fma(sum.top, std::numbers::ln2, ::log(sum.total));
+  }
+};
+
+// Each block writes one tile.
+template <Argument argument, typename T, typename Value>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) fill_tiles(Pairs<T> pairs, Value value, T* matrix) {
+  const int64_t size = pairs.support.rows.count;
+  const int across = divide_up(size, kSupport);
+  const int64_t top = int64_t{blockIdx.x / across} * kQueries, left = int64_t{blockIdx.x % across} * kSupport;
+  T arguments[kOwnQueries][kOwnSupport] = {};
+  add_tile<argument>(pairs, top, left, arguments);
+  FASTSVDD_UNROLL
   for (int i = 0; i < kOwnQueries; ++i) {
-    const Scaled sum = reduce_lanes(Scaled{totals[i], tops[i]}, kSide, Plus{});
-    if (threadIdx.x % kSide == 0 && first_query() + i < queries.rows.count) {
-      results[first_query() + i] = sum.top * std::numbers::ln2 + ::log(sum.total);
+    FASTSVDD_UNROLL
+    for (int j = 0; j < kOwnSupport; ++j) {
+      const int64_t row = top + own_top() + i, column = left + own_left() + j;
+      if (row < size && column < size) matrix[row * size + column] = value(arguments[i][j]);
     }
   }
-}
-
-template <bool gaussian, typename T>
-__global__ void __launch_bounds__(kThreads) fill_tiles(Points<T> points, KernelFunction function, T* matrix) {
-  const int64_t size = points.rows.count;
-  sweep<gaussian>(points, points, [&](T(&arguments)[kOwnQueries][kOwnSupport], int64_t first) {
-    for (int i = 0; i < kOwnQueries; ++i) {
-      for (int j = 0; j < kOwnSupport; ++j) {
-        const int64_t row = first_query() + i, column = first + j;
-        if (row < size && column < size) matrix[row * size + column] = value_of<gaussian>(function, arguments[i][j]);
-      }
-    }
-  });
 }
 
 template <typename From, typename T>
@@ -164,24 +145,31 @@ void Kernels<T>::coordinates(const Table& rows, KernelFunction function, const d
 }
 
 template <typename T>
-void Kernels<T>::sum(Points<T> queries, Points<T> support, const double* weights, KernelFunction function,
-                     double* results, Context context) {
-  const auto kernel = function.kind == KernelFunction::kGaussian ? sum_tiles<true, T> : sum_tiles<false, T>;
-  launch(kernel, divide_up(queries.rows.count, kQueries), kThreads, context, queries, support, weights, function,
-         results);
+void Kernels<T>::sum(Pairs<T> pairs, const double* weights, KernelFunction function, double* results, Context context) {
+  const Weights all{weights, pairs.support.rows.count};
+  if (function.kind != KernelFunction::kGaussian) {
+    return reduce_pairs<Argument::product>(pairs, Sum<T, OfProduct<T>>{{function}, all, results}, context);
+  }
+  reduce_distances(pairs, Sum<T, Gaussian<T>>{Gaussian<T>(function), all, results}, context);
 }
 
 template <typename T>
-void Kernels<T>::log_sum(Points<T> queries, Points<T> support, const double* weights, Exclusions excluded,
+void Kernels<T>::log_sum(Pairs<T> pairs, const double* weights, KernelFunction function, Exclusions excluded,
                          double* results, Context context) {
-  launch(log_sum_tiles<T>, divide_up(queries.rows.count, kQueries), kThreads, context, queries, support, weights,
-         excluded, results);
+  const LogSum<T> reduction{Gaussian<T>(function).factor, {weights, pairs.support.rows.count}, excluded, results};
+  reduce_pairs<Argument::distance>(pairs, reduction, context);
 }
 
 template <typename T>
 void Kernels<T>::fill(Points<T> points, KernelFunction function, T* matrix, Context context) {
-  const auto kernel = function.kind == KernelFunction::kGaussian ? fill_tiles<true, T> : fill_tiles<false, T>;
-  launch(kernel, divide_up(points.rows.count, kQueries), kThreads, context, points, function, matrix);
+  const int64_t blocks = divide_up(points.rows.count, kQueries) * divide_up(points.rows.count, kSupport);
+  const Pairs<T> pairs{points, points};
+  if (function.kind == KernelFunction::kGaussian) {
+    launch(fill_tiles<Argument::distance, T, Gaussian<T>>, blocks, kThreads, context, pairs, Gaussian<T>(function),
+           matrix);
+  } else {
+    launch(fill_tiles<Argument::product, T, OfProduct<T>>, blocks, kThreads, context, pairs, {function}, matrix);
+  }
 }
 
 template struct Kernels<float>;

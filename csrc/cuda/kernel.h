@@ -14,17 +14,22 @@ struct Points {
   Selection rows;
 };
 
+template <typename T>
+struct Pairs {
+  Points<T> queries, support;
+  const T* given = nullptr;  // In float32, optionally −‖x − y‖² for every pair, with a row for each query.
+};
+
 // Kernel values in T. All pointers are to the device's memory.
 template <typename T>
 struct Kernels {
-  // The rows as the kernel function wants them: for the Gaussian, centred on `origin` and scaled.
+  // The rows as the kernel function wants them: for the Gaussian, centred on `origin`, and scaled so that γ is ln 2.
   static void coordinates(const Table& rows, KernelFunction function, const double* origin, T* to, Context context);
 
   // results[i] = Σⱼ weights[j] k(queryᵢ, supportⱼ), or for a Gaussian its logarithm without the excluded rows.
-  static void sum(Points<T> queries, Points<T> support, const double* weights, KernelFunction function, double* results,
-                  Context context);
-  static void log_sum(Points<T> queries, Points<T> support, const double* weights, Exclusions excluded, double* results,
-                      Context context);
+  static void sum(Pairs<T> pairs, const double* weights, KernelFunction function, double* results, Context context);
+  static void log_sum(Pairs<T> pairs, const double* weights, KernelFunction function, Exclusions excluded,
+                      double* results, Context context);
 
   // The points' square kernel matrix.
   static void fill(Points<T> points, KernelFunction function, T* matrix, Context context);

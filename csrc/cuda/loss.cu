@@ -97,7 +97,7 @@ __device__ void select_in_block(const Real* distances, int rows, int rank, Real*
 }
 
 template <typename T, typename Real>
-__global__ void __launch_bounds__(kSmallRows)
+__global__ void __launch_bounds__(kSmallRows, 1)
     small_loss(Matrix<const T> z, const Real* center, RowLayout layout, Objective<Real> objective) {
   write_distances(z, center, layout, objective.distances);
   __syncthreads();  // Every distance is written.

@@ -5,6 +5,7 @@
 #include "core/context.h"
 #include "core/loss.h"
 #include "core/matrix.h"
+#include "cuda/device.h"
 
 namespace fastsvdd::cuda {
 
@@ -15,8 +16,6 @@ struct Half {
 struct BFloat16 {
   uint16_t bits;
 };
-
-constexpr int64_t kScratchBytes = 32 << 10;  // What `Context::scratch` must hold.
 
 // The operators of cpu/loss.h. None copies to the host or allocates, so a CUDA graph can capture them.
 template <typename T>

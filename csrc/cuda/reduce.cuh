@@ -7,6 +7,13 @@
 
 #include "core/portable.h"
 
+// An array stays in registers only if every loop over it is unrolled.
+#ifdef __CUDACC__
+#define FASTSVDD_UNROLL _Pragma("unroll")
+#else
+#define FASTSVDD_UNROLL
+#endif
+
 namespace fastsvdd::cuda {
 
 constexpr int kWarp = 32;

@@ -1,4 +1,4 @@
-// Launches, errors and memory. This is the only file that calls the CUDA runtime.
+// Launches, copies and errors.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -19,8 +19,8 @@ inline void check(cudaError_t status) {
     message += " Free memory with torch.cuda.empty_cache(), use fewer rows, or pass device='cpu'.";
   } else if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
     message += " Update the driver, or build fastsvdd with an nvcc no newer than the driver.";
-  } else if (status == cudaErrorNoKernelImageForDevice) {
-    message += " Install fastsvdd again with CMAKE_CUDA_ARCHITECTURES=native.";
+  } else if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    message += " Install fastsvdd again with CMAKE_CUDA_ARCHITECTURES=native, and an nvcc that supports this card.";
   }
   throw std::runtime_error(message);
 }
@@ -54,40 +54,21 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Context 
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-// Device memory for the solver, which runs outside torch's allocator and outside graphs. It only grows.
 template <typename T>
-class Buffer {
- public:
-  explicit Buffer(Context context) : context_(context) {}
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { cudaFree(data_); }
+void copy(T* to, const T* from, int64_t count, cudaMemcpyKind kind, Context context) {
+  const OnDevice device(context);
+  check(cudaMemcpyAsync(to, from, sizeof(T) * count, kind, stream_of(context)));
+}
 
-  T* data() const { return data_; }
+inline void wait_for(Context context) {
+  const OnDevice device(context);
+  check(cudaStreamSynchronize(stream_of(context)));
+}
 
-  T* with_room_for(int64_t count) {
-    if (count <= capacity_) return data_;
-    const OnDevice device(context_);
-    check(cudaFree(data_));
-    data_ = nullptr, capacity_ = 0;
-    check(cudaMalloc(reinterpret_cast<void**>(&data_), sizeof(T) * count));
-    capacity_ = count;
-    return data_;
-  }
-
-  T* upload(const T* from, int64_t count) { return copy(with_room_for(count), from, count, cudaMemcpyHostToDevice); }
-  void download(T* to, int64_t count) const { copy(to, data_, count, cudaMemcpyDeviceToHost); }
-
- private:
-  T* copy(T* to, const T* from, int64_t count, cudaMemcpyKind kind) const {
-    const OnDevice device(context_);
-    check(cudaMemcpyAsync(to, from, sizeof(T) * count, kind, stream_of(context_)));
-    check(cudaStreamSynchronize(stream_of(context_)));
-    return to;
-  }
-
-  Context context_;
-  T* data_ = nullptr;
-  int64_t capacity_ = 0;
-};
+inline int multiprocessors(Context context) {
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context.device));
+  return count;
+}
 
 }  // namespace fastsvdd::cuda

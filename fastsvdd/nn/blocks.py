@@ -28,7 +28,7 @@ class Block(nn.Module):
         kernel = tuple(5 if max(sides) > 1 else 1 for sides in zip(takes[1:], gives[1:], strict=True))
         padding = tuple(size // 2 for size in kernel)
         self.convolution = unbiased(nn.Conv2d, takes[0], gives[0], kernel, padding=padding, generator=generator)
-        self.norm = None if bare else nn.BatchNorm2d(gives[0], eps=1e-4, affine=False)
+        self.norm = None if bare else nn.BatchNorm2d(gives[0], eps=1e-4, affine=False, device="cpu")
 
     def forward(self, images: Tensor) -> Tensor:
         images = self.convolution(functional.interpolate(images, self.gives[1:]) if self.grows else images)

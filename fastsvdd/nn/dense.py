@@ -17,7 +17,7 @@ class ConstantInput(nn.Module):
 
     def __init__(self, value: float) -> None:
         super().__init__()
-        self.register_buffer("value", torch.tensor(value, dtype=torch.float32))
+        self.register_buffer("value", torch.tensor(value, dtype=torch.float32, device="cpu"))
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.cat([rows, self.value.expand(rows.shape[0], 1)], dim=1)

@@ -22,9 +22,9 @@ class BuiltInNetwork(nn.Sequential):
 
 
 def unbiased(kind: type[Layer], *sizes: Any, generator: torch.Generator | None, **options: Any) -> Layer:
-    """A linear or convolutional layer with torch's usual distribution of weights. None is the global generator."""
+    """A linear or convolutional layer on the CPU, with torch's usual first weights. None is the global generator."""
     layer: Any = kind(*sizes, bias=False, device="meta", **options)
-    weight = torch.empty(layer.weight.shape, dtype=torch.float32)
+    weight = torch.empty(layer.weight.shape, dtype=torch.float32, device="cpu")
     bound = weight.shape[1:].numel() ** -0.5
     layer.weight = nn.Parameter(weight.uniform_(-bound, bound, generator=generator))
     built: Layer = layer

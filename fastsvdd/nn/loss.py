@@ -37,7 +37,7 @@ class SVDDLoss(nn.Module):
         require_choice("objective", objective, OBJECTIVES)
         require_number("nu", nu, 0, 1, "(]")
         self.objective, self.nu = objective, nu
-        self.register_buffer("center", torch.empty(0) if center is None else center.detach().clone())
+        self.register_buffer("center", torch.empty(0, device="cpu") if center is None else center.detach().clone())
         self.register_buffer("radius_squared", self.center.new_zeros(()))
 
     @property

@@ -6,15 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from fastsvdd.ops import native
+from fastsvdd.ops.device_pairs import Products, exclusion_fields, middle_row, pair_fields
 from fastsvdd.ops.registry import define
 
 KINDS = ("rbf", "linear", "poly", "sigmoid", "precomputed")  # In the order of csrc/core/kernel.h.
 
 Table = Any  # A contiguous float32 or float64 matrix, or a float64 CSR matrix without repeated entries.
+
+# Limits on γ‖x − origin‖². Beyond the first, rounding centred coordinates to float32 changes a kernel value by more
+# than 10⁻⁵ of itself. Beyond the second, so does the cancellation in a matrix product.
+_FARTHEST_IN_FLOAT32 = 512
+_FARTHEST_FOR_PRODUCTS = 11
+_GAMMAS_IN_FLOAT32 = 1e-20, 1e20  # Outside these, squared distances that matter could leave float32's range.
 
 
 class KernelFunction(NamedTuple):
@@ -60,15 +66,18 @@ class Expansion:
         single: bool,
         logarithmic: bool = False,
     ) -> None:
-        self._sparse = sparse.issparse(support)
+        self._sparse = not isinstance(support, np.ndarray)
         self._scorer = native.module.KernelScorer(
             _native_rows(support), weights, function.native_form(), origin, single, logarithmic
         )
 
     def __call__(self, rows: Table, excluded: np.ndarray | None = None) -> np.ndarray:
         """A row of ``excluded`` holds pairs (begin, end) of support rows to leave out of that row's logarithm."""
-        given = _native_rows(sparse.csr_matrix(rows, dtype=np.float64)) if self._sparse else rows
-        return self._scorer.score(given, excluded, torch.get_num_threads())
+        if self._sparse:
+            from scipy import sparse  # Here, because importing it takes longer than most calls.
+
+            rows = _native_rows(sparse.csr_matrix(rows, dtype=np.float64))
+        return self._scorer.score(rows, excluded, torch.get_num_threads())
 
 
 class DeviceExpansion:
@@ -84,32 +93,17 @@ class DeviceExpansion:
         logarithmic: bool = False,
     ) -> None:
         self._function, self._logarithmic = function.native_form(), logarithmic
+        self._on_coordinates = function._replace(gamma=math.log(2)) if function.kind == "rbf" else function
         self._dtype = torch.float32 if single else torch.float64
         self._origin, self._weights = (
             vector.to(support.device, torch.float64).contiguous() for vector in (origin, weights)
         )
-        native.address(self._weights, "weights", torch.float64, (len(support),), support.device)
         self._support = self._coordinates(support)
 
     def __call__(self, rows: Tensor, excluded: Tensor | None = None) -> Tensor:
-        queries, results = self._coordinates(rows), self._weights.new_empty(len(rows))
-        pairs = 0 if excluded is None else excluded.shape[1] // 2
-        ranges = (
-            native.address(excluded, "excluded", torch.int64, (len(rows), 2 * pairs), rows.device),
-            len(rows),
-            2 * pairs,
-        )
-        native.module.device_sums(
-            native.DTYPES[self._dtype],
-            (queries.data_ptr(), *queries.shape),
-            (self._support.data_ptr(), *self._support.shape),
-            self._weights.data_ptr(),
-            self._function,
-            ranges if self._logarithmic else None,
-            results.data_ptr(),
-            native.context(rows.device),
-        )
-        return results
+        queries = self._coordinates(rows)
+        ranges = exclusion_fields(excluded, queries) if self._logarithmic else None
+        return _device_sums(queries, self._support, self._weights, self._on_coordinates, ranges=ranges)
 
     def _coordinates(self, rows: Tensor) -> Tensor:
         rows = rows.to(torch.float64 if rows.dtype == torch.float64 else torch.float32).contiguous()
@@ -163,16 +157,52 @@ def _compute_kernel_sum(x: Tensor, y: Tensor, weights: Tensor, gamma: float) -> 
     native.address(weights, "weights", x.dtype, (len(y),), x.device)
     if not len(y):
         return x.new_zeros(len(x))
-    # A median, so that a wild row cannot draw the origin away from the others.
-    origin = y[:: 1 + len(y) // 64].median(0).values.double()
-    function, single = KernelFunction("rbf", gamma), x.dtype != torch.float64
-    if native.on_gpu(x.device):
-        sums = DeviceExpansion(y, weights, function, origin, single)(x)
-    else:
-        sums = torch.from_numpy(
-            Expansion(y.numpy(), weights.double().numpy(), function, origin.numpy(), single)(x.numpy())
-        )
+    compute = _gaussian_sums_on_gpu if native.on_gpu(x.device) else _gaussian_sums_on_cpu
+    sums = compute(x, y, weights.double(), KernelFunction("rbf", gamma))
     return torch.where(x.amax(1).isnan() | y.amax().isnan(), torch.nan, sums.to(x.dtype))
+
+
+def _gaussian_sums_on_cpu(x: Tensor, y: Tensor, weights: Tensor, function: KernelFunction) -> Tensor:
+    origin = middle_row(y)
+    farthest = float((y - origin).mul_(math.sqrt(function.gamma)).square_().sum(1).amax())
+    single = y.dtype == torch.float32 and farthest <= _FARTHEST_IN_FLOAT32
+    return torch.from_numpy(Expansion(y.numpy(), weights.numpy(), function, origin.double().numpy(), single)(x.numpy()))
+
+
+def _gaussian_sums_on_gpu(x: Tensor, y: Tensor, weights: Tensor, function: KernelFunction) -> Tensor:
+    """The tiles subtract the rows as they are, which loses nothing however far from the origin they lie."""
+    single = x.dtype != torch.float64 and _GAMMAS_IN_FLOAT32[0] <= function.gamma <= _GAMMAS_IN_FLOAT32[1]
+    x, y = (rows.to(torch.float32 if single else torch.float64) for rows in (x, y))
+    if not Products.suit(y):
+        return _device_sums(x, y, weights, function)
+    sums, near = weights.new_empty(len(x)), x.new_empty(len(x), dtype=torch.bool)
+    for part, matrix, squares in Products(y).chunks(x):
+        sums[part] = _device_sums(x[part], y, weights, function, given=matrix)
+        near[part] = function.gamma * squares <= _FARTHEST_FOR_PRODUCTS
+    far = (~near).nonzero()[:, 0]
+    sums[far] = _device_sums(x[far], y, weights, function)
+    return sums
+
+
+def _device_sums(
+    queries: Tensor,
+    support: Tensor,
+    weights: Tensor,
+    function: KernelFunction,
+    given: Tensor | None = None,
+    ranges: tuple[int, int, int] | None = None,
+) -> Tensor:
+    """With ``ranges`` to leave out, which may be empty, it gives the sums' logarithms."""
+    results = weights.new_empty(len(queries))
+    native.module.device_sums(
+        pair_fields(queries, support, given),
+        native.address(weights, "weights", torch.float64, (len(support),), support.device),
+        function.native_form(),
+        ranges,
+        results.data_ptr(),
+        native.context(support.device),
+    )
+    return results
 
 
 _kernel_sum = define(

@@ -20,6 +20,8 @@ DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 
 HALVES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
 
+_WORKING_GPUS: set[int] = set()
+
 
 def address(
     tensor: Tensor | None, name: str, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device = CPU
@@ -78,14 +80,19 @@ def context(device: torch.device = CPU) -> tuple[int, int, int, Scratch | int]:
     return 1, device.index, torch.cuda.current_stream(device).cuda_stream, Scratch(device)
 
 
-def cuda_obstacle() -> str | None:
-    """What keeps CUDA from running, or None if nothing does."""
+def cuda_obstacle(index: int | None = None) -> str | None:
+    """What keeps CUDA from running on that GPU, or on torch's current one. It is None if nothing does."""
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
     if not module.has_cuda:
-        return "fastsvdd was built without CUDA. Put nvcc on the PATH and install fastsvdd again."
+        return f"fastsvdd was built without CUDA, because {module.why_no_cuda}"
     if not torch.cuda.is_available():
         return "no GPU was found. Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES."
+    index = torch.cuda.current_device() if index is None else index
+    if index not in _WORKING_GPUS:
+        if problem := module.device_obstacle(index):
+            return f"fastsvdd's kernels do not load on GPU {index}. {problem}"
+        _WORKING_GPUS.add(index)
     return None
 
 
@@ -93,7 +100,7 @@ def require_device(device: torch.device) -> None:
     """Raises an error that says what is missing, unless the native code can run on the device."""
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"fastsvdd runs on 'cpu' and 'cuda', not on {device.type!r}.")
-    if device.type == "cuda" and (obstacle := cuda_obstacle()):
+    if device.type == "cuda" and (obstacle := cuda_obstacle(device.index)):
         raise RuntimeError(f"Cannot compute on {device}: {obstacle}")
 
 

@@ -19,8 +19,10 @@ def add_scatter(rows: Tensor, origin: Tensor, weights: Tensor | None, total: Ten
         centred = rows - origin
         weighted = centred if weights is None else centred * weights[:, None]
         total += weighted.sum(0, dtype=torch.float64)
-        blocks = (functional.pad(part, (0, 0, 0, -count % _ROWS_SUMMED)) for part in (weighted, centred))
-        left, right = (part.view(-1, _ROWS_SUMMED, width) for part in blocks)
+        # Blocks of equal size, so that fewer rows of padding are needed than there are blocks.
+        blocks = max(1, -(-count // _ROWS_SUMMED))
+        padded = (functional.pad(part, (0, 0, 0, -count % blocks)) for part in (weighted, centred))
+        left, right = (part.view(blocks, -(-count // blocks), width) for part in padded)
         scatter += (left.mT @ right).sum(0, dtype=torch.float64)
         return
     native.module.add_scatter(

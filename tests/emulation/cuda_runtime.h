@@ -14,7 +14,7 @@
 #define __global__
 #define __device__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct dim3 {
   unsigned x = 1;
@@ -23,6 +23,7 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
 int __shfl_xor_sync(unsigned mask, int value, int distance);
+void note_launch(const void* kernel);
 void run_grid(dim3 blocks, dim3 threads, const std::function<void()>& kernel);
 
 template <typename T>
@@ -36,9 +37,12 @@ enum cudaError_t {
   cudaErrorMemoryAllocation,
   cudaErrorInsufficientDriver,
   cudaErrorUnsupportedPtxVersion,
+  cudaErrorInvalidDeviceFunction,
   cudaErrorNoKernelImageForDevice
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+struct cudaFuncAttributes {};
 using cudaStream_t = void*;
 
 struct cudaLaunchConfig_t {
@@ -49,6 +53,7 @@ struct cudaLaunchConfig_t {
 template <typename... Parameters>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Parameters... arguments) {
+  note_launch(reinterpret_cast<const void*>(kernel));
   return run_grid(config->gridDim, config->blockDim, [&] { kernel(arguments...); }), cudaSuccess;
 }
 
@@ -61,6 +66,15 @@ inline cudaError_t cudaFree(void* data) { return std::free(data), cudaSuccess; }
 
 inline cudaError_t cudaMalloc(void** data, size_t bytes) {
   return (*data = std::malloc(bytes)) ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+inline cudaError_t cudaMallocHost(void** data, size_t bytes) { return cudaMalloc(data, bytes); }
+inline cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) { return cudaSuccess; }
+
+// So few that a test of some hundred rows fills the card.
+inline cudaError_t cudaDeviceGetAttribute(int* multiprocessors, cudaDeviceAttr, int) {
+  return *multiprocessors = 3, cudaSuccess;
 }
 
 inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {

@@ -1,8 +1,10 @@
 // The scheduler behind cuda_runtime.h, for x86-64. swapcontext would make a system call at every switch.
+#include <dlfcn.h>
 #include <sanitizer/common_interface_defs.h>
 
 #include <algorithm>
 #include <cstdio>
+#include <fstream>
 #include <memory>
 #include <mutex>
 #include <numeric>
@@ -109,6 +111,15 @@ int __shfl_xor_sync(unsigned, int value, int distance) {
   fibers[threadIdx.x].offered[turn] = value;
   wait_for(Wait::shuffle);
   return fibers[threadIdx.x ^ distance].offered[turn];
+}
+
+// Appends the kernel's offset in its library to the file that FASTSVDD_TEST_LAUNCH_LOG names, if that is set.
+void note_launch(const void* kernel) {
+  static const char* path = std::getenv("FASTSVDD_TEST_LAUNCH_LOG");
+  if (Dl_info library; path && dladdr(kernel, &library)) {
+    const auto offset = static_cast<const char*>(kernel) - static_cast<const char*>(library.dli_fbase);
+    std::ofstream(path, std::ios::app) << std::hex << offset << '\n';
+  }
 }
 
 void run_grid(dim3 blocks, dim3 threads, const std::function<void()>& kernel) {
