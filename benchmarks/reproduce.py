@@ -107,7 +107,9 @@ class Trial:
 
     @cached_property
     def _components(self) -> tuple[np.ndarray, np.ndarray]:
-        scaling = self._deep(layers=(1,), epochs=0)._scaling_  # The networks' own contrast normalisation.
+        scaling = self._deep(
+            layers=(1,), epochs=0
+        ).model_.preparation.module()  # The networks' own contrast normalisation.
         train, test = (scaling(torch.from_numpy(part) / 255)[0].flatten(1).numpy() for part in (self.train, self.test))
         analysis = PCA(0.95, svd_solver="covariance_eigh").fit(train)
         return analysis.transform(train), analysis.transform(test)

@@ -81,7 +81,7 @@ def test_a_pretrained_backbone(compare, name, target):
 
     def study():
         # The frozen backbone is the same for every class, so each image goes through it once.
-        backbone = fastsvdd.FastSVDD(backbone=name, false_alarm_rate=None).fit(images[:2])._features_
+        backbone = fastsvdd.FastSVDD(backbone=name, false_alarm_rate=None).fit(images[:2]).model_.scorer.features
         chosen = np.concatenate([np.flatnonzero(labels == label)[:150] for label in range(10)])
         with torch.no_grad():
             embedded = [

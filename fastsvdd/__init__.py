@@ -10,11 +10,12 @@ _SUBMODULES = ("nn", "ops", "plot")
 _HOMES = {
     "DeepSVDD": "deep.detector",
     "FastSVDD": "fast.detector",
-    "KernelDensity": "kernel.density",
+    "KernelDensity": "kernel.kde",
     "KernelSVDD": "kernel.svdd",
     "OneClassSVM": "kernel.svm",
+    "auc_scorer": "scoring",
     "info": "ops.native",
-    "load": "loading",
+    "load": "storage.loading",
     "sliding_windows": "inputs.windows",
 }
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "KernelDensity",
     "KernelSVDD",
     "OneClassSVM",
+    "auc_scorer",
     "info",
     "load",
     "nn",
@@ -36,11 +38,12 @@ if TYPE_CHECKING:
     from fastsvdd.deep.detector import DeepSVDD
     from fastsvdd.fast.detector import FastSVDD
     from fastsvdd.inputs.windows import sliding_windows
-    from fastsvdd.kernel.density import KernelDensity
+    from fastsvdd.kernel.kde import KernelDensity
     from fastsvdd.kernel.svdd import KernelSVDD
     from fastsvdd.kernel.svm import OneClassSVM
-    from fastsvdd.loading import load
     from fastsvdd.ops.native import info
+    from fastsvdd.scoring import auc_scorer
+    from fastsvdd.storage.loading import load
 
 
 def __getattr__(name: str) -> object:

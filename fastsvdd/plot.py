@@ -6,9 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from fastsvdd.detector import Detector
-from fastsvdd.extras import require
 from fastsvdd.inputs.frames import is_frame
 from fastsvdd.inputs.rows import tensor_to_host
+from fastsvdd.runtime.extras import require
 
 __all__ = ["boundary", "explanation", "loss_curve", "scores"]
 
@@ -45,9 +45,7 @@ def draw_scores(values: np.ndarray, threshold: float, times: Any, ax: Any) -> An
     if high - threshold > 20 * (threshold - low) > 0:
         ax.set_yscale("log") if low > 0 else ax.set_yscale("symlog", linthresh=max(abs(low), abs(threshold)))
     if places.dtype.kind == "M":
-        ax.xaxis.set_major_formatter(
-            require("matplotlib.dates", "plot").ConciseDateFormatter(ax.xaxis.get_major_locator())
-        )
+        ax.xaxis.set_major_formatter(require("matplotlib.dates").ConciseDateFormatter(ax.xaxis.get_major_locator()))
     ax.set(xlabel="row" if times is None else "time", ylabel="anomaly score")
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
     return ax
@@ -55,7 +53,7 @@ def draw_scores(values: np.ndarray, threshold: float, times: Any, ax: Any) -> An
 
 def boundary(model: Detector, X: Any, *, ax: Any = None) -> Any:
     """For a model of two numeric columns: the rows, the region that it takes as normal, and any support vectors."""
-    flagged, schema = _array(model.is_anomaly(X)), model._schema_
+    flagged, schema = _array(model.is_anomaly(X)), model.model_.schema
     if schema.row_shape != (2,) or schema.categories:
         raise ValueError(
             f"A boundary can be drawn for two numeric columns, but the model's rows have shape {schema.row_shape}."
@@ -114,9 +112,7 @@ def explanation(model: Detector, X: Any, row: int = 0, *, ax: Any = None) -> Any
 
 
 def _axes(ax: Any, size: tuple[float, float]) -> Any:
-    return (
-        ax if ax is not None else require("matplotlib.pyplot", "plot").subplots(figsize=size, layout="constrained")[1]
-    )
+    return ax if ax is not None else require("matplotlib.pyplot").subplots(figsize=size, layout="constrained")[1]
 
 
 def _array(values: Any) -> np.ndarray:
@@ -124,4 +120,4 @@ def _array(values: Any) -> np.ndarray:
 
 
 def _names(model: Detector) -> list[str]:
-    return model._schema_.names or [f"column {column}" for column in range(model.n_features_in_)]
+    return model.model_.schema.names or [f"column {column}" for column in range(model.n_features_in_)]

@@ -30,6 +30,13 @@ def moved(rows, column, by):
     return rows
 
 
+def torch_scores(detector, rows):
+    """The scores of the plain torch modules, which `explain`, ONNX and the GPU use."""
+    model = detector.model_
+    with torch.no_grad():
+        return model.scorer.module()(*model.preparation.module()(torch.from_numpy(rows))).numpy()
+
+
 @contextmanager
 def threads(count):
     before = torch.get_num_threads()

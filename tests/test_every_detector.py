@@ -11,7 +11,7 @@ from sklearn.exceptions import NotFittedError
 
 import fastsvdd
 from tests.detectors import every_detector
-from tests.support import gaussian, moved
+from tests.support import gaussian, moved, torch_scores
 
 pytestmark = every_detector
 TRAIN, FRESH = gaussian(400, 5), gaussian(300, 5, seed=1)
@@ -30,9 +30,7 @@ def test_all_views_of_the_score_agree(make):
 
 def test_native_scores_match_the_torch_module(make):
     model, rows = make().fit(TRAIN), np.concatenate([FRESH, 3 * FRESH, 40 * FRESH])
-    with torch.no_grad():
-        expected = model._scorer()(torch.from_numpy(rows)).numpy()
-    np.testing.assert_allclose(model.anomaly_score(rows), expected, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(model.anomaly_score(rows), torch_scores(model, rows), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (np.inf, "infinite"), (-np.inf, "infinite")])
@@ -134,7 +132,7 @@ def test_a_row_scores_alike_alone_and_in_a_batch(make, binary):
 
 def test_a_second_fit_leaves_nothing_of_the_first(make):
     model = make().fit(pd.DataFrame(100 + 7 * TRAIN[:, :3], columns=list("abc")))
-    model.calibrate(100 + FRESH[:, :3], 0.2).fit(TRAIN)
+    model.calibrate(pd.DataFrame(100 + FRESH[:, :3], columns=list("abc")), 0.2).fit(TRAIN)
     assert np.array_equal(model.p_value(FRESH), make().fit(TRAIN).p_value(FRESH))
     assert model.threshold_ == make().fit(TRAIN).threshold_
     assert not hasattr(model, "feature_names_in_")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fastsvdd import FastSVDD
 from fastsvdd.fast.moments import Moments
 from fastsvdd.ops.native import CPU
-from tests.support import gaussian, moved, threads
+from tests.support import gaussian, moved, threads, torch_scores
 
 
 def moments_of(rows, weights=None, chunks=1):
@@ -38,7 +38,7 @@ def test_moments_do_not_depend_on_threads():
 def test_left_out_distances_are_those_of_a_refit(copies):
     rest, row = gaussian(30, 5), 2 * gaussian(1, 5, 1)
     whole = moments_of(np.concatenate([rest, row.repeat(copies, axis=0)]))
-    inside = whole.whitening(0, CPU)(torch.tensor(row).float()).square().sum(1).numpy()
+    inside = whole.factor(0, CPU).distances(torch.tensor(row).float()).numpy()
     offset = (row - rest.mean(axis=0))[0]
     expected = offset @ np.linalg.solve(np.cov(rest.T, bias=True), offset)
     assert whole.left_out(inside, np.array([copies])) == pytest.approx(expected, rel=1e-4)
@@ -47,10 +47,8 @@ def test_left_out_distances_are_those_of_a_refit(copies):
 def test_the_score_is_the_mahalanobis_distance_among_the_features(device):
     rows, fresh = gaussian(600, 4), gaussian(50, 4, 1)
     model = FastSVDD(40, ridge=0.01, random_state=0, device=device).fit(rows)
-    hidden, others = (
-        model._features_(torch.tensor((part - rows.mean(0)) / rows.std(0)).float()).double().numpy()
-        for part in (rows, fresh)
-    )
+    features, prepare = model.model_.scorer.features, model.model_.preparation.prepare
+    hidden, others = (features(torch.from_numpy(prepare(part)[0])).double().numpy() for part in (rows, fresh))
     covariance, offsets = np.cov(hidden.T, bias=True), others - hidden.mean(0)
     covariance += 0.01 * covariance.diagonal().mean() * np.eye(40)
     expected = (offsets * np.linalg.solve(covariance, offsets.T).T).sum(axis=1)
@@ -82,8 +80,7 @@ def test_an_unusually_small_amount_is_caught():
     small[:, 0] = 0.1
     model = FastSVDD(random_state=0).fit(rows)
     assert model.is_anomaly(small).mean() > 0.6
-    with torch.no_grad():
-        np.testing.assert_allclose(model.anomaly_score(rows), model._scorer()(torch.from_numpy(rows)), rtol=2e-3)
+    np.testing.assert_allclose(model.anomaly_score(rows), torch_scores(model, rows), rtol=2e-3)
 
 
 def test_a_memory_map_gives_the_arrays_model(tmp_path):

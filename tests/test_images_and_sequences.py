@@ -134,7 +134,7 @@ def test_a_named_backbone_has_its_own_preprocessing_and_saves_whole(tiny_model, 
     model, colour = FastSVDD(backbone=tiny_model).fit(THREES), THREES[:4].repeat(3, axis=1) // 2 + 60
     expected = AutoImageProcessor.from_pretrained(tiny_model)(list(colour), return_tensors="pt").pixel_values
     torch.testing.assert_close(
-        model._features_.backbone.pixel_values(torch.tensor(colour) / 255), expected, rtol=0, atol=0.03
+        model.model_.scorer.features.backbone.pixel_values(torch.tensor(colour) / 255), expected, rtol=0, atol=0.03
     )
     model.save(tmp_path / "model")
     tiny_model.rename(tmp_path / "gone")

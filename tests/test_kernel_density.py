@@ -40,7 +40,7 @@ def test_a_bandwidth_rule_follows_the_scale(rule, factor):
     rows = 1000 * gaussian(200, 3)
     expected = factor * 200 ** (-1 / 7) * rows.var(axis=0).mean() ** 0.5
     assert KernelDensity(rule).fit(rows).bandwidth_ == pytest.approx(expected)
-    assert KernelDensity(rule).fit(np.full((200, 3), 0.1)).bandwidth_ == 1
+    assert KernelDensity(rule, standardize=False).fit(np.full((200, 3), 0.1)).bandwidth_ == 1
 
 
 @pytest.mark.parametrize("copies", [1, 2])

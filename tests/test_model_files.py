@@ -12,7 +12,7 @@ import torch
 from scipy import sparse
 
 import fastsvdd
-from fastsvdd import model_file
+from fastsvdd.storage import model_file
 from tests.detectors import every_detector
 from tests.saved_models.write import inputs
 from tests.support import gaussian
@@ -24,6 +24,9 @@ ROWS = gaussian(200, 3)
 
 def fresh_rows(path):
     return inputs(path.stem.split("-")[1], 1)[:10]
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:X .* feature names")
 
 
 @every_saved_model
@@ -96,7 +99,8 @@ def leaves(node):
 def test_wrong_shapes_and_sizes_behind_a_right_checksum_are_errors(path, tmp_path, monkeypatch):
     """Whatever is wrong, the result is a ValueError or some score: no crash, no other error, no huge allocation."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    state, refused = model_file.read(path), 0
+    (version, state), refused = model_file.read(path), 0
+    monkeypatch.setattr(model_file, "VERSION", version)
     for node, key in list(leaves(state)):
         value = node[key]
         array = isinstance(value, np.ndarray | torch.Tensor) and value.ndim

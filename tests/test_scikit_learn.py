@@ -15,28 +15,31 @@ from tests.detectors import every_detector, every_sphere
 from tests.support import gaussian, moved
 
 ESTIMATORS = [
-    fastsvdd.DeepSVDD(layers=(16, 8), epochs=5),
-    fastsvdd.DeepSVDD("soft-boundary", layers=(16, 8), epochs=5, missing="impute"),
-    fastsvdd.FastSVDD(width=32),
+    fastsvdd.DeepSVDD(),
+    fastsvdd.DeepSVDD("soft-boundary", epochs=2, missing="impute"),
+    fastsvdd.FastSVDD(),
     fastsvdd.KernelSVDD(),
     fastsvdd.OneClassSVM(),
     fastsvdd.KernelDensity(),
 ]
 
 
-def checks_that_cannot_apply(estimator):
-    if "sample_weight" not in inspect.signature(estimator.fit).parameters:
-        return {}
-    reason = "it wants 1e-7, but the solver stops at tol, and calibration treats copies of a row as one observation"
-    checks = {f"check_sample_weight_equivalence_on_{form}_data": reason for form in ("dense", "sparse")}
+def deliberate_differences(estimator):
+    """docs/migrating.md lists the same."""
+    checks = {}
+    if not isinstance(estimator, fastsvdd.OneClassSVM):
+        checks["check_outliers_fit_predict"] = "fit_predict labels each row by a model that has not seen it"
+    if "sample_weight" in inspect.signature(estimator.fit).parameters:
+        reason = "it wants 1e-7, but the solver stops at tol, and calibration treats copies of a row as one observation"
+        checks |= {f"check_sample_weight_equivalence_on_{form}_data": reason for form in ("dense", "sparse")}
     if isinstance(estimator, fastsvdd.KernelDensity):
-        reason = "it wants training rows flagged, but each sits on its own kernel, and the threshold is for fresh rows"
-        checks |= dict.fromkeys(["check_outliers_fit_predict", "check_outliers_train"], reason)
+        checks["check_outliers_train"] = "it wants training rows flagged, but each sits on its own kernel"
     return checks
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@parametrize_with_checks(ESTIMATORS, expected_failed_checks=checks_that_cannot_apply)
+@parametrize_with_checks(ESTIMATORS, expected_failed_checks=deliberate_differences)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 

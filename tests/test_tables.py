@@ -20,7 +20,11 @@ def test_a_row_far_out_is_an_anomaly_in_any_direction(make, columns):
     model = make().fit(gaussian(400, columns))
     directions = gaussian(20, columns, seed=1)
     if columns == 1500:  # More columns than units: some directions turn every unit off, and some move none.
-        first = next(weight for weight in model._mapping().state_dict().values() if weight.dim() == 2 and len(weight))
+        first = next(
+            weight
+            for weight in model.model_.scorer.mapping().state_dict().values()
+            if weight.dim() == 2 and len(weight)
+        )
         first = first.numpy()[:, :columns].astype(float)
         directions[0] = -np.linalg.pinv(first).sum(axis=1)
         directions[1] -= np.linalg.pinv(first) @ (first @ directions[1])

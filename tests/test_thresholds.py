@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastsvdd.thresholds import conformal
+from fastsvdd.thresholds import calibration
 from tests.detectors import every_detector
 from tests.support import autocorrelated, gaussian, moved
 
@@ -17,12 +17,17 @@ def test_the_threshold_passes_the_allowed_number_of_ranks(count, percent):
     scores = np.arange(float(count))
     fresh = np.arange(count + 1) - 0.5  # One in each of the equally likely gaps.
     allowed = percent * (count + 1) // 100
-    assert (fresh > conformal.threshold(scores, percent / 100)).sum() == max(1, allowed)
-    assert (count >= conformal.scores_needed(percent / 100)) == (allowed >= 1)
+    assert (fresh > calibration.Calibration.of(scores, percent / 100).threshold).sum() == max(1, allowed)
+    assert (count >= calibration.scores_needed(percent / 100)) == (allowed >= 1)
 
 
 def test_p_values_count_ties_as_larger():
-    assert conformal.p_values(np.array([1.0, 2, 2, 3]), np.array([0, 2, 3, 4])).tolist() == [1, 0.8, 0.4, 0.2]
+    assert calibration.Calibration.of(np.array([1.0, 2, 2, 3]), 0.5).p_values(np.array([0, 2, 3, 4])).tolist() == [
+        1,
+        0.8,
+        0.4,
+        0.2,
+    ]
 
 
 TABLES = {

@@ -16,6 +16,13 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// The array as it is, which is quicker than asking NumPy whether it must be converted.
+template <typename T>
+Array<T> exactly(py::handle array) {
+  require(Array<T>::check_(array), "a native call got an array of the wrong type or layout");
+  return py::reinterpret_borrow<Array<T>>(array);
+}
+
 template <typename T>
 Matrix<const T> matrix_of(const Array<T>& array) {
   require(array.ndim() == 2, "a native call expected a matrix");

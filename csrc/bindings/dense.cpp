@@ -2,7 +2,6 @@
 #include <optional>
 
 #include "bindings/arrays.h"
-#include "core/table_scaling.h"
 #include "cpu/dense_scorer.h"
 #include "cpu/dense_trainer.h"
 
@@ -60,17 +59,13 @@ Array<float> train_dense(std::vector<Array<float>> layers, const Array<float>& r
   return losses;
 }
 
-std::unique_ptr<cpu::DenseScorer> make_scorer(const Array<double>& scaling, const Array<float>& copies, float constant,
-                                              const std::vector<Array<float>>& layers, float slope,
+std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<Array<float>>& layers, float slope,
                                               const std::optional<Array<float>>& shift, const Array<float>& center,
                                               double gain) {
-  cpu::DenseModel model{matrix_of(scaling), matrix_of(copies), constant, {}, slope, nullptr, nullptr, gain};
-  require(model.scaling.rows == TableScaling::kVectors && model.copies.columns == 3, "the scaling has the wrong shape");
-  for (int64_t at = 0; at < model.copies.rows; ++at) {
-    require(0 <= model.copies[at][0] && model.copies[at][0] < model.scaling.columns, "a copy's column does not exist");
-  }
+  cpu::DenseModel model{constant, {}, slope, nullptr, nullptr, gain};
   for (const Array<float>& layer : layers) model.layers.push_back(matrix_of(layer));
-  model.center = vector_of(center, require_chain(model.layers, model.scaling.columns + model.copies.rows + 1));
+  require(!layers.empty() && model.layers[0].columns > 1, "a network needs a layer with inputs");
+  model.center = vector_of(center, require_chain(model.layers, model.layers[0].columns));
   if (shift) {
     require(layers.size() > 1, "a shift needs a hidden layer");
     model.shift = vector_of(*shift, model.layers.back().columns);
@@ -79,17 +74,18 @@ std::unique_ptr<cpu::DenseScorer> make_scorer(const Array<double>& scaling, cons
 }
 
 // The rows' scores, or their points.
-Array<double> score(const cpu::DenseScorer& scorer, const py::array& rows, bool as_points, int threads) {
-  return with_matrix(rows, [&](auto matrix) {
-    require(matrix.columns == scorer.columns() && matrix.rows > 0, "the rows do not fit the model");
-    Array<double> scores(matrix.rows), result = as_points ? Array<double>({matrix.rows, scorer.coordinates()}) : scores;
-    double *output = scores.mutable_data(), *points = as_points ? result.mutable_data() : nullptr;
-    {
-      py::gil_scoped_release release;
-      scorer.score(matrix, output, points, {threads});
-    }
-    return result;
-  });
+Array<double> score(const cpu::DenseScorer& scorer, const py::array& rows, const py::array& excess, bool as_points,
+                    int threads) {
+  const Matrix<const float> matrix = matrix_of(exactly<float>(rows));
+  require(matrix.columns == scorer.columns() && matrix.rows > 0, "the rows do not fit the model");
+  const double* excesses = vector_of(exactly<double>(excess), matrix.rows);
+  Array<double> scores(matrix.rows), result = as_points ? Array<double>({matrix.rows, scorer.coordinates()}) : scores;
+  double *output = scores.mutable_data(), *points = as_points ? result.mutable_data() : nullptr;
+  {
+    py::gil_scoped_release release;
+    scorer.score(matrix, excesses, output, points, {threads});
+  }
+  return result;
 }
 
 }  // namespace

@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "bindings/dispatch.h"
-#include "core/table_scaling.h"
 
 namespace fastsvdd::bindings {
 
 void bind_loss(py::module_& module);
+void bind_table(py::module_& module);
 void bind_dense(py::module_& module);
 void bind_convolution(py::module_& module);
 void bind_scatter(py::module_& module);
@@ -71,9 +71,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("has_cuda") = false;
   module.attr("why_no_cuda") = FASTSVDD_WHY_NO_CUDA;
 #endif
-  module.attr("largest_scaled") = kLargestScaled;
-  module.attr("largest_excess") = kLargestExcess;
   bind_loss(module);
+  bind_table(module);
   bind_dense(module);
   bind_convolution(module);
   bind_scatter(module);

@@ -2,7 +2,6 @@
 
 #include <limits>
 
-#include "core/table_scaling.h"
 #include "cpu/panels.h"
 #include "cpu/parallel.h"
 #include "cpu/product.h"
@@ -40,30 +39,15 @@ struct PackedLayer {
   }
 };
 
-struct LogCopy {
-  int64_t column;
-  float origin, inverse_unit;
-
-  float of(const float* scaled) const {
-    const float offset = (scaled[column] - origin) * inverse_unit;
-    return std::copysign(std::log(1 + std::abs(offset)), offset);
-  }
-};
-
 class PackedScorer final : public DenseScorer {
  public:
   explicit PackedScorer(const DenseModel& model)
-      : scaling_(model.scaling.rows, model.scaling.columns),
-        columns_(model.scaling.columns),
+      : columns_(model.layers[0].columns - 1),
         widest_(model.layers[0].columns),
         center_(model.center, model.center + model.layers.back().rows),
         constant_(model.constant),
         slope_(model.slope),
         gain_(model.gain) {
-    copy_rows(model.scaling, scaling_.view());
-    for (int64_t at = 0; at < model.copies.rows; ++at) {
-      copies_.push_back({static_cast<int64_t>(model.copies[at][0]), model.copies[at][1], model.copies[at][2]});
-    }
     for (const Matrix<const float>& layer : model.layers) {
       layers_.emplace_back(layer);
       widest_ = std::max(widest_, layer.rows);
@@ -75,40 +59,28 @@ class PackedScorer final : public DenseScorer {
   int64_t columns() const override { return columns_; }
   int64_t coordinates() const override { return std::ssize(center_) + 1; }
 
-  void score(Matrix<const float> rows, double* scores, double* points, Context context) const override {
-    run(rows, scores, points, context);
-  }
-
-  void score(Matrix<const double> rows, double* scores, double* points, Context context) const override {
-    run(rows, scores, points, context);
-  }
-
- private:
-  template <typename T>
-  void run(Matrix<const T> rows, double* scores, double* points, Context context) const {
+  void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
+             Context context) const override {
     const int64_t tile = std::min(rows.rows, kRowsAtOnce);
     const int threads = threads_for(rows.rows * weights_, kProductsPerThread, context);
     PaddedMatrix<float> scratch(2 * tile * threads, widest_);
     parallel_tiles(rows.rows, tile, threads, [&](Range part, int thread) {
       const int64_t count = part.end - part.begin, top = 2 * tile * thread;
-      score_tile(rows.row_range(part.begin, part.end), scratch.view().row_range(top, top + count),
+      score_tile(rows.row_range(part.begin, part.end), excess + part.begin, scratch.view().row_range(top, top + count),
                  scratch.view().row_range(top + tile, top + tile + count), scores + part.begin,
                  points ? points + part.begin * coordinates() : nullptr);
     });
   }
 
-  template <typename T>
-  void score_tile(Matrix<const T> rows, Matrix<float> input, Matrix<float> output, double* scores,
-                  double* points) const {
+ private:
+  void score_tile(Matrix<const float> rows, const double* excess, Matrix<float> input, Matrix<float> output,
+                  double* scores, double* points) const {
     [[maybe_unused]] FlushSubnormals flush;
-    const TableScaling scaling(scaling_.view().column_range(0, columns_));
     for (int64_t row = 0; row < rows.rows; ++row) {
-      const double coordinate = gain_ * scaling.scale(rows[row], input[row]);
+      const double coordinate = gain_ * excess[row];
       scores[row] = coordinate * coordinate;
       if (points) points[(row + 1) * coordinates() - 1] = coordinate;
-      float* next = input[row] + columns_;
-      for (const LogCopy& copy : copies_) *next++ = copy.of(input[row]);
-      *next = constant_;
+      *std::copy_n(rows[row], columns_, input[row]) = constant_;
     }
     for (const PackedLayer& layer : layers_) {
       layer.apply(input, &layer == &layers_.back() ? 1 : slope_, output);
@@ -122,9 +94,7 @@ class PackedScorer final : public DenseScorer {
     }
   }
 
-  PaddedMatrix<double> scaling_;
   int64_t columns_, widest_, weights_ = 0;
-  std::vector<LogCopy> copies_;
   std::vector<PackedLayer> layers_;
   std::vector<float> center_;
   float constant_, slope_;

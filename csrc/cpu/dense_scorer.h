@@ -9,11 +9,9 @@
 
 namespace fastsvdd::cpu {
 
-// A table's whole score: ‖network(scaled row, constant) − center‖² + (gain × excess)².
+// The score of a scaled row: ‖network(row, constant) − center‖² + (gain × excess)².
 struct DenseModel {
-  Matrix<const double> scaling;  // The vectors of a TableScaling.
-  Matrix<const float> copies;    // Logarithmic copies, as in fastsvdd.fast.features. They follow the scaled row.
-  float constant;                // The network's last input.
+  float constant;                           // The network's last input.
   std::vector<Matrix<const float>> layers;  // Each outputs × inputs. Trailing zeros, as of a triangle, cost nothing.
   float slope;                              // Of the leaky ReLU after every layer but the last.
   const float* shift;                       // Subtracted from the last layer's input. May be null.
@@ -29,8 +27,8 @@ class DenseScorer {
   virtual int64_t coordinates() const = 0;  // Of a point: the network's outputs, and gain × excess.
 
   // `points` may be null.
-  virtual void score(Matrix<const float> rows, double* scores, double* points, Context context) const = 0;
-  virtual void score(Matrix<const double> rows, double* scores, double* points, Context context) const = 0;
+  virtual void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
+                     Context context) const = 0;
 };
 
 template <Isa isa>

@@ -20,7 +20,7 @@ def run(options: Namespace) -> None:
     ]
     scores = np.concatenate(parts)
     scores = scores[~np.isnan(scores)]
-    model._calibrate_on(scores, options.false_alarm_rate)
+    model.model_ = model.model_.calibrated(scores, options.false_alarm_rate)
     model.save(options.output)
     print(f"Calibrated on {len(scores):,} rows, of which the old threshold flagged {np.mean(scores > before):.1%}")
     print(describe_threshold(model), f"Saved {options.output}", sep="\n")

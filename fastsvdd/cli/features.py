@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from fastsvdd.cli.reading.cells import as_text
 from fastsvdd.cli.reading.source import Batch, Source, listed, name_key
 from fastsvdd.cli.roles import CATEGORY, NUMBER, Choices, roles_of
-from fastsvdd.inputs.frames import UNSEEN, Categories
+from fastsvdd.inputs.categories import UNSEEN, Categories
 from fastsvdd.inputs.schema import Schema
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "anomaly": 1, "0": 0, "false": 0, "no": 0, "normal": 0, "1.0": 1, "0.0": 0}

@@ -18,12 +18,14 @@ from fastsvdd.cli.reading.source import Batch, Source, listed, name_key
 from fastsvdd.cli.roles import CATEGORY, NUMBER, Choices, roles_of
 from fastsvdd.cli.timeline import Timeline
 from fastsvdd.cli.writing import require_apart
-from fastsvdd.detector import DEFAULT_RATE, Detector
+from fastsvdd.detector import Detector
 from fastsvdd.inputs.arrays import read_array
-from fastsvdd.inputs.frames import MOST_CATEGORIES
+from fastsvdd.inputs.categories import Labels
 from fastsvdd.inputs.rows import ArrayRows, Rows
 from fastsvdd.inputs.schema import NamedRows
 from fastsvdd.inputs.windows import sliding_windows
+from fastsvdd.preparation.encoding import MOST_INDICATORS as MOST_CATEGORIES
+from fastsvdd.thresholds.calibration import DEFAULT_RATE
 
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
@@ -66,7 +68,9 @@ def _detector(options: Namespace) -> Detector:
     known = model.get_params()
     if unknown := sorted(settings.keys() - known.keys()):
         raise ValueError(f"{options.method} has no parameter {unknown[0]!r}. It has {listed(sorted(known))}.")
-    model.set_params(**({"missing": "impute"} if "missing" in known else {}) | settings)._check_parameters()
+    model.set_params(
+        **{"missing": "impute"} | ({"standardize": True} if options.method == "one-class-svm" else {}) | settings
+    )
     return model
 
 
@@ -84,8 +88,6 @@ def _table_rows(
     excluded = [*options.exclude, *filter(None, [options.label])]
     choices = Choices(*(_positions(source, names) for names in (options.columns, excluded, options.categorical)))
     roles = roles_of(source, batch, choices)
-    if model._numeric_tables_only:
-        roles = [f"a category, which {options.method} cannot use" if role == CATEGORY else role for role in roles]
     features = _features(source, batch, roles)
     values, names = features.matrix(batch), features.names
     if np.isinf(values).any():
@@ -104,10 +106,10 @@ def _table_rows(
     if gaps := [
         f"{name} ({count:,})" for name, count in zip(names, np.isnan(values).sum(axis=0), strict=True) if count
     ]:
-        report.append(f"Empty cells{' imputed' * model._allows_gaps()}: {listed(gaps)}")
+        report.append(f"Empty cells{' imputed' * (model.missing == 'impute')}: {listed(gaps)}")
 
-    obstacles = obstacles_in(values, batch.broken, model._allows_gaps()) * (
-        not options.window or not model._allows_gaps()
+    obstacles = obstacles_in(values, batch.broken, (model.missing == "impute")) * (
+        not options.window or model.missing != "impute"
     )
     if obstacles.any():
         report.append(f"Rows left out: {np.count_nonzero(obstacles):,} with {OBSTACLES[obstacles.max()]}")
@@ -141,7 +143,7 @@ def _features(source: Source, batch: Batch, roles: list[str]) -> Features:
         for at in positions:
             source.require(names[at])  # Which names the repeated one.
     categories = {
-        at: categories_in(batch.columns[position])
+        at: Labels(categories_in(batch.columns[position]))
         for at, position in enumerate(positions)
         if roles[position] == CATEGORY
     }

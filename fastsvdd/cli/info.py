@@ -17,7 +17,7 @@ def run(options: Namespace) -> None:
         print(*(f"{name}: {value}" for name, value in info().items() if value is not None), sep="\n")
         return
     model = load(options.model)
-    schema = model._schema_
+    schema = model.model_.schema
     print(f"Detector: {' '.join(repr(model).split())}")
     if len(schema.row_shape) == 3:
         print(f"Images: {'×'.join(map(str, schema.row_shape))}")

@@ -58,7 +58,7 @@ def windows_without(spoiled: np.ndarray, length: int) -> np.ndarray:
 
 class Judge:
     def __init__(self, model: Detector, options: Namespace, wants_times: bool = False) -> None:
-        self.model, shape = model, model._schema_.row_shape
+        self.model, shape = model, model.model_.schema.row_shape
         self.source = source = read_source(options, shape)
         first = next(source.batches)
         self._batches = chain([first], source.batches)
@@ -66,7 +66,7 @@ class Judge:
         if source.stack is None and len(shape) == 3:
             raise ValueError(f"The model takes images, but {source.path} is a table.")
         self.features = (
-            None if source.stack is not None else Features.matching(source, first, model._schema_, self._label)
+            None if source.stack is not None else Features.matching(source, first, model.model_.schema, self._label)
         )
         self._window = shape[0] if self.features and len(shape) == 2 else None
         used = self.features.positions if self.features else ()
@@ -86,10 +86,10 @@ class Judge:
             )
 
     def _from_table(self, values: np.ndarray, batch: Batch) -> tuple[Rows, np.ndarray]:
-        obstacles = obstacles_in(values, batch.broken, self.model._allows_gaps())
+        obstacles = obstacles_in(values, batch.broken, self.model.model_.schema.accepts.gaps)
         if self._window is None:
             return ArrayRows(values[obstacles == 0] if obstacles.any() else values), obstacles
-        if self.model._allows_gaps():
+        if self.model.model_.schema.accepts.gaps:
             obstacles[obstacles == _EMPTY] = 0  # One empty row is a gap in its windows.
         series, spoiled = (
             np.concatenate([self._earlier, values]),
@@ -111,5 +111,7 @@ class Judge:
         for at, line in enumerate(batch.lines):
             with suppress(ValueError):
                 items[at], unreadable[at] = stack[line - 1], False
-        obstacles = np.where(unreadable, _UNREADABLE, obstacles_in(items, batch.broken, self.model._allows_gaps()))
+        obstacles = np.where(
+            unreadable, _UNREADABLE, obstacles_in(items, batch.broken, self.model.model_.schema.accepts.gaps)
+        )
         return read_array(items[obstacles == 0]), obstacles

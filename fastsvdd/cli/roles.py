@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from fastsvdd.cli.reading.cells import as_text, looks_like_times, matches
 from fastsvdd.cli.reading.source import Batch, Source, name_key
-from fastsvdd.inputs.frames import MOST_CATEGORIES
-from fastsvdd.tables.counters import is_counter
+from fastsvdd.preparation.counters import is_counter
+from fastsvdd.preparation.encoding import MOST_INDICATORS as MOST_CATEGORIES
 
 RESULTS = ("anomaly_score", "p_value", "is_anomaly", "top_reason")
 NUMBER, CATEGORY = "number", "category"

@@ -15,18 +15,15 @@ from fastsvdd.cli.reading.cells import is_text
 from fastsvdd.cli.roles import RESULTS
 from fastsvdd.cli.writing import is_parquet, require_apart, table_writer
 from fastsvdd.detector import Detector
-from fastsvdd.extras import require
-from fastsvdd.files import replacing
 from fastsvdd.inputs.rows import Rows
-from fastsvdd.thresholds.conformal import p_values
+from fastsvdd.runtime.extras import require
+from fastsvdd.storage.files import replacing
 
 
 def run(options: Namespace) -> None:
     require_apart(options.output, options.data, options.model)
     require_apart(options.plot, options.data, options.model, options.output)
-    figure = (
-        require("matplotlib.figure", "plot").Figure(figsize=(10, 4), layout="constrained") if options.plot else None
-    )
+    figure = require("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained") if options.plot else None
     model = load(options.model, device=options.device)
     judge, typed = Judge(model, options, wants_times=figure is not None), is_parquet(options.output)
     source, features = judge.source, judge.features
@@ -78,11 +75,11 @@ def _results(model: Detector, judged: Judged, names: list[str] | None) -> list[p
         for chunk in strange.chunks()
         for reason in _reasons(model, strange.subset(np.arange(chunk.start, chunk.stop)), names)
     ]
-    calibration = model._calibration_
+    calibration = model.model_.calibration
     chances = (
         pa.nulls(len(scores), pa.float64())
-        if calibration is None
-        else pa.array(p_values(calibration, scores), mask=unscored)
+        if calibration.scores is None
+        else pa.array(calibration.p_values(scores), mask=unscored)
     )
     return [
         pa.array(scores, mask=unscored),

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsvdd.cli.reading.cells import NUMBER_LIKE, as_text, is_text
-from fastsvdd.files import replacing
+from fastsvdd.storage.files import replacing
 
 Write = Callable[[list[pa.Array], Collection[int]], None]  # Columns, and which are known to hold only numbers.
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from fastsvdd.fitting import warn
-from fastsvdd.modules import outputs_of
+from fastsvdd.runtime.modules import outputs_of
+from fastsvdd.runtime.warning import warn
 
 _BOUNDED = (nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardsigmoid, nn.Softsign, nn.Softmax, nn.Softmin, nn.RNNBase)
 _NAMED = 5

@@ -29,7 +29,7 @@ def train_natively(
     nu = loss.nu if loss.objective == "soft-boundary" else 0
     trainer = DenseTrainer(weights, SLOPE, loss.center, nu, weight_decay)
     widen = network[0] if isinstance(network[0], ConstantInput) else torch.nn.Identity()
-    kept = None if rows.kept is None else widen(rows.kept)
+    stored = None if rows.stored is None else widen(rows.stored)
     products = sum(weight.numel() for weight in weights)
     rows_per_call = min(_PRODUCTS_PER_CALL // products, _VALUES_PER_CALL // weights[0].shape[1])
 
@@ -38,7 +38,7 @@ def train_natively(
         for first in alike:
             more = rows_per_call // max(32, len(first.batch))  # On fewer rows, Adam's share of a step takes over.
             batches = [first.batch, *(step.batch for step in islice(alike, more))]
-            inputs = kept
+            inputs = stored
             if inputs is None:
                 inputs = widen(rows.take(np.concatenate(batches)))
                 batches = np.split(np.arange(len(inputs)), np.cumsum([len(batch) for batch in batches[:-1]], dtype=int))

@@ -1,4 +1,4 @@
-"""What the torch trainer minimises. Over a group, the members' gradients add up to that of the whole batch."""
+"""What the torch trainer minimises. Over a group, the ranks' gradients add up to that of the whole batch."""
 
 from dataclasses import dataclass
 
@@ -7,25 +7,25 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd import ops
-from fastsvdd.distributed import Group
 from fastsvdd.nn.loss import SVDDLoss
+from fastsvdd.runtime.distributed import Group
 
 _EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
 class Share:
-    """This member's part in a batch."""
+    """This rank's part in a batch."""
 
     group: Group
-    sizes: tuple[int, ...]  # Every member's rows.
+    sizes: tuple[int, ...]  # Every rank's rows.
 
     @property
     def rows(self) -> int:
         return self.sizes[self.group.rank]
 
     def whole_batch(self, mine: Tensor) -> Tensor:
-        """Every member's rows in order. Gradients flow to this member's alone."""
+        """Every rank's rows in order. Gradients flow to this rank's alone."""
         if self.group.size == 1:
             return mine
         start = sum(self.sizes[: self.group.rank])
@@ -67,7 +67,7 @@ class Compactness(Objective):
 class Repulsion(Compactness):
     """Deep SAD: each known anomaly contributes η/(d + ε). Every batch holds some, weighted by their share of all rows.
 
-    All members hold all anomalies, and draw the same ones.
+    All ranks hold all anomalies, and draw the same ones.
     """
 
     def __init__(
@@ -92,13 +92,12 @@ class Repulsion(Compactness):
 class Reconstruction(Objective):
     """An autoencoder's squared error, summed over each row and averaged over the batch."""
 
-    def __init__(self, encoder: nn.Module, decoder: nn.Module, reader: nn.Module) -> None:
+    def __init__(self, encoder: nn.Module, decoder: nn.Module) -> None:
         super().__init__()
-        self.encoder, self.decoder, self.reader = encoder, decoder, reader
+        self.encoder, self.decoder = encoder, decoder
 
     def forward(self, inputs: Tensor, share: Share) -> Tensor:
         errors = inputs.new_empty(0)
         if len(inputs):
-            inputs = self.reader(inputs)
             errors = (self.decoder(self.encoder(inputs)) - inputs).square().flatten(1).sum(1)
         return share.whole_batch(errors).mean()

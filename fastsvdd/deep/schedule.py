@@ -1,5 +1,6 @@
 """Which rows each training step sees, and at what learning rate."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,17 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsvdd.fitting import Fitting
-from fastsvdd.inputs.rows import Rows
-from fastsvdd.sphere import Scaling
+from fastsvdd.inputs.training import Training
+from fastsvdd.preparation.prepared import PreparedRows
 
 _LONGEST_DEFAULT_EPOCH = 50  # Steps.
-_MOST_VALUES_KEPT = 1 << 27
+_MOST_VALUES_STORED = 1 << 27  # Half a gigabyte.
 
 
 @dataclass
 class Step:
-    batch: np.ndarray  # Indices into this member's rows.
+    batch: np.ndarray  # Indices into this rank's rows.
     learning_rate: float
     place: int  # In the epoch.
 
@@ -28,7 +28,7 @@ class Schedule:
 
     epochs: int
     steps_per_epoch: int
-    rows_per_epoch: list[int]  # For each member of the group.
+    rows_per_epoch: list[int]  # For each rank of the group.
     learning_rate: float
     drop: float | None  # The share of the epochs after which the learning rate falls tenfold.
 
@@ -51,14 +51,14 @@ class Schedule:
         return self.epochs * self.steps_per_epoch
 
     def batch_sizes(self, place: int) -> list[int]:
-        """Every member's rows in that step of an epoch."""
+        """Every rank's rows in that step of an epoch."""
         return [self._start(count, place + 1) - self._start(count, place) for count in self.rows_per_epoch]
 
-    def steps(self, rows: int, fitting: Fitting) -> Iterator[Step]:
-        count = self.rows_per_epoch[fitting.group.rank]
+    def steps(self, training: Training) -> Iterator[Step]:
+        rows, count, sampler = len(training), self.rows_per_epoch[training.ranks.rank], training.sampler
         starts = [self._start(count, place) for place in range(self.steps_per_epoch + 1)]
         for epoch in range(self.epochs):
-            order = fitting.sampler.permutation(rows) if count == rows else fitting.sampler.choice(rows, count, False)
+            order = sampler.permutation(rows) if count == rows else sampler.choice(rows, count, False)
             dropped = self.drop is not None and epoch >= round(self.drop * self.epochs)
             rate = self.learning_rate / 10 if dropped else self.learning_rate
             for place in range(self.steps_per_epoch):
@@ -72,16 +72,16 @@ class Schedule:
 
 
 class TrainingRows:
-    """The network's inputs. Rows of modest size are scaled once, and others each time that they are read."""
+    """The network's inputs. Rows of modest size are prepared once, and others each time that they are read."""
 
-    def __init__(self, rows: Rows, scaling: Scaling, device: torch.device, rows_to_read: int) -> None:
-        self._rows, self._scaling, self._device = rows, scaling, device
-        self.count = len(rows)
-        self.kept: Tensor | None = None
-        if rows.in_memory and 0 < len(rows) <= min(rows_to_read, _MOST_VALUES_KEPT // rows.width):
-            self.kept = torch.cat([scaling.for_training(rows.tensor(chunk, device)) for chunk in rows.chunks()])
+    def __init__(self, rows: PreparedRows, rows_to_read: int) -> None:
+        self._rows, source = rows, rows.training.rows
+        self.stored: Tensor | None = None
+        most = min(rows_to_read, _MOST_VALUES_STORED // math.prod(rows.preparation.row_shape))
+        if source.in_memory and 0 < len(rows) <= most:
+            self.stored = torch.cat([rows.inputs(chunk) for chunk in source.chunks()])
 
     def take(self, index: np.ndarray) -> Tensor:
-        if self.kept is not None:
-            return self.kept.index_select(0, torch.from_numpy(index).to(self._device, non_blocking=True))
-        return self._scaling.for_training(self._rows.tensor(index, self._device))
+        if self.stored is None:
+            return self._rows.inputs(index)
+        return self.stored.index_select(0, torch.from_numpy(index).to(self.stored.device, non_blocking=True))

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from fastsvdd.deep.graphs import ReplayedStep
 from fastsvdd.deep.objectives import Objective, Share
 from fastsvdd.deep.schedule import Schedule, TrainingRows
-from fastsvdd.distributed import Group
-from fastsvdd.fitting import Fitting
+from fastsvdd.inputs.training import Training
+from fastsvdd.runtime.distributed import Group
 
 
 def train_with_torch(
@@ -18,33 +18,33 @@ def train_with_torch(
     rows: TrainingRows,
     schedule: Schedule,
     weight_decay: float,
-    fitting: Fitting,
+    training: Training,
     advance: Callable[[int], object],
 ) -> np.ndarray:
     """Trains the objective's parameters in place, and returns each step's loss."""
-    group = fitting.group
+    group = training.ranks
     parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError("The network has no weights to train. For a frozen one, use FastSVDD(backbone=...).")
-    replayed = fitting.device.type == "cuda" and group.size == 1
+    replayed = training.device.type == "cuda" and group.size == 1
     # A graph reads the learning rate from the device.
-    rate = torch.tensor(schedule.learning_rate, dtype=torch.float32, device=fitting.device)
+    rate = torch.tensor(schedule.learning_rate, dtype=torch.float32, device=training.device)
     optimizer = torch.optim.Adam(parameters, rate, weight_decay=weight_decay, fused=True, capturable=replayed)
 
     def take_step(inputs: Tensor, share: Share) -> Tensor:
         optimizer.zero_grad()
         loss: Tensor = objective(inputs, share)
-        if loss.requires_grad:  # It does not on a member without rows in this step.
+        if loss.requires_grad:  # It does not on a rank without rows in this step.
             loss.backward()
         if group.size > 1:
             _add_up_gradients(parameters, group)
         optimizer.step()
         return loss.detach()
 
-    losses = torch.empty(schedule.total_steps, dtype=torch.float32, device=fitting.device)
+    losses = torch.empty(schedule.total_steps, dtype=torch.float32, device=training.device)
     objective.train()
-    step_on = ReplayedStep(take_step, fitting.device) if replayed else take_step
-    for number, step in enumerate(schedule.steps(rows.count, fitting)):
+    step_on = ReplayedStep(take_step, training.device) if replayed else take_step
+    for number, step in enumerate(schedule.steps(training)):
         share = Share(group, tuple(schedule.batch_sizes(step.place)))
         if step.place == 0:
             rate.fill_(step.learning_rate)

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastsvdd.extras import require
 from fastsvdd.fast.features import Features
-from fastsvdd.model_file import State
-from fastsvdd.modules import seeded
+from fastsvdd.nn.layers import BuiltInNetwork
 from fastsvdd.ops.native import CPU
+from fastsvdd.runtime.extras import require
+from fastsvdd.runtime.modules import private_copy, seeded
+from fastsvdd.storage.model_file import State
 
 _BICUBIC = 3  # Pillow's code.
 _VALUES_AT_ONCE = 1 << 19
@@ -20,11 +21,20 @@ _VALUES_AT_ONCE = 1 << 19
 class Embedding(Features):
     """A backbone's output, at unit length."""
 
-    ridge = 0.1
+    default_ridge = 0.1
 
     def __init__(self, backbone: nn.Module) -> None:
         super().__init__()
         self.backbone = backbone.eval().requires_grad_(False)
+
+    @classmethod
+    def of_module(cls, module: nn.Module) -> "Embedding":
+        """A copy of the caller's module. Deep SVDD's last layer has squeezed out much of what the one before shows."""
+        module = private_copy(module)
+        return cls(module.without_last_layer() if isinstance(module, BuiltInNetwork) else module)
+
+    def rows_at_once(self, values: int) -> int:
+        return min(super().rows_at_once(values), getattr(self.backbone, "images_at_once", 256))
 
     def forward(self, rows: Tensor) -> Tensor:
         return functional.normalize(self.backbone(rows).reshape(rows.shape[0], -1).float())
@@ -44,7 +54,7 @@ class VisionModel(nn.Module):
     @classmethod
     def pretrained(cls, name: str | os.PathLike[str]) -> "VisionModel":
         """No code that comes with the model runs."""
-        transformers = require("transformers", extra="backbones")
+        transformers = require("transformers")
         try:
             settings, _ = transformers.PretrainedConfig.get_config_dict(name)
             config = _config_from(settings)
@@ -58,7 +68,7 @@ class VisionModel(nn.Module):
     @classmethod
     def untrained(cls, description: State) -> "VisionModel":
         config = json.loads(description["config"])
-        transformers = require("transformers", extra="backbones")
+        transformers = require("transformers")
         with seeded(0, CPU):
             model = transformers.AutoModel.from_config(_config_from(config), trust_remote_code=False)
         return cls(model, config, description["preprocessing"])
@@ -102,11 +112,11 @@ def _config_from(settings: State) -> Any:
         outside = ("_implementation", "auto_map", "quantization_config")
         return {key: plain(value) for key, value in node.items() if not any(word in str(key) for word in outside)}
 
-    return require("transformers", extra="backbones").AutoConfig.for_model(**plain(settings))
+    return require("transformers").AutoConfig.for_model(**plain(settings))
 
 
 def _preprocessing_of(name: str | os.PathLike[str]) -> State:
-    automatic = require("transformers.models.auto.image_processing_auto", extra="backbones").AutoImageProcessor
+    automatic = require("transformers.models.auto.image_processing_auto").AutoImageProcessor
     given = json.loads(automatic.from_pretrained(name, trust_remote_code=False).to_json_string())
     size, crop, shortest = given["size"], None, given["size"].get("shortest_edge")
     if given.get("do_center_crop"):

@@ -1,39 +1,60 @@
 """The ``FastSVDD`` detector."""
 
 import os
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from fastsvdd.fast.streaming import StreamingSphere
-from fastsvdd.parameters import require_integer, require_module, require_number
+from fastsvdd.detector import Detector, SphereTransformer
+from fastsvdd.fast import method, streaming
+from fastsvdd.inputs.training import Training
+from fastsvdd.model import Device, Model, choose_device
+from fastsvdd.runtime.distributed import Group
+from fastsvdd.runtime.torch_settings import cpu_by_default, full_precision
+
+_FIXED_BY_FIT = ("width", "standardize", "missing")
 
 
-class FastSVDD(StreamingSphere):
+class FastSVDD(SphereTransformer, Detector):
     """A sphere whose last layer is solved in closed form: the first choice for tables, embeddings and streams.
 
     Rows pass through fixed features, and the score is the Mahalanobis distance among those.
 
     Parameters
     ----------
-    width : int
-        The number of random features. A backbone brings its own.
-    ridge : float or None
-        Is added to each feature's variance, as a share of their mean variance. None is 1e-4 for tables and
-        sequences, and 0.1 for images and backbones.
-    nu : float in [0, 1)
-        The share of the training rows to set aside as suspect: those farthest from the features' mean.
-    half_life : float or None
+    width : int, default 512
+        The number of random features, up to 8,192. A backbone brings its own.
+    ridge : float or None, default None
+        What is added to each feature's variance, as a share of their mean variance. None is 1e-4 for tables and
+        sequences, and 0.1 for images and backbones. With few rows for the features, more is added.
+    nu : float in [0, 1), default 0
+        The share of the training rows to set aside as suspect: those farthest from the mean.
+    half_life : float or None, default None
         A row's weight halves with every so many rows that follow it. None never forgets.
-    backbone : torch.nn.Module, str, path or None
+    backbone : torch.nn.Module, str, path or None, default None
         A frozen network in place of the random features: your own, a fitted ``DeepSVDD``'s ``network_``, or the name
         or folder of a Hugging Face vision model.
-    standardize, missing, distributed, false_alarm_rate, device, random_state, verbose
-        See docs/reference.md.
+    standardize : bool or "contrast", default True
+        Whether to standardise each column or channel. "contrast" is the paper's normalisation of images.
+    missing : "error" or "impute", default "error"
+        What an empty cell is: an error, or filled with its column's median and marked.
+    distributed : bool, default False
+        Whether to fit one model on the rows of all processes in torch.distributed's default group.
+    false_alarm_rate : float in (0, 1) or None, default 0.05
+        The share of fresh normal rows to flag. None flags what lies beyond all but a share ``nu`` of the training rows.
+    device : str, torch.device or None, default None
+        Where to compute. None is where the input is.
+    random_state : int, NumPy generator or None, default None
+        The seed of the features. The global generators are never touched.
+    verbose : bool or None, default None
+        Whether to show a progress bar. None shows one on a terminal, once work is slow.
 
     Attributes
     ----------
+    threshold_ : float
+        A row that scores higher is an anomaly.
     center_ : ndarray
         The origin: φ is centred.
     radius_ : float
@@ -59,7 +80,7 @@ class FastSVDD(StreamingSphere):
         missing: str = "error",
         distributed: bool = False,
         false_alarm_rate: float | None = 0.05,
-        device: str | torch.device | None = None,
+        device: Device = None,
         random_state: Any = None,
         verbose: bool | None = None,
     ) -> None:
@@ -76,26 +97,58 @@ class FastSVDD(StreamingSphere):
         self.random_state = random_state
         self.verbose = verbose
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Learns from more rows, as if they had followed the earlier ones in one ``fit``.
+    def _learn(self, training: Training) -> Model:
+        settings = self._settings(method.Settings)
+        with torch.no_grad(), full_precision(training.device):
+            learned = method.choose_features(training, settings)
+            sphere, unseen_scores = method.solve(learned, settings)
+            calibration = method.calibrate(learned, sphere, unseen_scores, settings)
+        return Model(learned.rows.preparation, sphere, calibration)
 
-        The model then keeps a bounded sample of the rows, also in its file, and sets its threshold from them at the
-        rate in force. That replaces the scores of an earlier ``calibrate``. ``nu`` sets aside the new rows that are
-        among that share of the sample farthest from the mean. Fewer than 32 rows may wait for the next call.
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Learns from more rows ``X``, as if they had followed the earlier ones in one ``fit``. ``y`` is ignored.
+
+        It does not learn isolated strange rows or short bursts of them. A lasting shift is learned, with a warning.
+        The model keeps a bounded sample of the rows, also in its file, and sets its threshold from them at the rate in
+        force. Fewer than 32 rows may wait for the next call.
         """
-        return self._continue_with(X)
+        settings = self._settings(method.Settings)
+        if self.distributed:
+            raise ValueError("partial_fit runs in one process. Call set_params(distributed=False) first.")
+        if not hasattr(self, "model_"):
+            with self._training(X, fewest_rows=1) as training, torch.no_grad(), full_precision(training.device):
+                return self._adopt(streaming.begun(training, settings), training)
+        if getattr(X, "shape", ())[:1] == (0,):
+            return self
+
+        model = self.model_
+        self._require_same_stream(model)
+        schema = model.schema.with_categories_of(X)
+        rows = schema.read(X)
+        finite, digest = rows.survey()
+        if not finite:
+            schema.require_finite(rows)
+        device, seed = choose_device(self.device, rows), self._scorer.stream.seed
+        model = replace(
+            model,
+            preparation=replace(model.preparation, schema=schema),
+            digest=None if model.digest is None else (model.digest + digest) % 2**64,
+        )
+        settings = replace(settings, false_alarm_rate=model.calibration.rate)
+        with torch.inference_mode(False), torch.no_grad(), cpu_by_default(), full_precision(device):
+            new = Training(schema, rows, len(rows), Group(), device, seed, self.verbose)
+            self.model_ = streaming.continued(model, new, settings)
+        return self
 
     @property
     def radius_(self) -> float:
         return self.threshold_**0.5
 
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        require_integer("width", self.width, 1, self._widest)
-        require_number("nu", self.nu, 0, 1, "[)")
-        if self.ridge is not None:
-            require_number("ridge", self.ridge, 0, ends="[)")
-        if self.half_life is not None:
-            require_number("half_life", self.half_life, 1, ends="[)")
-        if self.backbone is not None and not isinstance(self.backbone, str | os.PathLike):
-            require_module("backbone", self.backbone)
+    def _require_same_stream(self, model: Model) -> None:
+        changed = [name for name in _FIXED_BY_FIT if getattr(self, name) != model.parameters[name]]
+        if (self.backbone is None) != (not hasattr(self._scorer.features, "backbone")):
+            changed.append("backbone")
+        if changed:
+            raise ValueError(f"{changed[0]} has changed since the fit, so partial_fit cannot go on. Call fit.")
+        if self._scorer.stream.is_grouped:
+            raise ValueError("partial_fit cannot leave groups out, so it would spoil this model's threshold. Call fit.")

@@ -1,77 +1,111 @@
 """The rows that a ``FastSVDD`` learns from, seen through its features."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastsvdd.fast.features import Features
-from fastsvdd.fast.moments import Moments, Whitening
-from fastsvdd.inputs.rows import Rows, Selection
-from fastsvdd.sphere import Scaling
+from fastsvdd.fast.features import Features, TableFeatures
+from fastsvdd.fast.moments import Factor, Moments
+from fastsvdd.inputs.rows import Selection
+from fastsvdd.inputs.training import Training
+from fastsvdd.preparation.prepared import PreparedRows
+from fastsvdd.runtime.progress import progress
+from fastsvdd.runtime.values import on_device
+
+_MOST_ROWS_AT_ONCE = 4096  # On the CPU, where their features then stay in the cache.
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class LearnedRows:
-    rows: Rows
-    scaling: Scaling
+    """A row's weight in the moments is 0 unless it is ``trusted``, and halved by every ``half_life`` of its age."""
+
+    rows: PreparedRows
     features: Features
-    device: torch.device
-    chunk: int  # Rows at a time.
-    kept: Tensor | None = None  # All rows' features, if they are dear to compute.
+    half_life: float | None
+    trusted: np.ndarray | None = None  # None if all are.
+    ages: np.ndarray | int = 0  # How many rows follow each row, or only the first if they are consecutive.
+    hidden: Tensor | None = None  # All rows' features, if they are dear to compute.
 
-    def keep(self, advance: Callable[[int], object]) -> None:
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def training(self) -> Training:
+        return self.rows.training
+
+    def with_features_stored(self) -> "LearnedRows":
         parts = []
-        for part in self.rows.chunks(self.chunk):
-            parts.append(self._hidden(part))
-            advance(len(parts[-1]))
-        self.kept = torch.cat(parts)
+        with progress("embedding", len(self), self.training.verbose) as advance:
+            for part in self._parts(None):
+                parts.append(self._hidden(part))
+                advance(len(parts[-1]))
+        return replace(self, hidden=torch.cat(parts))
 
-    def moments(
-        self,
-        index: np.ndarray | None,
-        weights: Callable[[Selection], np.ndarray | None],
-        advance: Callable[[int], object] = id,
-    ) -> Moments:
-        """Of some rows, or of all."""
+    def weights(self, part: Selection) -> np.ndarray | None:
+        """None if all are 1."""
+        trusted = None if self.trusted is None else self.trusted[part]
+        if self.half_life is None:
+            return trusted
+        index = np.arange(*part.indices(len(self))) if isinstance(part, slice) else part
+        ages = self.ages[index] if isinstance(self.ages, np.ndarray) else self.ages - index
+        return 0.5 ** (ages / self.half_life) * (1 if trusted is None else trusted)
+
+    def moments(self, index: np.ndarray | None = None) -> Moments:
+        """The moments of some of this rank's rows, or of all."""
 
         def chunks() -> Iterator[tuple[Tensor, Tensor | None]]:
-            for part in self._parts(index):
-                hidden, given = self._hidden(part), weights(part)
-                yield hidden, None if given is None else torch.tensor(given, dtype=torch.float32, device=self.device)
-                advance(len(hidden))
+            with progress("fitting", len(self), self.training.verbose if index is None else False) as advance:
+                for part in self._parts(index):
+                    hidden, given = self._hidden(part), self.weights(part)
+                    yield hidden, None if given is None else torch.tensor(given, dtype=torch.float32).to(hidden.device)
+                    advance(len(hidden))
 
         return Moments.of(chunks(), self.features.width)
 
-    def plain_distances(self, mean: Tensor) -> np.ndarray:
-        """Each row's squared distance from ``mean`` among the features, unwhitened."""
-        mean = mean.to(self.device, torch.float32)
-        parts = ((self._hidden(part, clipped=False) - mean).square_().sum(1) for part in self._parts(None))
-        return np.concatenate([np.empty(0, np.float32), *(part.numpy(force=True) for part in parts)])
+    def plain_center(self) -> Tensor:
+        """The mean of a sample's ``_plain_points``, over all ranks."""
+        ranks, sample = self.training.ranks, self.training.spread(2048)
+        sums = [self._plain_points(part, self.rows.inputs).sum(0).cpu() for part in self._parts(sample)]
+        return (torch.stack(ranks.total(sums)).sum(0) / ranks.total(len(sample))).to(self.rows.device)
 
-    def measure(self, index: np.ndarray, whitening: Whitening) -> np.ndarray:
+    def plain_distances(self, center: Tensor) -> np.ndarray:
+        """Each row's squared distance from ``center``, without the whitening that lets a model learn its outliers."""
+        points = (self._plain_points(part, lambda part: self.rows.as_scored(part)[0]) for part in self._parts(None))
+        distances = [(each - center).square().sum(1).numpy(force=True) for each in points]
+        return np.concatenate([np.empty(0, np.float32), *distances])
+
+    def measure(self, index: np.ndarray, factor: Factor) -> np.ndarray:
         """Three values for each row: its squared distance as it was learned (clipped), as it is, and its excess."""
         parts = [np.empty((3, 0))]
         for part in self._parts(index):
-            values = self.rows.tensor(part, self.device)
-            learned = whitening(self._hidden(part)).double().square().sum(1)
-            scaled, excess = self.scaling(values)
-            whole, cut = learned.clone(), (self.scaling.clip(values) != values).flatten(1).any(1)
+            clipped, (scaled, excess) = self.rows.inputs(part), self.rows.as_scored(part)
+            learned = factor.distances(self._features(clipped) if self.hidden is None else self.hidden[part])
+            whole, cut = learned.clone(), (clipped != scaled).flatten(1).any(1)
             if cut.any():
-                whole[cut] = whitening(self.features(scaled[cut])).double().square().sum(1)
+                whole[cut] = factor.distances(self._features(scaled[cut]))
             parts.append(torch.stack([learned, whole, excess]).nan_to_num(nan=torch.inf).numpy(force=True))
         return np.concatenate(parts, axis=1)
 
-    def _parts(self, index: np.ndarray | None) -> Iterator[Selection]:
-        if index is None:
-            return self.rows.chunks(self.chunk)
-        return (index[start : start + self.chunk] for start in range(0, len(index), self.chunk))
+    @cached_property
+    def _features(self) -> torch.nn.Module:
+        return on_device(self.features, self.rows.device)
 
-    @torch.no_grad()
-    def _hidden(self, part: Selection, clipped: bool = True) -> Tensor:
-        if self.kept is not None:
-            return self.kept[part]
-        values = self.rows.tensor(part, self.device)
-        return self.features(self.scaling.for_training(values) if clipped else self.scaling(values)[0])
+    def _parts(self, index: np.ndarray | None) -> Iterator[Selection]:
+        size = min(self.features.rows_at_once(self.training.rows.width), _MOST_ROWS_AT_ONCE)
+        size *= 32 if self.rows.device.type == "cuda" and len(self.training.rows.shape) == 2 else 1
+        if index is None:
+            return self.training.rows.chunks(size)
+        return (index[start : start + size] for start in range(0, len(index), size))
+
+    def _hidden(self, part: Selection) -> Tensor:
+        return self._features(self.rows.inputs(part)) if self.hidden is None else self.hidden[part]
+
+    def _plain_points(self, part: Selection, read: Callable[[Selection], Tensor]) -> Tensor:
+        """A table's scaled columns without their ranks, and for any other input its features."""
+        if isinstance(self.features, TableFeatures):
+            return read(part)[:, : self.rows.preparation.encoded_shape[0]]
+        return self._features(read(part)) if self.hidden is None else self.hidden[part]

@@ -1,14 +1,18 @@
 """The mean and scatter of hidden features, and the last layer that they determine."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastsvdd.model_file import State, require_array
 from fastsvdd.ops.scatter import add_scatter
+from fastsvdd.runtime.parameters import require_number
+from fastsvdd.storage.model_file import State, require_array
+
+_ROWS_PER_FEATURE = 1.1  # With more rows than this, the scatter spans all that the features can.
 
 
 class Whitening(nn.Module):
@@ -26,9 +30,26 @@ class Whitening(nn.Module):
         return (hidden - self.mean) @ self.matrix.T
 
 
+class Factor(NamedTuple):
+    """The mean μ, and the lower triangle L with LLᵀ = Σ + λI."""
+
+    mean: Tensor
+    lower: Tensor
+
+    def distances(self, hidden: Tensor) -> Tensor:
+        """‖L⁻¹(h − μ)‖² for each row. For a few rows this is cheaper than inverting L."""
+        solved = torch.linalg.solve_triangular(self.lower, (hidden - self.mean).T, upper=False)
+        return solved.square_().sum(0).double()
+
+    def inverse(self) -> Tensor:
+        """L⁻¹ on the CPU: the matrix of the last layer."""
+        identity = torch.eye(len(self.lower), dtype=torch.float32, device=self.lower.device)
+        return torch.linalg.solve_triangular(self.lower, identity, upper=False).cpu().contiguous()
+
+
 @dataclass(frozen=True)
 class Moments:
-    """In float64, on the CPU. They add up, so neither chunks nor processes change the result."""
+    """The weight, mean and scatter of some rows, in float64 on the CPU. They add up, so chunks change nothing."""
 
     weight: float
     mean: Tensor
@@ -36,7 +57,7 @@ class Moments:
 
     @classmethod
     def of(cls, chunks: Iterable[tuple[Tensor, Tensor | None]], width: int) -> "Moments":
-        """Of chunks of features with their weights. Float32 products are taken about the first chunk's mean."""
+        """Sums chunks of features with their weights. Float32 products are taken about the first chunk's mean."""
         weight, origin, total, scatter = 0.0, None, torch.zeros(width).double(), torch.zeros(width, width).double()
         for hidden, weights in chunks:
             if origin is None:
@@ -61,17 +82,51 @@ class Moments:
         """With every row's weight multiplied. Adding rows of weight −1 takes them out again."""
         return self if factor == 1 else Moments(self.weight * factor, self.mean, self.scatter * factor)
 
-    def whitening(self, ridge: float, device: torch.device) -> Whitening:
-        """``ridge`` is λ as a share of the features' mean variance."""
+    def factor(self, ridge: float, device: torch.device) -> "Factor":
+        """Factors Σ + λI. ``ridge`` is λ as a share of the features' mean variance."""
         covariance = self.scatter.to(device) / self.weight
-        identity = torch.eye(len(covariance), dtype=torch.float64, device=device)
-        # The floor keeps float32's rounding of constant features from being blown up.
-        amount = max(ridge * float(covariance.diagonal().mean()), 1e-8 * float(self.mean.square().mean()), 1e-12)
-        if not covariance.isfinite().all():
+        if not covariance.sum().isfinite():
             raise ValueError("X's values are too large: their features' squares overflow. Standardise them.")
-        while (factor := torch.linalg.cholesky_ex(covariance.add(identity, alpha=amount))).info:
-            amount *= 10  # Float32 products can leave a direction without variance slightly negative.
-        return Whitening(self.mean.to(device), torch.linalg.solve_triangular(factor.L, identity, upper=False))
+        covariance.diagonal().add_(amount := self._amount(ridge))
+        while (factor := torch.linalg.cholesky_ex(covariance)).info:
+            covariance.diagonal().add_(amount := 10 * amount)  # Rounding can leave a variance slightly negative.
+        return Factor(self.mean.to(device, torch.float32), factor.L.float())
+
+    def blurred(self, rows: int, ridge: float, seed: int) -> tuple["Moments", "Moments"]:
+        """Moments of so few distinct rows that the model would learn them by heart, made coarser.
+
+        With fewer rows than features, the rows are the only points whose features lie in the span of the scatter, so
+        anyone could find them from a model file. The first result has enough added to every variance to limit the
+        degrees of freedom, Σ λᵢ/(λᵢ + added). The second, which is the one to keep, also has only the strongest
+        directions, fewer than half as many as the rows. All other directions share what is left evenly.
+        """
+        width = len(self.mean)
+        if rows >= _ROWS_PER_FEATURE * width:
+            return self, self
+        freedom = rows * max(0.2, rows / (3 * width))
+        basis = torch.randn(
+            width, min((rows - 1) // 2, width // 2), generator=torch.Generator().manual_seed(seed)
+        ).double()
+        for _ in range(2):  # Each product turns the basis further toward the strongest directions.
+            basis = torch.linalg.qr(self.scatter @ basis).Q
+        within = basis.T @ self.scatter @ basis
+        variances = torch.linalg.eigvalsh(within).numpy().clip(0)
+        rest = max(0.0, float(self.scatter.trace()) - variances.sum())
+
+        usual = self._amount(ridge) * self.weight
+        candidates = usual * 1.1 ** np.arange(250)
+        degrees = (variances / (variances + candidates[:, None])).sum(axis=1) + rest / (2 * rest / rows + candidates)
+        added, even = candidates[np.argmax(degrees <= freedom)] - usual, rest / (width - len(within))
+        within.diagonal().sub_(even)
+        whole, kept = self.scatter.clone(), basis @ within @ basis.T
+        whole.diagonal().add_(added)
+        kept.diagonal().add_(added + even)
+        return replace(self, scatter=whole), replace(self, scatter=kept)
+
+    def _amount(self, ridge: float) -> float:
+        """λ. Its floor keeps float32's rounding of constant features from being blown up."""
+        variance = float(self.scatter.diagonal().mean()) / self.weight
+        return max(ridge * variance, 1e-8 * float(self.mean.square().mean()), 1e-12)
 
     def left_out(self, distances: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The squared distances that learned rows would have had, if so much weight of each had been left out.
@@ -87,4 +142,5 @@ class Moments:
     @classmethod
     def restore(cls, state: State, width: int) -> "Moments":
         mean, scatter = require_array(state, "mean", (width,)), require_array(state, "scatter", (width, width))
+        require_number("its weight", state["weight"], 0)
         return cls(float(state["weight"]), torch.from_numpy(mean), torch.from_numpy(scatter))

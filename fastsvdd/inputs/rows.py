@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +10,17 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fastsvdd.ops.native import CPU
+from fastsvdd.ops.tables import all_finite, fingerprints
 
 Selection = slice | np.ndarray
 ALL = slice(None)
-CHUNK_VALUES = 1 << 19
+CHUNK_VALUES = 1 << 19  # A few megabytes, which stay in the processor's cache.
 _BRIGHTEST = 255
+
+
+class Survey(NamedTuple):
+    finite: bool
+    digest: int  # The sum of the rows' hashes modulo 2⁶⁴, so neither their order nor their batches change it.
 
 
 class Rows:
@@ -40,9 +46,23 @@ class Rows:
         """The selected rows as a contiguous float32 or float64 tensor."""
         return as_tensor(self.host(selection)).to(device)
 
-    def is_surely_finite(self) -> bool:
-        """A quick answer, for rows that it would be slow to read on the host."""
-        return False
+    def stored(self, selection: Selection = ALL) -> Any:
+        """The selected rows where they are: an array, a tensor on its GPU, or a sparse matrix."""
+        return self.host(selection)
+
+    def fingerprints(self) -> np.ndarray:
+        """A hash of each row. Equal rows have equal hashes."""
+        return np.concatenate([np.empty(0, np.int64), *(fingerprints(self.stored(chunk)) for chunk in self.chunks())])
+
+    def survey(self) -> Survey:
+        """Reads every value once."""
+        finite, digest = True, 0
+        for chunk in self.chunks():
+            values = self.stored(chunk)
+            prints = fingerprints(values)
+            # Without the shift, tables whose columns hold the same values in any order would have the same sum.
+            finite, digest = finite and is_finite(values), digest + int((prints ^ (prints >> 29)).sum())
+        return Survey(finite, digest % 2**64)
 
     def chunks(self, size: int | None = None) -> Iterator[slice]:
         """Slices of ``size`` rows, or of a few megabytes, that cover all rows in order."""
@@ -87,8 +107,8 @@ class DeviceRows(Rows):
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return self.tensor(selection).numpy()
 
-    def is_surely_finite(self) -> bool:
-        return not self.values.numel() or bool(torch.stack(self.values.aminmax()).isfinite().all())
+    def stored(self, selection: Selection = ALL) -> Tensor:
+        return self.tensor(selection, self.device)
 
     def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
         values = self.values[selection]
@@ -139,6 +159,9 @@ class SubsetRows(Rows):
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return self._rows.host(self._index[selection])
 
+    def stored(self, selection: Selection = ALL) -> Any:
+        return self._rows.stored(self._index[selection])
+
     def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
         return self._rows.tensor(self._index[selection], device)
 
@@ -160,6 +183,13 @@ def as_floats(values: np.ndarray) -> np.ndarray:
     if values.ndim == 4 and values.dtype == np.uint8:
         return np.divide(values, _BRIGHTEST, dtype=np.float32, order="C")
     return np.ascontiguousarray(values, np.float32 if values.dtype.char in "ef" else np.float64)
+
+
+def is_finite(values: Any) -> bool:
+    """Whether what ``Rows.stored`` returned holds neither NaN nor infinity."""
+    if isinstance(values, Tensor):
+        return bool(values.isfinite().all())
+    return all_finite(values if isinstance(values, np.ndarray) else values.data)
 
 
 def refuse_grey_bytes(eight_bit: bool, shape: tuple[int, ...]) -> None:

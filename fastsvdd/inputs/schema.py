@@ -5,14 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from fastsvdd.distributed import Group
 from fastsvdd.inputs.arrays import read_array
-from fastsvdd.inputs.frames import Categories, column_names, extend_categories, find_categories, is_frame, read_frame
-from fastsvdd.inputs.rows import ALL, ArrayRows, Rows, Selection, channel_axis
+from fastsvdd.inputs.categories import Categories, Labels, distinct_labels, find_categories
+from fastsvdd.inputs.frames import column_names, is_frame, read_frame, text_columns
+from fastsvdd.inputs.rows import ALL, CHUNK_VALUES, ArrayRows, Rows, Selection, channel_axis, is_finite
+from fastsvdd.inputs.sparse import SparseRows
+from fastsvdd.inputs.windows import NamedWindows
+from fastsvdd.runtime.distributed import Group
+from fastsvdd.runtime.warning import warn
+
+_MOST_STREAMED_LABELS = 1 << 16  # A stream adds no values to a column with so many, so that its memory is bounded.
 
 
 class NamedRows(Rows):
-    """Rows whose columns have names, and whose categories are already codes. The command line reads these."""
+    """Rows whose columns have names, and whose categories are already codes."""
 
     def __init__(self, rows: Rows, names: list[str], categories: Categories) -> None:
         self._rows, self.shape, self.names, self.categories = rows, rows.shape, names, categories
@@ -21,12 +27,24 @@ class NamedRows(Rows):
         return self._rows.host(selection)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Accepts:
+    """The kinds of input that a detector takes, beside tables of numbers."""
+
+    gaps: bool = False
+    categories: bool = True
+    sparse: bool = False
+    sequences_and_images: bool = False
+
+
+@dataclass(frozen=True)
 class Schema:
     owner: str  # The detector's name, for messages.
     row_shape: tuple[int, ...]
+    accepts: Accepts
     names: list[str] | None = None
     categories: Categories = field(default_factory=dict)
+    spare_column: bool = False  # Whether rows to be scored may have one more column, as a precomputed kernel's do.
 
     @property
     def channels(self) -> int:
@@ -34,65 +52,61 @@ class Schema:
         return self.row_shape[channel_axis(len(self.row_shape) + 1) - 1]
 
     @classmethod
-    def learn(cls, owner: str, X: Any, group: Group, numeric_tables_only: bool) -> tuple["Schema", Rows]:
-        """The schema of training data, which all of the group's shards must share, and this shard's rows."""
-        frame = X if is_frame(X) else None
-        if frame is None:
-            rows = X if isinstance(X, Rows) else read_array(X)
-        shape = rows.shape if frame is None else tuple(X.shape)
+    def learn(cls, owner: str, X: Any, accepts: Accepts, group: Group) -> tuple["Schema", Rows]:
+        """Returns the schema of training data, which every rank must share, and this rank's rows."""
+        rows = None if is_frame(X) else _rows_of(X, owner, accepts)
+        shape = tuple(X.shape) if rows is None else rows.shape
         if shape[:1] != (0,):
-            _require_known_layout(owner, shape, numeric_tables_only and not isinstance(X, Rows))
-        layout = (frame is not None, shape[1:], None if frame is None else column_names(frame))
-        shards = group.gather((shape[0], layout))
-        layouts = [layout for count, layout in shards if count]
+            _require_known_layout(owner, shape, not (accepts.sequences_and_images or isinstance(X, Rows)))
+        layouts = [layout for count, layout in group.gather((shape[0], (shape[1:], _names_of(X)))) if count]
         if not layouts:
             raise ValueError(f"X has no rows (0 sample(s), shape={shape}): there is nothing to fit.")
+        row_shape, names = layouts[0]
         if other := next((layout for layout in layouts if layout != layouts[0]), None):
-            raise ValueError(
-                f"The processes' columns differ: {layouts[0][2] or layouts[0][1]} and {other[2] or other[1]}."
-            )
+            raise ValueError(f"The processes' columns differ: {names or row_shape} and {other[1] or other[0]}.")
 
-        any_frame, row_shape, names = layouts[0]
-        schema = (
-            cls(owner, row_shape, X.names, X.categories) if isinstance(X, NamedRows) else cls(owner, row_shape, names)
-        )
-        if any_frame and not numeric_tables_only:
-            schema.categories = find_categories(frame if shape[0] else None, names, group)
+        text = text_columns(X) if rows is None and shape[0] and accepts.categories else {}
+        categories = X.categories if isinstance(X, NamedRows) else find_categories(text, accepts.gaps, group)
+        schema = cls(owner, row_shape, accepts, names, categories)
         if not shape[0]:
             return schema, ArrayRows(np.empty((0, *row_shape)))
-        return schema, rows if frame is None else schema._read_frame(frame)
+        return schema, ArrayRows(read_frame(X, categories, accepts.gaps)) if rows is None else rows
 
     def read(self, X: Any) -> Rows:
         """The rows of new data, if it has the training data's columns."""
         if type(X) is not np.ndarray and is_frame(X):
-            self._require_names(column_names(X))
-            self._require_shape(tuple(X.shape))
-            return self._read_frame(X)
+            self._require_shape(tuple(X.shape), column_names(X))
+            return ArrayRows(read_frame(X, self.categories, self.accepts.gaps))
         if self.categories and not isinstance(X, Rows):
             names = ", ".join(map(self.describe, self.categories))
-            raise TypeError(f"The model has categories ({names}), so X must be a pandas or polars frame.")
-        rows = X if isinstance(X, Rows) else read_array(X)
-        self._require_shape(rows.shape)
+            raise TypeError(f"The model has categories ({names}), so X must be a pandas, polars or Arrow table.")
+        rows = _rows_of(X, self.owner, self.accepts)
+        self._require_shape(rows.shape, self.names if rows is X else X.columns if type(X) is NamedWindows else None)
         return rows
 
     def with_categories_of(self, X: Any) -> "Schema":
-        """This schema, and after each column's known categories the new ones in ``X``, as far as there is room."""
+        """This schema, with the new values of ``X`` after each column's known categories."""
         if not is_frame(X) or not self.categories or column_names(X) != self.names:
             return self
-        return replace(self, categories=extend_categories(X, self.categories))
+        extended = {
+            position: self.categories[position].extended(distinct_labels(column), self.accepts.gaps)
+            for position, column in text_columns(X).items()
+            if position in self.categories and len(self.categories[position]) < _MOST_STREAMED_LABELS
+        }
+        return replace(self, categories=self.categories | extended)
 
     def describe(self, column: int) -> str:
         return f"column {column}" if self.names is None else f"column {self.names[column]!r}"
 
-    def require_finite(self, rows: Rows, allow_gaps: bool = False, cure: str = "") -> None:
-        """Raises an error that names the first column and row with infinity or, unless gaps are allowed, NaN."""
+    def require_finite(self, rows: Rows) -> None:
+        """Raises an error that names the first column and row with infinity or, unless gaps are accepted, NaN."""
         column, first, count, what = -1, 0, 0, ""
-        for chunk in rows.chunks():
+        for chunk in rows.chunks(max(1, CHUNK_VALUES // rows.width)):
+            if is_finite(rows.stored(chunk)):
+                continue
             values = rows.host(chunk).reshape(-1, rows.width)
             if column < 0:
-                if np.isfinite(values).all():
-                    continue
-                bad = np.isinf(values) if allow_gaps else ~np.isfinite(values)
+                bad = np.isinf(values) if self.accepts.gaps else ~np.isfinite(values)
                 if not bad.any():
                     continue
                 row, column = divmod(int(bad.argmax()), rows.width)
@@ -100,26 +114,22 @@ class Schema:
             count += int((np.isnan if what == "NaN" else np.isinf)(values[:, column]).sum())
         if count:
             place = f"row {first}" if count == 1 else f"{count} rows (the first is row {first})"
-            cure = cure if what == "NaN" else "replace the value"
+            cure = "fit with missing='impute'" if what == "NaN" else "replace the value"
             raise ValueError(f"X's {self._describe_value(column)} is {what} in {place}. Drop such rows, or {cure}.")
 
     def state(self) -> dict[str, Any]:
-        return {"row_shape": self.row_shape, "names": self.names, "categories": list(self.categories.items())}
+        return {**vars(self), "accepts": vars(self.accepts), "categories": list(self.categories.items())}
 
     @classmethod
-    def restore(cls, owner: str, state: dict[str, Any]) -> "Schema":
-        schema = cls(owner, tuple(state["row_shape"]), state["names"], dict(state["categories"]))
-        if (
-            not all(isinstance(size, int) and size > 0 for size in schema.row_shape)
-            or not 0 < len(schema.row_shape) < 4
-        ):
-            raise ValueError(f"its rows cannot have shape {schema.row_shape}")
+    def restore(cls, state: dict[str, Any]) -> "Schema":
+        shape, categories = tuple(state["row_shape"]), {at: Labels(labels) for at, labels in state["categories"]}
+        if not all(isinstance(size, int) and size > 0 for size in shape) or not 0 < len(shape) < 4:
+            raise ValueError(f"its rows cannot have shape {shape}")
+        accepts, spare_column = Accepts(**state["accepts"]), bool(state["spare_column"])
+        schema = cls(state["owner"], shape, accepts, state["names"], categories, spare_column)
         if schema.names is not None and len(schema.names) != schema.channels:
             raise ValueError(f"it has {len(schema.names)} names for {schema.channels} columns")
         return schema
-
-    def _read_frame(self, frame: Any) -> Rows:
-        return ArrayRows(read_frame(frame, self.categories))
 
     def _describe_value(self, position: int) -> str:
         if len(self.row_shape) == 1:
@@ -129,8 +139,13 @@ class Schema:
             return f"{self.describe(place[1])} at step {place[0]}"
         return f"channel {place[0]} at pixel ({place[1]}, {place[2]})"
 
-    def _require_shape(self, shape: tuple[int, ...]) -> None:
-        if shape[1:] != self.row_shape:
+    def _require_shape(self, shape: tuple[int, ...], names: list[str] | None) -> None:
+        if names != self.names and names is not None and self.names is not None:
+            raise ValueError(
+                f"X's columns differ from those at fit: {_differences(names, self.names)}. "
+                "Pass X[list(model.feature_names_in_)]."
+            )
+        if shape[1:] != self.row_shape and not (self.spare_column and shape[1:] == (self.row_shape[0] + 1,)):
             if len(self.row_shape) > 1:
                 raise ValueError(f"X has shape {shape}, but {self.owner} expects (rows, {str(self.row_shape)[1:]}.")
             _require_known_layout(self.owner, shape, tables_only=True)
@@ -139,22 +154,34 @@ class Schema:
             )
         if not shape[0]:
             raise ValueError(f"X has no rows (0 sample(s), shape={shape}): there is nothing to score.")
+        # These are scikit-learn's words, so that callers' filters for its warnings apply.
+        if names is None and self.names is not None:
+            warn(f"X does not have valid feature names, but {self.owner} was fitted with feature names")
+        elif names is not None and self.names is None:
+            warn(f"X has feature names, but {self.owner} was fitted without feature names")
 
-    def _require_names(self, names: list[str] | None) -> None:
-        if names is None or self.names is None or names == self.names:
-            return
-        known, given = set(self.names), set(names)
-        faults = []
-        if missing := [name for name in self.names if name not in given]:
-            faults.append(f"it lacks {_some(missing)}")
-        if unknown := [name for name in names if name not in known]:
-            faults.append(f"it has {_some(unknown)}, which the training data had not")
-        if not faults:
-            moved = [name for name, expected in zip(names, self.names, strict=False) if name != expected]
-            faults.append(f"{_some(moved)} are in another order" if moved else "a name is repeated")
-        raise ValueError(
-            f"X's columns differ from those at fit: {', and '.join(faults)}. Pass X[list(model.feature_names_in_)]."
-        )
+
+def _rows_of(X: Any, owner: str, accepts: Accepts) -> Rows:
+    rows = read_array(X)
+    if isinstance(rows, SparseRows) and not accepts.sparse:
+        raise TypeError(f"{owner} does not take sparse input. Pass X.toarray(), or use a kernel method.")
+    return rows
+
+
+def _names_of(X: Any) -> list[str] | None:
+    if isinstance(X, NamedRows | NamedWindows):
+        return X.names if isinstance(X, NamedRows) else X.columns
+    return column_names(X) if is_frame(X) else None
+
+
+def _differences(names: list[str], expected: list[str]) -> str:
+    known, given, faults = set(expected), set(names), []
+    if missing := [name for name in expected if name not in given]:
+        faults.append(f"it lacks {_some(missing)}")
+    if unknown := [name for name in names if name not in known]:
+        faults.append(f"it has {_some(unknown)}, which the training data had not")
+    moved = [name for name, other in zip(names, expected, strict=False) if name != other]
+    return ", and ".join(faults) or (f"{_some(moved)} are in another order" if moved else "a name is repeated")
 
 
 def _require_known_layout(owner: str, shape: tuple[int, ...], tables_only: bool) -> None:

@@ -1,118 +1,111 @@
-"""The ``KernelDensity`` detector."""
+"""``KernelDensity``'s method and its scorer."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from fastsvdd.fitting import Fitting
-from fastsvdd.inputs.rows import ArrayRows
-from fastsvdd.kernel.detector import KernelDetector
-from fastsvdd.kernel.formulas import DensityScore
-from fastsvdd.kernel.training_set import TrainingSet, by_weight
-from fastsvdd.model_file import State
-from fastsvdd.ops.kernel import KernelFunction
-from fastsvdd.ops.native import CPU
-from fastsvdd.parameters import require_choice, require_number
-from fastsvdd.thresholds.splits import LeaveOut, leave_out
+from fastsvdd.inputs.training import Training
+from fastsvdd.kernel.expansion import KernelScorer
+from fastsvdd.kernel.formulas import DensityScore, GaussianTerms
+from fastsvdd.kernel.kernels import Gaussian, Sums
+from fastsvdd.kernel.training_set import TrainingSet, dense
+from fastsvdd.preparation.linear import LinearScaling
+from fastsvdd.preparation.preparation import Preparation
+from fastsvdd.preparation.prepared import PreparedRows
+from fastsvdd.storage.model_file import State
+from fastsvdd.thresholds.splits import by_weight, cross_fit, probes, rows_sway_their_scaling
+from fastsvdd.thresholds.twins import find_twins
+
+RULES = ("auto", "scott", "silverman")
 
 
-class KernelDensity(KernelDetector):
-    """Exact Gaussian kernel density estimation. ``score_samples`` is the log density, as in scikit-learn.
+@dataclass(frozen=True, eq=False)
+class Density(KernelScorer):
+    """Scores a row by minus its log density, in the units of the caller's columns."""
 
-    Parameters
-    ----------
-    bandwidth : float, "auto", "scott" or "silverman"
-        The kernel's standard deviation. A rule is multiplied by the root of the columns' mean variance.
-        "auto" is half of Scott's rule, which detects anomalies better than the whole.
-    false_alarm_rate : float
-        The threshold comes from leave-one-out densities.
-    device, random_state, verbose
-        See docs/reference.md.
+    log_volume: float  # The logarithm of one kernel's integral, in those units.
+    bandwidth: float  # In those units: the root of the mean square, if the columns have their own.
 
-    Attributes
-    ----------
-    bandwidth_ : float
+    def scores(self, values: Any, excess: Any = None) -> np.ndarray:
+        return self.log_volume - self.sums(values, True)
 
-    Examples
-    --------
-    >>> rows = np.random.default_rng(0).normal(size=(500, 2))
-    >>> KernelDensity(random_state=0).fit(rows).is_anomaly([[0, 0], [0, 5]])
-    array([False,  True])
-    """
+    def pack(self) -> Sums:
+        return self.kernel.sums(self.rows, self.weights, np.empty(0), logarithmic=True)
 
-    _logarithmic = True
+    def module(self) -> nn.Module:
+        terms = GaussianTerms(dense(self.rows), self.weights, self.kernel.function, self.kernel.origin)
+        return DensityScore(terms, self.log_volume)
 
-    def __init__(
-        self,
-        bandwidth: float | str = "auto",
-        *,
-        false_alarm_rate: float = 0.05,
-        device: str | torch.device | None = None,
-        random_state: Any = None,
-        verbose: bool | None = None,
-    ) -> None:
-        self.bandwidth = bandwidth
-        self.false_alarm_rate = false_alarm_rate
-        self.device = device
-        self.random_state = random_state
-        self.verbose = verbose
+    def rounding(self, scores: np.ndarray) -> np.ndarray:
+        error = max(self.kernel.float32_error, 1e-12)
+        return error * (1 + np.abs(scores - self.log_volume)) + 2.0**-51 * np.abs(scores)
 
-    def _check_parameters(self) -> None:
-        if self.false_alarm_rate is None:
-            raise ValueError("KernelDensity has no ν-boundary, so false_alarm_rate must be a number in (0, 1).")
-        super()._check_parameters()
-        if isinstance(self.bandwidth, str):
-            require_choice("bandwidth", self.bandwidth, ("auto", "scott", "silverman"))
-        else:
-            require_number("bandwidth", self.bandwidth, 1e-150, 1e150)
+    @classmethod
+    def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> "Density":
+        kernel, rows, weights, mean = cls.shared_fields(state, preparation)
+        return cls(kernel, rows, weights, mean, float(state["log_volume"]), float(state["bandwidth"]))
 
-    def _fit_rows(self, training: TrainingSet, fitting: Fitting) -> np.ndarray:
-        assert self.false_alarm_rate is not None
-        self.bandwidth_ = self._bandwidth_for(training)
-        self._function_ = KernelFunction("rbf", 0.5 / self.bandwidth_**2)
-        self._float32_error_ = training.float32_error(self._function_.gamma)
-        self._kept_, self._weights_ = training.values.astype(np.float64), training.shares
-        plan = leave_out(training.for_twins(self._schema_.row_shape), self.false_alarm_rate, fitting)
-        return by_weight(self._left_out_scores(plan, fitting.device), training.weights[plan.probes])
 
-    def _bandwidth_for(self, training: TrainingSet) -> float:
-        if not isinstance(self.bandwidth, str):
-            return float(self.bandwidth)
-        columns, rows = len(training.mean), 1 / float(np.square(training.shares).sum())
-        factor = (rows * (columns + 2) / 4 if self.bandwidth == "silverman" else rows) ** (-1 / (columns + 4))
-        bandwidth = math.sqrt(training.variance / columns) * (factor / 2 if self.bandwidth == "auto" else factor)
-        return bandwidth if bandwidth > 1e-150 else 1.0
+def fit_density(rows: PreparedRows, bandwidth: float | str, rate: float) -> tuple[Density, np.ndarray]:
+    """Returns the scorer, and the scores of a sample of the rows, each without itself and its twins."""
+    table, training = TrainingSet.of(rows), rows.training
+    if rows.preparation.is_standardised and rows_sway_their_scaling(training):
+        density, scores = _density_of(table, rows.preparation, bandwidth), np.empty(len(table))
+        width = (0.5 / density.kernel.function.gamma) ** 0.5
 
-    def _left_out_scores(self, plan: LeaveOut, device: torch.device) -> np.ndarray:
-        excluded = plan.ranges(len(self._weights_))
-        before = np.concatenate([[0], self._weights_.cumsum()])
-        left = 1 - (before[excluded[:, 1::2]] - before[excluded[:, ::2]]).sum(axis=1)
-        size = (self._rows_per_chunk if device == CPU else self._rows_per_gpu_chunk)(ArrayRows(self._mean_[None]))
-        parts = [slice(start, start + size) for start in range(0, len(excluded), size)]
-        logs = np.concatenate(
-            [self._sums(self._placed(self._kept_[plan.probes[part]], device), excluded[part]) for part in parts]
-        )
-        return self._log_volume - logs + np.log(left.clip(1e-16))
+        def refitted_scores(rest: Training, held: Training) -> np.ndarray:
+            preparation = Preparation.for_kernel(rest, standardize=True)
+            other = _density_of(TrainingSet.of(PreparedRows(rest, preparation)), preparation, width)
+            return PreparedRows(held, preparation).scores(other) + (density.log_volume - other.log_volume)
 
-    @property
-    def _log_volume(self) -> float:
-        """The logarithm of one kernel's integral."""
-        return len(self._mean_) / 2 * math.log(math.pi / self._function_.gamma)
+        for positions, part in cross_fit(training, refitted_scores):
+            scores[positions] = part
+        return density, by_weight(scores, training.weights)
 
-    def _score_host(self, values: np.ndarray) -> np.ndarray:
-        return self._log_volume - self._sums(values)
+    twins, families = find_twins(training), np.arange(len(table))
+    if twins.families is not None:  # Once twins stand together, one range of rows leaves them all out.
+        order = np.argsort(twins.families, kind="stable")
+        table, families = table.subset(order), twins.families[order]
+    density, chosen = _density_of(table, rows.preparation, bandwidth), probes(training, rate)
+    begins, ends = families.searchsorted(families[chosen], "left"), families.searchsorted(families[chosen], "right")
+    excluded = np.stack([begins - twins.lag, ends + twins.lag], axis=1).clip(0, len(table))
+    return density, by_weight(_left_out_scores(density, chosen, excluded, rows.device), table.weights[chosen])
 
-    def _scorer(self) -> torch.nn.Module:
-        return DensityScore(self._terms(), self._log_volume)
 
-    def _rounding(self, scores: np.ndarray) -> np.ndarray:
-        return max(self._float32_error_, 1e-12) * (1 + np.abs(scores - self._log_volume)) + 2.0**-51 * np.abs(scores)
+def _density_of(table: TrainingSet, preparation: Preparation, bandwidth: float | str) -> Density:
+    width = _by_rule(bandwidth, table, preparation) if isinstance(bandwidth, str) else float(bandwidth)
+    rows = table.values.astype(np.float64, copy=not preparation.is_standardised)  # Never the caller's own memory.
+    kernel = Gaussian.of(0.5 / width**2, table)
+    return Density(kernel, rows, table.shares, table.mean, *_in_own_units(width, table, preparation))
 
-    def _fitted_state(self) -> State:
-        return {**super()._fitted_state(), "bandwidth": self.bandwidth_}
 
-    def _restore_fitted(self, state: State) -> None:
-        super()._restore_fitted(state)
-        self.bandwidth_ = float(state["bandwidth"])
+def _by_rule(rule: str, table: TrainingSet, preparation: Preparation) -> float:
+    """The bandwidth among the prepared rows. A categorical column counts as one, whatever its indicators."""
+    columns, rows = math.prod(preparation.schema.row_shape), 1 / float(np.square(table.shares).sum())
+    factor = (rows * (columns + 2) / 4 if rule == "silverman" else rows) ** (-1 / (columns + 4))
+    bandwidth = math.sqrt(table.variance(tame=True) / columns) * (factor / 2 if rule == "auto" else factor)
+    return bandwidth if bandwidth > 1e-150 else 1.0
+
+
+def _in_own_units(bandwidth: float, table: TrainingSet, preparation: Preparation) -> tuple[float, float]:
+    """``Density``'s ``log_volume`` and ``bandwidth``. Marks are not continuous, so they add nothing to a volume."""
+    scaling, encoding = preparation.scaling, preparation.encoding
+    assert isinstance(scaling, LinearScaling)
+    numeric = slice(None) if encoding is None else np.arange(len(table.mean)) % encoding.width < len(encoding.numeric)
+    if scaling.inverse_scale is None:
+        return len(table.mean[numeric]) * math.log(math.sqrt(2 * math.pi) * bandwidth), bandwidth
+    widths = bandwidth / scaling.inverse_scale[numeric]
+    return float(np.log(math.sqrt(2 * math.pi) * widths).sum()), math.hypot(*widths) / math.sqrt(max(1, len(widths)))
+
+
+def _left_out_scores(density: Density, chosen: np.ndarray, excluded: np.ndarray, device: torch.device) -> np.ndarray:
+    before = np.concatenate([[0], density.weights.cumsum()])
+    left = 1 - (before[excluded[:, 1]] - before[excluded[:, 0]])
+    size = density.rows_per_chunk(len(density.mean), device.type == "cuda")
+    parts = [slice(start, start + size) for start in range(0, len(chosen), size)]
+    logs = [density.sums(density.placed(density.rows[chosen[part]], device), True, excluded[part]) for part in parts]
+    return density.log_volume - np.concatenate(logs) + np.log(left.clip(1e-16))

@@ -3,18 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
-from scipy import sparse
-from sklearn.utils.extmath import row_norms
 
-from fastsvdd.extras import require
-from fastsvdd.inputs.rows import as_tensor
-from fastsvdd.kernel.formulas import KernelTerms
-from fastsvdd.ops.kernel import KernelFunction, SolverSettings, Table, solve_dual
+from fastsvdd.kernel.kernels import Kernel
+from fastsvdd.ops.kernel import SolverSettings, Table, solve_dual
+from fastsvdd.runtime.extras import require
 
 MOST_ROWS_FOR_CVXPY = 5000
+_SMALL = 1e-3  # Smaller kernel values are magnified, because the native solver takes no curvature below 1e-12.
 
 
 @dataclass
@@ -22,18 +21,22 @@ class Problem:
     """min ½ αᵀKα + linearᵀα over 0 ≤ α ≤ upper with Σα = total. K is that of ``rows``, or is ``rows``."""
 
     rows: Table
-    function: KernelFunction
-    origin: np.ndarray
+    kernel: Kernel
     diagonal: np.ndarray
     linear: np.ndarray
     upper: np.ndarray
     total: float
 
+    @cached_property
+    def usual_value(self) -> float:
+        """The size of the kernel's values, which a wild row does not change."""
+        sizes = np.abs(self.diagonal)
+        return 1.0 if self.kernel.is_local else float(np.median(sizes) or sizes.mean() or 1)
+
 
 @dataclass
 class Effort:
     tolerance: float
-    float32_error: float  # 0 for float64 kernel values.
     cache_megabytes: float
     most_steps: int
     device: torch.device
@@ -48,32 +51,26 @@ class Solution:
     converged: bool
 
 
-def kernel_diagonal(rows: Table, function: KernelFunction) -> np.ndarray:
-    """k(x, x) for each row."""
-    if function.kind == "rbf":
-        return np.ones(rows.shape[0])
-    if function.kind == "precomputed":
-        return rows.diagonal()
-    squares = row_norms(rows.astype(np.float64, copy=False), squared=True)
-    if function.kind == "linear":
-        return squares
-    base = function.gamma * squares + function.coef0
-    return np.tanh(base) if function.kind == "sigmoid" else base**function.degree
-
-
 def solve_natively(problem: Problem, effort: Effort) -> Solution:
     largest_working_set = max(64, min(4096, math.isqrt(int(effort.cache_megabytes * 2**20 / 8))))
-    settings = SolverSettings(effort.tolerance, effort.float32_error, largest_working_set, effort.most_steps)
-    vectors = np.stack([problem.linear, problem.upper, problem.diagonal])
+    kernel = problem.kernel
+    origin = kernel.origin if kernel.is_local else np.zeros(problem.rows.shape[1])  # Other rows come centred.
+    rows, function, factor = problem.rows, kernel.function, 1.0
+    if problem.usual_value < _SMALL:
+        rows, function, factor = kernel.magnified(
+            rows, min(1 / problem.usual_value, 1e200 / (np.abs(problem.diagonal).max() + 1e-100))
+        )
+    settings = SolverSettings(effort.tolerance * factor, kernel.float32_error, largest_working_set, effort.most_steps)
+    vectors = np.array([problem.linear * factor, problem.upper, problem.diagonal * factor])
     alpha, gradient, violation, steps = solve_dual(
-        problem.rows, problem.function, problem.origin, vectors, problem.total, settings, effort.poll, effort.device
+        rows, function, origin, vectors, problem.total, settings, effort.poll, effort.device
     )
-    return Solution(alpha, gradient, steps, violation <= effort.tolerance)
+    return Solution(alpha, gradient / factor, steps, violation <= settings.tolerance)
 
 
 def solve_with_cvxpy(problem: Problem, effort: Effort) -> Solution:
-    cvxpy = require("cvxpy", extra="cvxpy")
-    matrix, linear = _kernel_matrix(problem), problem.linear / problem.total
+    cvxpy = require("cvxpy")
+    matrix, linear = problem.kernel.matrix(problem.rows), problem.linear / problem.total
     scale, upper = float(np.abs(matrix).mean()) or 1.0, np.minimum(problem.upper / problem.total, 2)
     variable = cvxpy.Variable(len(matrix))
     whole = cvxpy.sum(variable) == 1
@@ -96,14 +93,6 @@ def solve_with_cvxpy(problem: Problem, effort: Effort) -> Solution:
         alpha[free] *= (problem.total - alpha[~free].sum()) / alpha[free].sum()
     alpha = alpha.clip(0, problem.upper)
     return Solution(alpha, matrix @ alpha + problem.linear, program.solver_stats.num_iters, program.status == "optimal")
-
-
-def _kernel_matrix(problem: Problem) -> np.ndarray:
-    if problem.function.kind == "precomputed":
-        return problem.rows
-    rows = problem.rows.toarray() if sparse.issparse(problem.rows) else problem.rows
-    matrix = KernelTerms(rows, problem.upper, problem.function, problem.origin).matrix(as_tensor(rows)).numpy()
-    return (matrix + matrix.T) / 2
 
 
 SOLVERS = {"native": solve_natively, "cvxpy": solve_with_cvxpy}

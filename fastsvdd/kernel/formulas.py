@@ -2,13 +2,12 @@
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor, nn
 
-from fastsvdd.ops.kernel import KernelFunction, Table
+from fastsvdd.ops.kernel import KernelFunction
 from fastsvdd.thresholds.boundary import Boundary
 
-_LARGEST = 1e100
+_LARGEST = 1e100  # The square of a larger coordinate could overflow.
 
 
 def constant(value: float | np.ndarray) -> Tensor:
@@ -16,81 +15,88 @@ def constant(value: float | np.ndarray) -> Tensor:
     return torch.tensor(value, dtype=torch.float64)
 
 
-class KernelTerms(nn.Module):
+class Terms(nn.Module):
     """k(x − origin, yⱼ − origin) for the support rows yⱼ, and their weights."""
 
     support: Tensor
-    squares: Tensor
     weights: Tensor
     origin: Tensor
     gamma: Tensor
     coef0: Tensor
+    largest: Tensor
 
-    def __init__(self, support: Table, weights: np.ndarray, function: KernelFunction, origin: np.ndarray) -> None:
+    def __init__(self, support: np.ndarray, weights: np.ndarray, function: KernelFunction, origin: np.ndarray) -> None:
         super().__init__()
-        self.kind, self.degree = function.kind, function.degree
-        rows = support.toarray() if sparse.issparse(support) else support
-        self.register_buffer("support", torch.from_numpy(rows - origin))
-        self.register_buffer("squares", torch.einsum("ij,ij->i", self.support, self.support))
-        for name, value in (
-            ("weights", weights),
-            ("origin", origin),
-            ("gamma", function.gamma),
-            ("coef0", function.coef0),
-        ):
-            self.register_buffer(name, constant(value))
+        self.function = function
+        self.register_buffer("support", torch.from_numpy(support - origin))
+        numbers = {"gamma": function.gamma, "coef0": function.coef0, "largest": _LARGEST}
+        for name, value in {"weights": weights, "origin": origin, **numbers}.items():
+            self.register_buffer(name, constant(value))  # type: ignore[arg-type]
 
     def matrix(self, rows: Tensor) -> Tensor:
-        rows = self._centred(rows)
-        if self.kind == "rbf":
-            return (self._nearness(rows) - self.gamma * rows.square().sum(1, keepdim=True)).exp()
-        return self._of_products(rows @ self.support.T)
-
-    def diagonal(self, rows: Tensor) -> Tensor:
-        """k(x, x), for any kernel but the Gaussian."""
-        return self._of_products(self._centred(rows).square().sum(1))
+        raise NotImplementedError
 
     def sum(self, rows: Tensor) -> Tensor:
         return (self.matrix(rows) * self.weights).sum(1)
 
+    def centred(self, rows: Tensor) -> Tensor:
+        return (rows.double() - self.origin).clamp(-self.largest, self.largest)
+
+
+class ProductTerms(Terms):
+    def matrix(self, rows: Tensor) -> Tensor:
+        return self._of_products(self.centred(rows) @ self.support.T)
+
+    def diagonal(self, rows: Tensor) -> Tensor:
+        return self._of_products(self.centred(rows).square().sum(1))
+
+    def _of_products(self, products: Tensor) -> Tensor:
+        if self.function.kind == "linear":
+            return products
+        base = self.gamma * products + self.coef0
+        return base.tanh() if self.function.kind == "sigmoid" else base**self.function.degree
+
+
+class GaussianTerms(Terms):
+    squares: Tensor
+
+    def __init__(self, support: np.ndarray, weights: np.ndarray, function: KernelFunction, origin: np.ndarray) -> None:
+        super().__init__(support, weights, function, origin)
+        self.register_buffer("squares", torch.einsum("ij,ij->i", self.support, self.support))
+
+    def matrix(self, rows: Tensor) -> Tensor:
+        rows = self.centred(rows)
+        return (self._nearness(rows) - self.gamma * rows.square().sum(1, keepdim=True)).exp()
+
     def log_sum(self, rows: Tensor) -> Tensor:
-        """For the Gaussian kernel. Far from the support, only the logarithm has a gradient."""
-        rows = self._centred(rows)
+        """Far from the support, only the logarithm has a gradient."""
+        rows = self.centred(rows)
         terms = self._nearness(rows) + self.weights.log()
         top = terms.detach().amax(1, keepdim=True)
         return (terms - top).exp().sum(1).log() + top[:, 0] - self.gamma * rows.square().sum(1)
 
-    def _centred(self, rows: Tensor) -> Tensor:
-        return (rows.flatten(1).double() - self.origin).clamp(
-            constant(-_LARGEST).to(rows.device), constant(_LARGEST).to(rows.device)
-        )
-
     def _nearness(self, rows: Tensor) -> Tensor:
         return (2 * self.gamma * rows) @ self.support.T - self.gamma * self.squares
 
-    def _of_products(self, products: Tensor) -> Tensor:
-        if self.kind == "linear":
-            return products
-        base = self.gamma * products + self.coef0
-        return base.tanh() if self.kind == "sigmoid" else base**self.degree
-
 
 class MachineScore(nn.Module):
-    """−scale × (Σⱼ αⱼ k(x, yⱼ) − k(x, x)/2 if ``centred``), relative to a boundary if there is one."""
+    """−scale × (Σⱼ αⱼ k(x, yⱼ) − k(x, x)/2 if it has that ``linear_term``), relative to a boundary if there is one."""
 
     scale: Tensor
 
-    def __init__(self, terms: KernelTerms, scale: float, centred: bool, boundary: Boundary | None) -> None:
+    def __init__(self, terms: Terms, scale: float, linear_term: bool, boundary: Boundary | None) -> None:
         super().__init__()
-        self.terms, self.centred, self.boundary = terms, centred, boundary or nn.Identity()
+        self.terms, self.linear_term, self.boundary = terms, linear_term, boundary or nn.Identity()
         self.register_buffer("scale", constant(scale))
 
-    def forward(self, rows: Tensor) -> Tensor:
-        sums = self.terms.sum(rows)
-        return self.boundary(-self.scale * (sums - self.terms.diagonal(rows) / 2 if self.centred else sums))
+    def forward(self, rows: Tensor, excess: None = None) -> Tensor:
+        heights = self.terms.sum(rows)
+        if self.linear_term and isinstance(self.terms, ProductTerms):
+            heights = heights - self.terms.diagonal(rows) / 2
+        return self.boundary(-self.scale * heights)
 
-    def strangeness(self, rows: Tensor) -> Tensor:
-        return -self.terms.log_sum(rows) if self.terms.kind == "rbf" else self(rows)
+    def strangeness(self, rows: Tensor, excess: None = None) -> Tensor:
+        return -self.terms.log_sum(rows) if isinstance(self.terms, GaussianTerms) else self(rows)
 
 
 class DensityScore(nn.Module):
@@ -98,10 +104,10 @@ class DensityScore(nn.Module):
 
     log_volume: Tensor
 
-    def __init__(self, terms: KernelTerms, log_volume: float) -> None:
+    def __init__(self, terms: GaussianTerms, log_volume: float) -> None:
         super().__init__()
         self.terms = terms
         self.register_buffer("log_volume", constant(log_volume))
 
-    def forward(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, excess: None = None) -> Tensor:
         return self.log_volume - self.terms.log_sum(rows)

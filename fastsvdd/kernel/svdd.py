@@ -1,52 +1,63 @@
 """The ``KernelSVDD`` detector."""
 
-import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
-import torch
-from scipy import sparse
 
-from fastsvdd.inputs.rows import Rows
-from fastsvdd.inputs.schema import Schema
-from fastsvdd.kernel.detector import on_host
-from fastsvdd.kernel.dual import kernel_diagonal
-from fastsvdd.kernel.machine import KernelMachine
-from fastsvdd.kernel.training_set import TrainingSet
-from fastsvdd.model_file import State
-from fastsvdd.ops.kernel import Table
-from fastsvdd.thresholds.boundary import Boundary
+from fastsvdd.detector import Detector
+from fastsvdd.inputs.schema import Accepts
+from fastsvdd.inputs.training import Training
+from fastsvdd.kernel import method
+from fastsvdd.kernel.attributes import MachineAttributes
+from fastsvdd.model import Device, Model
+from fastsvdd.preparation.preparation import Preparation
+from fastsvdd.preparation.prepared import PreparedRows
+from fastsvdd.runtime.parameters import require_choice
+from fastsvdd.runtime.values import read_only
 
 
-class KernelSVDD(KernelMachine):
+class KernelSVDD(MachineAttributes, Detector):
     """Support vector data description (Tax and Duin, 2004): the smallest sphere around the rows in a kernel's space.
 
     Parameters
     ----------
-    nu : float in (0, 1]
+    nu : float in (0, 1], default 0.1
         At most this share of the training rows lies outside the sphere, and at least this share on it or outside.
-    kernel : "rbf", "linear", "poly" or "precomputed"
+    kernel : "rbf", "linear", "poly" or "precomputed", default "rbf"
         A precomputed kernel's rows hold the values with every training row. Unless k(x, x) is the same for all
         training rows, a row to be scored needs its own k(x, x) as one more column.
-    gamma : float, "scale", "auto" or None
+    gamma : float, "scale", "auto" or None, default None
         None is 5/V for the Gaussian kernel and 1/V for the polynomial, where V is the sum of the columns' variances.
         The two names are scikit-learn's rules.
-    degree, coef0
+    degree, coef0 : int and float, default 3 and 0
         Of the polynomial kernel (γ⟨x, y⟩ + coef0)^degree.
-    tol : float
+    tol : float, default 1e-3
         The largest violation of the optimality conditions, with α scaled to sum to max(νn, 1).
-    solver : "native" or "cvxpy"
-    cache_size : float
+    solver : "native" or "cvxpy", default "native"
+        cvxpy finds the same solution far more slowly, for up to 5,000 rows.
+    cache_size : float, default 200
         The most megabytes of kernel values that the native solver keeps.
-    max_iter : int
+    max_iter : int, default -1
         The most steps of the native solver, or −1 for max(10⁷, 100 n).
-    false_alarm_rate, device, random_state, verbose
-        See docs/reference.md.
+    false_alarm_rate : float in (0, 1) or None, default 0.05
+        The share of fresh normal rows to flag. None flags what lies outside the sphere.
+    standardize : bool or None, default None
+        Whether to standardise each column. None does for the Gaussian kernel, unless ``gamma`` is a number, which is
+        then in the data's own units.
+    missing : "error" or "impute", default "error"
+        What an empty cell is: an error, or filled with its column's median and marked.
+    device : str, torch.device or None, default None
+        Where to compute. None is where the input is.
+    random_state : int, NumPy generator or None, default None
+        The seed that chooses the rows for calibration.
+    verbose : bool or None, default None
+        Whether to show a progress bar. None shows one on a terminal, once work is slow.
 
     Attributes
     ----------
     support_, support_vectors_ : ndarray
-        The training rows with α above 0: their indices, and the rows.
+        The training rows with α above 0: their indices, and the rows in the data's own units.
     dual_coef_ : ndarray
         Their α, which sums to 1.
     radius_ : float
@@ -57,8 +68,6 @@ class KernelSVDD(KernelMachine):
     >>> round(model.radius_, 6), model.is_anomaly([[9], [11]])
     (5.0, array([False,  True]))
     """
-
-    _kernels = ("rbf", "linear", "poly", "precomputed")
 
     def __init__(
         self,
@@ -73,7 +82,9 @@ class KernelSVDD(KernelMachine):
         cache_size: float = 200,
         max_iter: int = -1,
         false_alarm_rate: float | None = 0.05,
-        device: str | torch.device | None = None,
+        standardize: bool | None = None,
+        missing: str = "error",
+        device: Device = None,
         random_state: Any = None,
         verbose: bool | None = None,
     ) -> None:
@@ -87,89 +98,43 @@ class KernelSVDD(KernelMachine):
         self.cache_size = cache_size
         self.max_iter = max_iter
         self.false_alarm_rate = false_alarm_rate
+        self.standardize = standardize
+        self.missing = missing
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
 
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """Learns from the normal rows ``X``, which may be sparse. ``y`` is ignored.
+
+        A row whose ``sample_weight`` is 2 counts as two rows, and one whose weight is 0 as none. Rows with one label in
+        ``groups`` are left out together in calibration, so that the false alarm rate holds for new groups.
+        """
+        with self._training(X, groups, sample_weight) as training:
+            model = self._learn(training)
+        return self._adopt(model, training)
+
+    def _learn(self, training: Training) -> Model:
+        require_choice("kernel", self.kernel, ("rbf", "linear", "poly", "precomputed"))
+        require_choice(
+            "standardize", self.standardize, (None, False) if self.kernel == "precomputed" else (None, True, False)
+        )
+        settings = self._settings(method.Settings)
+        has_no_units = self.kernel == "rbf" and (self.gamma is None or isinstance(self.gamma, str))
+        preparation = Preparation.for_kernel(training, has_no_units if self.standardize is None else self.standardize)
+        machine, calibration = method.fit_machine(PreparedRows(training, preparation), settings, is_sphere=True)
+        if self.kernel == "precomputed":
+            preparation = replace(preparation, schema=replace(training.schema, spare_column=True))
+        return Model(preparation, machine, calibration)
+
     @property
     def dual_coef_(self) -> np.ndarray:
-        return self._weights_
+        return read_only(self._scorer.weights)
 
     @property
     def radius_(self) -> float:
-        squared = self._height_of_center() * 2 - 2 * self._level_
-        return math.sqrt(squared) if squared > 1e-12 * (self._size_ or 1) else 0.0
+        return self._scorer.radius
 
     @property
-    def _has_linear_term(self) -> bool:
-        return self._function_.kind != "rbf"  # Whose k(x, x) is constant, and changes nothing.
-
-    def _height_of_center(self) -> float:
-        """‖φ(x) − c‖² is twice the height by which x is below this."""
-        return (self._center_norm_ + (0 if self._has_linear_term else 1)) / 2
-
-    def _level_between(self, falling: float, rising: float) -> float:
-        return min(rising, self._height_of_center())
-
-    def _score_form(self) -> tuple[float, Boundary]:
-        return 2.0, Boundary(-2 * self._level_, 2 * (self._level_ - self._lowest_inside_))
-
-    def _own_threshold(self) -> float:
-        return 0.0
-
-    # A sphere in the rows' own space moves with them, so dense rows are centred first, and nothing cancels.
-
-    def _solver_rows(self, training: TrainingSet) -> Table:
-        centred = self.kernel == "linear" and not sparse.issparse(training.values)
-        return training.values - self._mean_ if centred else super()._solver_rows(training)
-
-    @property
-    def _is_centred(self) -> bool:
-        return self._function_.kind == "linear" and not sparse.issparse(self._kept_)
-
-    @property
-    def _origin(self) -> np.ndarray:
-        return self._mean_ if self._is_centred else super()._origin
-
-    def _heights(self, rows: Table) -> np.ndarray:
-        if self._is_centred:
-            center = self._cached("center", lambda: self._weights_ @ self._kept_)
-            return self._height_of_center() - np.square(rows - center).sum(axis=1) / 2
-        heights = super()._heights(rows)
-        if self._function_.kind == "precomputed":
-            return heights - self._given_diagonal(rows) / 2
-        return heights - kernel_diagonal(on_host(rows), self._function_) / 2 if self._has_linear_term else heights
-
-    # A precomputed kernel's k(x, x).
-
-    def _fit_rows(self, training: TrainingSet, fitting: Any) -> np.ndarray | None:
-        self._diagonal_: float | None = None
-        if self.kernel == "precomputed":
-            matrix = training.values.toarray() if sparse.issparse(training.values) else training.values
-            diagonal = matrix[np.arange(len(training)), training.index]
-            self._diagonal_ = float(diagonal.mean()) if np.allclose(diagonal, diagonal[0], 1e-6, 0) else None
-            training.values = matrix if self._diagonal_ is not None else np.column_stack([matrix, diagonal])
-        return super()._fit_rows(training, fitting)
-
-    def _read(self, X: Any) -> Rows:
-        self._require_fitted()
-        if self._function_.kind == "precomputed" and np.shape(X)[1:] == (self.n_features_in_ + 1,):
-            return Schema(type(self).__name__, (self.n_features_in_ + 1,)).read(X)
-        return super()._read(X)
-
-    def _given_diagonal(self, rows: np.ndarray) -> np.ndarray | float:
-        if rows.shape[1] > self.n_features_in_:
-            return rows[:, -1]
-        if self._diagonal_ is None:
-            raise ValueError(
-                "A distance from the centre needs each row's k(x, x), which is not constant for this kernel. Add it "
-                "to X as a last column."
-            )
-        return self._diagonal_
-
-    def _fitted_state(self) -> State:
-        return {**super()._fitted_state(), "diagonal": self._diagonal_}
-
-    def _restore_fitted(self, state: State) -> None:
-        super()._restore_fitted(state)
-        self._diagonal_ = state["diagonal"]
+    def _accepts(self) -> Accepts:
+        return Accepts(gaps=self.missing == "impute", sparse=True)

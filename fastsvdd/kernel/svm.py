@@ -1,33 +1,63 @@
 """The ``OneClassSVM`` detector."""
 
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import torch
 from scipy import sparse
 
-from fastsvdd.fitting import Fitting
-from fastsvdd.inputs.rows import Rows
-from fastsvdd.inputs.sparse import SparseRows
-from fastsvdd.kernel.machine import KernelMachine
-from fastsvdd.model_file import State
-from fastsvdd.ops.kernel import KINDS
+from fastsvdd.detector import Detector
+from fastsvdd.inputs.schema import Accepts
+from fastsvdd.inputs.training import Training
+from fastsvdd.kernel import method
+from fastsvdd.kernel.attributes import MachineAttributes
+from fastsvdd.kernel.kernels import Linear, Precomputed
+from fastsvdd.model import Device, Model
+from fastsvdd.preparation.preparation import Preparation
+from fastsvdd.preparation.prepared import PreparedRows
+from fastsvdd.runtime.parameters import require_choice
+from fastsvdd.runtime.values import read_only
 
 
-class OneClassSVM(KernelMachine):
+class OneClassSVM(MachineAttributes, Detector):
     """A drop-in for ``sklearn.svm.OneClassSVM``, with its parameters, defaults, attributes and scale.
 
-    ``shrinking`` is accepted and changes nothing. docs/migrating.md lists the few results that differ on purpose.
+    A row on the boundary is normal here, where scikit-learn leaves it to rounding.
 
     Parameters
     ----------
-    solver : "native" or "cvxpy"
-    false_alarm_rate : float or None
+    kernel : "rbf", "linear", "poly", "sigmoid", "precomputed" or callable, default "rbf"
+        A callable takes two tables of rows, and returns the matrix of their kernel values.
+    degree : int, default 3
+        Of the polynomial kernel (γ⟨x, y⟩ + coef0)^degree.
+    gamma : float, "scale" or "auto", default "scale"
+        "scale" is 1/(columns × the variance of all values), and "auto" is 1/columns.
+    coef0 : float, default 0
+        Of the polynomial kernel, and of the sigmoid tanh(γ⟨x, y⟩ + coef0).
+    tol : float, default 1e-3
+        The largest violation of the optimality conditions, with α scaled to sum to max(νn, 1).
+    nu : float in (0, 1], default 0.5
+        At most this share of the training rows is flagged, and at least this share are support vectors.
+    shrinking : bool, default True
+        Is accepted and changes nothing.
+    cache_size : float, default 200
+        The most megabytes of kernel values that the native solver keeps.
+    max_iter : int, default -1
+        The most steps of the native solver, or −1 for max(10⁷, 100 n).
+    solver : "native" or "cvxpy", default "native"
+        cvxpy finds the same solution far more slowly, for up to 5,000 rows.
+    false_alarm_rate : float in (0, 1) or None, default None
         None keeps the ν-boundary, as scikit-learn does. A rate sets ``offset_`` for fresh rows instead.
-    device, random_state
-        See docs/reference.md.
+    standardize : bool, default False
+        Whether to standardise each column, and to take text columns as categories. scikit-learn does neither.
+    missing : "error" or "impute", default "error"
+        What an empty cell is: an error, or filled with its column's median and marked.
+    device : str, torch.device or None, default None
+        Where to compute. None is where the input is.
+    random_state : int, NumPy generator or None, default None
+        The seed that chooses the rows for calibration.
+    verbose : bool or None, default False
+        Whether to show a progress bar. None shows one on a terminal, once work is slow.
 
     Examples
     --------
@@ -35,9 +65,8 @@ class OneClassSVM(KernelMachine):
     array([ 1, -1])
     """
 
-    _kernels = KINDS
-    _fewest_rows = 1
-    _has_linear_term = False
+    _predicts_by_folds = False
+    _warns_of_counters = False
 
     def __init__(
         self,
@@ -54,7 +83,9 @@ class OneClassSVM(KernelMachine):
         max_iter: int = -1,
         solver: str = "native",
         false_alarm_rate: float | None = None,
-        device: str | torch.device | None = None,
+        standardize: bool = False,
+        missing: str = "error",
+        device: Device = None,
         random_state: Any = None,
     ) -> None:
         self.kernel = kernel
@@ -69,22 +100,43 @@ class OneClassSVM(KernelMachine):
         self.max_iter = max_iter
         self.solver = solver
         self.false_alarm_rate = false_alarm_rate
+        self.standardize = standardize
+        self.missing = missing
         self.device = device
         self.random_state = random_state
 
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """Learns from the normal rows ``X``, which may be sparse. ``y`` is ignored.
+
+        A row whose ``sample_weight`` is 2 counts as two rows, and one whose weight is 0 as none. Rows with one label in
+        ``groups`` are left out together in calibration, so that the false alarm rate holds for new groups.
+        """
+        with self._training(X, groups, sample_weight) as training:
+            model = self._learn(training)
+        return self._adopt(model, training)
+
+    def _learn(self, training: Training) -> Model:
+        require_choice("standardize", self.standardize, (False,) if self.kernel == "precomputed" else (True, False))
+        settings = self._settings(method.Settings)
+        preparation = Preparation.for_kernel(training, self.standardize)
+        return Model(preparation, *method.fit_machine(PreparedRows(training, preparation), settings, is_sphere=False))
+
     @property
     def dual_coef_(self) -> Any:
-        return self._like_input(self._weights_[None] * self._score_form()[0])
+        return self._like_input(self._scorer.weights[None] * self._scorer.scale)
 
     @property
     def support_vectors_(self) -> Any:
-        return np.empty((0, 0)) if self._function_.kind == "precomputed" else self._like_input(self._kept_)
+        is_given = isinstance(self._scorer.kernel, Precomputed)
+        return np.empty((0, 0)) if is_given else self._like_input(super().support_vectors_)
 
     @property
     def coef_(self) -> Any:
-        if self._function_.kind != "linear":
+        if not isinstance(self._scorer.kernel, Linear):
             raise AttributeError("coef_ is only available when using a linear kernel")
-        return self.dual_coef_ @ self.support_vectors_
+        coefficients = self.dual_coef_ @ self._like_input(self._scorer.rows)
+        (coefficients.data if sparse.issparse(coefficients) else coefficients).flags.writeable = False
+        return coefficients
 
     @property
     def offset_(self) -> Any:
@@ -98,25 +150,17 @@ class OneClassSVM(KernelMachine):
     def n_support_(self) -> np.ndarray:
         return np.array([len(self.support_)], np.int32)
 
+    @property
+    def shape_fit_(self) -> tuple[int, ...]:
+        return self._scorer.shape_fit
+
+    @property
+    def _accepts(self) -> Accepts:
+        return Accepts(gaps=self.missing == "impute", categories=self.standardize is True, sparse=True)
+
+    @property
+    def _fewest_rows(self) -> int:  # type: ignore[override]
+        return 1 if self.false_alarm_rate is None else 2
+
     def _like_input(self, matrix: Any) -> Any:
-        return sparse.csr_matrix(matrix) if self._sparse_input_ else matrix
-
-    def _fit(self, rows: Rows, fitting: Fitting, sample_weight: Any = None, **_: Any) -> np.ndarray | None:
-        self.shape_fit_, self._sparse_input_ = rows.shape, isinstance(rows, SparseRows)
-        return super()._fit(rows, fitting, sample_weight)
-
-    def _level_between(self, falling: float, rising: float) -> float:
-        return falling if rising == math.inf else (falling + rising) / 2
-
-    def _score_form(self) -> tuple[float, None]:
-        return self._libsvm_total_, None
-
-    def _own_threshold(self) -> float:
-        return -self._score_form()[0] * self._lowest_inside_
-
-    def _fitted_state(self) -> State:
-        return {**super()._fitted_state(), "shape_fit": self.shape_fit_, "sparse_input": self._sparse_input_}
-
-    def _restore_fitted(self, state: State) -> None:
-        super()._restore_fitted(state)
-        self.shape_fit_, self._sparse_input_ = tuple(state["shape_fit"]), bool(state["sparse_input"])
+        return sparse.csr_matrix(matrix) if self._scorer.sparse_input else read_only(matrix)

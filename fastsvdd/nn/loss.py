@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd import ops
-from fastsvdd.parameters import require_choice, require_number
+from fastsvdd.runtime.parameters import require_choice, require_number
 
 OBJECTIVES = ("one-class", "soft-boundary")
 _CLEARANCE = 0.1

@@ -36,28 +36,23 @@ class DenseTrainer:
 
 
 class DenseScorer:
-    """A table's whole score, from its raw rows. csrc/cpu/dense_scorer.h describes the arguments."""
+    """Scores scaled rows in one call. csrc/cpu/dense_scorer.h describes the arguments."""
 
     def __init__(
         self,
-        scaling: Tensor,
         constant: float,
         weights: Sequence[Tensor],
         slope: float,
         center: np.ndarray,
         gain: float,
         shift: Tensor | None = None,
-        copies: Tensor | None = None,
     ) -> None:
         layers = [weight.detach().numpy() for weight in weights]
         less = None if shift is None else shift.numpy()
-        logarithms = np.empty((0, 3), np.float32) if copies is None else copies.numpy()
-        self._scorer = native.module.DenseScorer(
-            scaling.numpy(), logarithms, constant, layers, slope, less, center.astype(np.float32), gain
-        )
+        self._scorer = native.module.DenseScorer(constant, layers, slope, less, center.astype(np.float32), gain)
 
-    def scores(self, rows: np.ndarray) -> np.ndarray:
-        return self._scorer.score(rows, False, torch.get_num_threads())
+    def scores(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
+        return self._scorer.score(rows, excess, False, torch.get_num_threads())
 
-    def points(self, rows: np.ndarray) -> np.ndarray:
-        return self._scorer.score(rows, True, torch.get_num_threads())
+    def points(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
+        return self._scorer.score(rows, excess, True, torch.get_num_threads())

@@ -1,45 +1,98 @@
-"""Finds a row's twins: its copies, and its neighbours in time. A row that is scored by a model which has seen its twin
-looks more normal than a fresh row would, so calibration leaves twins out together."""
+"""Finds a row's twins: the rest of its group, its copies, and its neighbours in time.
+
+A row that is scored by a model which has seen its twin looks more normal than a fresh row would, so calibration leaves
+twins out together.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from fastsvdd.inputs.rows import Rows
+from fastsvdd.inputs.rows import CHUNK_VALUES, ArrayRows, Rows
+from fastsvdd.inputs.sparse import SparseRows
+from fastsvdd.inputs.training import Training
+from fastsvdd.ops.tables import fingerprints
 
 _FEW_COPIES = 4
-_PATTERNS_TO_JUDGE = 50
-_LONGEST_GAP = 512
+_PATTERNS_TO_JUDGE = 50  # Fewer distinct rows than this are the whole population, and not stored copies.
+_RARE_TIE = 0.05  # The ties that chance gives a row, below which ties must have another cause.
+_LONGEST_LAG = 512
 _ANCHORS = 512
 _NEAR = 0.75  # Rows are near copies while they differ by less than this share of what rows far apart do.
 
 
-def fingerprints(values: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each row of a contiguous array, equal for equal rows of one dtype."""
-    words = (values + 0).reshape(len(values), -1).view(np.uint32)  # Adding zero turns −0 into 0.
-    multipliers = np.random.default_rng(0).integers(1 << 64, size=words.shape[1], dtype=np.uint64) | np.uint64(1)
-    return np.einsum("ij,j->i", words, multipliers, dtype=np.uint64)
+class Twins(NamedTuple):
+    families: np.ndarray | None  # Rows with one number go together, on any rank. None if every row is alone.
+    number: int  # Of families. They are numbered from 0: copies in the order of their first rows.
+    lag: int  # The rows within so many places of a row go with it too.
 
 
-def are_accidents(copies: np.ndarray) -> np.ndarray:
-    """Which patterns, given how many rows have each, are one observation that was stored several times.
-
-    Many copies are a real mode: fresh rows will match it exactly, and leaving it out would let unseen patterns pass.
-    The exception is a whole table that was repeated, which shows in a factor common to all counts.
-    """
-    repeats = int(np.gcd.reduce(copies)) if len(copies) >= _PATTERNS_TO_JUDGE else 1
-    return copies <= _FEW_COPIES * repeats
+def find_twins(training: Training, find_copies: bool = True) -> Twins:
+    if training.groups is not None:
+        known = np.unique(training.ranks.join(np.unique(training.groups)))
+        return Twins(np.searchsorted(known, training.groups), len(known), 0)
+    families, count = _copies(training) if find_copies else (None, training.total)
+    return Twins(families, count, neighbour_lag(training.rows, training.sampler))
 
 
-def neighbour_gap(rows: Rows, rng: np.random.Generator) -> int:
+def _copies(training: Training) -> tuple[np.ndarray | None, int]:
+    """Numbers the rows so that one observation that was stored several times has one number."""
+    prints = training.ranks.join(training.rows.fingerprints())
+    ordered = np.sort(prints)
+    if (ordered[1:] != ordered[:-1]).all():
+        return None, len(prints)
+    _, first, pattern, counts = np.unique(prints, return_index=True, return_inverse=True, return_counts=True)
+    most: float  # A row with more copies than this is not one observation.
+    if len(counts) < _PATTERNS_TO_JUDGE:
+        most = _FEW_COPIES if np.median(counts) <= _FEW_COPIES < len(counts) else 1
+    elif _ties_by_chance(training) > _RARE_TIE:
+        most = np.gcd.reduce(counts)  # Fresh rows will tie as well, unless the whole table was repeated.
+    else:
+        most = max(_FEW_COPIES, 2 * np.quantile(counts, 0.9))  # Far more copies than that are a real mode.
+    if most == 1:
+        return None, len(prints)
+    leaders = np.where(counts[pattern] <= most, first[pattern], np.arange(len(prints)))
+    numbers = np.cumsum(leaders == np.arange(len(prints))) - 1
+    start = training.ranks.before(len(training))
+    return numbers[leaders[start : start + len(training)]], int(numbers[-1]) + 1
+
+
+def _ties_by_chance(training: Training) -> float:
+    """About how many other rows a row would equal by chance, given how coarse each column's values are."""
+    sample = training.pooled_sample(max(16, min(4096, CHUNK_VALUES // training.rows.width)))
+    sample = sample.reshape(len(sample), -1)
+    distinct = np.nan_to_num(sample[np.unique(fingerprints(sample), return_index=True)[1]], nan=-1e30).clip(-1e30, 1e30)
+    count, steps = len(distinct), np.diff(np.sort(distinct, axis=0), axis=0)
+    if count < 2:
+        return np.inf
+    # Two distinct rows agree in a column about as often as its values repeat, or are neighbours on its grid.
+    places = np.arange(1, count)[:, None]
+    equal = (places - np.maximum.accumulate(places * (steps > 0), axis=0)).sum(axis=0)
+    finest = steps.min(axis=0, where=steps > 0, initial=np.inf)
+    adjacent = ((steps > 0) & (steps < 1.5 * finest)).sum(axis=0)
+    chances = np.sort(np.maximum(equal, adjacent / 2) / (count * (count - 1) / 2))
+    # Columns depend on each other, so all but the finest count only by half.
+    return float(training.total * chances[0] * np.sqrt(chances[1:]).prod())
+
+
+def neighbour_lag(rows: Rows, rng: np.random.Generator) -> int:
     """How many rows on each side of a row are its twins: 0 unless the rows follow each other in time."""
-    gap = _near_copies(rows, rng)
-    return gap if len(rows.shape) != 3 or len(rows) < 2 else min(max(gap, _overlapping(rows)), len(rows) // 10)
+    lag = _near_copies(_projected(rows) if isinstance(rows, SparseRows) else rows, rng)
+    return lag if len(rows.shape) != 3 or len(rows) < 2 else min(max(lag, _overlapping(rows)), len(rows) // 10)
+
+
+def _projected(rows: SparseRows) -> Rows:
+    """A few random sums of each sparse row's values. Rows that are alike stay alike, at a cost that ignores zeros."""
+    matrix, buckets = rows.matrix, 4099
+    folded = type(matrix)((matrix.data, matrix.indices % buckets, matrix.indptr), (len(rows), buckets))
+    return ArrayRows(folded @ np.random.default_rng(0).normal(size=(buckets, 8)))
 
 
 def _overlapping(windows: Rows) -> int:
     """How many windows it takes to move on by a whole window."""
     first, second = windows.host(np.array([0, 1]))
     length = len(first)
-    strides = (stride for stride in range(1, length) if np.array_equal(first[stride:], second[:-stride]))
+    strides = (stride for stride in range(1, length) if np.array_equal(first[stride:], second[:-stride], True))
     return -(-length // next(strides, length))
 
 
@@ -49,25 +102,25 @@ def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
     Rows a few places apart are compared with rows a fortieth of the table apart, and not with random ones. In a table
     that is merely sorted, both differ alike in every column but the sorted one, which is ignored.
     """
-    farthest = min(len(rows) // 40, _LONGEST_GAP)
+    farthest = min(len(rows) // 40, _LONGEST_LAG)
     if farthest < 2:
         return 0
-    count = min(_ANCHORS, len(rows) - farthest, max(64, (1 << 17) // rows.width))
+    count = min(_ANCHORS, len(rows) - farthest, max(64, CHUNK_VALUES // 4 // rows.width))
     anchors = np.sort(rng.choice(len(rows) - farthest, count, replace=False))
 
     def read(lag: int) -> np.ndarray:
-        # Far below overflow, whatever is squared or summed below.
+        # Far below overflow, whatever is squared or summed below. An empty cell stays NaN, and is passed over.
         return np.clip(rows.host(anchors + lag).reshape(count, -1), -1e30, 1e30).astype(np.float64)
 
     values = read(0)
     steps = np.diff(values, axis=0)
-    deviations = np.sort(np.abs(values - rng.permutation(values)), axis=0)
+    deviations = np.sort(np.fmax(np.abs(values - values[rng.permutation(count)]), 0), axis=0)
     spread = np.where(deviations[count * 9 // 10] > 0, deviations[count * 9 // 10], deviations[-1])
     varied = (steps > 0).any(axis=0) & (steps < 0).any(axis=0) & (spread > 0)
 
     def difference(lag: int) -> float:
         changes = np.minimum(np.abs(read(lag) - values), spread)[:, varied] / spread[varied]
-        return float(np.square(changes).sum())
+        return float(np.square(np.fmax(changes, 0)).sum())
 
     near, lag = _NEAR * difference(farthest), 1
     while lag < farthest and difference(lag) < near:

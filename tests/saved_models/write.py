@@ -1,4 +1,4 @@
-"""Writes the models of the present file format, with their scores. Run it once for each new format version."""
+"""Writes the models of the present file format, with their scores. It leaves the files that exist alone."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import fastsvdd
-from fastsvdd.model_file import VERSION
+from fastsvdd.storage.model_file import VERSION
 
 
 def inputs(kind: str, seed: int):
@@ -22,7 +22,7 @@ def inputs(kind: str, seed: int):
 
 if __name__ == "__main__":
     folder = Path(__file__).parent / f"version_{VERSION}"
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     models = {
         "deep-frame": fastsvdd.DeepSVDD("soft-boundary", layers=(8, 4), epochs=9, missing="impute").fit,
         "deep-images": fastsvdd.DeepSVDD(layers=(2, 4), epochs=2, standardize="contrast").fit,
@@ -32,9 +32,13 @@ if __name__ == "__main__":
         "fast-sequences": fastsvdd.FastSVDD(12).fit,
         "svdd-table": fastsvdd.KernelSVDD().fit,
         "svm-table": fastsvdd.OneClassSVM(kernel="poly", coef0=1).fit,
+        "svdd-frame": fastsvdd.KernelSVDD(missing="impute").fit,
+        "density-frame": fastsvdd.KernelDensity(missing="impute").fit,
         "density-table": fastsvdd.KernelDensity().fit,
     }
     for name, fit in models.items():
+        if (folder / f"{name}.svdd").exists():
+            continue
         kind = name.split("-")[1]
         model = fit(inputs(kind, 0))
         model.save(folder / f"{name}.svdd")

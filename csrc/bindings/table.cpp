@@ -1,0 +1,102 @@
+// Passes over a table's values: scaling, the check for NaN and infinity, and each row's fingerprint.
+#include <algorithm>
+#include <bit>
+
+#include "bindings/arrays.h"
+#include "cpu/table_scaler.h"
+
+namespace fastsvdd::bindings {
+namespace {
+
+std::unique_ptr<cpu::TableScaler> make_scaler(const Array<double>& vectors, const Array<int64_t>& ranked,
+                                              const Array<float>& curves) {
+  using cpu::TableScaling;
+  const TableScaling scaling{matrix_of(vectors), {ranked.data(), ranked.data() + ranked.size()}, matrix_of(curves)};
+  const int64_t knots_and_slopes = scaling.curves.rows - TableScaling::kTerms;
+  require(scaling.vectors.rows == TableScaling::kVectors && scaling.curves.columns == ranked.size() &&
+              knots_and_slopes > 0 && knots_and_slopes % 2 == 1,
+          "the scaling has the wrong shape");
+  require(std::ranges::all_of(scaling.ranked, [&](int64_t at) { return 0 <= at && at < scaling.vectors.columns; }),
+          "a copy's column does not exist");
+  return with_isa([&](auto isa) { return cpu::make_table_scaler<isa>(scaling); });
+}
+
+py::tuple scale(const cpu::TableScaler& scaler, const py::array& rows, bool clipped, int threads) {
+  return with_matrix(rows, [&](auto matrix) {
+    require(matrix.columns == scaler.columns(), "the rows do not fit the scaling");
+    Array<float> scaled({matrix.rows, scaler.width()});
+    Array<double> excess(matrix.rows);
+    const Matrix<float> output{scaled.mutable_data(), matrix.rows, scaler.width()};
+    double* excesses = excess.mutable_data();
+    {
+      py::gil_scoped_release release;
+      scaler.scale(matrix, clipped, output, excesses, {threads});
+    }
+    return py::make_tuple(scaled, excess);
+  });
+}
+
+// (rows − mean) × inverse_scale in float64, for the kernel methods. Results stop short of overflowing when squared.
+py::array standardise(const py::array& rows, const py::array& mean, const py::array& inverse_scale) {
+  constexpr double kLargest = 1e100;
+  return with_matrix(rows, [&](auto matrix) {
+    const double* means = vector_of(exactly<double>(mean), matrix.columns);
+    const double* factors = vector_of(exactly<double>(inverse_scale), matrix.columns);
+    Array<double> result({matrix.rows, matrix.columns});
+    double* scaled = result.mutable_data();
+    for (int64_t row = 0; row < matrix.rows; ++row, scaled += matrix.columns) {
+#pragma omp simd
+      for (int64_t column = 0; column < matrix.columns; ++column) {
+        const double value = (matrix[row][column] - means[column]) * factors[column];
+        scaled[column] = std::min(kLargest, std::max(-kLargest, value));
+      }
+    }
+    return result;
+  });
+}
+
+template <typename T>
+bool are_finite(const T* values, int64_t count) {
+  T total = 0;  // x − x is 0 for a finite x, and otherwise NaN.
+#pragma omp simd reduction(+ : total) simdlen(16)
+  for (int64_t at = 0; at < count; ++at) total += values[at] - values[at];
+  return total == 0;
+}
+
+// For a contiguous array of any shape.
+bool all_finite(const py::array& values) {
+  if (Array<float>::check_(values)) return are_finite(static_cast<const float*>(values.data()), values.size());
+  require(Array<double>::check_(values), "a native call expected contiguous float32 or float64 values");
+  return are_finite(static_cast<const double*>(values.data()), values.size());
+}
+
+// The formula is that of fastsvdd.ops.tables.fingerprints.
+Array<int64_t> fingerprints(const py::array& rows, const Array<int64_t>& multipliers) {
+  return with_matrix(rows, [&](auto matrix) {
+    const int64_t* factors = vector_of(multipliers, matrix.columns);
+    Array<int64_t> result(matrix.rows);
+    int64_t* prints = result.mutable_data();
+    for (int64_t row = 0; row < matrix.rows; ++row) {
+      uint64_t total = 0;
+      for (int64_t column = 0; column < matrix.columns; ++column) {
+        const auto bits = std::bit_cast<int64_t>(double{matrix[row][column]} + 0.0);
+        total += static_cast<uint64_t>(bits ^ (bits >> 32)) * static_cast<uint64_t>(factors[column]);
+      }
+      prints[row] = static_cast<int64_t>(total);
+    }
+    return result;
+  });
+}
+
+}  // namespace
+
+void bind_table(py::module_& module) {
+  module.attr("largest_scaled") = cpu::kLargestScaled;
+  module.attr("largest_excess") = cpu::kLargestExcess;
+  module.def("standardise", standardise);
+  module.def("all_finite", all_finite);
+  module.def("fingerprints", fingerprints);
+  py::class_<cpu::TableScaler>(module, "TableScaler").def(py::init(&make_scaler)).def("scale", scale);
+}
+
+}  // namespace fastsvdd::bindings

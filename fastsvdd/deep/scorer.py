@@ -1,0 +1,76 @@
+"""What a fitted ``DeepSVDD`` has learned."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastsvdd.deep import networks
+from fastsvdd.nn.dense import DenseNetwork
+from fastsvdd.nn.layers import SLOPE
+from fastsvdd.ops.dense import DenseScorer
+from fastsvdd.preparation.preparation import Preparation
+from fastsvdd.runtime.modules import private_copy, with_weights
+from fastsvdd.runtime.parameters import require_number
+from fastsvdd.sphere import Sphere
+from fastsvdd.storage.model_file import State, require_array
+from fastsvdd.thresholds.boundary import Boundary
+from fastsvdd.thresholds.calibration import Calibration
+
+
+@dataclass(frozen=True, eq=False)
+class DeepSphere(Sphere):
+    """φ is a trained ``network``."""
+
+    network: nn.Module
+    layers: tuple[int, ...] | None  # As they were asked for, so that `networks.built_in` makes the same network again.
+    is_built_in: bool
+    loss_curve: np.ndarray
+    radius_squared: float = 0.0
+    is_soft: bool = False  # Whether scores are relative to the radius, as the soft boundary's are.
+
+    def mapping(self) -> nn.Module:
+        return self.network
+
+    def pack(self) -> DenseScorer | None:
+        if not self.is_built_in or not isinstance(self.network, DenseNetwork):
+            return None
+        weights = [layer.weight for layer in self.network.linear_layers()]
+        return DenseScorer(float(self.network.get_buffer("0.value")), weights, SLOPE, self.center[:-1], self.gain)
+
+    @property
+    def rounding_length(self) -> float:
+        return float(np.linalg.norm(self.center))
+
+    @cached_property
+    def boundary(self) -> Boundary | None:
+        return Boundary(self.radius_squared, self.margin(self.radius_squared)) if self.is_soft else None
+
+    def own_boundary(self) -> Calibration:
+        """The threshold at the radius."""
+        return Calibration(0.0 if self.is_soft else self.radius_squared + self.margin(self.radius_squared))
+
+    def state(self) -> State:
+        return {**super().state(), "network": dict(self.network.state_dict())}
+
+    @classmethod
+    def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> "DeepSphere":
+        layers = None if state["layers"] is None else tuple(state["layers"])
+        if "network" in modules:
+            network = private_copy(modules["network"])
+        else:
+            with torch.device("meta"):  # No memory is taken for sizes that the weights then fail to match.
+                network = networks.built_in(preparation.row_shape, layers, 1.0, None)
+        require_number("its squared radius", state["radius_squared"], 0, ends="[]")
+        return cls(
+            require_array(state, "center", (None,)),
+            float(state["gain"]),
+            with_weights(network, state["network"]),
+            layers,
+            "network" not in modules,
+            require_array(state, "loss_curve", (None,)),
+            state["radius_squared"],
+            bool(state["is_soft"]),
+        )

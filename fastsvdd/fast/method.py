@@ -1,0 +1,246 @@
+"""``FastSVDD``'s method: choose features, solve the last layer, and score rows as if they had been left out."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastsvdd import ops
+from fastsvdd.fast import features
+from fastsvdd.fast.backbones import Embedding, VisionModel
+from fastsvdd.fast.learned_rows import LearnedRows
+from fastsvdd.fast.moments import Factor, Moments
+from fastsvdd.fast.scorer import FastSphere
+from fastsvdd.fast.stream import Stream, far_limit
+from fastsvdd.inputs.training import Training
+from fastsvdd.nn.layers import BuiltInNetwork
+from fastsvdd.preparation.channels import ChannelScaling
+from fastsvdd.preparation.preparation import Preparation
+from fastsvdd.preparation.prepared import PreparedRows
+from fastsvdd.preparation.tables import TableScaling
+from fastsvdd.runtime.modules import outputs_of
+from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
+from fastsvdd.sphere import excess_gain
+from fastsvdd.thresholds import splits
+from fastsvdd.thresholds.calibration import DEFAULT_RATE, Calibration, scores_needed
+from fastsvdd.thresholds.twins import Twins, find_twins
+
+_WIDEST = 8192  # The scatter of so many features takes half a gigabyte.
+_MOST_EMBEDDED_VALUES = 1 << 24  # Up to this size, a backbone's outputs are kept and not computed again.
+_ROWS_TO_HIDE = 20  # For each feature. Among more rows than this, a lone row cannot make itself look normal.
+_GROSS = 3  # A row is a gross outlier if its squared distance is so many times the 99th percentile.
+_ROWS_FOR_COPIES = 1000  # For each feature. Among more rows than this, a few copies hardly move a score.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """``FastSVDD`` describes these."""
+
+    width: int
+    ridge: float | None
+    nu: float
+    half_life: float | None
+    backbone: nn.Module | str | os.PathLike[str] | None
+    standardize: bool | str
+    false_alarm_rate: float | None
+
+    def __post_init__(self) -> None:
+        require_integer("width", self.width, 1, _WIDEST)
+        require_number("nu", self.nu, 0, 1, "[)")
+        require_choice("standardize", self.standardize, (True, False, "contrast"))
+        if self.ridge is not None:
+            require_number("ridge", self.ridge, 0, ends="[)")
+        if self.half_life is not None:
+            require_number("half_life", self.half_life, 1, ends="[)")
+        if self.backbone is not None and not isinstance(self.backbone, str | os.PathLike):
+            require_module("backbone", self.backbone)
+
+    @property
+    def rate(self) -> float:
+        """The rate for which rows are sampled, even where the threshold is the ν-boundary."""
+        return self.false_alarm_rate or DEFAULT_RATE
+
+    @property
+    def oldest(self) -> float:
+        """The age of the oldest rows that still show what fresh ones are like."""
+        return math.inf if self.half_life is None else max(2 * self.half_life, 2 * scores_needed(self.rate))
+
+    def ridge_for(self, hidden: features.Features) -> float:
+        return hidden.default_ridge if self.ridge is None else self.ridge
+
+
+def choose_features(
+    training: Training, settings: Settings, trusted: np.ndarray | None = None, backbone: Embedding | None = None
+) -> LearnedRows:
+    """Prepares the rows, chooses features for them, and sets aside those that should not be learned.
+
+    A stream says which rows it trusts, and passes the ``backbone`` that it already has.
+    """
+    learned = _through_new_features(training, settings, trusted, backbone)
+    could_hide = (
+        isinstance(learned.features, features.TableFeatures) and 20 <= training.total < _ROWS_TO_HIDE * settings.width
+    )
+    if not (settings.nu or (could_hide and settings.false_alarm_rate)):
+        return learned
+    distances = learned.plain_distances(learned.plain_center())
+    everyones = training.ranks.join(distances)
+    # Even without ν, a gross outlier is set aside. The model has the freedom to learn it, and would then pass it.
+    limit = (
+        cutoff(everyones, settings.nu) if settings.nu else _GROSS * cutoff(everyones, max(0.01, 1.5 / len(everyones)))
+    )
+    near = distances <= (limit or math.inf)
+    trusted = near if trusted is None or not (near & trusted).any() else near & trusted
+    if settings.nu and settings.backbone is None:  # The suspect rows have had a say in the scaling too.
+        return _through_new_features(training, settings, trusted, None)
+    return replace(learned, trusted=None if trusted.all() else trusted)
+
+
+def solve(learned: LearnedRows, settings: Settings) -> tuple[FastSphere, np.ndarray]:
+    """Returns the scorer, and the scores that a sample of the rows would have had if it had not learned them."""
+    training, ridge = learned.training, settings.ridge_for(learned.features)
+    twins = find_twins(training, find_copies=training.total < _ROWS_FOR_COPIES * learned.features.width)
+    distinct = training.total if training.groups is not None else twins.number
+    whole = kept = training.ranks.total(learned.moments())
+    if training.rows.width < learned.features.width:  # Otherwise the features could not single out a row.
+        whole, kept = whole.blurred(distinct, ridge, training.seed)
+    factor = whole.factor(ridge, training.device)
+    whitening = (factor if kept is whole else kept.factor(ridge, training.device)).inverse()
+    stream = Stream.after_fit(training, *shares_far_out(learned.rows))
+    sphere = FastSphere(np.zeros(len(whitening) + 1), 1.0, learned.features, kept, whitening, stream)
+    return with_unseen_scores(sphere, left_out_distances(learned, whole, factor, twins, settings), settings)
+
+
+def with_unseen_scores(sphere: FastSphere, measured: np.ndarray, settings: Settings) -> tuple[FastSphere, np.ndarray]:
+    """Returns the sphere with the gain and the far limit that suit these ``left_out_distances``, and their scores."""
+    as_learned, as_given, excess = measured.clip(0, 1e300)
+    gain = excess_gain(as_learned + sphere.margin(as_learned))
+    scores = np.maximum(as_learned, as_given) + (gain * excess) ** 2
+    return replace(sphere, gain=gain, stream=replace(sphere.stream, limit=far_limit(scores, settings.rate))), scores
+
+
+def calibrate(learned: LearnedRows, sphere: FastSphere, unseen_scores: np.ndarray, settings: Settings) -> Calibration:
+    """Sets the threshold for the false alarm rate, or without one the ν-boundary."""
+    training = learned.training
+    if settings.false_alarm_rate is None:
+        return own_boundary(learned.rows, sphere, settings.nu)
+    if isinstance(sphere.features, features.TableFeatures) and splits.rows_sway_their_scaling(training):
+
+        def refitted_scores(rest: Training, held: Training) -> np.ndarray:
+            others = choose_features(rest, settings)
+            other, its_unseen_scores = solve(others, settings)
+            # Scores grow or shrink with the number of rows, by about as much as those from the formula do.
+            growth = (np.median(unseen_scores) + 1e-12) / (np.median(its_unseen_scores) + 1e-12)
+            return growth * PreparedRows(held, others.rows.preparation).scores(other)
+
+        scores = [part for _, part in splits.cross_fit(training, refitted_scores)]
+        return sphere.calibration(training.ranks.join(np.concatenate(scores)), settings.false_alarm_rate)
+    return sphere.calibration(unseen_scores, settings.false_alarm_rate)
+
+
+def own_boundary(rows: PreparedRows, sphere: FastSphere, nu: float) -> Calibration:
+    radius_squared = min(cutoff(rows.training.ranks.join(rows.scores(sphere)), nu), 1e300)
+    return Calibration(radius_squared + sphere.margin(radius_squared))
+
+
+def cutoff(distances: np.ndarray, nu: float) -> float:
+    """The distance that at most a share ``nu`` of these pass."""
+    return float(ops.radius_squared(torch.from_numpy(distances), max(nu, 1e-300)))
+
+
+def left_out_distances(
+    learned: LearnedRows,
+    moments: Moments,
+    factor: Factor,
+    twins: Twins,
+    settings: Settings,
+    positions: np.ndarray | None = None,
+) -> np.ndarray:
+    """Returns what ``LearnedRows.measure`` does for a sample of recent rows, each as if it were unseen.
+
+    ``factor`` is that of ``moments``. ``positions`` are the rows' places in a stream of which they are a sample.
+    """
+    training, parts = learned.training, [np.empty((3, 0))]
+    first = 0 if positions is not None else math.ceil(min(len(learned), max(0, learned.ages + 1 - settings.oldest)))
+    recent = training if settings.half_life is None else training.subset(np.arange(first, len(learned)))
+    wanted = scores_needed(settings.rate, splits.ENOUGH_ALARMS)
+
+    def measure_without(removed: Moments, held: np.ndarray) -> np.ndarray:
+        rest = moments + removed * -1
+        return learned.measure(held, rest.factor(settings.ridge_for(learned.features), training.device))
+
+    if training.groups is not None:
+        for fold in splits.folds(training, twins, splits.SMALL_FOLDS):
+            held = splits.thinned(fold.held[fold.held >= first], wanted // min(twins.number, splits.SMALL_FOLDS))
+            parts.append(measure_without(training.ranks.total(learned.moments(fold.removed)), held))
+    elif twins.lag and len(recent):
+        for fold in splits.block_folds(recent, twins.lag, wanted, positions):
+            parts.append(measure_without(learned.moments(first + fold.removed), first + fold.held))
+    elif len(probes := first + splits.probes(recent, settings.rate)):
+        parts.append(learned.measure(probes, factor))
+        parts[-1][0] = moments.left_out(parts[-1][0], _weights_with_copies(learned, twins, probes))
+    return np.concatenate(training.ranks.gather(np.concatenate(parts, axis=1)), axis=1)
+
+
+def shares_far_out(rows: PreparedRows) -> tuple[float, float]:
+    """The largest share of a column's values that lie 6 deviations out, and the share of rows far outside the range."""
+    values = rows.training.pooled_sample(min(1024, 1 + (1 << 17) // rows.training.rows.width))
+    scaled, excess = rows.preparation.prepare(values)
+    return float((np.abs(scaled) > 6).mean(axis=0).max()), float((excess > 0.1).mean())
+
+
+def _through_new_features(
+    training: Training, settings: Settings, trusted: np.ndarray | None, backbone: Embedding | None
+) -> LearnedRows:
+    """Learns the preparation and the features from the trusted rows."""
+    basis = training if trusted is None else training.subset(np.flatnonzero(trusted))
+    preparation = _preparation(basis, settings)
+    sample = PreparedRows(basis, preparation).sample().cpu()
+    hidden: features.Features
+    if settings.backbone is None:
+        copies = len(preparation.scaling.ranked) if isinstance(preparation.scaling, TableScaling) else 0
+        hidden = features.built_in(preparation.row_shape, settings.width, copies)
+        hidden.draw(sample, torch.Generator().manual_seed(training.seed))
+    else:
+        hidden = backbone or _embedding(settings.backbone, sample)
+    age_of_first = training.total - training.ranks.before(len(training)) - 1  # The ranks' rows follow each other.
+    learned = LearnedRows(PreparedRows(training, preparation), hidden, settings.half_life, trusted, age_of_first)
+    worth_storing = settings.backbone is not None and 0 < len(training) * hidden.width <= _MOST_EMBEDDED_VALUES
+    return learned.with_features_stored() if worth_storing else learned
+
+
+def _preparation(training: Training, settings: Settings) -> Preparation:
+    if settings.backbone is not None:
+        # A frozen network takes rows as they are. Only DeepSVDD's were trained on standardised ones.
+        standardize = settings.standardize if isinstance(settings.backbone, BuiltInNetwork) else False
+        preparation = Preparation.for_network(
+            training, standardize, own_module=isinstance(settings.backbone, nn.Module)
+        )
+        return preparation.unclipped()  # Unit length already bounds what one wild row can do.
+    preparation = Preparation.for_network(training, settings.standardize, ranks=True)
+    if isinstance(preparation.scaling, ChannelScaling) and training.rows.shape[1:-2] == (3,):
+        return replace(preparation, scaling=preparation.scaling.with_colours_alike())
+    return preparation
+
+
+def _embedding(backbone: nn.Module | str | os.PathLike[str], sample: torch.Tensor) -> Embedding:
+    if isinstance(backbone, nn.Module):
+        embedding = Embedding.of_module(backbone)
+    elif sample.dim() != 4 or sample.shape[1] not in (1, 3) or sample.min() < -0.01 or sample.max() > 1.01:
+        raise ValueError("A vision model takes N×C×H×W images of 1 or 3 channels, as 8-bit values or from 0 to 1.")
+    else:
+        embedding = Embedding(VisionModel.pretrained(backbone))
+    embedding.width = outputs_of(embedding, sample[:2]).shape[1]
+    if embedding.width > _WIDEST:
+        raise ValueError(f"The backbone gives {embedding.width} features, and the most is {_WIDEST}. Pool them.")
+    return embedding
+
+
+def _weights_with_copies(learned: LearnedRows, twins: Twins, probes: np.ndarray) -> np.ndarray:
+    """The weight that leaves the moments with each probe."""
+    if twins.families is None:
+        weights = learned.weights(probes)
+        return np.ones(len(probes)) if weights is None else weights
+    return np.bincount(twins.families, learned.weights(slice(None)))[twins.families[probes]]

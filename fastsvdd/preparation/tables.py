@@ -1,0 +1,97 @@
+"""Scales a table for a network, and measures how far each row lies outside the training range."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsvdd.ops.tables import LARGEST_EXCESS, LARGEST_SCALED, TableScaler
+from fastsvdd.preparation.columns import INDICATOR_SCALE, Columns
+from fastsvdd.preparation.ranks import NO_CURVES, rank_curves, resized, through_curves
+from fastsvdd.runtime.values import Constants, Value
+from fastsvdd.storage.model_file import State, require_array
+
+_VECTORS = ("mean", "inverse_scale", "low", "high", "inverse_unit", "clip_low", "clip_high")
+_OF_AN_INDICATOR = (0, INDICATOR_SCALE, -np.inf, np.inf, 1, -np.inf, np.inf)
+_OF_THE_SURPRISE = (0, 0, 0, 0, 1, -np.inf, np.inf)  # The network does not see it, and all of it is excess.
+_MOST_RANKED = 256  # Wider tables are embeddings or pixels, for which copies would only double the time.
+
+
+@dataclass(frozen=True, eq=False)
+class TableScaling(Value):
+    """A scaled row is the standardised columns in float32, and then a copy of the ``ranked`` ones through ``curves``.
+
+    Its *excess* is log(1 + its distance outside the range from ``low`` to ``high``). The vectors are those of
+    ``Columns``. csrc/cpu/table_scaler.h is the native form of ``TableModule``.
+    """
+
+    mean: np.ndarray
+    inverse_scale: np.ndarray  # 0 for a constant column, which only the excess watches.
+    low: np.ndarray
+    high: np.ndarray
+    inverse_unit: np.ndarray
+    clip_low: np.ndarray
+    clip_high: np.ndarray
+    ranked: np.ndarray
+    curves: np.ndarray
+
+    @classmethod
+    def of(cls, columns: Columns, marks: int = 0, standardize: bool = True) -> "TableScaling":
+        """The scaling of these numeric columns, followed by so many marks of an ``Encoding``."""
+        inverse = np.divide(1, columns.deviation, out=np.zeros_like(columns.mean), where=columns.deviation > 0)
+        standard = (columns.mean, inverse) if standardize else (np.zeros_like(inverse), np.ones_like(inverse))
+        vectors = np.array(
+            [*standard, columns.low, columns.high, 1 / columns.unit, columns.clip_low, columns.clip_high]
+        )
+        if marks:
+            indicator = _OF_AN_INDICATOR if standardize else (0, 1, *_OF_AN_INDICATOR[2:])
+            vectors = np.column_stack([vectors, np.transpose([indicator] * (marks - 1) + [_OF_THE_SURPRISE])])
+        return cls(**dict(zip(_VECTORS, vectors, strict=True)), ranked=np.empty(0, np.int64), curves=NO_CURVES)
+
+    def with_ranks(self, columns: Columns) -> "TableScaling":
+        """This scaling with a second copy of each numeric column, on which a heavy tail hides nothing."""
+        if not 0 < (count := len(columns.ordered)) <= _MOST_RANKED:
+            return self
+        standard = (columns.ordered - self.mean[:count, None]) * self.inverse_scale[:count, None]
+        rough = replace(self, ranked=np.arange(count), curves=rank_curves(standard))
+        sample = np.zeros((standard.shape[1], len(self.mean)))
+        sample[:, :count] = columns.ordered.T
+        copies = rough.prepare(sample)[0][:, -count:]
+        return replace(rough, curves=resized(rough.curves, copies, standard.std(axis=1)))
+
+    def unclipped(self) -> "TableScaling":
+        return replace(self, clip_low=np.full_like(self.mean, -np.inf), clip_high=np.full_like(self.mean, np.inf))
+
+    @classmethod
+    def restore(cls, state: State, shape: tuple[int, ...]) -> "TableScaling":
+        vectors = {name: require_array(state, name, shape) for name in _VECTORS}
+        ranked = require_array(state, "ranked", (None,), np.int64)
+        return cls(**vectors, ranked=ranked, curves=require_array(state, "curves", (None, len(ranked)), np.float32))
+
+    def prepare(self, rows: np.ndarray, clipped: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        return self._native.scale(rows, clipped, torch.get_num_threads())
+
+    def module(self) -> "TableModule":
+        return TableModule(self)
+
+    @cached_property
+    def _native(self) -> Any:
+        return TableScaler(np.array([getattr(self, name) for name in _VECTORS]), self.ranked, self.curves)
+
+
+class TableModule(Constants):
+    def forward(self, rows: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor]:
+        rows = rows.double().clamp(self.clip_low, self.clip_high) if clipped else rows.double()
+        scaled = ((rows - self.mean) * self.inverse_scale).clamp(-LARGEST_EXCESS, LARGEST_EXCESS)
+        # Dividing, where a clamp would do, leaves the column a gradient for `explain`.
+        scaled = (scaled / (scaled.detach().abs() / LARGEST_SCALED).clamp(min=1)).float()
+        if len(self.ranked):
+            scaled = torch.cat([scaled, through_curves(scaled.index_select(1, self.ranked), self.curves)], dim=1)
+        return scaled, self.excess(rows)
+
+    def excess(self, rows: Tensor) -> Tensor:
+        beyond = (torch.maximum(self.low - rows, rows - self.high) * self.inverse_unit).clamp(0, LARGEST_EXCESS)
+        return (torch.linalg.vector_norm(beyond, dim=1) + 1).log()

@@ -1,0 +1,74 @@
+"""Thresholds and p-values from calibration scores: the scores of normal rows that the model did not fit."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastsvdd.ops import native
+from fastsvdd.runtime.parameters import require_number
+from fastsvdd.runtime.warning import warn
+from fastsvdd.storage.model_file import require_array
+
+DEFAULT_RATE = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """Turns scores into alarms and p-values. A method's own boundary has neither a rate nor scores."""
+
+    threshold: float
+    rate: float | None = None
+    scores: np.ndarray | None = None  # Sorted.
+
+    @classmethod
+    def of(cls, scores: np.ndarray, rate: float) -> "Calibration":
+        """The threshold for a false alarm rate, or the largest score if there are too few for it."""
+        ordered = np.sort(scores)
+        return cls(float(ordered[-max(1, alarms_allowed(len(ordered), rate))]), float(rate), ordered)
+
+    def p_values(self, scores: np.ndarray) -> np.ndarray:
+        """(1 + the number of calibration scores at least as large)/(m + 1), for m calibration scores."""
+        known = self.require_scores()
+        return (1 + len(known) - np.searchsorted(known, scores, side="left")) / (len(known) + 1)
+
+    def require_scores(self) -> np.ndarray:
+        if self.scores is None:
+            raise ValueError("This needs calibration scores, and the model has none. Call calibrate(X_normal).")
+        return self.scores
+
+    def rate_for(self, count: int, rate: float | None) -> float:
+        """Returns the rate asked for, or else the one in force, if ``count`` scores are enough for it."""
+        rate = (self.rate or DEFAULT_RATE) if rate is None else rate
+        require_number("false_alarm_rate", rate, 0, 1)
+        if count < (needed := scores_needed(rate)):
+            raise ValueError(f"A false alarm rate of {rate:g} needs at least {needed} rows, but got {count}.")
+        return rate
+
+    def warn_if_short(self, rows: int) -> None:
+        """Warns if a fit of so many rows gave too few scores for the rate."""
+        if self.rate is None or (count := len(self.require_scores())) >= (needed := scores_needed(self.rate)):
+            return
+        warn(
+            f"A false alarm rate of {self.rate:g} needs {needed} calibration scores, and {rows} rows gave {count}. "
+            f"The threshold is the largest of them, which about {1 / (count + 1):.1%} of normal rows pass. "
+            f"Fit on about {-(-needed * rows // count)} rows, or calibrate on {needed} more."
+        )
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Calibration":
+        if state["scores"] is None:
+            return cls(float(state["threshold"]))
+        require_number("its false alarm rate", state["rate"], 0, 1)
+        return cls(float(state["threshold"]), state["rate"], require_array(state, "scores", (None,)))
+
+
+def alarms_allowed(scores: int, rate: float) -> int:
+    """⌊rate × (m + 1)⌋ for m scores. A fresh score beats the k-th largest of them with probability k/(m + 1)."""
+    return min(scores, int(native.module.whole_share(scores + 1, rate)))
+
+
+def scores_needed(rate: float, alarms: int = 1) -> int:
+    """The fewest scores that allow so many alarms."""
+    return max(1, math.ceil(alarms / rate * (1 - 1e-15)) - 1)
