@@ -8,16 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastsvdd.inputs.training import Training
 from fastsvdd.kernel.expansion import KernelScorer
 from fastsvdd.kernel.formulas import DensityScore, GaussianTerms
 from fastsvdd.kernel.kernels import Gaussian, Sums
 from fastsvdd.kernel.training_set import TrainingSet, dense
-from fastsvdd.preparation.linear import LinearScaling
+from fastsvdd.ops.kernel import Table
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.preparation.prepared import PreparedRows
 from fastsvdd.storage.model_file import State
-from fastsvdd.thresholds.splits import by_weight, cross_fit, probes, rows_sway_their_scaling
+from fastsvdd.thresholds.splits import by_weight, probes
 from fastsvdd.thresholds.twins import find_twins
 
 RULES = ("auto", "scott", "silverman")
@@ -53,19 +52,6 @@ class Density(KernelScorer):
 def fit_density(rows: PreparedRows, bandwidth: float | str, rate: float) -> tuple[Density, np.ndarray]:
     """Returns the scorer, and the scores of a sample of the rows, each without itself and its twins."""
     table, training = TrainingSet.of(rows), rows.training
-    if rows.preparation.is_standardised and rows_sway_their_scaling(training):
-        density, scores = _density_of(table, rows.preparation, bandwidth), np.empty(len(table))
-        width = (0.5 / density.kernel.function.gamma) ** 0.5
-
-        def refitted_scores(rest: Training, held: Training) -> np.ndarray:
-            preparation = Preparation.for_kernel(rest, standardize=True)
-            other = _density_of(TrainingSet.of(PreparedRows(rest, preparation)), preparation, width)
-            return PreparedRows(held, preparation).scores(other) + (density.log_volume - other.log_volume)
-
-        for positions, part in cross_fit(training, refitted_scores):
-            scores[positions] = part
-        return density, by_weight(scores, training.weights)
-
     twins, families = find_twins(training), np.arange(len(table))
     if twins.families is not None:  # Once twins stand together, one range of rows leaves them all out.
         order = np.argsort(twins.families, kind="stable")
@@ -73,12 +59,13 @@ def fit_density(rows: PreparedRows, bandwidth: float | str, rate: float) -> tupl
     density, chosen = _density_of(table, rows.preparation, bandwidth), probes(training, rate)
     begins, ends = families.searchsorted(families[chosen], "left"), families.searchsorted(families[chosen], "right")
     excluded = np.stack([begins - twins.lag, ends + twins.lag], axis=1).clip(0, len(table))
-    return density, by_weight(_left_out_scores(density, chosen, excluded, rows.device), table.weights[chosen])
+    queries = rows.preparation.linear.as_if_unseen(density.rows[chosen], len(table))
+    return density, by_weight(_left_out_scores(density, queries, excluded, rows.device), table.weights[chosen])
 
 
 def _density_of(table: TrainingSet, preparation: Preparation, bandwidth: float | str) -> Density:
     width = _by_rule(bandwidth, table, preparation) if isinstance(bandwidth, str) else float(bandwidth)
-    rows = table.values.astype(np.float64, copy=not preparation.is_standardised)  # Never the caller's own memory.
+    rows = table.values.astype(np.float64, copy=preparation.linear.mean is None)  # Never the caller's own memory.
     kernel = Gaussian.of(0.5 / width**2, table)
     return Density(kernel, rows, table.shares, table.mean, *_in_own_units(width, table, preparation))
 
@@ -93,8 +80,7 @@ def _by_rule(rule: str, table: TrainingSet, preparation: Preparation) -> float:
 
 def _in_own_units(bandwidth: float, table: TrainingSet, preparation: Preparation) -> tuple[float, float]:
     """``Density``'s ``log_volume`` and ``bandwidth``. Marks are not continuous, so they add nothing to a volume."""
-    scaling, encoding = preparation.scaling, preparation.encoding
-    assert isinstance(scaling, LinearScaling)
+    scaling, encoding = preparation.linear, preparation.encoding
     numeric = slice(None) if encoding is None else np.arange(len(table.mean)) % encoding.width < len(encoding.numeric)
     if scaling.inverse_scale is None:
         return len(table.mean[numeric]) * math.log(math.sqrt(2 * math.pi) * bandwidth), bandwidth
@@ -102,10 +88,10 @@ def _in_own_units(bandwidth: float, table: TrainingSet, preparation: Preparation
     return float(np.log(math.sqrt(2 * math.pi) * widths).sum()), math.hypot(*widths) / math.sqrt(max(1, len(widths)))
 
 
-def _left_out_scores(density: Density, chosen: np.ndarray, excluded: np.ndarray, device: torch.device) -> np.ndarray:
+def _left_out_scores(density: Density, queries: Table, excluded: np.ndarray, device: torch.device) -> np.ndarray:
     before = np.concatenate([[0], density.weights.cumsum()])
     left = 1 - (before[excluded[:, 1]] - before[excluded[:, 0]])
     size = density.rows_per_chunk(len(density.mean), device.type == "cuda")
-    parts = [slice(start, start + size) for start in range(0, len(chosen), size)]
-    logs = [density.sums(density.placed(density.rows[chosen[part]], device), True, excluded[part]) for part in parts]
+    parts = [slice(start, start + size) for start in range(0, len(excluded), size)]
+    logs = [density.sums(density.placed(queries[part], device), True, excluded[part]) for part in parts]
     return density.log_volume - np.concatenate(logs) + np.log(left.clip(1e-16))

@@ -13,7 +13,6 @@ from fastsvdd.inputs.sparse import SparseRows, is_sparse
 from fastsvdd.kernel.kernels import Kernel, Precomputed, Sums
 from fastsvdd.ops import native
 from fastsvdd.ops.kernel import Table
-from fastsvdd.preparation.linear import LinearScaling
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.scorer import Scorer
 from fastsvdd.storage.model_file import State, require_array
@@ -55,8 +54,7 @@ class KernelScorer(Scorer):
         return is_sparse(self.rows)
 
     def typical(self, preparation: Preparation) -> np.ndarray:
-        scaling = preparation.scaling
-        assert isinstance(scaling, LinearScaling)
+        scaling = preparation.linear
         return self.mean if scaling.inverse_scale is None else self.mean / scaling.inverse_scale + scaling.mean
 
     def rows_per_chunk(self, width: int, on_gpu: bool = False) -> int:

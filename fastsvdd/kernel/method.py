@@ -1,65 +1,26 @@
-"""The method of ``KernelSVDD`` and ``OneClassSVM``: choose the kernel, solve the dual, and find the boundary."""
+"""The method of ``KernelSVDD`` and ``OneClassSVM``: choose the kernel, solve, and calibrate."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 
 from fastsvdd.inputs.sparse import SparseRows, is_sparse
-from fastsvdd.kernel.dual import MOST_ROWS_FOR_CVXPY, SOLVERS, Effort, Problem, Solution
-from fastsvdd.kernel.kernels import KERNELS, Called, Gaussian, Kernel, Linear, Precomputed
+from fastsvdd.kernel.dual import MOST_ROWS_FOR_CVXPY
+from fastsvdd.kernel.kernels import Called, Gaussian, Kernel, Linear, Precomputed
 from fastsvdd.kernel.machine import Machine
+from fastsvdd.kernel.solver import Settings, Solver
 from fastsvdd.kernel.training_set import TrainingSet, dense
 from fastsvdd.ops.kernel import KernelFunction
-from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.preparation.prepared import PreparedRows
-from fastsvdd.runtime.parameters import require_choice, require_integer, require_number
 from fastsvdd.runtime.progress import progress
 from fastsvdd.runtime.warning import warn
 from fastsvdd.thresholds.calibration import Calibration
-from fastsvdd.thresholds.splits import by_weight, hold_out, rows_sway_their_scaling
+from fastsvdd.thresholds.splits import by_weight, hold_out
 
 _TIGHT = 1e-4  # Below this tolerance, kernel values are float64 throughout.
+_MOST_WIDENINGS = 6  # The default Gaussian is widened while the tail of the normal rows is beyond its reach.
 _GAUSSIAN_SHARPNESS = 5  # The default γ times the rows' variance: the best of a sweep over the benchmark's tables.
-
-
-@dataclass(frozen=True)
-class Settings:
-    """``KernelSVDD`` describes these."""
-
-    nu: float
-    kernel: str | Callable[[Any, Any], Any]
-    gamma: float | str | None
-    degree: int
-    coef0: float
-    tol: float
-    solver: str
-    cache_size: float
-    max_iter: int
-    false_alarm_rate: float | None
-
-    def __post_init__(self) -> None:
-        if not callable(self.kernel):
-            require_choice("kernel", self.kernel, KERNELS)
-        require_number("nu", self.nu, 0, 1, "(]")
-        if isinstance(self.gamma, str):
-            require_choice("gamma", self.gamma, ("scale", "auto"))
-        elif self.gamma is not None:
-            require_number("gamma", self.gamma, 0, ends="[)")
-        require_integer("degree", self.degree, 0, 1 << 20)
-        require_number("coef0", self.coef0, -math.inf)
-        require_number("tol", self.tol, 0)
-        require_number("cache_size", self.cache_size, 0)
-        require_integer("max_iter", self.max_iter, -1)
-        require_choice("solver", self.solver, SOLVERS)
-        if self.solver == "cvxpy" and self.kernel == "sigmoid":
-            raise ValueError(
-                "The sigmoid kernel's problem is not convex, so cvxpy cannot solve it. Use solver='native'."
-            )
 
 
 def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tuple[Machine, Calibration]:
@@ -71,18 +32,32 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
             f"{len(table)}. solver='native' finds the same solution."
         )
     with progress("solving", None, training.verbose) as advance:
-        solver = _Solver(_chosen_kernel(rows, table, settings, is_sphere), settings, is_sphere, rows.device, advance)
-        machine = _with_input_recorded(solver.solve(table), rows, table)
+        solver = Solver(_chosen_kernel(rows, table, settings, is_sphere), settings, is_sphere, rows.device, advance)
         if (rate := settings.false_alarm_rate) is None:
-            return machine, machine.own_boundary()
-        parts, preparation = hold_out(training, rate), rows.preparation
-        if preparation.is_standardised and rows_sway_their_scaling(training):
-            preparation = Preparation.for_kernel(parts[0], standardize=True)
-        fitted, held = (TrainingSet.of(PreparedRows(part, preparation), is_sparse(table.values)) for part in parts)
-        if preparation is not rows.preparation:
-            solver = replace(solver, kernel=_chosen_kernel(rows, fitted, settings, is_sphere))
-        second = solver.solve(fitted)
-    return machine, machine.calibration(_carried_over(second, held, machine, rate, rows.device), rate)
+            machine = solver.solve(table)
+            return _with_input_recorded(machine, rows, table), machine.own_boundary()
+        fitted, held = (table.subset(table.index.searchsorted(part.positions)) for part in hold_out(training, rate))
+        held.values = rows.preparation.linear.as_if_unseen(held.values, len(table))
+        for widenings_left in reversed(range(_MOST_WIDENINGS if settings.gamma is None else 1)):
+            second = solver.solve(fitted)
+            heights = _unseen_heights(second, held, rows.device)
+            is_blind = second.kernel.is_local and -Calibration.of(-heights, rate).threshold <= 1e-12 * second.level
+            if not (is_blind and widenings_left):
+                break
+            solver = replace(solver, kernel=Gaussian.of(second.kernel.function.gamma / 4, table, settings.tol < _TIGHT))
+        machine = _with_input_recorded(solver.solve(table), rows, table)
+    if is_blind:
+        warn(
+            f"gamma={machine.kernel.function.gamma:g} is so large that normal rows score like rows at any distance, so "
+            "the threshold may flag nothing. Lower gamma, or standardise X."
+        )
+    # The heights are carried over to the whole model by their place relative to the boundary.
+    heights = (
+        heights * (machine.level / second.level)
+        if machine.kernel.is_local
+        else heights + (machine.level - second.level)
+    )
+    return machine, machine.calibration(machine.scores_at(heights), rate)
 
 
 def _chosen_kernel(rows: PreparedRows, table: TrainingSet, settings: Settings, is_sphere: bool) -> Kernel:
@@ -109,7 +84,8 @@ def _gamma(table: TrainingSet, settings: Settings) -> float:
     if settings.gamma is None:
         spread = table.variance(tame=True) / (_GAUSSIAN_SHARPNESS if settings.kernel == "rbf" else 1)
     elif settings.gamma == "scale":  # As scikit-learn has it: the variance of all entries, about their one mean.
-        spread = table.variance() + len(table.mean) * float(np.var(table.mean - table.mean[0]))
+        offsets = table.mean - table.mean[0]
+        spread = table.variance() + float(np.square(offsets - offsets.sum() / len(offsets)).sum())
     elif settings.gamma == "auto":
         spread = len(table.mean)
     else:
@@ -117,115 +93,10 @@ def _gamma(table: TrainingSet, settings: Settings) -> float:
     return 1 / spread if spread > 1e-300 else 1.0
 
 
-@dataclass(frozen=True)
-class _Solver:
-    kernel: Kernel
-    settings: Settings
-    is_sphere: bool
-    device: torch.device
-    advance: Callable[[int], object]
-
-    def solve(self, table: TrainingSet) -> Machine:
-        problem, settings = self._problem(table), self.settings
-        # An absolute tolerance means nothing to a kernel whose values are all tiny.
-        tolerance = min(settings.tol, 1e-3 * problem.total * problem.usual_value)
-        steps = max(10**7, 100 * len(table)) if settings.max_iter < 0 else min(settings.max_iter, 1 << 62)
-        effort = Effort(tolerance, settings.cache_size, steps, self.device, lambda: self.advance(1))
-        solution = SOLVERS[settings.solver](problem, effort)
-        if settings.solver == "native" and solution.converged:
-            solution = self._sharpened(problem, effort, solution)
-        if not solution.converged:
-            message = (
-                f"The solver stopped after {solution.steps} steps, short of tol. Scale X, or raise tol or max_iter."
-            )
-            warn(message, ConvergenceWarning)
-        return self._machine(table, problem, solution)
-
-    def _problem(self, table: TrainingSet) -> Problem:
-        rows, nu = self.kernel.solver_rows(table), self.settings.nu
-        with np.errstate(over="ignore"):
-            diagonal = self.kernel.solver_diagonal(table, rows)
-        # The scale of `tol`. Weights raise it as in LIBSVM, but only as far as float64 can follow.
-        total = max(1.0, nu * min(max(table.weights.sum(), len(table)), 1000 * len(table)))
-        if not np.abs(diagonal).max() < 1e300 / total:
-            raise ValueError("The kernel's values overflow. Scale X down, or lower gamma or degree.")
-        linear = -total / 2 * diagonal if self.is_sphere and not self.kernel.is_local else np.zeros(len(table))
-        return Problem(rows, self.kernel, diagonal, linear, total * (np.clip(table.shares, 1e-300, 2 * nu) / nu), total)
-
-    def _sharpened(self, problem: Problem, effort: Effort, solution: Solution) -> Solution:
-        """Solves again, more tightly, if the boundary is so low that ``tol`` cannot tell the rows apart."""
-        highest = solution.gradient[solution.alpha > 0].max()
-        if abs(highest) >= 20 * effort.tolerance or (self.is_sphere and not self.kernel.is_local):
-            return solution
-        if self.kernel.is_local:  # Being within the tolerance would include rows at any distance.
-            tolerance = min(effort.tolerance, problem.total / len(problem.upper) / 20)
-            return SOLVERS["native"](problem, replace(effort, tolerance=tolerance))
-        # The true boundary may be at 0, where no tolerance is tight enough, so these attempts are kept short.
-        for _ in range(4):
-            steps = min(effort.most_steps, 10 * solution.steps + 20 * len(problem.upper))
-            effort = replace(effort, tolerance=min(effort.tolerance, abs(highest)) / 1000, most_steps=steps)
-            if not effort.tolerance or not (tighter := SOLVERS["native"](problem, effort)).converged:
-                break
-            solution, highest = tighter, tighter.gradient[tighter.alpha > 0].max()
-            if abs(highest) >= 20 * effort.tolerance:
-                return solution
-        warn(
-            "The origin lies among the rows in this kernel's space, so no plane separates them from it and the "
-            "boundary means nothing. Use the Gaussian kernel, or KernelSVDD."
-        )
-        return solution
-
-    def _machine(self, table: TrainingSet, problem: Problem, solution: Solution) -> Machine:
-        alpha, heights, kernel = solution.alpha, solution.gradient / problem.total, self.kernel
-        support, can_rise = np.flatnonzero(alpha), alpha < problem.upper
-        weights, free = alpha[support] / problem.total, support[can_rise[support]]
-        center_norm = float((weights * (heights - problem.linear / problem.total)[support]).sum())
-        rising = heights.min(where=can_rise, initial=np.inf)
-        if len(free):
-            level = heights[free].mean()
-        elif (
-            self.is_sphere
-        ):  # Any height from the support's highest up to `rising` is optimal. This is the least radius.
-            level = min(rising, (center_norm + kernel.is_local) / 2)
-        else:  # LIBSVM takes the middle. `rising` is infinite at ν = 1.
-            level = heights[support].max() if rising == math.inf else (heights[support].max() + rising) / 2
-
-        lowest, size = min(level, rising), 0.0
-        if not kernel.is_local:  # By Cauchy and Schwarz, these bound the terms that cancel in each row's height.
-            lengths = np.sqrt(np.abs(problem.diagonal))
-            sizes = lengths * (weights @ lengths[support] + self.is_sphere * lengths)
-            size = float(max(sizes[free].max(initial=0), sizes[np.abs(heights - level).argmin()]))
-            lowest = min(lowest - 1e-12 * size, (heights - 1e-12 * sizes).min(where=can_rise, initial=np.inf))
-        machine = Machine(
-            kernel,
-            kernel.kept(table.values[support]),
-            weights,
-            table.mean,
-            support=table.index[support].astype(np.int32),
-            is_sphere=self.is_sphere,
-            level=float(level),
-            lowest_inside=float(lowest),
-            center_norm=center_norm,
-            libsvm_total=float(self.settings.nu * table.weights.sum()),
-            size=size,
-            steps=solution.steps,
-            converged=solution.converged,
-        )
-        if not kernel.is_local:
-            return machine
-        # Scoring sums in another order. The rows nearest to the boundary show what that does to them.
-        nearest = np.flatnonzero(can_rise & (heights <= rising + kernel.float32_error * abs(level)))
-        if kernel.float32_error and len(nearest):
-            lowest = min(lowest, machine.heights(machine.placed(table.values[nearest], self.device)).min())
-        return replace(
-            machine, lowest_inside=float(lowest - abs(level) * (2.0**-22 if kernel.float32_error else 1e-12))
-        )
-
-
 def _with_input_recorded(machine: Machine, rows: PreparedRows, table: TrainingSet) -> Machine:
     """Adds what the detectors report of the caller's own rows."""
     source, preparation, given = rows.training.rows, rows.preparation, None
-    if preparation.encoding is not None or preparation.is_standardised:
+    if preparation.encoding is not None or preparation.linear.mean is not None:
         chosen = np.searchsorted(table.index, machine.support)
         given = (
             source.stored(chosen)
@@ -236,20 +107,8 @@ def _with_input_recorded(machine: Machine, rows: PreparedRows, table: TrainingSe
     return replace(machine, shape_fit=shape, sparse_input=isinstance(source, SparseRows), given_rows=given)
 
 
-def _carried_over(
-    second: Machine, held: TrainingSet, machine: Machine, rate: float, device: torch.device
-) -> np.ndarray:
-    """The scores under ``machine`` of rows that ``second`` has not seen, by their height relative to its boundary."""
-    is_given = type(second.kernel) is Precomputed
+def _unseen_heights(machine: Machine, held: TrainingSet, device: torch.device) -> np.ndarray:
+    is_given = type(machine.kernel) is Precomputed
     values = dense(held.values) if is_given else held.values
     diagonal = values[np.arange(len(held)), held.index] if is_given else None
-    heights = by_weight(second.heights(second.placed(values, device), diagonal), held.weights)
-    if not machine.kernel.is_local:
-        return machine.scores_at(heights + (machine.level - second.level))
-    heights = heights * (machine.level / second.level)
-    if -Calibration.of(-heights, rate).threshold <= 1e-14 * machine.level:
-        warn(
-            f"gamma={machine.kernel.function.gamma:g} is so large that normal rows score like rows at any distance, so "
-            "the threshold may flag nothing. Lower gamma, or standardise X."
-        )
-    return machine.scores_at(heights)
+    return by_weight(machine.heights(machine.placed(values, device), diagonal), held.weights)

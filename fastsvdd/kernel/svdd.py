@@ -8,8 +8,9 @@ import numpy as np
 from fastsvdd.detector import Detector
 from fastsvdd.inputs.schema import Accepts
 from fastsvdd.inputs.training import Training
-from fastsvdd.kernel import method
 from fastsvdd.kernel.attributes import MachineAttributes
+from fastsvdd.kernel.method import fit_machine
+from fastsvdd.kernel.solver import Settings
 from fastsvdd.model import Device, Model
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.preparation.prepared import PreparedRows
@@ -119,10 +120,10 @@ class KernelSVDD(MachineAttributes, Detector):
         require_choice(
             "standardize", self.standardize, (None, False) if self.kernel == "precomputed" else (None, True, False)
         )
-        settings = self._settings(method.Settings)
+        settings = self._settings(Settings)
         has_no_units = self.kernel == "rbf" and (self.gamma is None or isinstance(self.gamma, str))
         preparation = Preparation.for_kernel(training, has_no_units if self.standardize is None else self.standardize)
-        machine, calibration = method.fit_machine(PreparedRows(training, preparation), settings, is_sphere=True)
+        machine, calibration = fit_machine(PreparedRows(training, preparation), settings, is_sphere=True)
         if self.kernel == "precomputed":
             preparation = replace(preparation, schema=replace(training.schema, spare_column=True))
         return Model(preparation, machine, calibration)

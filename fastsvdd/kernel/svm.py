@@ -9,9 +9,10 @@ from scipy import sparse
 from fastsvdd.detector import Detector
 from fastsvdd.inputs.schema import Accepts
 from fastsvdd.inputs.training import Training
-from fastsvdd.kernel import method
 from fastsvdd.kernel.attributes import MachineAttributes
 from fastsvdd.kernel.kernels import Linear, Precomputed
+from fastsvdd.kernel.method import fit_machine
+from fastsvdd.kernel.solver import Settings
 from fastsvdd.model import Device, Model
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.preparation.prepared import PreparedRows
@@ -117,9 +118,9 @@ class OneClassSVM(MachineAttributes, Detector):
 
     def _learn(self, training: Training) -> Model:
         require_choice("standardize", self.standardize, (False,) if self.kernel == "precomputed" else (True, False))
-        settings = self._settings(method.Settings)
+        settings = self._settings(Settings)
         preparation = Preparation.for_kernel(training, self.standardize)
-        return Model(preparation, *method.fit_machine(PreparedRows(training, preparation), settings, is_sphere=False))
+        return Model(preparation, *fit_machine(PreparedRows(training, preparation), settings, is_sphere=False))
 
     @property
     def dual_coef_(self) -> Any:

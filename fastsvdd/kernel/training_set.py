@@ -21,13 +21,12 @@ class TrainingSet:
     index: np.ndarray  # Of each row among the caller's.
 
     @classmethod
-    def of(cls, prepared: PreparedRows, stays_sparse: bool | None = None) -> "TrainingSet":
+    def of(cls, prepared: PreparedRows) -> "TrainingSet":
         training, rows = prepared.training, prepared.training.rows
-        if stays_sparse is None:
-            stays_sparse = isinstance(rows, SparseRows) and rows.matrix.nnz <= _DENSE_ENOUGH * len(rows) * rows.width
+        stays_sparse = isinstance(rows, SparseRows) and rows.matrix.nnz <= _DENSE_ENOUGH * len(rows) * rows.width
         values, _ = prepared.preparation.prepare(rows.stored() if stays_sparse else rows.host())
         weights = np.ones(len(rows)) if training.weights is None else training.weights
-        return cls(values, weights, np.arange(len(rows)) if training.index is None else training.index)
+        return cls(values, weights, training.positions)
 
     def __len__(self) -> int:
         return len(self.weights)

@@ -59,6 +59,18 @@ class LinearScaling(Value):
         data = standardise(rows.data[None], np.zeros(len(rows.data)), self.inverse_scale[rows.indices])[0]
         return type(rows)((data, rows.indices, rows.indptr), rows.shape), None
 
+    def as_if_unseen(self, prepared: Any, rows: int) -> Any:
+        """Prepared training rows as they would be if each had had no say in the scaling of so many ``rows``.
+
+        A row pulls its columns' means toward itself and widens their deviations. Over many columns that adds up, and
+        makes training rows look more normal than fresh ones.
+        """
+        if self.inverse_scale is None or not isinstance(prepared, np.ndarray) or rows < 3:
+            return prepared
+        variance_of_the_others = (rows - np.square(prepared) * (rows / (rows - 1))) / (rows - 1)
+        # A value that seems to hold more than all of the variance was clipped, and so had no such say.
+        return prepared / np.sqrt(np.where(variance_of_the_others > 0, variance_of_the_others.clip(0.1), 1))
+
     def module(self) -> "LinearModule":
         return LinearModule(self)
 
