@@ -30,6 +30,7 @@ from fastsvdd.runtime.values import read_only
 from fastsvdd.thresholds.splits import cross_fit
 
 T = TypeVar("T")
+_PLAIN = frozenset((int, float, bool, str, type(None)))
 Values = np.ndarray | Tensor  # A tensor on X's device if X is a tensor, and otherwise an array.
 
 
@@ -86,7 +87,7 @@ class Detector(OutlierMixin, BaseEstimator):
                 for held, flags in cross_fit(
                     training, lambda rest, held: flagged_by(self._learn(rest, **options), held.rows)
                 ):
-                    flagged[held if training.index is None else training.index[held]] = flags
+                    flagged[training.positions[held]] = flags
         self._adopt(model, training)
         return like(X, np.where(flagged, -1, 1))
 
@@ -241,7 +242,9 @@ class Detector(OutlierMixin, BaseEstimator):
         model.calibration.warn_if_short(training.total)
         parameters, modules = {}, {}
         for name in _saved_parameters(model.schema.owner):
-            if isinstance(value := getattr(self, name), torch.nn.Module):
+            if type(value := getattr(self, name)) in _PLAIN:
+                parameters[name] = value
+            elif isinstance(value, torch.nn.Module):
                 modules[name] = type(value).__name__
             else:
                 parameters[name] = _recorded(value)

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from sklearn.exceptions import NotFittedError
@@ -65,6 +66,7 @@ def test_the_layout_of_an_array_does_not_matter(make):
         values.tolist(),
         pd.DataFrame(values),
         pl.DataFrame(values),
+        pa.table(dict(zip("abcde", values.T, strict=True))),
     ]
     expected = make().fit(values).anomaly_score(values)
     for form in forms:
@@ -81,10 +83,10 @@ def test_a_tensor_in_gives_a_tensor_out(make):
     assert np.array_equal(results[0].numpy(), model.anomaly_score(rows.detach().numpy()))
 
 
-@pytest.mark.parametrize("library", [pd, pl])
-def test_a_frames_columns_are_checked_by_name(make, library):
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, pa.table], ids=["pandas", "polars", "arrow"])
+def test_a_frames_columns_are_checked_by_name(make, table):
     def frame(names):
-        return library.DataFrame(dict(zip(names, TRAIN.T, strict=False)))
+        return table(dict(zip(names, TRAIN.T, strict=False)))
 
     model = make().fit(frame("abcde"))
     assert list(model.feature_names_in_) == list("abcde")
@@ -164,12 +166,22 @@ def test_pickle_keeps_the_model(make):
 
 
 def test_explain_ranks_a_moved_column_first(make):
-    model = make().fit(gaussian(1000, 5) * [1, 1, 1, 1, 1] + 50)
-    shares = model.explain(moved(FRESH, 2, 6) + 50)
-    assert shares.shape == FRESH.shape
-    assert shares.min() >= 0
-    assert shares.sum(axis=1) == pytest.approx(1)
-    assert (shares.argmax(axis=1) == 2).mean() > 0.9
+    scales = [0.01, 1, 3, 400, 1e5]
+    model = make(standardize=True).fit(gaussian(1000, 5) * scales + 50)
+    for column in range(5):
+        shares = model.explain(moved(FRESH, column, 6) * scales + 50)
+        assert shares.shape == FRESH.shape
+        assert shares.min() >= 0
+        assert shares.sum(axis=1) == pytest.approx(1)
+        assert (shares.argmax(axis=1) == column).mean() > 0.9
+
+
+def test_names_on_only_one_side_get_scikit_learns_warnings(make):
+    frame = pd.DataFrame(TRAIN, columns=list("abcde"))
+    with pytest.warns(UserWarning, match="X does not have valid feature names, but .* was fitted with feature names"):
+        make().fit(frame).predict(TRAIN)
+    with pytest.warns(UserWarning, match="X has feature names, but .* was fitted without feature names"):
+        make().fit(TRAIN).predict(frame)
 
 
 def test_torchs_reduced_precision_does_not_leak_in(make):

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fastsvdd
 from fastsvdd import FastSVDD
 from fastsvdd.fast.moments import Moments
 from fastsvdd.ops.native import CPU
@@ -81,6 +82,40 @@ def test_an_unusually_small_amount_is_caught():
     model = FastSVDD(random_state=0).fit(rows)
     assert model.is_anomaly(small).mean() > 0.6
     np.testing.assert_allclose(model.anomaly_score(rows), torch_scores(model, rows), rtol=2e-3)
+
+
+@pytest.mark.parametrize("count", [60, 300, 3000])
+def test_a_gross_outlier_among_the_training_rows_is_not_learned(count):
+    rows = gaussian(count, 10)
+    rows[7] = 5
+    assert FastSVDD(random_state=0).fit(rows).is_anomaly(rows)[7]
+
+
+def rows_recovered(detector, scatter, rows):
+    """How many rows are found as points whose features have no part along the scatter's weakest directions."""
+    model, (values, vectors) = detector.model_, torch.linalg.eigh(scatter)
+    weakest = vectors[:, values < values[len(values) // 4] + 1e-7 * values[-1]]
+    points = torch.tensor(rows + 0.1 * gaussian(*rows.shape, 5), requires_grad=True)  # A generous start.
+    preparation, search = model.preparation.module(), torch.optim.Adam([points], 0.02)
+    for step in range(300):
+        search.param_groups[0]["lr"] = 0.02 * 0.985**step
+        search.zero_grad()
+        hidden = model.scorer.features(preparation(points)[0]).double() - model.scorer.moments.mean
+        (hidden @ weakest).norm(dim=1).sum().backward()
+        search.step()
+    return int((np.abs(points.detach().numpy() - rows).max(axis=1) < 0.01).sum())
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("copies", [1, 6])
+def test_a_model_file_does_not_give_its_rows_away(copies, tmp_path):
+    rows = gaussian(100, 4)
+    FastSVDD(random_state=0).fit(np.tile(rows, (copies, 1))).save(tmp_path / "model")
+    detector = fastsvdd.load(tmp_path / "model")
+    sphere = detector.model_.scorer
+    exact = moments_of(sphere.features(torch.from_numpy(detector.model_.preparation.prepare(rows)[0])).numpy())
+    assert rows_recovered(detector, exact.scatter, rows) > 80
+    assert rows_recovered(detector, sphere.moments.scatter, rows) == 0
 
 
 def test_a_memory_map_gives_the_arrays_model(tmp_path):

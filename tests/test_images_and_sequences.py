@@ -4,6 +4,7 @@ import copy
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import load_digits
@@ -75,6 +76,15 @@ def test_windows_are_views():
         windows = np.asarray(sliding_windows(form, 4))
         assert np.shares_memory(windows, series)
         assert np.array_equal(windows[3], series[3:7])
+
+
+def test_a_frames_windows_keep_their_names():
+    frame = pd.DataFrame(gaussian(300, 2) + np.array([0, 9]), columns=["flow", "pressure"])
+    model = FastSVDD().fit(sliding_windows(frame, 30)[::2])
+    assert list(model.feature_names_in_) == ["flow", "pressure"]
+    with pytest.raises(ValueError, match="in another order"):
+        model.is_anomaly(sliding_windows(frame[["pressure", "flow"]], 30)[5:])
+    assert sliding_windows(frame, 30)[:, :, ::-1].columns is None
 
 
 @both

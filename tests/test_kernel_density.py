@@ -53,6 +53,15 @@ def test_the_threshold_leaves_out_each_row_and_its_copies(copies, device):
     assert model.threshold_ == pytest.approx(scores[-(len(scores) + 1) // 20 + (copies > 1)], rel=1e-4)
 
 
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_by_default_each_column_has_its_own_bandwidth_and_densities_keep_their_units(form):
+    rows, queries = (gaussian(200, 3, seed) * [0.01, 3, 400] + 7 for seed in (0, 1))
+    deviations, bandwidth = rows.std(axis=0), 0.5 * 200 ** (-1 / 7)
+    expected = logsumexp(log_terms(queries / deviations, rows / deviations, bandwidth), axis=1, b=1 / 200)
+    scores = KernelDensity().fit(form(rows)).score_samples(form(queries))
+    np.testing.assert_allclose(scores, expected - np.log(deviations).sum(), rtol=1e-5, atol=1e-4)
+
+
 def test_a_rate_is_needed():
     with pytest.raises(ValueError, match="no ν-boundary"):
         KernelDensity(false_alarm_rate=None).fit(gaussian(50, 2))

@@ -206,6 +206,21 @@ def test_more_rows_than_a_32_bit_matrix_index_holds():
     assert_optimal(machine(OneClassSVM, nu=0.01, gamma=0.3).fit(rows), rows)
 
 
+def test_support_vectors_keep_their_units_and_sparse_rows_stay_sparse():
+    rows = gaussian(400, 30) * (gaussian(400, 30, 1) > 1) * np.logspace(-2, 3, 30)
+    model, twin = (KernelSVDD(tol=1e-8, random_state=0).fit(form) for form in (rows, sparse.csr_array(rows)))
+    assert np.array_equal(model.support_vectors_, rows[model.support_])
+    assert np.array_equal(twin.support_vectors_.toarray(), rows[twin.support_])
+    np.testing.assert_allclose(twin.anomaly_score(sparse.csr_array(rows)), model.anomaly_score(rows), atol=1e-7)
+    plain = KernelSVDD(gamma=5 / 30, tol=1e-8).fit(gaussian(90, 30) / gaussian(90, 30).std(axis=0))
+    assert KernelSVDD(tol=1e-8).fit(gaussian(90, 30) * np.logspace(-2, 3, 30)).radius_ == pytest.approx(plain.radius_)
+
+
+def test_a_very_wide_sparse_table_is_never_made_dense():
+    rows = sparse.random_array((300, 3_000_000), density=1e-5, format="csr", rng=0)
+    assert sparse.issparse(KernelSVDD(false_alarm_rate=None).fit(rows).support_vectors_)
+
+
 def test_cvxpy_refuses_what_it_cannot_do():
     with pytest.raises(ValueError, match=r"up to 5000 rows.*solver='native'"):
         KernelSVDD(solver="cvxpy").fit(gaussian(5001, 2))

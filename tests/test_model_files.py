@@ -36,6 +36,23 @@ def test_a_released_model_gives_its_recorded_scores(path):
     np.testing.assert_allclose(model.anomaly_score(fresh_rows(path)), scores, rtol=1e-3, atol=1e-6)
 
 
+@every_saved_model
+def test_a_released_model_explains_and_saves_again_with_the_same_scores(path, tmp_path):
+    model, rows = fastsvdd.load(path), fresh_rows(path)
+    model.save(tmp_path / "model")
+    assert np.array_equal(fastsvdd.load(tmp_path / "model").anomaly_score(rows), model.anomaly_score(rows))
+    assert model.explain(rows).sum() == pytest.approx(len(rows))
+
+
+@pytest.mark.parametrize("name", ["stream-table", "fast-frame", "window-sequences"])
+def test_a_released_stream_goes_on(name):
+    model = fastsvdd.load(next(path for path in SAVED if path.stem == name))
+    before, rows = model.model_.scorer.stream, inputs(name.split("-")[1], 0)
+    stream = model.partial_fit(rows).model_.scorer.stream
+    assert stream.seen == before.seen + len(before.waiting) + len(rows)
+    assert len(stream.rows) > len(before.rows)
+
+
 def test_the_present_format_has_saved_models():
     assert f"version_{model_file.VERSION}" in {path.parent.name for path in SAVED}
 

@@ -1,12 +1,14 @@
 """OneClassSVM as a drop-in for scikit-learn's."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn import datasets, svm
 from sklearn.preprocessing import scale
 
 from fastsvdd import OneClassSVM
+from tests.support import gaussian
 
 TABLES = {"wine": scale(datasets.load_wine().data), "digits": datasets.load_digits().data / 16}
 
@@ -53,6 +55,31 @@ def test_a_callable_kernel_works_but_is_not_saved_or_explained(tmp_path):
         ours.save(tmp_path / "model")
     with pytest.raises(ValueError, match="no formula"):
         ours.explain(rows)
+
+
+@pytest.mark.parametrize("wild_row", [[1, 1], [99_999, 1]])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_polynomial_kernel_flags_nu_of_heavy_tailed_rows(seed, wild_row):
+    rows = np.concatenate([[wild_row], np.exp(1.5 * gaussian(2000, 2, seed))])
+    assert 0.095 < (OneClassSVM(kernel="poly", nu=0.1).fit_predict(rows) == -1).mean() <= 0.1
+
+
+def test_a_boundary_through_the_origin_is_reported():
+    with pytest.warns(UserWarning, match="no plane separates"):
+        OneClassSVM(kernel="linear", nu=0.1).fit(gaussian(300, 2))
+
+
+def test_numbers_held_as_text_or_categories_are_numbers():
+    rows = np.round(10 * TABLES["wine"])
+    expected = OneClassSVM().fit(rows).decision_function(rows)
+    for kind in (str, object, "category"):
+        frame = pd.DataFrame(rows).astype(kind)
+        assert np.array_equal(OneClassSVM().fit(frame).decision_function(frame), expected)
+
+
+def test_coef_is_read_only():
+    with pytest.raises(ValueError, match="read-only"):
+        OneClassSVM(kernel="linear").fit(TABLES["digits"]).coef_[0, 0] = 1
 
 
 def test_one_row_is_enough():

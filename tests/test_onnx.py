@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import fastsvdd
-from tests.detectors import every_detector, every_sphere
+from tests.detectors import every_detector, every_preparing_detector
 from tests.support import gaussian, moved
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -44,7 +44,7 @@ def test_rows_on_a_kernel_boundary_stay_normal(kind, kernel, tmp_path):
     assert_agrees(session_of(model, tmp_path, dtype="float32"), model, rows)
 
 
-@every_sphere
+@every_preparing_detector
 def test_categories_are_codes_and_gaps_are_nan(make, tmp_path):
     frame = pd.DataFrame({"x": np.exp(2 * gaussian(300, 1)[:, 0]), "kind": ["a", "b", "c"] * 100})
     frame.loc[::7, "x"] = np.nan

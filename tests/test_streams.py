@@ -23,6 +23,7 @@ def streamed(model, rows, size):
     return model
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:A false alarm rate")
 @pytest.mark.parametrize(("size", "nu"), [(1, 0), (370, 0), (370, 0.1), (2500, 0), (2500, 0.1), (9000, 0)])
 def test_chunks_of_any_size_give_a_single_fits_recall_and_false_alarms(size, nu):
@@ -76,6 +77,7 @@ def test_the_rate_of_an_earlier_calibrate_stays():
     assert 0.17 < model.is_anomaly(FRESH).mean() < 0.23
 
 
+@pytest.mark.filterwarnings("ignore:The stream has")
 def test_a_category_that_first_comes_in_a_later_chunk_is_learned():
     frame = pd.DataFrame({"x": ROWS[:2000, 0], "kind": np.where(ROWS[:2000, 1] > 0, "b", "c")})
     frame.loc[:99, "kind"] = "c"
@@ -101,6 +103,8 @@ def test_steady_heavy_tails_do_not_outgrow_the_scaling():
     assert streamed(new(), np.exp(2 * gaussian(30_000, 20)), 3000).model_.scorer.moments.weight > 29_900
 
 
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:The stream has outgrown")
 def test_a_rare_new_category_does_not_blind_the_threshold():
     frame = pd.DataFrame(gaussian(40_000, 6) @ MIXING).add_prefix("x").assign(kind="old")
     frame.loc[22_000::25, "kind"] = "new"
@@ -121,3 +125,50 @@ def test_a_loaded_stream_keeps_its_backbones_weights(tmp_path):
     model.save(tmp_path / "model")
     loaded = fastsvdd.load(tmp_path / "model", backbone=torch.nn.Linear(6, 9))
     assert np.array_equal(*(each.partial_fit(ROWS[300:600]).anomaly_score(FRESH) for each in (model, loaded)))
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("draw", [gaussian, lambda *size: np.exp(gaussian(*size)), autocorrelated])
+def test_the_rate_of_a_long_steady_stream_does_not_creep(draw):
+    model = streamed(new(false_alarm_rate=0.01, half_life=5000), draw(120_000, 6, 0), 4000)
+    assert 0.007 < model.is_anomaly(draw(60_000, 6, 1)).mean() < 0.014
+
+
+def with_faults(rows, where):
+    rows = rows.copy()
+    rows[where, 2] += 6
+    return rows
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("start", ["fit", "partial_fit"])
+@pytest.mark.parametrize("where", [np.s_[::50], np.r_[300:700, 9000:9400]], ids=["lone", "bursts"])
+def test_lone_faults_and_short_bursts_are_not_learned(where, start):
+    model = getattr(new(false_alarm_rate=0.01), start)(gaussian(2000, 6, 2))
+    streamed(model, with_faults(gaussian(16_000, 6), where), 1000)
+    assert model.is_anomaly(with_faults(gaussian(500, 6, 3), slice(None))).mean() > 0.95
+    assert 0.004 < model.is_anomaly(gaussian(10_000, 6, 4)).mean() < 0.015
+
+
+@pytest.mark.parametrize("size", [500, 12_000])
+@pytest.mark.parametrize("shift", [6, 100])
+def test_a_lasting_shift_is_learned_with_a_warning(shift, size):
+    model, fresh = new().fit(gaussian(8000, 6, 2)), moved(gaussian(3000, 6, 3), 2, shift)
+    with pytest.warns(UserWarning, match="has shifted"):
+        streamed(model, moved(gaussian(12_000, 6), 2, shift), size)
+    assert 0.02 < model.is_anomaly(fresh).mean() < 0.09
+    assert model.is_anomaly(moved(fresh, 0, 7)).mean() > 0.95
+
+
+def test_a_burst_is_remembered_in_the_file(tmp_path):
+    new().fit(ROWS[:2000]).partial_fit(moved(ROWS[:700], 0, 30)).save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="has shifted"):
+        fastsvdd.load(tmp_path / "model").partial_fit(moved(ROWS[700:1400], 0, 30))
+
+
+def test_what_a_stream_cannot_go_on_with_is_refused():
+    with pytest.raises(ValueError, match="width has changed"):
+        new().fit(ROWS[:99]).set_params(width=9).partial_fit(ROWS)
+    with pytest.raises(ValueError, match="cannot leave groups out"):
+        new().fit(ROWS[:99], groups=np.arange(99) // 3).partial_fit(ROWS)

@@ -1,12 +1,14 @@
 """False alarms on fresh normal rows."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fastsvdd
 from fastsvdd.thresholds import calibration
-from tests.detectors import every_detector
+from tests.detectors import DETECTORS, every_detector
 from tests.support import autocorrelated, gaussian, moved
 
 FRESH = gaussian(4000, 12, seed=99)
@@ -34,6 +36,9 @@ TABLES = {
     "independent": lambda seed: gaussian(2000, 12, seed),
     "every row twice": lambda seed: np.tile(gaussian(1500, 12, seed), (2, 1)),
     "every row ten times": lambda seed: gaussian(1000, 12, seed).repeat(10, axis=0),
+    "one to ten copies": lambda seed: (rng := np.random.default_rng(seed)).permutation(
+        gaussian(800, 12, seed).round(2).repeat(rng.integers(1, 11, 800), axis=0)
+    ),
     "autocorrelated": lambda seed: autocorrelated(4000, 12, seed),
     "sorted": lambda seed: (rows := gaussian(2000, 12, seed))[rows[:, 0].argsort()],
 }
@@ -55,8 +60,9 @@ def test_sorting_a_table_keeps_its_recall(make):
 
 @every_detector
 def test_the_rate_holds_with_fewer_rows_than_columns(make):
-    rates = [make().fit(gaussian(120, 300, seed)).is_anomaly(gaussian(300, 300, 99)).mean() for seed in range(6)]
-    assert np.mean(rates) < 0.09
+    models, fresh = [make().fit(gaussian(100, 150, seed)) for seed in range(4)], gaussian(500, 150, 99)
+    assert 0.01 < np.mean([model.is_anomaly(fresh).mean() for model in models]) < 0.1
+    assert np.mean([model.is_anomaly(1.5 * fresh).mean() for model in models]) > 0.8
 
 
 @every_detector
@@ -67,6 +73,93 @@ def test_calibrate_sets_the_order_statistic_without_refitting(make):
     assert np.array_equal(model.anomaly_score(FRESH[:999]), scores)
     assert model.is_anomaly(FRESH[:999]).sum() == 9
     assert model.threshold_ == pytest.approx(np.sort(scores)[-10], rel=1e-3)
+
+
+@every_detector
+def test_calibrate_without_rows_takes_a_new_rate_from_the_scores_held(make):
+    model = make().fit(gaussian(1000, 12))
+    chances = model.p_value(FRESH)
+    assert model.calibrate(false_alarm_rate=0.2).false_alarm_rate_ == 0.2
+    assert np.array_equal(model.is_anomaly(FRESH), chances <= 0.2)
+    with pytest.raises(ValueError, match="at least 9999 rows"):
+        model.calibrate(false_alarm_rate=1e-4)
+
+
+@every_detector
+def test_the_training_rows_cannot_calibrate_in_any_order_or_after_loading(make, tmp_path):
+    rows = gaussian(300, 10)
+    make().fit(rows).save(tmp_path / "model")
+    model = fastsvdd.load(tmp_path / "model")
+    for form in (rows, rows[::-1], pd.DataFrame(rows)):
+        with pytest.raises(ValueError, match=r"training rows.*calibrate\(false_alarm_rate=...\)"):
+            model.calibrate(form, 0.01)
+    assert model.calibrate(np.random.default_rng(0).permuted(rows, axis=0), 0.01).false_alarm_rate_ == 0.01
+
+
+def customers(seed):
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.arange(400).repeat(5))
+    return rng.normal(size=(400, 8))[labels] + 0.1 * rng.normal(size=(2000, 8)), labels
+
+
+@every_detector
+def test_with_groups_the_rate_holds_for_new_groups(make):
+    forms = (
+        lambda labels: labels,
+        lambda labels: pd.Series(labels).map("customer {}".format),
+        lambda labels: [*labels],
+    )
+    models = [make().fit(customers(seed)[0], groups=form(customers(seed)[1])) for seed, form in enumerate(forms)]
+    assert 0.025 < np.mean([model.is_anomaly(gaussian(3000, 8, 9)).mean() for model in models]) < 0.075
+
+
+@pytest.mark.parametrize(("groups", "message"), [([1, 2], r"shape \(50,\)"), (["one"] * 50, "at least 2 different")])
+def test_bad_groups_are_named(groups, message):
+    with pytest.raises(ValueError, match=message):
+        fastsvdd.FastSVDD().fit(gaussian(50, 2), groups=groups)
+
+
+@every_detector
+def test_ties_by_chance_are_not_taken_for_copies(make):
+    def rainfall(days, seed):
+        rng = np.random.default_rng(seed)
+        return ((rng.random(days) > 0.7) * rng.gamma(0.8, 6, days)).round(1)[:, None]
+
+    models = (make(false_alarm_rate=0.01).fit(rainfall(3000, seed)) for seed in range(5))
+    assert all(0.003 <= model.is_anomaly(rainfall(20_000, 99)).mean() <= 0.02 for model in models)
+
+
+@pytest.mark.parametrize("name", [name for name in DETECTORS if name != "one-class-svm"])
+def test_fit_predict_judges_each_row_by_a_model_that_has_not_seen_it(name):
+    rows, model = gaussian(300, 10), DETECTORS[name]()
+    rows[7] = 5
+    labels = model.fit_predict(rows)
+    assert labels[7] == -1
+    assert 0.02 < (labels == -1).mean() < 0.1
+    assert np.array_equal(model.p_value(rows), DETECTORS[name]().fit(rows).p_value(rows))
+
+
+@pytest.mark.parametrize("kind", [fastsvdd.FastSVDD, fastsvdd.KernelSVDD, fastsvdd.OneClassSVM])
+def test_at_the_methods_own_boundary_fit_predict_is_fit_and_predict(kind):
+    rows, model = gaussian(300, 4), kind(nu=0.1, false_alarm_rate=None, random_state=0)
+    assert np.array_equal(model.fit_predict(rows), model.predict(rows))
+    assert (model.predict(3 * rows) == -1).mean() > 0.8
+    assert (model.predict(rows) == -1).sum() <= 30
+
+
+def test_fit_predict_takes_groups_and_weights():
+    rows, labels = customers(0)
+    rows[3], weights = 50, np.arange(2000) % 4 != 3
+    flagged = fastsvdd.KernelDensity(random_state=0).fit_predict(rows, sample_weight=weights, groups=labels) == -1
+    assert flagged[3]
+    assert 0.02 < flagged[weights].mean() < 0.09
+
+
+def test_the_default_kernel_is_wide_enough_to_flag_rows_in_a_heavy_tail():
+    rows, fresh = (np.exp(1.5 * gaussian(count, 3, count)) for count in (2000, 10_000))
+    assert 0.004 < fastsvdd.KernelSVDD(false_alarm_rate=0.01, random_state=0).fit(rows).is_anomaly(fresh).mean() < 0.02
+    with pytest.warns(UserWarning, match="may flag nothing"):
+        fastsvdd.KernelSVDD(gamma=100, false_alarm_rate=0.01).fit(rows)
 
 
 @every_detector

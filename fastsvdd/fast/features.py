@@ -13,7 +13,8 @@ from fastsvdd.preparation.channels import log_roughness
 _PRODUCTS_AT_ONCE = 1 << 34
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
 _COLUMNS_SEEN = (1, 2, 3)  # By three units in four. The fourth sees every column.
-_WIDEST_FOR_FEW = 128  # With more columns than this, so few would leave most of them unseen.
+_COLUMNS_PER_PICK = 8  # Those numbers are multiplied by one for every so many columns of the table.
+_WIDEST_FOR_FEW = 128  # With more columns than this, every unit sees them all.
 _PLACES = 256  # The rows among which a kink is placed,
 _BLUR = 4  # and how many neighbours are averaged for it, so that a model file gives no row's value away.
 
@@ -56,7 +57,7 @@ class TableFeatures(Features):
         # A column's chance to be chosen falls fast with its variance, so a rare category's indicator hardly ever is.
         chances = np.square(variance.clip(1e-6, 1), dtype=float).cumsum()
         if chances[-1] <= _WIDEST_FOR_FEW:
-            seen = np.resize([*_COLUMNS_SEEN, 0], self.width) * math.ceil(chances[-1] / 32)
+            seen = np.resize([*_COLUMNS_SEEN, 0], self.width) * math.ceil(chances[-1] / _COLUMNS_PER_PICK)
             units, is_seen = np.arange(self.width).repeat(seen), (seen == 0)[:, None].repeat(columns, axis=1)
             is_seen[units, chances.searchsorted(rng.uniform(0, chances[-1], len(units)))] = True
             directions *= is_seen

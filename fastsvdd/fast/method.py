@@ -126,8 +126,9 @@ def calibrate(learned: LearnedRows, sphere: FastSphere, unseen_scores: np.ndarra
     training = learned.training
     if settings.false_alarm_rate is None:
         return own_boundary(learned.rows, sphere, settings.nu)
-    if isinstance(sphere.features, features.TableFeatures) and splits.rows_sway_their_scaling(training):
-
+    columns = training.rows.width
+    if isinstance(sphere.features, features.TableFeatures) and training.total < max(columns, 10 * columns**0.5):
+        # Among so few rows, each has a say in its own scaling and features, which no formula can take back.
         def refitted_scores(rest: Training, held: Training) -> np.ndarray:
             others = choose_features(rest, settings)
             other, its_unseen_scores = solve(others, settings)

@@ -104,9 +104,8 @@ class Moments:
         if rows >= _ROWS_PER_FEATURE * width:
             return self, self
         freedom = rows * max(0.2, rows / (3 * width))
-        basis = torch.randn(
-            width, min((rows - 1) // 2, width // 2), generator=torch.Generator().manual_seed(seed)
-        ).double()
+        generator = torch.Generator().manual_seed(seed)
+        basis = torch.randn(width, min(rows - 1, width) // 2, generator=generator, dtype=torch.float32).double()
         for _ in range(2):  # Each product turns the basis further toward the strongest directions.
             basis = torch.linalg.qr(self.scatter @ basis).Q
         within = basis.T @ self.scatter @ basis

@@ -13,6 +13,8 @@ from fastsvdd.inputs.sparse import SparseRows, is_sparse
 
 def read_array(X: Any) -> Rows:
     """Rows over ``X``, which is copied only if it is not yet numeric."""
+    if type(X) is np.ndarray and X.dtype.kind == "f":  # The usual case.
+        return ArrayRows(X)
     if isinstance(X, Rows):
         return X
     if isinstance(X, Tensor):

@@ -12,7 +12,7 @@ from fastsvdd.inputs.categories import Categories, is_number, label_of
 
 
 def is_frame(X: Any) -> bool:
-    return is_pandas_dataframe(X) or is_polars_dataframe(X) or is_pyarrow_table(X)
+    return type(X) is not np.ndarray and (is_pandas_dataframe(X) or is_polars_dataframe(X) or is_pyarrow_table(X))
 
 
 def column_names(frame: Any) -> list[str] | None:

@@ -74,7 +74,7 @@ class Schema:
 
     def read(self, X: Any) -> Rows:
         """The rows of new data, if it has the training data's columns."""
-        if type(X) is not np.ndarray and is_frame(X):
+        if is_frame(X):
             self._require_shape(tuple(X.shape), column_names(X))
             return ArrayRows(read_frame(X, self.categories, self.accepts.gaps))
         if self.categories and not isinstance(X, Rows):

@@ -52,10 +52,15 @@ class Training:
         """A new generator whose draws are the same on every rank."""
         return np.random.default_rng([self.seed, 0])
 
+    @property
+    def positions(self) -> np.ndarray:
+        """Each row's position in X."""
+        return np.arange(len(self)) if self.index is None else self.index
+
     def subset(self, chosen: np.ndarray) -> "Training":
         """The rows at these positions. Every rank must call it."""
         groups, weights = (None if values is None else values[chosen] for values in (self.groups, self.weights))
-        index, given = (chosen, len(self)) if self.index is None else (self.index[chosen], self.given)
+        index, given = chosen if self.index is None else self.index[chosen], self.given or len(self)
         rows, total = self.rows.subset(chosen), self.ranks.total(len(chosen))
         return replace(self, rows=rows, total=total, groups=groups, weights=weights, index=index, given=given)
 

@@ -10,7 +10,8 @@ from fastsvdd.inputs.rows import CHUNK_VALUES
 from fastsvdd.inputs.training import Training
 
 INDICATOR_SCALE = 1.5  # Two categories then lie about as far apart as the two values of a balanced binary column.
-_SPARSE = 0.25  # A column is sparse if a smaller share of its values differs from the median.
+_SPARSE = 0.02  # A column is sparse if a smaller share of its values differs from the median.
+_CALMEST = 0.25  # No sparse column is scaled as if more rows than this were set.
 _TOLERATED = 0.002  # The share of normal rows that may lie outside the widened range.
 _FLOAT64_NOISE = 1e-12  # Relative. Arithmetic that should leave a constant alone moves it by less.
 
@@ -55,13 +56,14 @@ def measure(sample: np.ndarray, whole: Training | None = None) -> Columns:
         raise ValueError("X's values are too large to standardise: their squares overflow. Scale them down.")
 
     mean, constant = middle + shift, spread <= np.maximum(2.0**-50 * np.abs(middle), 1e-150)
-    side = int(_SPARSE * count / 2)
-    if (sparse := (ordered[:, side] == middle) | (ordered[:, count - 1 - side] == middle)).any():
+    side = max(1, int(_SPARSE * count))
+    if (sparse := ordered[:, min(side, count // 2)] == ordered[:, max(count - 1 - side, count // 2)]).any():
         deviation = _calmed(deviation, sample, middle, spread, sparse & ~constant)
     widening, lone = _surprises_in_training(sample, ordered, ends, constant)
     unit = spread.copy()
-    if constant.any() and lone is not None:  # Many columns were constant but for one row, so these may be like them.
-        unit[constant], deviation[constant] = np.median(spread[lone]), np.median(deviation[lone])
+    if lone is not None:  # Many columns were constant but for one row, so the constant ones may be like them.
+        unit[constant] = np.median(spread[lone])
+        deviation[sparse] = deviation[sparse].clip(np.median(deviation[lone]))  # A value or two say little of a scale.
     elif constant.any():
         unit[constant], deviation[constant] = _least_change(mean[constant], spread[~constant]), 0
     return Columns(mean, deviation, least - widening * unit, most + widening * unit, unit, clip_low, clip_high, ordered)
@@ -88,7 +90,7 @@ def _calmed(
     is_set = sample[:, chosen] != middle[chosen]
     shares = np.maximum(is_set.sum(axis=0), 1) / len(sample)
     rarest = np.sort(np.where(is_set, shares, 1).min(axis=1, initial=1))
-    as_sparse = np.minimum(np.searchsorted(rarest, shares, "right") / len(sample), _SPARSE)
+    as_sparse = np.minimum(np.searchsorted(rarest, shares, "right") / len(sample), _CALMEST)
     calmed = deviation.copy()
     missed = spread[chosen] * np.sqrt(shares)  # For a column whose few values are not in the sample.
     calmed[chosen] = np.where(is_set.any(axis=0), deviation[chosen], missed) * np.sqrt(

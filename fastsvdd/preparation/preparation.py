@@ -71,9 +71,10 @@ class Preparation(Value):
         return cls(training.schema, encoding, LinearScaling.learn(encoded, marks) if standardize else LinearScaling())
 
     @property
-    def is_standardised(self) -> bool:
-        """For a kernel's preparation: whether it scales the columns."""
-        return isinstance(self.scaling, LinearScaling) and self.scaling.inverse_scale is not None
+    def linear(self) -> LinearScaling:
+        """The scaling of a preparation that is for a kernel."""
+        assert isinstance(self.scaling, LinearScaling)
+        return self.scaling
 
     @property
     def encoded_shape(self) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
-"""Rising curves that take a column's values to their Gaussian ranks, and so make any distribution bell-shaped.
+"""Rising curves that take a column's values to their Gaussian ranks, and so make it bell-shaped.
 
-On a linear scale, an amount with a heavy tail is never unusually small. On this scale it is.
+On a linear scale, an amount with a heavy tail is never unusually small. On this scale it is. A column with light tails
+keeps its own scale.
 
 A curve is straight between a dozen knots and grows as a logarithm beyond the outer ones. ``curves`` is a float32 matrix
 with a column for each curve. Its rows are the value at the first knot, the height of the tails, the rates of the low
@@ -17,6 +18,7 @@ _BASE, _TAIL_GAIN, _LOW_RATE, _HIGH_RATE, _KNOTS = range(5)
 NO_CURVES = np.empty((_KNOTS + 1, 0), np.float32)
 
 _CUTS = np.array([NormalDist().cdf(z) for z in np.linspace(-2.6, 2.6, 11)])  # Between the bins, as shares of the rows.
+_HEAVY = 4  # A Gaussian's kurtosis is 3. Below this, ranks would only close the empty space between clusters.
 _FEWEST_ROWS = 5  # A knot is the mean of a bin of at least so many values, so a model file gives none of them away.
 _NARROWEST = 1e-5  # In deviations. Float32 cannot tell nearer knots apart.
 
@@ -29,6 +31,10 @@ def rank_curves(ordered: np.ndarray) -> np.ndarray:
     knots = np.add.reduceat(ordered, starts, axis=1) / np.diff([*starts, count])
     places = [row.searchsorted([at - _NARROWEST, at + _NARROWEST]) for row, at in zip(ordered, knots, strict=True)]
     heights = torch.special.ndtri(torch.from_numpy((np.mean(places, axis=1) + 0.5) / (count + 1))).numpy()
+
+    squares = np.square(ordered)
+    is_heavy = np.einsum("ij,ij->i", squares, squares) * count > _HEAVY * np.square(squares.sum(axis=1))
+    heights = np.where(is_heavy[:, None], heights, knots)
 
     widths = np.diff(knots)
     slopes = np.where(widths > _NARROWEST, np.diff(heights) / widths.clip(_NARROWEST), 0)

@@ -12,7 +12,7 @@ import torch
 
 def require_number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "()") -> None:
     """Requires a number between ``low`` and ``high``. In ``ends``, a square bracket includes that end."""
-    if isinstance(value, Real) and not isinstance(value, bool):
+    if type(value) in (float, int) or (isinstance(value, Real) and not isinstance(value, bool)):
         number = float(value)
         if low < number < high or (number == low and ends[0] == "[") or (number == high and ends[1] == "]"):
             return

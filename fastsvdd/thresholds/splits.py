@@ -66,11 +66,6 @@ def folds(training: Training, twins: Twins, count: int) -> list[Fold]:
     return [Fold(block, np.flatnonzero(np.isin(families, each))) for block, each in zip(blocks, near, strict=True)]
 
 
-def rows_sway_their_scaling(training: Training) -> bool:
-    """Whether the rows are so few for their columns that one can be left out only by learning the scaling anew."""
-    return training.total < max(training.rows.width, 10 * training.rows.width**0.5)
-
-
 def cross_fit(training: Training, judge: Callable[[Training, Training], T]) -> Iterator[tuple[np.ndarray, T]]:
     """Yields each fold's positions with ``judge(the other rows, the fold's rows)``. Together they cover every row."""
     for fold in folds(training, find_twins(training), 5 if training.total <= _MOST_ROWS_IN_FOLDS else 2):
