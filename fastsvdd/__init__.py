@@ -14,6 +14,7 @@ _HOMES = {
     "KernelSVDD": "kernel.svdd",
     "OneClassSVM": "kernel.svm",
     "auc_scorer": "scoring",
+    "find_outliers": "outliers.find",
     "info": "ops.native",
     "load": "storage.loading",
     "sliding_windows": "inputs.windows",
@@ -25,6 +26,7 @@ __all__ = [
     "KernelSVDD",
     "OneClassSVM",
     "auc_scorer",
+    "find_outliers",
     "info",
     "load",
     "nn",
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from fastsvdd.kernel.svdd import KernelSVDD
     from fastsvdd.kernel.svm import OneClassSVM
     from fastsvdd.ops.native import info
+    from fastsvdd.outliers.find import find_outliers
     from fastsvdd.scoring import auc_scorer
     from fastsvdd.storage.loading import load
 

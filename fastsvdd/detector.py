@@ -20,7 +20,7 @@ import fastsvdd
 from fastsvdd.inputs.frames import is_frame, with_columns_of
 from fastsvdd.inputs.schema import Accepts, Schema
 from fastsvdd.inputs.sparse import SparseRows
-from fastsvdd.inputs.training import ByName, Training, read_groups, read_weights
+from fastsvdd.inputs.training import AnyOrder, Training, read_groups, read_weights
 from fastsvdd.model import Device, Model, choose_device
 from fastsvdd.preparation.counters import warn_of_counters
 from fastsvdd.runtime.distributed import Group, ProcessGroup
@@ -207,8 +207,8 @@ class Detector(OutlierMixin, BaseEstimator):
             require_choice("missing", self.missing, ("error", "impute"))
             if self.false_alarm_rate is not None:
                 require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
-            by_name = isinstance(X, ByName)
-            schema, rows = Schema.learn(_own_name(type(self)), X.frame if by_name else X, self._accepts, ranks)
+            any_order = isinstance(X, AnyOrder)
+            schema, rows = Schema.learn(_own_name(type(self)), X.frame if any_order else X, self._accepts, ranks)
             finite, digest = rows.survey()
             if not finite:
                 schema.require_finite(rows)
@@ -223,7 +223,7 @@ class Detector(OutlierMixin, BaseEstimator):
                 ranks.total(digest) % 2**64,
                 read_groups(groups, len(rows), ranks),
                 None if sample_weight is None else read_weights(sample_weight, len(rows)),
-                by_name=by_name,
+                any_order=any_order,
             )
             if training.weights is not None and not training.weights.all():
                 training = training.subset(np.flatnonzero(training.weights))

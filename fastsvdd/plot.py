@@ -1,38 +1,51 @@
 """Pictures of a fitted detector. Each function draws on ``ax``, or on a new figure, and returns the axes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from torch import Tensor
 
-from fastsvdd.detector import Detector
+from fastsvdd.expectation import reasons_at
 from fastsvdd.inputs.frames import is_frame
 from fastsvdd.inputs.rows import tensor_to_host
 from fastsvdd.runtime.extras import require
+
+if TYPE_CHECKING:  # The command draws scores without scikit-learn.
+    from fastsvdd.detector import Detector
 
 __all__ = ["boundary", "explanation", "loss_curve", "scores"]
 
 _NORMAL, _ANOMALY = "tab:blue", "tab:red"
 _MOST_POINTS = 20_000
 _MOST_BARS = 15
+_ROOM_ABOVE = 3  # The scores above the threshold get at most so many times the height of those below it.
+_LEAST_SHARE = 0.1  # A bar with a smaller share of the score gets no values.
 
 
-def scores(model: Detector, X: Any, times: Any = None, *, ax: Any = None) -> Any:
-    """Each row's score against the threshold, over ``times`` or a pandas frame's dates if there are any."""
+def scores(model: "Detector", X: Any, times: Any = None, *, labels: Any = None, ax: Any = None) -> Any:
+    """Each row's score against the threshold, over ``times`` or a pandas frame's dates if there are any.
+
+    ``labels`` are 1 or true for known anomalies, which get a ring.
+    """
     if times is None and getattr(getattr(getattr(X, "index", None), "dtype", None), "kind", "") == "M":
         times = X.index
-    return draw_scores(_array(model.anomaly_score(X)), model.threshold_, times, _axes(ax, (9, 3.5)))
+    return draw_scores(_array(model.anomaly_score(X)), model.threshold_, times, _axes(ax, (9, 3.5)), labels)
 
 
-def draw_scores(values: np.ndarray, threshold: float, times: Any, ax: Any) -> Any:
+def draw_scores(values: np.ndarray, threshold: float, times: Any, ax: Any, labels: Any = None) -> Any:
     places = np.arange(len(values)) if times is None else np.asarray(times)
     if len(places) < len(values):
         raise ValueError(f"There are {len(values)} scores, but only {len(places)} times.")
     places = places[len(places) - len(values) :]  # A window's score belongs to its last row.
     flagged = int((values > threshold).sum())
+    if labels is not None and len(labels) < len(values):
+        raise ValueError(f"There are {len(values)} scores, but only {len(labels)} labels.")
     finite = values[np.isfinite(values)]
     low, high = finite.min(initial=threshold), finite.max(initial=threshold)
     values = np.where(values == np.inf, high + abs(high) + 1, values)
+    known = np.flatnonzero([] if labels is None else np.asarray(labels)[len(labels) - len(values) :] == 1)
+    rings = [each[known][:: 1 + len(known) // _MOST_POINTS] for each in (places, values)]
     if len(values) > _MOST_POINTS:  # Each stretch shows its highest score, so that no alarm is lost.
         size = -(-len(values) // _MOST_POINTS)
         padded = np.pad(np.nan_to_num(values, nan=-np.inf), (0, -len(values) % size), constant_values=-np.inf)
@@ -41,17 +54,41 @@ def draw_scores(values: np.ndarray, threshold: float, times: Any, ax: Any) -> An
     above = values > threshold
     ax.plot(places[~above], values[~above], ".", markersize=3, color=_NORMAL, label="normal")
     ax.plot(places[above], values[above], ".", markersize=5, color=_ANOMALY, label=f"anomaly ({flagged:,})")
-    ax.axhline(threshold, color="black", linewidth=1, linestyle="--", label="threshold")
-    if high - threshold > 20 * (threshold - low) > 0:
-        ax.set_yscale("log") if low > 0 else ax.set_yscale("symlog", linthresh=max(abs(low), abs(threshold)))
+    ax.axhline(threshold, color="black", linewidth=1, linestyle="--", label=f"threshold ({threshold:.4g})")
+    if labels is not None:
+        style = {"markersize": 7, "markerfacecolor": "none", "markeredgewidth": 0.6, "color": "black", "zorder": 1}
+        ax.plot(*rings, "o", label=f"labelled ({len(known):,})", **style)
+    if high - threshold > _ROOM_ABOVE * (threshold - low) > 0:
+        _shorten_above(ax, low, threshold, np.nanmax(values))
     if places.dtype.kind == "M":
         ax.xaxis.set_major_formatter(require("matplotlib.dates").ConciseDateFormatter(ax.xaxis.get_major_locator()))
     ax.set(xlabel="row" if times is None else "time", ylabel="anomaly score")
-    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False)
     return ax
 
 
-def boundary(model: Detector, X: Any, *, ax: Any = None) -> Any:
+def _shorten_above(ax: Any, low: float, threshold: float, high: float) -> None:
+    """Makes the axis logarithmic above the threshold, so that no far score can flatten the normal ones."""
+    span = threshold - low
+    steepness = (np.log(high - low) - np.log(span)) / 2  # The threshold is then a third of the way up.
+
+    def height(scores: np.ndarray) -> np.ndarray:
+        above = 1 + (np.log(np.maximum(scores - low, span)) - np.log(span)) / steepness
+        return np.where(scores > threshold, above, (np.minimum(scores, threshold) - low) / span)
+
+    def score(heights: np.ndarray) -> np.ndarray:
+        return low + span * np.where(
+            heights > 1, np.exp(np.minimum((heights - 1) * steepness, 700 - max(0, np.log(span)))), heights
+        )
+
+    ax.set_yscale("function", functions=(height, score))
+    digits = 2 + max(0, int(np.log10(max(abs(threshold), span) / span)))
+    ticks = [float(f"{tick:.{digits}g}") for tick in score(np.linspace(0, 3, 7))]
+    ax.set_yticks(ticks, [f"{tick:,.6g}" for tick in ticks])
+    ax.set_ylim(*score(np.array([-0.1, 3.15])))
+
+
+def boundary(model: "Detector", X: Any, *, ax: Any = None) -> Any:
     """For a model of two numeric columns: the rows, the region that it takes as normal, and any support vectors."""
     flagged, schema = _array(model.is_anomaly(X)), model.model_.schema
     if schema.row_shape != (2,) or schema.categories:
@@ -86,14 +123,22 @@ def loss_curve(model: Any, *, ax: Any = None) -> Any:
     return ax
 
 
-def explanation(model: Detector, X: Any, row: int = 0, *, ax: Any = None) -> Any:
-    """Why that row of ``X`` scores as it does: bars for a table, and a heat map for a window or over an image."""
+def explanation(model: "Detector", X: Any, row: int = 0, *, ax: Any = None) -> Any:
+    """Why that row of ``X`` scores as it does: bars for a table, and a heat map for a window or over an image.
+
+    The long bars show the row's value, and the one that would make the row most normal.
+    """
     position = range(len(X))[row]
     one = X[position : position + 1] if is_frame(X) else _array(X[position])[None]
     shares, ax = _array(model.explain(one))[0], _axes(ax, (6, 4))
     if shares.ndim == 1:
         order = np.argsort(shares)[-_MOST_BARS:]
-        ax.barh(range(len(order)), 100 * shares[order], color=_ANOMALY)
+        bars = ax.barh(range(len(order)), 100 * shares[order], color=_ANOMALY)
+        blamed = order[shares[order] >= min(_LEAST_SHARE, shares.max())]
+        texts = [""] * (len(order) - len(blamed)) + _comparisons(model, one, blamed)
+        ax.bar_label(bars, texts, padding=4, parse_math=False)
+        ax.set_xlim(0, 190 * shares.max())  # The texts need the room.
+        ax.set_xticks([tick for tick in ax.get_xticks() if tick <= min(100, ax.get_xlim()[1])])
         ax.set_yticks(range(len(order)), [_names(model)[column] for column in order], parse_math=False)
         ax.set_xlabel("share of the score (%)")
         return ax
@@ -111,6 +156,16 @@ def explanation(model: Detector, X: Any, row: int = 0, *, ax: Any = None) -> Any
     return ax
 
 
+def _comparisons(model: "Detector", row: Any, columns: np.ndarray) -> list[str]:
+    """For each of these columns, the one row's value and the expected one."""
+    values = model.model_.read(row).host()
+    reasons = reasons_at(model.model_, values.repeat(len(columns), axis=0), columns, model.device)
+    for at, column in enumerate(columns.tolist()):
+        if reasons[at].value is None and not np.isnan(values[0, column]):  # The model does not know this category.
+            reasons[at] = reasons[at]._replace(value=nw.from_native(row).row(0)[column])
+    return [reason.comparison() for reason in reasons]
+
+
 def _axes(ax: Any, size: tuple[float, float]) -> Any:
     return ax if ax is not None else require("matplotlib.pyplot").subplots(figsize=size, layout="constrained")[1]
 
@@ -119,5 +174,5 @@ def _array(values: Any) -> np.ndarray:
     return tensor_to_host(values) if isinstance(values, Tensor) else np.asarray(values)
 
 
-def _names(model: Detector) -> list[str]:
+def _names(model: "Detector") -> list[str]:
     return model.model_.schema.names or [f"column {column}" for column in range(model.n_features_in_)]

@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 import fastsvdd
+from fastsvdd.cli import main
 from fastsvdd.ops import native
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
@@ -16,6 +17,24 @@ def device(request):
     if request.param == "cuda" and not fastsvdd.info()["cuda_available"]:
         pytest.skip("needs a GPU")
     return torch.device(request.param)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    """Runs a command in a folder that holds healthy.csv, week.csv and a model of the former."""
+    from tests.command_line import HEALTHY, WEEK
+
+    def command(line, status=0):
+        assert main(line.split() if isinstance(line, str) else line) == status, capfd.readouterr().err
+        printed = capfd.readouterr()
+        assert not status or len(printed.err.splitlines()) == 1
+        return printed
+
+    monkeypatch.chdir(tmp_path)
+    HEALTHY.to_csv("healthy.csv", index=False)
+    WEEK.to_csv("week.csv", index=False)
+    command.report = command("fit healthy.csv -o model --set width=64").out
+    return command
 
 
 def pytest_configure(config):

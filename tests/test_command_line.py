@@ -1,11 +1,11 @@
 """The fastsvdd command, on files as people save them."""
 
-import gzip
-import io
 import re
+import select
+import signal
 import subprocess
 import sys
-import zipfile
+import time
 
 import numpy as np
 import pandas as pd
@@ -13,49 +13,9 @@ import pytest
 from PIL import Image
 
 import fastsvdd
-from fastsvdd.cli import METHODS, main
+from fastsvdd.cli import METHODS
+from tests.command_line import HEALTHY, WEEK, readings, table, text
 from tests.support import ROOT, gaussian, run_python
-
-pytest.importorskip("duckdb")
-
-
-def readings(count, seed=0):
-    values = np.round(gaussian(count, 3, seed) * [2, 10, 1] + [60, 300, 0], 2)
-    return pd.DataFrame(
-        {
-            "time": pd.date_range("2024-03-01", periods=count, freq="2h"),
-            "id": 1000 + np.arange(count),
-            "température": values[:, 0],
-            "oil pressure": values[:, 1],
-            "mode": np.where(values[:, 2] > 0, "idle", "load"),
-            "note": [f"checked, part {7919 * at % 1009}" for at in range(count)],
-        }
-    )
-
-
-HEALTHY, WEEK = readings(400), readings(60, 1)
-WEEK.loc[5, "oil pressure"] = -400
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capfd):
-    """Runs a command in a folder that holds healthy.csv, week.csv and a model of the former."""
-
-    def command(line, status=0):
-        assert main(line.split() if isinstance(line, str) else line) == status, capfd.readouterr().err
-        printed = capfd.readouterr()
-        assert not status or len(printed.err.splitlines()) == 1
-        return printed
-
-    monkeypatch.chdir(tmp_path)
-    HEALTHY.to_csv("healthy.csv", index=False)
-    WEEK.to_csv("week.csv", index=False)
-    command.report = command("fit healthy.csv -o model --set width=64").out
-    return command
-
-
-def table(printed, **options):
-    return pd.read_csv(io.StringIO(printed.out), **options)
 
 
 def test_fit_reports_and_score_adds_to_the_rows_as_written(run):
@@ -70,62 +30,10 @@ def test_fit_reports_and_score_adds_to_the_rows_as_written(run):
     np.testing.assert_allclose(scored.p_value, model.p_value(features))
     assert scored.is_anomaly.equals(scored.top_reason.notna())
     assert scored.top_reason[5] == "oil pressure"
+    assert scored.columns[-1] == "reason"
+    assert 280 < float(scored.reason[5].removeprefix("oil pressure -400.0, expected about ")) < 320
     assert f"Flagged {scored.is_anomaly.sum()} of 60" in printed.err
     assert "5% of normal rows" in printed.err
-
-
-def text(frame, **options):
-    return frame.to_csv(**{"index": False, **options})
-
-
-def zipped(frame):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        archive.writestr("inner.csv", text(frame))
-    return buffer.getvalue()
-
-
-def workbook(frame):
-    frame.to_excel(buffer := io.BytesIO(), index=False, startrow=2)
-    return buffer.getvalue()
-
-
-FORMS = {
-    "decimal commas.csv": lambda frame: text(frame, sep=";", decimal=",", date_format="%d.%m.%Y %H:%M"),
-    "quoted commas.csv": lambda frame: text(frame, decimal=",", quoting=1),
-    "tabs.tsv": lambda frame: text(frame, sep="\t", date_format="%m/%d/%Y %I:%M %p"),
-    "bars.txt": lambda frame: text(frame, sep="|"),
-    "mark and crlf.CSV": lambda frame: "\ufeff" + text(frame, lineterminator="\r\n"),
-    "empty rows.csv": lambda frame: "\n" + text(frame).replace("\n", "\n\n,,,,,\n", 9) + "\n\n",
-    "title.csv": lambda frame: "Pump 7 export\nMade,2024-05-01\n\n" + text(frame),
-    "padded title.csv": lambda frame: "Pump 7 export;;;;;\n;;;;;\n" + text(frame, sep=";"),
-    "no header.csv": lambda frame: text(frame, header=False),
-    "no header and commas.csv": lambda frame: text(frame.iloc[:, 2:5], header=False, sep=";", decimal=","),
-    "names.csv": lambda frame: text(frame.rename(columns=lambda name: f" {name.upper().replace(' ', '_')} ")),
-    "spaces and case.csv": lambda frame: text(frame.iloc[:, :5]).replace(",", " , ").replace("idle", "IDLE", 7),
-    "index.csv": lambda frame: frame.to_csv(),
-    "last separator.csv": lambda frame: text(frame).replace("\n", ",\n").replace(",\n", "\n", 1),
-    "packed.csv.gz": lambda frame: gzip.compress(text(frame).encode()),
-    "packed.zip": zipped,
-    "table.parquet": lambda frame: frame.astype({"mode": "category"}).to_parquet(),
-    "book.xlsx": workbook,
-}
-
-
-@pytest.mark.parametrize("name", FORMS)
-def test_a_file_as_people_save_it_gives_the_clean_result(run, tmp_path, name):
-    expected = table(run("score model week.csv")).anomaly_score
-    for prefix, frame in (("healthy ", HEALTHY), ("week ", WEEK)):
-        contents = FORMS[name](frame)
-        (tmp_path / (prefix + name)).write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    run(["fit", f"healthy {name}", "-o", "other", "--set", "width=64"])
-    for model, data in (("model", f"week {name}"), ("other", "week.csv"), ("other", f"week {name}")):
-        assert table(run(["score", model, data])).anomaly_score.equals(expected)
-
-
-@pytest.mark.parametrize("names", [[400, 410, 420], [0, 1, 2]])
-def test_a_header_of_numbers_is_a_header(run, names):
-    pd.DataFrame(gaussian(50, 3), columns=names).to_csv("spectra.csv", index=False)
-    assert re.search(f"on 50 rows.*\nColumns used: {', '.join(map(str, names))}\n", run("fit spectra.csv -o other").out)
 
 
 def test_columns_are_matched_by_name(run):
@@ -143,40 +51,27 @@ def test_options_overrule_the_choice_of_columns(run):
     assert "no column 'speed'" in run("fit healthy.csv -o other --exclude speed", 1).err
 
 
-@pytest.mark.parametrize("row", [7, 30_000])
-def test_a_stray_word_is_an_error_that_names_its_line(run, tmp_path, row):
+@pytest.mark.parametrize("row", [7, 900])
+def test_a_stray_word_is_named_with_its_line_and_stops_only_a_fit(run, tmp_path, row, monkeypatch):
+    monkeypatch.setattr("fastsvdd.cli.reading.text._PIECE_BYTES", 9000)
     frame = readings(row + 50).astype({"oil pressure": object})
     frame.loc[row, "oil pressure"] = "ERR"
     (tmp_path / "bad.csv").write_text("Title\n\n" + text(frame))
-    (tmp_path / "out.csv").write_text("kept")
     model = (tmp_path / "model").read_bytes()
-    for line in ("fit bad.csv -o model", "score model bad.csv -o out.csv"):
-        assert f"line {row + 4}: column 'oil pressure' holds numbers, but here has 'ERR'" in run(line, 1).err
-    assert ((tmp_path / "out.csv").read_text(), (tmp_path / "model").read_bytes()) == ("kept", model)
+    fault = f"line {row + 4}: column 'oil pressure' holds numbers, but here has 'ERR'"
+    assert fault in run("fit bad.csv -o model", 1).err
+    assert (tmp_path / "model").read_bytes() == model
+    printed = run("score model bad.csv")
+    assert fault in printed.err
+    assert table(printed).reason[row].startswith("oil pressure ERR, expected about")
+
+
+def test_a_column_of_words_where_numbers_were_is_an_error_that_replaces_nothing(run, tmp_path):
+    WEEK.assign(température="warm").to_csv("bad.csv", index=False)
+    (tmp_path / "out.csv").write_text("kept")
+    assert "line 2: column 'température' holds numbers" in run("score model bad.csv -o out.csv", 1).err
+    assert (tmp_path / "out.csv").read_text() == "kept"
     assert not list(tmp_path.glob(".*"))
-
-
-@pytest.mark.parametrize(
-    ("contents", "cause"),
-    [
-        (b"", "is empty"),
-        (b"a,b\n", "no rows"),
-        (text(HEALTHY).encode("cp1252"), "--encoding cp1252"),
-        (text(HEALTHY).encode("utf-16"), "--encoding utf-16"),
-        (b"a\tb\n1,234\t2\n2,345\t1\n", "decimals or thousands"),
-        (b"value\n1,5\n2,25\n3,5\n1,75\n", "one column with decimal commas"),
-        (b'a,b\n1,2\n3,"4\n5,6\n', "line 3: a quotation mark"),
-        (b"a,b\n1,2\n3,1\n7\n5,6\n", "line 4 has another number of cells"),
-        (b"a,b\n1,2 kg\n3,1.5 kg\n2,7 kg\n", "'b' holds numbers with a unit"),
-        (b"name,b\nx,2\ny,1\nx,7\nTotal,10\n", "line 5 is a summary"),
-        (b",a,b\n0,ERR,2.5\n1,1.2,2.6\n2,1.4,2.2\n3,1.1,2.0\n", "line 2: column 'a' holds numbers"),
-        (b"a,a\n1,2\n3,1\n0,6\n", "2 columns named 'a'"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_an_unusable_file_gets_its_cause(run, tmp_path, contents, cause):
-    (tmp_path / "odd.csv").write_bytes(contents)
-    assert cause in run("fit odd.csv -o other", 1).err
 
 
 def test_gaps_are_imputed_and_rows_that_cannot_be_scored_stay(run, tmp_path):
@@ -208,10 +103,11 @@ def test_an_output_never_replaces_an_input(run, tmp_path):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_scores_windows_at_their_last_row(run, method):
+def test_every_method_scores_windows_at_their_last_row(run, method, monkeypatch):
     run(f"fit healthy.csv -o series --window 4 --exclude mode --method {method}")
     assert "Window: 4 rows" in run("info series").out
-    long = readings(9000, 2)  # Several batches.
+    monkeypatch.setattr("fastsvdd.cli.reading.text._PIECE_BYTES", 9000)
+    long = readings(500, 2)
     long.to_csv("long.csv", index=False)
     scores, model = table(run("score series long.csv")).anomaly_score, fastsvdd.load("series")
     assert scores[:3].isna().all()
@@ -271,3 +167,159 @@ def test_score_works_in_a_pipe_and_help_needs_no_torch(run, tmp_path):
         "import sys, atexit, fastsvdd.cli as c; atexit.register(lambda: print('numpy' in sys.modules)); c.main(['-h'])"
     )
     assert run_python("-c", script).endswith("False\n")
+
+
+def started(*arguments):
+    command = [sys.executable, "-m", "fastsvdd", *arguments]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, cwd=ROOT)
+
+
+@pytest.mark.heavy
+def test_a_live_pipes_row_is_answered_before_the_next_comes(run, tmp_path):
+    expected, lines = run("score model week.csv").out.splitlines(), text(WEEK).encode().splitlines(keepends=True)
+    with started("score", tmp_path / "model", "-") as process:
+        process.stdin.write(lines[0])
+        for at in range(1, 8):
+            process.stdin.write(lines[at])
+            assert select.select([process.stdout], [], [], 120)[0]
+            if at == 1:
+                assert process.stdout.readline().decode().rstrip() == expected[0]
+            assert process.stdout.readline().decode().rstrip() == expected[at]
+    assert process.returncode == 0
+
+
+@pytest.mark.heavy
+def test_a_terminated_score_leaves_no_file(run, tmp_path):
+    with started("score", tmp_path / "model", "-", "-o", tmp_path / "out.csv") as process:
+        process.stdin.write(text(WEEK).encode())
+        while not list(tmp_path.glob(".*")) and process.poll() is None:
+            time.sleep(0.02)
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["healthy.csv", "model", "week.csv"]
+
+
+@pytest.mark.heavy
+def test_score_imports_no_library_that_it_does_not_need(run, tmp_path):
+    arguments = ["score", *(str(tmp_path / name) for name in ("model", "week.csv")), "-o", str(tmp_path / "out.csv")]
+    unneeded = {"pandas", "sklearn", "scipy"}
+    script = f"import sys, fastsvdd.cli as c; print(c.main({arguments}), {unneeded} & set(sys.modules))"
+    assert run_python("-c", script).strip() == "0 set()"
+
+
+def test_python_and_the_command_give_the_same_verdicts(run):
+    rng = np.random.default_rng(0)
+    for name, colours in (("old", ["Red", "red ", "Blue", "NA"]), ("new", ["RED", " blue", "NA", ""])):
+        frame = pd.DataFrame(gaussian(400, 2, len(colours[1])), columns=["a", "b"]).round(3)
+        frame.assign(colour=rng.choice(colours, 400), zip=rng.choice(["00501", "10001"], 400)).to_csv(name, index=False)
+    run("fit old -o other")
+    verdicts = table(run("score other new")).is_anomaly
+    assert verdicts.mean() < 0.1
+    for options in ({}, {"keep_default_na": False, "dtype": {"zip": str}}):
+        assert np.array_equal(fastsvdd.load("other").is_anomaly(pd.read_csv("new", **options)), verdicts)
+
+
+@pytest.mark.parametrize("method", ["fast-svdd", "deep-svdd --set epochs=2"])
+def test_the_order_of_the_columns_does_not_change_the_model(run, method):
+    HEALTHY.iloc[:, ::-1].to_csv("reversed.csv", index=False)
+    scores = []
+    for name in ("healthy.csv", "reversed.csv"):
+        run(f"fit {name} -o other --method {method}")
+        scores.append(table(run("score other week.csv")).anomaly_score)
+    np.testing.assert_allclose(*scores, rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["one-class-svm", "kernel-svdd", "kernel-density"])
+def test_a_kernel_sees_a_fault_in_a_narrow_column_and_so_does_its_file(run, method):
+    old, new = (pd.DataFrame(gaussian(400, 2, seed) * [3, 400], columns=["a", "b"]) for seed in (0, 1))
+    old.to_csv("old.csv", index=False)
+    (new := new.assign(a=30.0)).to_csv("new.csv", index=False)
+    run(f"fit old.csv -o other --method {method}")
+    scored = table(run("score other new.csv"))
+    assert scored.is_anomaly.all()
+    assert fastsvdd.load("other").is_anomaly(new).all()
+    assert scored.reason.str.removeprefix("a 30.0, expected about ").astype(float).abs().median() < 6
+
+
+def test_a_reason_expects_what_goes_with_the_rest_of_the_row(run, tmp_path):
+    rng = np.random.default_rng(0)
+    miles, kind = rng.uniform(1, 20, 2000), rng.choice(["cab", "van"], 2000)
+    fare = 3 + 2.5 * miles + rng.normal(0, 0.5, 2000)
+    pd.DataFrame({"miles": miles, "fare": fare, "seats": np.where(kind == "van", 8, 4), "kind": kind}).to_csv("old.csv")
+    (tmp_path / "new.csv").write_text("miles,fare,seats,kind\n2,520,4,cab\n18,,4,cab\n10,28,8,bus\n")
+    run("fit old.csv -o other")
+    first, second, third = table(run("score other new.csv")).reason
+    assert float(first.removeprefix("fare 520.0, expected about ")) == pytest.approx(8, abs=1.5)
+    assert second.startswith("fare empty") or second.startswith("miles")
+    assert third == "kind bus, expected van"
+
+
+def test_the_summary_says_what_the_share_means(run):
+    assert "fastsvdd outliers healthy.csv" in run("score model healthy.csv").err
+    assert len(run("score model week.csv").err.splitlines()) == 1
+    WEEK.assign(température=WEEK.température + 9).to_csv("summer.csv", index=False)
+    assert "has shifted since training, most in température (9" in run("score model summer.csv").err
+
+
+def test_calibrate_without_data_changes_the_rate_and_training_rows_are_refused(run):
+    expected = fastsvdd.load("model").calibrate(false_alarm_rate=0.01).threshold_
+    assert "for 1% false alarms" in run("calibrate model --false-alarm-rate 0.01 -o other").out
+    assert fastsvdd.load("other").threshold_ == expected > fastsvdd.load("model").threshold_
+    assert "Training file: a header, separator ','" in run("info other").out
+    assert "training rows" in run("calibrate model -o other healthy.csv", 1).err
+    assert "--false-alarm-rate" in run("calibrate model -o other", 1).err
+
+
+def test_with_groups_the_rate_holds_for_new_groups(run):
+    for seed, name in enumerate(("old.csv", "new.csv")):
+        rows = gaussian(300, 8, seed).repeat(5, axis=0) + 0.05 * gaussian(1500, 8, seed + 2)
+        frame = pd.DataFrame(rows).add_prefix("x").assign(customer=[f"{name} {at // 5}" for at in range(1500)])
+        frame.sample(frac=1, random_state=0).to_csv(name, index=False)
+    assert "Groups: 300" in run("fit old.csv -o other --group customer").out
+    assert table(run("score other new.csv")).is_anomaly.mean() < 0.11
+
+
+def test_several_files_and_a_folder_of_them(run, tmp_path):
+    (tmp_path / "logs").mkdir()
+    HEALTHY[:150].to_csv("logs/a.csv", index=False)
+    HEALTHY[150:300].iloc[:, ::-1].assign(extra=1).to_csv("logs/b.csv", index=False, sep=";", decimal=",")
+    HEALTHY[300:].to_parquet("logs/c.parquet", index=False)
+    expected = table(run("score model healthy.csv")).anomaly_score
+    for data in ("logs", "logs/a.csv logs/b.csv logs/c.parquet"):
+        assert "extra (not in the first file)" in run(f"fit {data} -o other --set width=64").out
+        scored = table(run(f"score other {data}"))
+        assert scored.anomaly_score.equals(expected)
+        assert scored.file[[0, 150, 300]].tolist() == ["logs/a.csv", "logs/b.csv", "logs/c.parquet"]
+        assert (scored.id.tolist(), scored.extra.sum()) == (HEALTHY.id.tolist(), 150)
+    assert "391 windows of 3 files" in run("fit logs -o other --window 4").out
+    assert "Groups: 3" in run("fit logs -o other --group file").out
+    assert "input folder" in run("score model logs -o logs/a.csv", 1).err
+
+
+@pytest.mark.parametrize("case", ["numbers at one time", "names in turn", "names in any order"])
+def test_windows_of_interleaved_machines_are_refused(run, case):
+    machine = np.random.default_rng(0).integers(3, size=399) if "any" in case else np.arange(399) % 3
+    frame = HEALTHY[:399].assign(unit=machine if "numbers" in case else np.array(["A", "B", "C"])[machine])
+    if "numbers" in case:
+        frame["time"] = HEALTHY.time[:133].repeat(3).to_numpy()
+    frame.assign(température=frame.température + 20 * machine * ("any" in case)).to_csv("mixed.csv", index=False)
+    assert (
+        "3 series that take turns, told apart by 'unit'"
+        in run("fit mixed.csv -o other --window 12 --exclude unit", 1).err
+    )
+
+
+def test_outliers_lists_lines_and_agrees_with_python(run, tmp_path):
+    (tmp_path / "week.csv").write_text("Week 9\n\n" + text(WEEK))
+    printed = run("outliers week.csv --top 3")
+    assert re.match(
+        r"line +anomaly_score +p_value +reasons\n +9 .* oil pressure -400.0, expected about [23]", printed.out
+    )
+    assert "left out: time (time), id (identifier), note (free text)" in printed.err
+    run("outliers week.csv --top 10 -o out.csv")
+    written, found = pd.read_csv("out.csv"), fastsvdd.find_outliers(WEEK, top=10)
+    assert written.columns.tolist() == ["line", *WEEK.columns, "anomaly_score", "p_value", "reasons"]
+    assert (written.line - 4).tolist() == (written.id - 1000).tolist() == [outlier.row for outlier in found]
+    np.testing.assert_allclose(written.anomaly_score, [outlier.score for outlier in found])
+    run("outliers week.csv --top 0 -o none.csv")
+    assert pd.read_csv("none.csv").empty

@@ -1,15 +1,20 @@
-"""The examples and the docs' Python blocks run, and the docs' links lead somewhere."""
+"""The examples and the docs' Python blocks and commands run, and the docs' links lead somewhere."""
 
+import io
 import re
 import runpy
+import shlex
 import sys
+from itertools import pairwise
 
 import pytest
 
+from fastsvdd.cli import main
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)  # A block marked `py` is a fragment.
+COMMAND = re.compile(r"^(?:cat (\S+) \| )?fastsvdd (.*)$", re.MULTILINE)
 
 pytestmark = pytest.mark.heavy
 
@@ -25,6 +30,32 @@ def scratch_folder(tmp_path, monkeypatch):
 def test_a_pages_code_runs(page):
     pytest.importorskip("onnxruntime")
     exec("\n".join(BLOCK.findall(page.read_text())), {"__name__": "page"})
+
+
+def make_input(path, seed):
+    """Writes what a documented command reads: a table, or a folder of them."""
+    from tests.command_line import readings
+
+    for at, file in enumerate([path] if path.suffix else [path / f"{name}.csv" for name in "abcdef"]):
+        file.parent.mkdir(exist_ok=True)
+        readings(400, 10 * seed + at).rename(columns={"mode": "payment"}).to_csv(file, index=False)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if COMMAND.search(page.read_text())], ids=lambda page: page.name
+)
+def test_a_pages_commands_run(page, tmp_path, monkeypatch, capfd):
+    for seed, (piped, line) in enumerate(COMMAND.findall(page.read_text())):
+        words = shlex.split(line, comments=True)
+        outputs = {word for option, word in pairwise(words) if option in ("-o", "--plot", "--maps")}
+        for word in {*words, piped} - outputs:
+            if word.endswith((".csv", "/")) and not (tmp_path / word).exists():
+                make_input(tmp_path / word, seed)
+        if piped:
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO((tmp_path / piped).read_bytes())))
+        assert main(words) == 0, capfd.readouterr().err
+        assert all((tmp_path / output).exists() for output in outputs)
+        assert outputs or capfd.readouterr().out
 
 
 @pytest.mark.parametrize(

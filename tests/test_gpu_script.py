@@ -15,7 +15,7 @@ from fastsvdd.ops import native
 from tests.support import ROOT, run_python
 
 OPTIONAL = (
-    "PIL cvxpy duckdb faiss hypothesis matplotlib onnx onnxruntime onnxscript openpyxl pandas polars pyarrow pyod "
+    "PIL cvxpy faiss hypothesis matplotlib onnx onnxruntime onnxscript openpyxl pandas polars pyarrow pyod "
     "stumpy tqdm transformers"
 )
 HIDE = f"""

@@ -57,3 +57,20 @@ def test_heat_maps(ax, shape, drawn):
     rows = np.random.default_rng(0).random((60, *shape))
     heat = plot.explanation(fastsvdd.FastSVDD(32).fit(rows), rows, ax=ax).images[-1].get_array()
     assert (heat.shape, heat.sum()) == (drawn, pytest.approx(100))
+
+
+def test_the_explanation_shows_the_value_and_the_expected_one(ax):
+    frame = pd.DataFrame({"a": 100 + ROWS[:, 0], "b": ROWS[:, 1], "kind": "pump"})
+    model = fastsvdd.FastSVDD(32, random_state=0).fit(frame)
+    assert plot.explanation(model, frame.assign(kind="fan"), ax=ax).texts[-1].get_text() == "fan, expected pump"
+    text = plot.explanation(model, frame.assign(a=150.0), ax=ax).texts[-1].get_text()
+    assert float(text.removeprefix("150.0, expected about ")) == pytest.approx(100, abs=1.5)
+
+
+@pytest.mark.parametrize(("low", "far"), [(0, 50), (0, 1e30), (-50, 1e4), (1000, 1e300)])
+def test_the_threshold_stays_readable_beside_a_far_score_and_labels_get_rings(ax, low, far):
+    values = np.append(np.linspace(low, low + 1, 99), far)
+    rings = plot.draw_scores(values, low + 1, None, ax, np.arange(100) % 50 == 49).lines[3]
+    assert rings.get_xdata().tolist() == [49, 99]
+    height = (ax.transData + ax.transAxes.inverted()).transform([[0, low], [0, low + 1], [0, far]])[:, 1]
+    assert 0 < height[0] < 0.25 < height[1] < height[2] < 1

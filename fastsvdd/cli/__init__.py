@@ -4,6 +4,7 @@ import argparse
 import gc
 import importlib
 import os
+import signal
 import sys
 import warnings
 
@@ -16,7 +17,10 @@ METHODS = {
     "one-class-svm": "OneClassSVM",
     "kernel-density": "KernelDensity",
 }
-_DATA = "CSV or TSV (also compressed, or - for standard input), Parquet, Excel, .npy, .npz, or a folder of images"
+_DATA = (
+    "CSV or TSV (also compressed, or - for standard input), JSON lines, Parquet, Excel, .npy or .npz; "
+    "several such files or a folder of them; or a folder of images"
+)
 
 
 def say(message: str) -> None:
@@ -25,7 +29,11 @@ def say(message: str) -> None:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    if rest and (not hasattr(options, "data") or any(word.startswith("-") and word != "-" for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    getattr(options, "data", []).extend(rest)  # argparse takes only the files that come before the first option.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
@@ -46,6 +54,9 @@ def start() -> None:
     """The program. Collecting garbage among the objects that importing torch makes would take a third of a second."""
     gc.set_threshold(200_000)
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # Idle threads give way soon to other jobs, and to the writer.
+    for request in (signal.SIGTERM, signal.SIGHUP):  # Unwinding removes a half-written output.
+        if signal.getsignal(request) == signal.SIG_DFL:
+            signal.signal(request, lambda number, _: sys.exit(128 + number))
     status = main()
     gc.freeze()
     sys.exit(status)
@@ -72,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
             name, help=summary, description=f"{summary.capitalize()}.", epilog=f"Example: fastsvdd {name} {example}"
         )
 
+    outliers = command("outliers", "list the strangest rows of a table, with reasons", "trips.csv --top 20")
     fit = command("fit", "learn a model from normal data", "healthy.csv -o pump.svdd --false-alarm-rate 0.01")
     score = command("score", "write each row with its score and verdict", "pump.svdd week.csv -o scored.csv")
     calibrate = command(
@@ -82,8 +94,11 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("model", metavar="MODEL", nargs="?", help="a saved model")
     for each in (score, calibrate):
         each.add_argument("model", metavar="MODEL", help="a saved model")
-    for each in (fit, score, calibrate):
-        each.add_argument("data", metavar="DATA", help=_DATA)
+    for each in (outliers, fit, score):
+        each.add_argument("data", metavar="DATA", nargs="+", help=_DATA)
+    calibrate.add_argument(
+        "data", metavar="DATA", nargs="*", help=f"fresh normal rows, without which only the rate changes: {_DATA}"
+    )
     for each, default in ((fit, "0.05"), (calibrate, "the model's")):
         each.add_argument("-o", "--output", metavar="MODEL", required=True, help="where to save the model")
         each.add_argument(
@@ -101,7 +116,13 @@ def _parser() -> argparse.ArgumentParser:
         ("exclude", "do not use these"),
         ("categorical", "treat these as categories"),
     ):
-        fit.add_argument(f"--{name}", nargs="+", action="extend", default=[], metavar="NAME", help=meaning)
+        for each in (fit, outliers):
+            each.add_argument(f"--{name}", nargs="+", action="extend", default=[], metavar="NAME", help=meaning)
+    fit.add_argument(
+        "--group",
+        metavar="COLUMN",
+        help="rows with one value here, or of one `file`, are left out together in calibration",
+    )
     fit.add_argument("--nu", type=float, help="the share of the training rows that may be anomalies")
     fit.add_argument("--backbone", metavar="NAME", help="for images: a Hugging Face vision model's name or folder")
     fit.add_argument(
@@ -111,7 +132,19 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="any parameter of the detector, such as epochs=20",
     )
-    fit.add_argument("--seed", type=int, default=0, help="default: 0")
+    for each in (fit, outliers):
+        each.add_argument("--seed", type=int, default=0, help="default: 0")
+
+    outliers.add_argument("--top", type=int, metavar="N", help="list so many rows (default: those that are flagged)")
+    outliers.add_argument(
+        "-o", "--output", metavar="OUT", help="write the whole rows, as for score; - is standard output"
+    )
+    outliers.add_argument(
+        "--false-alarm-rate",
+        type=float,
+        metavar="RATE",
+        help="the share of the rows to flag beside those that lie clearly apart (default: 0.01)",
+    )
 
     score.add_argument(
         "-o", "--output", metavar="OUT", help="a .csv, .csv.gz, .tsv or .parquet file (default: CSV on standard output)"
@@ -121,9 +154,15 @@ def _parser() -> argparse.ArgumentParser:
 
     for each in (fit, score, calibrate):
         each.add_argument("--device", help="cpu (the default) or cuda")
+    for each in (outliers, fit, score, calibrate):
         reading = each.add_argument_group("reading DATA")
         reading.add_argument("--encoding", default="utf-8-sig", help="of a text file (default: UTF-8)")
         reading.add_argument("--separator", help="between cells (default: detected)")
         reading.add_argument("--decimal", choices=(".", ","), metavar="MARK", help=". or , (default: detected)")
-        reading.add_argument("--sheet", help="of an Excel file (default: the first)")
+        reading.add_argument(
+            "--header",
+            action=argparse.BooleanOptionalAction,
+            help="whether a row names the columns (default: detected)",
+        )
+        reading.add_argument("--sheet", help="of an Excel file (default: the first visible one)")
     return parser

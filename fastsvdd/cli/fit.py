@@ -4,53 +4,64 @@ import ast
 import time
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 import fastsvdd
 from fastsvdd.cli import METHODS
-from fastsvdd.cli.features import Features, categories_in, read_labels
+from fastsvdd.cli.features import distinct_keys, read_labels
 from fastsvdd.cli.info import describe_threshold
 from fastsvdd.cli.judging import OBSTACLES, obstacles_in, windows_without
-from fastsvdd.cli.reading.cells import is_text
-from fastsvdd.cli.reading.formats import read_source
-from fastsvdd.cli.reading.source import Batch, Source, listed, name_key
-from fastsvdd.cli.roles import CATEGORY, NUMBER, Choices, roles_of
+from fastsvdd.cli.reading.source import listed
+from fastsvdd.cli.tables import Tables
 from fastsvdd.cli.timeline import Timeline
 from fastsvdd.cli.writing import require_apart
 from fastsvdd.detector import Detector
 from fastsvdd.inputs.arrays import read_array
-from fastsvdd.inputs.categories import Labels
 from fastsvdd.inputs.rows import ArrayRows, Rows
-from fastsvdd.inputs.schema import NamedRows
+from fastsvdd.inputs.schema import Accepts, NamedRows, Schema
+from fastsvdd.inputs.training import AnyOrder
 from fastsvdd.inputs.windows import sliding_windows
-from fastsvdd.preparation.encoding import MOST_INDICATORS as MOST_CATEGORIES
+from fastsvdd.runtime.distributed import Group
 from fastsvdd.thresholds.calibration import DEFAULT_RATE
 
-_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
+
+class _Lesson(NamedTuple):
+    """What the detector learns from."""
+
+    rows: Rows
+    kept: np.ndarray  # The position in DATA of each of the rows, or of each window's last row.
+    report: list[str]
+    notes: dict[str, Any]
 
 
 def run(options: Namespace) -> None:
-    require_apart(options.output, options.data)
-    model, start = _detector(options), time.perf_counter()
-    source = read_source(options)
-    batch = Batch.joined(list(source.batches))
-    label = None if options.label is None else source.require(options.label)
-    anomalous = np.zeros(len(batch), bool) if label is None else read_labels(source, batch, label) == 1
-    if source.stack is None:
-        rows, report = _table_rows(source, batch, anomalous, model, options)
-    elif options.window is not None or options.columns or options.exclude or options.categorical:
-        raise ValueError(
-            f"--window, --columns, --exclude and --categorical are for tables, and {source.path} is not one."
-        )
-    else:
-        rows = read_array(source.stack).subset(np.flatnonzero(~anomalous))
-        report = [f"Shape of each: {'×'.join(map(str, rows.shape[1:]))}"]
+    require_apart(options.output, *options.data)
+    detector, start = _detector(options), time.perf_counter()
+    tables = Tables.read(options)
+    anomalous = np.zeros(len(tables), bool)
+    if options.label is not None:
+        anomalous = np.concatenate([read_labels(*file, file[0].require(options.label)) == 1 for file in tables.files])
+    groups = None if options.group is None else _groups(tables, options.group)
+    is_table = all(source.stack is None for source, _ in tables.files)
+    lesson = _of_tables(tables, anomalous, detector, options) if is_table else _of_stack(tables, anomalous, options)
+    report = lesson.report
     if anomalous.any():
         report.append(f"Rows left out: {anomalous.sum():,} labelled as anomalies")
-    model.fit(rows).save(options.output)
-    things = "windows" if options.window else f"{source.unit.replace('line', 'row')}s"
-    print(f"Fitted {type(model).__name__} on {len(rows):,} {things} in {time.perf_counter() - start:.2f} s")
+    if groups is not None:
+        groups = groups[lesson.kept]
+        report.append(f"Groups: {len(np.unique(groups)):,}, by {options.group}")
+
+    detector.fit(AnyOrder(lesson.rows) if is_table else lesson.rows, groups=groups)
+    model = replace(detector.model_, notes=detector.model_.notes | lesson.notes)
+    model.save(options.output)
+    things = "windows" if options.window else f"{tables.first.unit.replace('line', 'row')}s"
+    files = f" of {len(tables.files):,} files" if len(tables.files) > 1 else ""
+    seconds = time.perf_counter() - start
+    print(f"Fitted {type(detector).__name__} on {len(lesson.rows):,} {things}{files} in {seconds:.2f} s")
     print(*report, describe_threshold(model), f"Saved {options.output}", sep="\n")
 
 
@@ -68,88 +79,65 @@ def _detector(options: Namespace) -> Detector:
     known = model.get_params()
     if unknown := sorted(settings.keys() - known.keys()):
         raise ValueError(f"{options.method} has no parameter {unknown[0]!r}. It has {listed(sorted(known))}.")
-    model.set_params(
-        **{"missing": "impute"} | ({"standardize": True} if options.method == "one-class-svm" else {}) | settings
-    )
-    return model
+    # In Python, OneClassSVM takes its columns unscaled, as scikit-learn's does.
+    scaling = {"standardize": True} if options.method == "one-class-svm" and "gamma" not in settings else {}
+    return model.set_params(**{"missing": "impute"} | scaling | settings)
 
 
-def _positions(source: Source, given: list[str]) -> set[int]:
-    """An argument is a name, or several with commas between."""
-    return {
-        source.require(name) for each in given for name in (each.split(",") if source.find(each) is None else [each])
-    }
+def _groups(tables: Tables, name: str) -> np.ndarray:
+    """A number for each row's group. Unless a column has that name, "file" makes each file a group."""
+    if name == "file" and tables.first.find(name) is None:
+        return tables.file_numbers()
+    for source, _ in tables.files:
+        source.require(name)
+    keys, indices = distinct_keys(tables.columns[tables.first.require(name)])
+    return np.unique(keys, return_inverse=True)[1][indices]
 
 
-def _table_rows(
-    source: Source, batch: Batch, anomalous: np.ndarray, model: Detector, options: Namespace
-) -> tuple[Rows, list[str]]:
-    _require_only_data(source, batch)
-    excluded = [*options.exclude, *filter(None, [options.label])]
-    choices = Choices(*(_positions(source, names) for names in (options.columns, excluded, options.categorical)))
-    roles = roles_of(source, batch, choices)
-    features = _features(source, batch, roles)
-    values, names = features.matrix(batch), features.names
+def _of_stack(tables: Tables, anomalous: np.ndarray, options: Namespace) -> _Lesson:
+    source = next(source for source, _ in tables.files if source.stack is not None)
+    if len(tables.files) > 1:
+        raise ValueError(f"{source.path} holds images or sequences, so it must be the only DATA.")
+    if options.window is not None or options.columns or options.exclude or options.categorical:
+        raise ValueError(
+            f"--window, --columns, --exclude and --categorical are for tables, and {source.path} is not one."
+        )
+    kept = np.flatnonzero(~anomalous)
+    rows = read_array(source.stack).subset(kept)
+    return _Lesson(rows, kept, [f"Shape of each: {'×'.join(map(str, rows.shape[1:]))}"], {})
+
+
+def _of_tables(tables: Tables, anomalous: np.ndarray, detector: Detector, options: Namespace) -> _Lesson:
+    group = options.group if options.group and tables.first.find(options.group) is not None else None
+    roles = tables.roles(options, [options.label, group])
+    parts, layout = tables.features(roles)
+    table, imputes = pa.concat_tables(parts).unify_dictionaries(), detector.missing == "impute"
+    schema, rows = Schema.learn(type(detector).__name__, table, Accepts(gaps=imputes), Group())
+    names, values = table.column_names, rows.host()
     if np.isinf(values).any():
         row, column = np.argwhere(np.isinf(values))[0]
-        raise ValueError(f"{source.place(batch.lines[row])}: column {names[column]!r} is infinite.")
+        raise ValueError(f"{tables.place(row)}: column {names[column]!r} is infinite.")
 
-    shown = [
-        f"{name} ({len(features.categories[at])} categories)" if at in features.categories else name
-        for at, name in enumerate(names)
-    ]
-    report = [f"Columns used: {listed(shown)}"]
-    if unused := [
-        f"{name} ({role})" for name, role in zip(source.names, roles, strict=True) if role not in (NUMBER, CATEGORY)
-    ]:
-        report.append(f"Columns left out: {listed(unused)}")
-    if gaps := [
-        f"{name} ({count:,})" for name, count in zip(names, np.isnan(values).sum(axis=0), strict=True) if count
-    ]:
-        report.append(f"Empty cells{' imputed' * (model.missing == 'impute')}: {listed(gaps)}")
-
-    obstacles = obstacles_in(values, batch.broken, (model.missing == "impute")) * (
-        not options.window or model.missing != "impute"
+    report = tables.report(
+        roles, {names[at]: f"{len(labels):,} categories" for at, labels in schema.categories.items()}
     )
+    if gaps := [f"{name} ({n:,})" for name, n in zip(names, np.isnan(values).sum(axis=0), strict=True) if n]:
+        report.append(f"Empty cells{' imputed' * imputes}: {listed(gaps)}")
+    # In a window, an empty row is only a gap.
+    obstacles = obstacles_in(values, np.zeros(len(values), bool), imputes) * (not options.window or not imputes)
     if obstacles.any():
         report.append(f"Rows left out: {np.count_nonzero(obstacles):,} with {OBSTACLES[obstacles.max()]}")
     spoiled = anomalous | (obstacles > 0)
+
     if options.window is None:
-        rows: Rows = ArrayRows(np.ascontiguousarray(values[~spoiled]))
+        kept = np.flatnonzero(~spoiled)
+        rows = ArrayRows(values[kept] if spoiled.any() else values)
     else:
-        Timeline(source, batch, features.positions, must_rise=True).read(batch)
-        windows = ArrayRows(np.asarray(sliding_windows(np.ascontiguousarray(values), options.window)))
-        rows = windows.subset(np.flatnonzero(windows_without(spoiled, options.window)))
-    return NamedRows(rows, names, features.categories), report
-
-
-def _require_only_data(source: Source, batch: Batch) -> None:
-    if batch.broken.any():
-        raise ValueError(
-            f"{source.place(batch.lines[batch.broken.argmax()])} has another number of cells than the rest."
-        )
-    for column in filter(is_text, batch.columns):
-        last = column[-1].as_py() or ""
-        if name_key(last).rstrip(":") in _SUMMARIES and column.index(last).as_py() == len(batch) - 1:
-            raise ValueError(f"{source.place(batch.lines[-1])} is a summary ({last!r}), and not data. Remove it.")
-
-
-def _features(source: Source, batch: Batch, roles: list[str]) -> Features:
-    positions, names = [at for at, role in enumerate(roles) if role in (NUMBER, CATEGORY)], source.names
-    if not positions:
-        reasons = [f"{name} ({role})" for name, role in zip(names, roles, strict=True)]
-        raise ValueError(f"{source.path} has no column to learn from: {listed(reasons)}.")
-    if len({names[at] for at in positions}) < len(positions):
-        for at in positions:
-            source.require(names[at])  # Which names the repeated one.
-    categories = {
-        at: Labels(categories_in(batch.columns[position]))
-        for at, position in enumerate(positions)
-        if roles[position] == CATEGORY
-    }
-    for at, labels in categories.items():
-        if len(labels) > MOST_CATEGORIES:
-            raise ValueError(
-                f"Column {names[positions[at]]!r} has {len(labels)} values, and a category at most {MOST_CATEGORIES}."
-            )
-    return Features(source, positions, categories)
+        for source, batch in tables.files:
+            Timeline(source, batch, in_windows=True).read(batch)
+        windows, files = ArrayRows(np.asarray(sliding_windows(values, options.window))), tables.file_numbers()
+        whole = windows_without(spoiled, options.window) & (files[: len(windows)] == files[options.window - 1 :])
+        rows, kept = windows.subset(np.flatnonzero(whole)), np.flatnonzero(whole) + options.window - 1
+    if layout.header or schema.categories:  # Otherwise the model takes plain arrays, as one from Python would.
+        rows = NamedRows(rows, names, schema.categories)
+    return _Lesson(rows, kept, report, {"layout": asdict(layout)})

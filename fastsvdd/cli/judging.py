@@ -7,21 +7,23 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 
 from fastsvdd.cli.features import Features, read_labels
 from fastsvdd.cli.reading.formats import read_source
-from fastsvdd.cli.reading.source import Batch
+from fastsvdd.cli.reading.source import Batch, Layout
 from fastsvdd.cli.timeline import Timeline
-from fastsvdd.detector import Detector
 from fastsvdd.inputs.arrays import read_array
+from fastsvdd.inputs.frames import read_frame
 from fastsvdd.inputs.rows import ArrayRows, Rows
 from fastsvdd.inputs.windows import sliding_windows
+from fastsvdd.model import Model
 
 
 @dataclass
 class Judged:
     batch: Batch
-    values: np.ndarray | None  # A table's features.
+    table: pa.Table | None  # A table's features.
     obstacles: np.ndarray  # For each row, 0 or its place in OBSTACLES.
     rows: Rows  # The model's input, for the rows without an obstacle.
     scores: np.ndarray  # NaN where there is an obstacle.
@@ -56,40 +58,52 @@ def windows_without(spoiled: np.ndarray, length: int) -> np.ndarray:
     return before[length:] == before[: max(0, len(before) - length)]
 
 
+def layout_of(model: Model) -> Layout:
+    """How the model's training file was written. Of a model from Python, only the names of its columns are known."""
+    if "layout" in model.notes:
+        return Layout(**model.notes["layout"])
+    return Layout(model.schema.names or [])
+
+
 class Judge:
-    def __init__(self, model: Detector, options: Namespace, wants_times: bool = False) -> None:
-        self.model, shape = model, model.model_.schema.row_shape
-        self.source = source = read_source(options, shape)
-        first = next(source.batches)
-        self._batches = chain([first], source.batches)
+    """Scores the batches of one file."""
+
+    def __init__(self, model: Model, path: str, options: Namespace, wants_times: bool = False) -> None:
+        schema, usual, shape = model.schema, layout_of(model), model.schema.row_shape
+        self.model, self._device, self._allows_gaps = model, options.device, schema.accepts.gaps
+        self.source = source = read_source(path, options, usual, shape, live=True)
+        self.first = first = next(source.batches)
         self._label = None if options.label is None else source.require(options.label)
         if source.stack is None and len(shape) == 3:
             raise ValueError(f"The model takes images, but {source.path} is a table.")
-        self.features = (
-            None if source.stack is not None else Features.matching(source, first, model.model_.schema, self._label)
-        )
+        self.features = None
+        if source.stack is None:
+            names = schema.names or usual.features or schema.channels
+            self.features = Features.matching(source, first, names, schema.categories, usual, self._label)
         self._window = shape[0] if self.features and len(shape) == 2 else None
-        used = self.features.positions if self.features else ()
-        self._timeline = Timeline(source, first, used, bool(self._window)) if wants_times or self._window else None
-        self._earlier, self._earlier_spoiled = np.empty((0, model.n_features_in_)), np.empty(0, bool)
+        self._timeline = Timeline(source, first, bool(self._window)) if wants_times or self._window else None
+        self._earlier, self._earlier_spoiled = np.empty((0, schema.channels)), np.empty(0, bool)
 
     def __iter__(self) -> Iterator[Judged]:
-        for batch in self._batches:
-            values = self.features.matrix(batch) if self.features else None
-            rows, obstacles = self._from_stack(batch) if values is None else self._from_table(values, batch)
+        for batch in chain([self.first], self.source.batches):
+            table = self.features.table(batch) if self.features else None
+            if table is None:
+                rows, obstacles = self._from_stack(batch)
+            else:
+                values = read_frame(table, self.model.schema.categories, self._allows_gaps)
+                rows, obstacles = self._from_table(values, batch)
             scores = np.full(len(batch), np.nan)
             if len(rows):
-                scores[obstacles == 0] = self.model.anomaly_score(rows)
+                scores[obstacles == 0] = self.model.scores(rows, self._device)
             labels = None if self._label is None else read_labels(self.source, batch, self._label)
-            yield Judged(
-                batch, values, obstacles, rows, scores, labels, self._timeline.read(batch) if self._timeline else None
-            )
+            times = self._timeline.read(batch) if self._timeline else None
+            yield Judged(batch, table, obstacles, rows, scores, labels, times)
 
     def _from_table(self, values: np.ndarray, batch: Batch) -> tuple[Rows, np.ndarray]:
-        obstacles = obstacles_in(values, batch.broken, self.model.model_.schema.accepts.gaps)
+        obstacles = obstacles_in(values, batch.broken, self._allows_gaps)
         if self._window is None:
             return ArrayRows(values[obstacles == 0] if obstacles.any() else values), obstacles
-        if self.model.model_.schema.accepts.gaps:
+        if self._allows_gaps:
             obstacles[obstacles == _EMPTY] = 0  # One empty row is a gap in its windows.
         series, spoiled = (
             np.concatenate([self._earlier, values]),
@@ -111,7 +125,5 @@ class Judge:
         for at, line in enumerate(batch.lines):
             with suppress(ValueError):
                 items[at], unreadable[at] = stack[line - 1], False
-        obstacles = np.where(
-            unreadable, _UNREADABLE, obstacles_in(items, batch.broken, self.model.model_.schema.accepts.gaps)
-        )
+        obstacles = np.where(unreadable, _UNREADABLE, obstacles_in(items, batch.broken, self._allows_gaps))
         return read_array(items[obstacles == 0]), obstacles

@@ -2,120 +2,148 @@
 
 from argparse import Namespace
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fastsvdd import load, plot
-from fastsvdd.cli import say
-from fastsvdd.cli.judging import OBSTACLES, Judge, Judged
-from fastsvdd.cli.reading.cells import is_text
-from fastsvdd.cli.roles import RESULTS
-from fastsvdd.cli.writing import is_parquet, require_apart, table_writer
-from fastsvdd.detector import Detector
-from fastsvdd.inputs.rows import Rows
+from fastsvdd.cli.judging import OBSTACLES, Judge, Judged, layout_of
+from fastsvdd.cli.reading.formats import files_in, read_source
+from fastsvdd.cli.reading.source import Source
+from fastsvdd.cli.reading.text import is_pipe
+from fastsvdd.cli.summary import Summary
+from fastsvdd.cli.writing import beside, is_parquet, require_apart, table_writer
+from fastsvdd.expectation import reasons_at
+from fastsvdd.inputs import cells, roles
+from fastsvdd.inputs.rows import ArrayRows
+from fastsvdd.model import Model
 from fastsvdd.runtime.extras import require
 from fastsvdd.storage.files import replacing
+from fastsvdd.storage.loading import read_model
+
+_ADDED = [*roles.RESULTS, "reason"]
 
 
 def run(options: Namespace) -> None:
-    require_apart(options.output, options.data, options.model)
-    require_apart(options.plot, options.data, options.model, options.output)
+    require_apart(options.output, *options.data, options.model)
+    require_apart(options.plot, *options.data, options.model, options.output)
     figure = require("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained") if options.plot else None
-    model = load(options.model, device=options.device)
-    judge, typed = Judge(model, options, wants_times=figure is not None), is_parquet(options.output)
-    source, features = judge.source, judge.features
-    names = source.header if source.has_header and not typed else source.names
-    names = [*(f"earlier_{name}" if name in RESULTS else name for name in names), *RESULTS]
-    numeric = (
-        {position: at for at, position in enumerate(features.positions) if at not in features.categories}
-        if features
-        else {}
-    )
+    model, paths, typed = read_model(options.model), files_in(options.data), is_parquet(options.output)
+    judges = (Judge(model, path, options, wants_times=figure is not None) for path in paths)
+    first = next(judges)
+    source = first.source
+    header = source.header if source.has_header and not typed else source.names[: len(source.header)]
+    leading, header = ([], header) if len(paths) == 1 else (["file"], _names_in(paths, model, options))
 
-    obstacles, flagged = np.zeros(len(OBSTACLES), int), 0
-    kept: list[Any] = []
+    summary = Summary(model, keeps_scores=figure is not None or options.label is not None)
     with ExitStack() as outputs:
+        names = [*leading, *beside(header, leading + _ADDED), *_ADDED]
         write = outputs.enter_context(table_writer(options.output, names))
-        for judged in judge:
-            columns = list(judged.batch.columns)
-            for position, at in numeric.items():
-                if typed and is_text(columns[position]) and judged.values is not None:
-                    columns[position] = pa.array(judged.values[:, at], from_pandas=True)
-            checked = () if judged.batch.broken.any() else numeric  # A broken row's cells may hold anything.
-            write([*columns, *_results(model, judged, features.names if features else None)], checked)
-            obstacles += np.bincount(judged.obstacles, minlength=len(OBSTACLES))
-            flagged += int((judged.scores > model.threshold_).sum())
-            if figure is not None or options.label:
-                kept.append((judged.scores, judged.labels, judged.times))
-        scores, labels, times = (
-            None if parts[0] is None else np.concatenate(parts) for parts in zip(*kept or [[None] * 3], strict=True)
-        )
-        if figure is not None and scores is not None:
-            plot.draw_scores(
-                scores, model.threshold_, None if times is None or np.isnan(times).all() else times, figure.subplots()
-            )
-            figure.savefig(
-                outputs.enter_context(replacing(options.plot)), format=Path(options.plot).suffix[1:].lower() or "png"
-            )
-    _summarise(model, obstacles, flagged)
-    if labels is not None and scores is not None:
-        say(_auc(scores, labels))
+        for judge in chain([first], judges):
+            source = judge.source
+            order: list[int | None] = [*map(source.find, header)] if leading else [*range(len(header))]
+            numeric = _numeric_columns(judge, typed)
+            for judged in judge:
+                columns = _input_columns(judged, order, numeric if typed else {})
+                files = [pa.repeat(pa.scalar(source.path, pa.large_string()), len(judged.batch))] if leading else []
+                results = _results(judge, judged, options.device)
+                # A broken row's cells may hold anything, and so may those that were not numbers after all.
+                sound = not judged.batch.broken.any() and not (judge.features and judge.features.words)
+                checked = [len(files) + at for at, position in enumerate(order) if sound and position in numeric]
+                write([*files, *columns, *results], set(checked))
+                summary.add(judged, results[3])
+        if figure is not None:
+            summary.draw(figure.subplots())
+            picture = outputs.enter_context(replacing(options.plot))
+            figure.savefig(picture, format=Path(options.plot).suffix[1:].lower() or "png")
+    summary.say(options.data)
 
 
-def _results(model: Detector, judged: Judged, names: list[str] | None) -> list[pa.Array]:
-    scores, unscored = judged.scores, judged.obstacles > 0
-    flagged = scores > model.threshold_
-    reasons = np.array([None, *(f"not scored: {obstacle}" for obstacle in OBSTACLES[1:])], object)[judged.obstacles]
-    strange = judged.rows.subset(np.flatnonzero(flagged[~unscored]))
-    reasons[flagged] = [
-        reason
+def _names_in(paths: list[str], model: Model, options: Namespace) -> list[str]:
+    """The names of the columns that any of the files has."""
+    if any(map(is_pipe, paths)) or "-" in paths:
+        raise ValueError("A pipe or standard input must be the only DATA.")
+    names: dict[str, str] = {}
+    for path in paths:
+        source: Source = read_source(path, options, layout_of(model), model.schema.row_shape)
+        own = source.names[: len(source.header)]
+        keys = [*map(roles.name_key, own)]
+        for key, name in zip(keys if len(set(keys)) == len(keys) else own, own, strict=True):
+            names.setdefault(key, name)
+    return list(names.values())
+
+
+def _numeric_columns(judge: Judge, typed: bool) -> dict[int, int]:
+    """For each of the file's columns that the model reads as numbers, its position among the model's."""
+    if (features := judge.features) is None:
+        return {}
+    return {
+        position: at
+        for at, position in enumerate(features.positions)
+        if at not in features.categorical
+        and not (typed and roles.are_codes(cells.sample_of(judge.source.column(judge.first, position))))
+    }
+
+
+def _input_columns(judged: Judged, order: list[int | None], as_numbers: dict[int, int]) -> list[pa.Array]:
+    """The cells as they were written, except for the text of the columns that are wanted ``as_numbers``."""
+
+    def column(position: int | None) -> pa.Array:
+        if position is None:
+            return pa.nulls(len(judged.batch))
+        written = judged.batch.columns[position]
+        if judged.table is not None and position in as_numbers and cells.is_text(written):
+            return judged.table.column(as_numbers[position]).combine_chunks()
+        return written
+
+    return list(map(column, order))
+
+
+def _results(judge: Judge, judged: Judged, device: str | None) -> list[pa.Array]:
+    scores, unscored, calibration = judged.scores, judged.obstacles > 0, judge.model.calibration
+    flagged = np.flatnonzero(scores > calibration.threshold)
+    strange = judged.rows.subset(np.flatnonzero(scores[~unscored] > calibration.threshold))
+    found = [
+        pair
         for chunk in strange.chunks()
-        for reason in _reasons(model, strange.subset(np.arange(chunk.start, chunk.stop)), names)
+        for pair in _reasons(judge, judged, strange.host(chunk), flagged[chunk], device)
     ]
-    calibration = model.model_.calibration
-    chances = (
-        pa.nulls(len(scores), pa.float64())
-        if calibration.scores is None
-        else pa.array(calibration.p_values(scores), mask=unscored)
-    )
+    which = judged.obstacles.copy()
+    which[flagged] = len(OBSTACLES) + np.arange(len(flagged))
+    obstacles = [None, *(f"not scored: {obstacle}" for obstacle in OBSTACLES[1:])]
+    texts = [pa.array(obstacles + [pair[side] for pair in found], pa.large_string()).take(which) for side in (0, 1)]
+    chances = np.full(len(scores), np.nan) if calibration.scores is None else calibration.p_values(scores)
     return [
         pa.array(scores, mask=unscored),
-        chances,
-        pa.array(flagged, mask=unscored),
-        pa.array(reasons, pa.large_string()),
+        pa.array(chances, mask=unscored | np.isnan(chances)),
+        pa.array(scores > calibration.threshold, mask=unscored),
+        *texts,
     ]
 
 
-def _reasons(model: Detector, rows: Rows, names: list[str] | None) -> list[str]:
-    shares = np.asarray(model.explain(rows))
+def _reasons(
+    judge: Judge, judged: Judged, values: np.ndarray, rows: np.ndarray, device: str | None
+) -> list[tuple[str, str]]:
+    """The ``top_reason`` and the ``reason`` of these values, which are those rows of the batch."""
+    model, features = judge.model, judge.features
+    shares = model.explain(ArrayRows(values), device)
     if shares.ndim == 4:
         places = np.unravel_index(shares.sum(axis=1).reshape(len(shares), -1).argmax(axis=1), shares.shape[2:])
-        return [f"pixel x={x} y={y}" for y, x in zip(*places, strict=True)]
-    columns = (shares.sum(axis=1) if shares.ndim == 3 else shares).argmax(axis=1)
-    return [names[column] if names else f"channel {column}" for column in columns]
-
-
-def _summarise(model: Detector, obstacles: np.ndarray, flagged: int) -> None:
-    asked = (
-        ""
-        if model.false_alarm_rate_ is None
-        else f", where {100 * model.false_alarm_rate_:.3g}% of normal rows were asked for"
-    )
-    say(f"Flagged {flagged:,} of {obstacles[0]:,} scored rows ({flagged / max(1, obstacles[0]):.1%}){asked}.")
-    if obstacles[1:].any():
-        counts = [
-            f"{count:,} with {obstacle}" for obstacle, count in zip(OBSTACLES[1:], obstacles[1:], strict=True) if count
-        ]
-        say(f"Not scored: {', '.join(counts)}.")
-
-
-def _auc(scores: np.ndarray, labels: np.ndarray) -> str:
-    from sklearn.metrics import roc_auc_score
-
-    known = ~np.isnan(scores) & ~np.isnan(labels)
-    if len(np.unique(labels[known])) < 2:
-        return "There is no AUC, because the labels are all alike."
-    return f"AUC: {roc_auc_score(labels[known], scores[known].clip(-1e300, 1e300)):.4f}"
+        return [(f"pixel x={x} y={y}",) * 2 for y, x in zip(*places, strict=True)]
+    shares = shares.reshape(len(shares), -1, shares.shape[-1])  # A table's row is a window of one step.
+    columns = shares.sum(axis=1).argmax(axis=1)
+    steps = shares[np.arange(len(shares)), :, columns].argmax(axis=1)
+    reasons = reasons_at(model, values, steps * shares.shape[2] + columns, device)
+    texts = []
+    for reason, column, back, row in zip(
+        reasons, columns.tolist(), (shares.shape[1] - 1 - steps).tolist(), rows, strict=True
+    ):
+        name = features.names[column] if features else f"channel {column}"
+        if reason.value is None and features and row >= back:  # It may be a word or a new category.
+            written: Any = judge.source.column(judged.batch, features.positions[column])[row - back].as_py()
+            reason = reason._replace(value=str(written).strip() or None if written is not None else None)
+        when = f" ({back} row{'s' * (back > 1)} earlier)" if back else ""
+        texts.append((name, f"{name} {reason.comparison()}{when}"))
+    return texts

@@ -11,10 +11,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsvdd.cli.reading.cells import NUMBER_LIKE, as_text, is_text
+from fastsvdd.inputs.cells import as_text, is_numeric
+from fastsvdd.inputs.roles import RESULTS
 from fastsvdd.storage.files import replacing
 
 Write = Callable[[list[pa.Array], Collection[int]], None]  # Columns, and which are known to hold only numbers.
+
+_PLAIN_NUMBER = r"^\s*[+-]?\p{Sc}?(\d[\d.,' ]*|[.,]\d+)([eE][+-]?\d+)? ?[%\p{Sc}]?\s*$"  # No formula looks like this.
+_NEVER_DATA = (".svdd", "")  # A model may be saved in the folder that it was fitted on, and saved there again.
 
 
 def require_apart(output: str | None, *inputs: str | None) -> None:
@@ -25,10 +29,25 @@ def require_apart(output: str | None, *inputs: str | None) -> None:
     for other in map(Path, filter(None, inputs)):
         if target.resolve() == other.resolve() or (target.is_file() and other.exists() and target.samefile(other)):
             raise ValueError(f"Writing {output} would replace {other}. Choose another name.")
+        if target.is_file() and target.resolve().is_relative_to(other.resolve()) and target.suffix not in _NEVER_DATA:
+            raise ValueError(f"Writing {output} would replace a file of the input folder {other}. Choose another name.")
     if target.is_dir() or not target.parent.is_dir():
         raise ValueError(
             f"Cannot write {output}: " + ("it is a folder." if target.is_dir() else "its folder does not exist.")
         )
+
+
+def beside(names: list[str], added: list[str]) -> list[str]:
+    """The names of the input's columns, with a prefix for those that the command's own columns have."""
+    taken = {*names, *added}
+
+    def renamed(name: str) -> str:
+        prefix = "earlier_" if name in RESULTS else "input_"
+        while name in taken:
+            name = prefix + name
+        return name
+
+    return [renamed(name) if name in added else name for name in names]
 
 
 def is_parquet(path: str | None) -> bool:
@@ -52,7 +71,7 @@ def table_writer(path: str | None, names: list[str]) -> Iterator[Write]:
 @contextmanager
 def _writer(path: str | None, names: list[str]) -> Iterator[Write]:
     suffixes = [suffix.lower() for suffix in Path(path or "").suffixes[-2:]]
-    if set(suffixes[-1:]) & {".xlsx", ".xls", ".npy", ".npz", ".json", ".zip", ".bz2", ".xz", ".zst"}:
+    if set(suffixes[-1:]) & {".xlsx", ".xls", ".npy", ".npz", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst"}:
         raise ValueError(f"Cannot write {suffixes[-1]} files. Name the output .csv, .csv.gz, .tsv or .parquet.")
     with ExitStack() as stack:
         file: Any = sys.stdout.buffer if path in (None, "-") else stack.enter_context(replacing(str(path)))
@@ -80,8 +99,12 @@ def _parquet_writer(file: Any, names: list[str], stack: ExitStack) -> Write:
     def write(columns: list[pa.Array], numeric: Collection[int]) -> None:
         table = pa.table(columns, names=names)
         if not writers:
-            writers.append(stack.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema)))
-        writers[0].write_table(table)
+            kinds = [field.with_type(pa.large_string()) if field.type == pa.null() else field for field in table.schema]
+            writers.append(stack.enter_context(pyarrow.parquet.ParquetWriter(file, pa.schema(kinds))))
+        try:
+            writers[0].write_table(table if table.schema == writers[0].schema else table.cast(writers[0].schema))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise ValueError(f"The rows' types do not fit one Parquet file: {error}. Write a .csv file.") from error
 
     return write
 
@@ -91,14 +114,14 @@ def _csv_lines(columns: list[pa.Array], separator: str, numeric: Collection[int]
     cells = [_as_cell(column, separator, at in numeric) for at, column in enumerate(columns)]
     cells[-1] = _joined(cells[-1], "\n")
     lines = pc.binary_join_element_wise(*cells, pa.scalar(separator, pa.large_string()))
-    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
+    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py() or 0]
 
 
 def _as_cell(column: pa.Array, separator: str, numeric: bool) -> pa.Array:
     cells = as_text(column).fill_null("")
-    if is_text(column) and not numeric:
+    if not (numeric or is_numeric(column) or pa.types.is_temporal(column.type)):
         formula = pc.and_not(
-            pc.match_substring_regex(cells, r"^(\s*[=+\-@].|[\t\r])"), pc.match_substring_regex(cells, NUMBER_LIKE)
+            pc.match_substring_regex(cells, r"^(\s*[=+\-@].|[\t\r])"), pc.match_substring_regex(cells, _PLAIN_NUMBER)
         )
         cells = pc.if_else(formula, _joined("'", cells), cells)
     characters = (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()

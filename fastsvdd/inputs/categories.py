@@ -16,14 +16,14 @@ GAP_WORDS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")) 
 _ALWAYS_FEW = 20  # More values than this are categories only if each appears in two rows on average.
 _MANY = 256  # More values than this are categories only if they do not look like numbers, dates or serial numbers.
 _ACCENTS = re.compile("[\u0300-\u036f]")
-_WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0+$")
+_WHOLE_NUMBER = re.compile(r"^(-?)0*(\d+)(?:[.,]0+)?$")
 _NUMBER_OR_DATE = re.compile(r"(?i)[-+\d\s.,:/etz]*\d[-+\d\s.,:/etz]*|.*\b(19|20)\d\d\b.*")
 
 
 def key_of(label: str) -> str:
-    """Labels that differ only in letter case, spacing or accents are one category, and so are 3 and 3.0."""
+    """Labels that differ only in letter case, spacing or accents are one category, and so are 3, 03 and 3.0."""
     plain = label if label.isascii() else _ACCENTS.sub("", unicodedata.normalize("NFKD", label))
-    return _WHOLE_NUMBER.sub(r"\1", " ".join(plain.casefold().replace("_", " ").split()))
+    return _WHOLE_NUMBER.sub(r"\1\2", " ".join(plain.casefold().replace("_", " ").split()))
 
 
 class Labels(tuple[str, ...]):
@@ -38,9 +38,13 @@ class Labels(tuple[str, ...]):
 
     def codes(self, column: nw.Series[Any], gaps_allowed: bool) -> np.ndarray:
         """Each cell's code as a float, with NaN for an empty cell."""
+        if nw.dependencies.is_pyarrow_chunked_array(cells := column.to_native()):  # Arrow finds the distinct ones.
+            encoded = cells.combine_chunks().dictionary_encode()
+            found = encoded.dictionary.to_pylist()
+            known = [np.nan if value is None else self._code(label_of(value), gaps_allowed) for value in found]
+            return np.array([*known, np.nan])[encoded.indices.cast("int64").fill_null(-1).to_numpy()]
         gaps = column.is_null().to_numpy()
-        present = column.filter(~gaps) if gaps.any() else column
-        values = present.to_list()
+        values = column.drop_nulls().to_list()
         by_value = {value: self._code(label_of(value), gaps_allowed) for value in set(values)}
         codes = np.full(len(column), np.nan)
         codes[~gaps] = np.fromiter(map(by_value.__getitem__, values), np.float64, len(values))

@@ -16,8 +16,8 @@ from fastsvdd.runtime.distributed import Group
 _GOLDEN_STEP = (5**0.5 - 1) / 2
 
 
-class ByName(NamedTuple):
-    """``fit(ByName(frame))`` gives the same scores in whatever order the frame has its columns."""
+class AnyOrder(NamedTuple):
+    """``fit(AnyOrder(frame))`` gives the same scores in whatever order the frame has its columns."""
 
     frame: Any
 
@@ -38,7 +38,7 @@ class Training:
     weights: np.ndarray | None = None  # All above 0.
     index: np.ndarray | None = None  # Each row's position in X, if these are not all of its rows.
     given: int | None = None  # And then the number of its rows.
-    by_name: bool = False
+    any_order: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -50,9 +50,10 @@ class Encoding(Value):
     def learn(cls, training: Training, every_value: bool) -> "Encoding | None":
         """Returns None if the rows need no encoding. With ``every_value``, rare categories have indicators too."""
         schema = training.schema
-        if not (schema.accepts.gaps or schema.categories or training.by_name):
+        if not (schema.accepts.gaps or schema.categories or training.any_order):
             return None
-        order = np.argsort(schema.names) if training.by_name and schema.names else np.arange(schema.channels)
+        sample = as_table(training.pooled_sample(max(16, 4096 * schema.channels // training.rows.width)))
+        order = _order_by_contents(sample) if training.any_order else np.arange(schema.channels)
         is_categorical = np.isin(order, list(schema.categories))
         numeric, categorical = order[~is_categorical], order[is_categorical]
         levels = np.array([len(schema.categories[column]) for column in categorical], np.int64)
@@ -62,7 +63,6 @@ class Encoding(Value):
         cells = training.total * training.rows.width // schema.channels
         by_column = [counts[start : start + level + 1] for start, level in zip(starts, levels, strict=True)]
         codes = [_worth_indicating(each[1:], every_value) for each in by_column]
-        sample = as_table(training.pooled_sample(max(16, 4096 * schema.channels // training.rows.width)))
         medians = torch.tensor(sample[:, numeric]).nanmedian(dim=0).values.numpy() if len(numeric) else np.empty(0)
         return cls(
             numeric,
@@ -137,6 +137,12 @@ class Encoding(Value):
 
     def module(self) -> torch.nn.Module:
         return _EncodingModule(self)
+
+
+def _order_by_contents(sample: np.ndarray) -> np.ndarray:
+    """An order of the columns that depends neither on their names nor on their places."""
+    columns = np.nan_to_num(sample.T).clip(-1e100, 1e100)
+    return np.array(sorted(range(len(columns)), key=lambda at: (columns[at].sum(), columns[at].tobytes())))
 
 
 def _count(training: Training, categorical: np.ndarray, starts: np.ndarray, slots: int) -> list[np.ndarray]:

@@ -1,82 +1,120 @@
-"""Chooses a file's reader by its suffix, and holds the readers that are a few lines over a library."""
+"""Finds the files that DATA stands for, and chooses each one's reader. The shortest readers are here too."""
 
+import json
+import re
 import zipfile
 from argparse import Namespace
 from collections.abc import Iterator
-from itertools import islice
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 
-from fastsvdd.cli import say
-from fastsvdd.cli.reading.cells import Numbers
 from fastsvdd.cli.reading.delimited import read_delimited
-from fastsvdd.cli.reading.grid import batch_of, table_in
-from fastsvdd.cli.reading.images import read_images
-from fastsvdd.cli.reading.source import BATCH_VALUES, Batch, Source, listed
+from fastsvdd.cli.reading.source import BATCH_VALUES, Batch, Layout, Source, listed, parts_in
+from fastsvdd.cli.reading.text import LONGEST_LINE, UNPACKERS, is_pipe, pieces_of
+
+_SHEETS, _PARQUET, _ARRAYS = (".xlsx", ".xlsm"), (".parquet", ".pq"), (".npy", ".npz")
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", *_SHEETS, *_PARQUET, *_ARRAYS, *UNPACKERS)
 
 
-def read_source(options: Namespace, row_shape: tuple[int, ...] | None = None) -> Source:
-    """``row_shape`` is what a model expects. Images are resized to it."""
-    path: str = options.data
-    suffix = Path(path).suffix.lower()
+def files_in(data: list[str]) -> list[str]:
+    """Each argument, or the tables below it in the order of their paths. A folder of images stays as it is."""
+    return [file for path in data for file in (_tables_in(Path(path)) if Path(path).is_dir() else []) or [path]]
+
+
+def _tables_in(folder: Path) -> list[str]:
+    """None if they are few beside the other files, as a list of labels is beside images."""
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not any(part.startswith((".", "_", "~$")) for part in path.relative_to(folder).parts)
+    ]
+    tables = [str(path) for path in files if path.suffix.lower() in _TABLES]
+    others = [path for path in files if path.suffix.lower() not in (*_TABLES, ".txt", ".md", ".json", ".svdd", "")]
+    return tables if len(tables) >= len(others) else []
+
+
+def read_source(
+    path: str,
+    options: Namespace,
+    usual: Layout | None = None,
+    row_shape: tuple[int, ...] | None = None,
+    live: bool = False,
+) -> Source:
+    """Opens one of ``files_in``.
+
+    ``usual`` and ``row_shape`` are a model's: images are resized to the latter. With ``live``, a pipe's rows are
+    handed on as they come.
+    """
+    usual, suffix = usual or Layout(), Path(path).suffix.lower()
     if Path(path).is_dir():
+        from fastsvdd.cli.reading.images import read_images
+
         return read_images(path, row_shape)
     if suffix in (".xls", ".ods"):
         raise ValueError(f"{path} is in a format that fastsvdd does not read. Save it as .xlsx or .csv.")
     try:
-        if suffix in (".xlsx", ".xlsm"):
-            return table_in(path, _sheet_batches(path, options.sheet), "row", Numbers(options.decimal))
-        if suffix in (".parquet", ".pq"):
-            return _read_parquet(path, Numbers(options.decimal))
-        if suffix in (".npy", ".npz"):
-            return _read_arrays(path)
+        if suffix in _SHEETS:
+            from fastsvdd.cli.reading.sheets import read_sheet
+
+            return read_sheet(path, options.sheet, options.header, options.decimal, usual)
+        if suffix in (*_PARQUET, *_ARRAYS):
+            source = _read_parquet(path) if suffix in _PARQUET else _read_arrays(path)
+            return replace(source, decimal=options.decimal, usual_decimal=usual.decimal)
     except (zipfile.BadZipFile, pa.ArrowInvalid, KeyError, SyntaxError, EOFError) as error:
         raise ValueError(f"{path} is not a whole {suffix} file: {error}") from error
-    return read_delimited(path, options.encoding, options.separator, options.decimal)
+
+    name, live = "standard input" if path == "-" else path, live and is_pipe(path)
+    pieces = pieces_of(path, name, options.encoding, live)
+    first = next(pieces, "")
+    if re.match(r'\s*(\[\s*)?\{\s*"', first):
+        return replace(_read_json(name, first + "".join(pieces)), decimal=options.decimal)
+    source = read_delimited(name, chain([first] if first else [], pieces), options.separator, options.header, usual)
+    return replace(source, decimal=options.decimal, live=live)
 
 
-def _sheet_batches(path: str, name: str | None) -> Iterator[Batch]:
-    import openpyxl
+def _read_json(name: str, text: str) -> Source:
+    """An object on each line, or one list of objects."""
+    import pyarrow.json
 
-    book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    if name is not None and name not in book.sheetnames:
-        raise ValueError(f"{path} has no sheet {name!r}. It has {listed(book.sheetnames)}.")
-    sheet = book.worksheets[0] if name is None else book[name]
-    if name is None and len(book.worksheets) > 1:
-        say(f"Reading the sheet {sheet.title!r}. --sheet chooses another.")
-    sheet.reset_dimensions()  # Some programs record them wrongly.
-    rows = (["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True))
-    before = width = 0
-    while part := list(islice(rows, 10_000)):
-        width = width or max(map(len, part))
-        yield batch_of(part, range(before + 1, before + 1 + len(part)), width, 0)
-        before += len(part)
-    book.close()
+    try:
+        if text.lstrip().startswith("["):
+            text = "\n".join(map(json.dumps, json.loads(text)))
+        table = pyarrow.json.read_json(pa.py_buffer(text.encode()), pyarrow.json.ReadOptions(block_size=LONGEST_LINE))
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be read as JSON with an object for each row: {error}") from error
+    batch = Batch.numbered([column.combine_chunks() for column in table.columns], 0)
+    return Source(name, table.column_names, iter([batch]), parts=parts_in(table.column_names, batch))
 
 
-def _read_parquet(path: str, numbers: Numbers) -> Source:
+def _read_parquet(path: str) -> Source:
+    """Folders such as ``plant=north`` on its path add a column each, as a partitioned table means them to."""
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(path, pre_buffer=False)
     names = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
     if not file.metadata.num_rows or not names:
         raise ValueError(f"{path} has no rows.")
+    parts = (unquote(folder).partition("=") for folder in Path(path).parts[:-1])
+    keys = {key: value for key, _, value in parts if value and key not in names}
 
     def batches() -> Iterator[Batch]:
         before = 0
         for part in file.iter_batches(max(1, BATCH_VALUES // len(names))):
-            columns = [
-                column.dictionary_decode() if pa.types.is_dictionary(column.type) else column for column in part.columns
-            ]
-            yield Batch.numbered(
-                [column.cast(pa.large_string()) if column.type == pa.string() else column for column in columns], before
-            )
+            columns = [each.cast(pa.large_string()) if each.type == pa.string_view() else each for each in part.columns]
+            for value in keys.values():
+                known = None if value == "__HIVE_DEFAULT_PARTITION__" else value
+                columns.append(pa.repeat(pa.scalar(known, pa.large_string()), len(part)))
+            yield Batch.numbered(columns, before)
             before += len(part)
 
-    return Source(path, names, batches(), numbers=numbers)
+    first, header = next(rest := batches()), [*names, *keys]
+    return Source(path, header, chain([first], rest), parts=parts_in(header, first))
 
 
 def _read_arrays(path: str) -> Source:

@@ -1,0 +1,1 @@
+"""The strangest rows of one unlabelled table."""

@@ -1,0 +1,42 @@
+"""Why a row is strange: a column, its value, and the value that was expected there."""
+
+import math
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+
+class Reason(NamedTuple):
+    """As text it reads like ``fare 52.0, expected about 3.5``."""
+
+    column: Any  # Its name, or its position if it has none.
+    value: Any  # None for an empty cell.
+    expected: Any  # The value that would make the row most normal, given its other columns.
+
+    def __str__(self) -> str:
+        column = self.column if isinstance(self.column, str) else f"column {self.column}"
+        return f"{column} {self.comparison()}"
+
+    def comparison(self) -> str:
+        """The text without the column's name."""
+        value = "empty" if self.value is None else _whole_seconds(self.value)
+        if isinstance(self.expected, float):
+            return f"{value}, expected about {_rounded(self.expected, self.value)}"
+        if isinstance(self.expected, timedelta):
+            return f"{value}, expected about {_whole_seconds(self.expected)}"
+        return f"{value}, expected {'empty' if self.expected is None else self.expected}"
+
+
+def _whole_seconds(value: Any) -> Any:
+    if not isinstance(value, timedelta):
+        return value
+    seconds = value.total_seconds()
+    return f"{'-' * (seconds < 0)}{timedelta(seconds=round(abs(seconds))) if abs(seconds) > 10 else abs(value)}"
+
+
+def _rounded(expected: float, value: Any) -> str:
+    """Three digits, or as many more as show two of the difference from the value."""
+    difference = abs(value - expected) if isinstance(value, float | int) else 0
+    if not expected or not math.isfinite(expected):
+        return f"{expected:g}"
+    shared = math.log10(abs(expected) / difference) if 0 < difference < abs(expected) else 0
+    return f"{float(f'{expected:.{max(3, 2 + math.ceil(shared))}g}'):.15g}"
