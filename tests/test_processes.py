@@ -26,6 +26,7 @@ NATIVE_TESTS = [
     "tests/test_networks.py",
     "tests/test_fast_svdd.py",
     "tests/test_kernel_sum.py",
+    "tests/test_kernel_tree.py",
     "tests/test_nearest_distance.py",
     "tests/test_kernel_solver.py",
     "tests/test_every_detector.py",

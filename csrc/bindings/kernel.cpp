@@ -32,17 +32,21 @@ Table table_of(const py::object& rows, KernelFunction function) {
 class Scorer {
  public:
   Scorer(py::object rows, const Array<double>& weights, FunctionFields fields, const Array<double>& origin, bool single,
-         bool logarithmic)
+         bool logarithmic, bool reused)
       : function_(function_of(fields)), logarithmic_(logarithmic) {
     const Table table = table_of(rows, function_);
     require(function_.kind != KernelFunction::kPrecomputed, "a kernel matrix needs no scorer");
     require(!logarithmic || function_.kind == KernelFunction::kGaussian, "only a Gaussian sum has a logarithm");
     if ((sparse_ = std::holds_alternative<SparseMatrix>(table))) sparse_rows_ = rows;
     columns_ = columns_of(table);
-    const cpu::Expansion expansion{
-        table,      {nullptr, rows_of(table)},   vector_of(weights, rows_of(table)),
-        function_,  vector_of(origin, columns_), single ? Precision::float32 : Precision::float64,
-        logarithmic};
+    const cpu::Expansion expansion{table,
+                                   {nullptr, rows_of(table)},
+                                   vector_of(weights, rows_of(table)),
+                                   function_,
+                                   vector_of(origin, columns_),
+                                   single ? Precision::float32 : Precision::float64,
+                                   logarithmic,
+                                   reused};
     scorer_ = with_isa([&](auto isa) { return cpu::Kernels<isa>::scorer(expansion); });
   }
 
@@ -73,15 +77,18 @@ class Scorer {
 // (tolerance, float32 error, largest working set, most steps)
 using SettingsFields = std::tuple<double, double, int64_t, int64_t>;
 
-// `vectors` holds the linear term, the upper bounds and the kernel's diagonal. Returns (α, gradient, violation, steps).
+// `vectors` holds the linear term, the upper bounds and the kernel's diagonal, and perhaps then α and the gradient to
+// start from. Returns (α, gradient, violation, steps).
 py::tuple solve(Gram& gram, int64_t size, const Array<double>& vectors, double total, SettingsFields fields,
                 const py::function& poll) {
   const Matrix<const double> given = matrix_of(vectors);
   const auto [tolerance, float32_error, largest_working_set, most_steps] = fields;
-  require(size > 0 && given.rows == 3 && given.columns == size && largest_working_set >= 2 && total > 0 &&
-              std::all_of(given[1], given[1] + size, [](double upper) { return upper > 0 && std::isfinite(upper); }) &&
-              std::all_of(given.data, given.data + 3 * size, [](double value) { return std::isfinite(value); }),
-          "the dual problem is malformed");
+  require(
+      size > 0 && (given.rows == 3 || given.rows == 5) && given.columns == size && largest_working_set >= 2 &&
+          total > 0 &&
+          std::all_of(given[1], given[1] + size, [](double upper) { return upper > 0 && std::isfinite(upper); }) &&
+          std::all_of(given.data, given.data + given.rows * size, [](double value) { return std::isfinite(value); }),
+      "the dual problem is malformed");
   const SolverSettings settings{tolerance, float32_error, largest_working_set, most_steps, [&] {
                                   py::gil_scoped_acquire acquire;
                                   poll();
@@ -89,7 +96,9 @@ py::tuple solve(Gram& gram, int64_t size, const Array<double>& vectors, double t
   DualSolution solution;
   {
     py::gil_scoped_release release;
-    solution = solve_dual(gram, {size, given[0], given[1], given[2], total}, settings);
+    DualProblem problem{size, given[0], given[1], given[2], total};
+    if (given.rows == 5) problem.first_alpha = given[3], problem.first_gradient = given[4];
+    solution = solve_dual(gram, problem, settings);
   }
   return py::make_tuple(Array<double>(size, solution.alpha.data()), Array<double>(size, solution.gradient.data()),
                         solution.violation, solution.steps);
@@ -116,7 +125,7 @@ py::tuple solve_rows(const py::object& rows, FunctionFields function_fields, con
 
 void bind_kernel(py::module_& module) {
   py::class_<Scorer>(module, "KernelScorer")
-      .def(py::init<py::object, const Array<double>&, FunctionFields, const Array<double>&, bool, bool>())
+      .def(py::init<py::object, const Array<double>&, FunctionFields, const Array<double>&, bool, bool, bool>())
       .def("score", &Scorer::score);
   module.def("solve_dual", solve_rows);
 }

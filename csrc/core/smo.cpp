@@ -56,7 +56,12 @@ class Solver {
   DualSolution solve() {
     Indices rows(problem_.size);
     std::iota(rows.begin(), rows.end(), 0);
-    start(rows);
+    if (problem_.first_alpha) {
+      alpha_ = gather(problem_.first_alpha, rows), gradient_ = gather(problem_.first_gradient, rows);
+      upper_ = gather(problem_.upper, rows);
+    } else {
+      start(rows);
+    }
     if (quick_ == Precision::float32) {
       optimise(rows, std::max(0.75 * settings_.tolerance, float32_noise(rows)), quick_);
       if (float32_noise(rows) > settings_.tolerance / 8) {

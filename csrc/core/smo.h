@@ -30,7 +30,9 @@ struct DualProblem {
   const double* linear;
   const double* upper;
   const double* diagonal;
-  double total;  // Σα.
+  double total;                         // Σα.
+  const double* first_alpha = nullptr;  // Optionally a feasible α to start from, and its gradient.
+  const double* first_gradient = nullptr;
 };
 
 struct SolverSettings {

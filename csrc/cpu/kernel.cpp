@@ -1,6 +1,9 @@
 #include "cpu/kernel.h"
 
+#include <span>
+
 #include "cpu/kernel_tiles.h"
+#include "cpu/kernel_tree.h"
 #include "cpu/pages.h"
 #include "cpu/working_set.h"
 
@@ -46,8 +49,17 @@ class TiledGram final : public Gram {
       : table_(table), function_(function), origin_(origin), context_(context) {}
 
   void multiply(Selection rows, Selection columns, const double* weights, Precision precision, double* sums) override {
-    Kernels<kIsa>::scorer({table_, columns, weights, function_, origin_, precision, false})
-        ->score(table_, rows, {}, sums, context_);
+    // A long pass comes in several calls with the same columns, which are packed once.
+    const bool same = last_.scorer && precision == last_.precision &&
+                      std::ranges::equal(last_.columns, std::span(columns.index, columns.count)) &&
+                      std::ranges::equal(last_.weights, std::span(weights, columns.count));
+    if (!same) {
+      last_ = {{columns.index, columns.index + columns.count},
+               {weights, weights + columns.count},
+               precision,
+               Kernels<kIsa>::scorer({table_, columns, weights, function_, origin_, precision, false, true})};
+    }
+    last_.scorer->score(table_, rows, {}, sums, context_);
   }
 
   int64_t optimise(Selection rows, WorkingSet set, Precision precision) override {
@@ -85,6 +97,14 @@ class TiledGram final : public Gram {
     void operator()(void* data) const { ::operator delete(data, kAlignment); }
   };
 
+  struct Packed {
+    std::vector<int64_t> columns;
+    std::vector<double> weights;
+    Precision precision;
+    std::unique_ptr<KernelScorer> scorer;
+  };
+
+  Packed last_{};
   Table table_;
   KernelFunction function_;
   const double* origin_;
@@ -97,6 +117,11 @@ class TiledGram final : public Gram {
 
 template <Isa isa>
 std::unique_ptr<KernelScorer> Kernels<isa>::scorer(const Expansion& expansion) {
+  if (expansion.reused && expansion.precision == Precision::float32) {
+    if (auto tree = KernelTree<float>::if_quicker(expansion)) return tree;
+  } else if (expansion.reused) {
+    if (auto tree = KernelTree<double>::if_quicker(expansion)) return tree;
+  }
   return with_tiles(expansion.table, expansion.function, expansion.precision,
                     [&]<typename Tiles>(std::type_identity<Tiles>) -> std::unique_ptr<KernelScorer> {
                       return std::make_unique<PackedExpansion<Tiles>>(expansion);

@@ -17,6 +17,7 @@ struct Expansion {
   const double* origin;  // A point among the rows.
   Precision precision;
   bool logarithmic;
+  bool reused;  // Whether enough queries will come to repay sorting the support.
 };
 
 // Holds a packed copy of an expansion (but only refers to sparse rows). Any number of threads may use it at once, and a

@@ -2,10 +2,9 @@
 #pragma once
 
 #include <deque>
-#include <limits>
 
 #include "cpu/kernel_pairs.h"
-#include "cpu/vector_math.h"
+#include "cpu/totals.h"
 
 namespace fastsvdd::cpu::inline FASTSVDD_ISA {
 
@@ -23,55 +22,38 @@ class KernelTiles {
   // sums[i] = Σⱼ weights[j] k(queryᵢ, supportⱼ).
   void sum(const Table& table, Selection queries, const T* weights, double* sums, Context context) const {
     with_function([&](auto value) {
-      sweep<Wide>(
+      sweep<WideTotal<T>>(
           table, queries, context,
-          [=](Wide& total, int64_t, int64_t first, T* arguments) {
+          [=](WideTotal<T>& total, int64_t, int64_t first, T* arguments) {
             Vector<T> part{};
 #pragma GCC unroll 4
             for (int at = 0; at < kWidth; at += kLanes<T>)
               part += value(load(arguments + at)) * load(weights + first + at);
             total.add(part);
           },
-          [=](const Wide& total, int64_t query) { sums[query] = total.sum(); });
+          [=](const WideTotal<T>& total, int64_t query) { sums[query] = total.sum(); });
     });
   }
 
-  // The natural logarithm of a Gaussian kernel's sum, given log₂ of the weights. Terms are relative to the largest so
-  // far, so nothing underflows, and a panel whose terms cannot change the rounded sum is skipped.
+  // The natural logarithm of a Gaussian kernel's sum, given log₂ of the weights.
   void log_sum(const Table& table, Selection queries, const T* log_weights, Exclusions excluded, double* results,
                Context context) const {
-    struct Running {
-      Wide total;
-      T top = std::numeric_limits<T>::lowest();
-    };
-    constexpr T negligible = sizeof(T) == 4 ? 48 : 78, headroom = 2;
-    sweep<Running>(
+    sweep<LogTotal<T>>(
         table, queries, context,
-        [=](Running& running, int64_t query, int64_t first, T* arguments) {
+        [=](LogTotal<T>& total, int64_t query, int64_t first, T* arguments) {
           for (int64_t at = 0; at < excluded.columns; at += 2) {
             const int64_t end = std::min(excluded[query][at + 1] - first, kWidth);
             for (int64_t row = std::max<int64_t>(excluded[query][at] - first, 0); row < end; ++row)
               arguments[row] = -INFINITY;
           }
-          Vector<T> terms[kVectors], top = broadcast<T>(-INFINITY), part{};
+          Vector<T> terms[kVectors];
 #pragma GCC unroll 16
           for (int at = 0; at < kVectors; ++at) {
             terms[at] = load(arguments + at * kLanes<T>) + load(log_weights + first + at * kLanes<T>);
-            top = larger(top, terms[at]);
           }
-          if (!any_above(top - running.top, -negligible)) return;
-          if (any_above(top - running.top, headroom)) {
-            const T old = running.top;
-            running.top = largest_lane<T>(top);
-            running.total.scale(std::exp2(static_cast<double>(old) - running.top));
-          }
-#pragma GCC unroll 16
-          for (int at = 0; at < kVectors; ++at) part += VectorMath<T>::exp2(terms[at] - running.top);
-          running.total.add(part);
+          total.add_powers(terms);
         },
-        [=](const Running& running, int64_t query) {
-          results[query] = running.top * std::numbers::ln2 + std::log(running.total.sum());
-        });
+        [=](const LogTotal<T>& total, int64_t query) { results[query] = total.natural_log(); });
   }
 
   // `matrix` has a row for each query, of the padded length.
@@ -90,20 +72,6 @@ class KernelTiles {
  private:
   static constexpr int64_t kWidth = Panels<T>::kWidth, kVectors = kWidth / kLanes<T>;
   static constexpr int64_t kProductsPerThread = 1 << 21;
-
-  // A sum in float64 for each lane.
-  struct Wide {
-    Vector<double> lanes{};
-
-    FASTSVDD_INLINE void add(Vector<T> part) {
-      Vector<T, kLanes<double>> pieces[sizeof(double) / sizeof(T)];
-      std::memcpy(pieces, &part, sizeof part);
-      if constexpr (sizeof(T) == 4) pieces[0] += pieces[1];
-      lanes += __builtin_convertvector(pieces[0], Vector<double>);
-    }
-    void scale(double factor) { lanes *= factor; }
-    double sum() const { return cpu::sum<double>(lanes); }
-  };
 
   // Calls body(value), where value(arguments) is the kernel. The Gaussian gets a loop of its own, without branches.
   void with_function(auto body) const {

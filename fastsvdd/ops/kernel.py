@@ -54,7 +54,8 @@ def kernel_sum(x: Tensor, y: Tensor, weights: Tensor, gamma: float) -> Tensor:
 class Expansion:
     """Σⱼ wⱼ k(x, yⱼ) in float64, or for a Gaussian kernel its logarithm, packed once for many calls.
 
-    ``origin`` is a point among the rows. With ``single``, kernel values are float32.
+    ``origin`` is a point among the rows. With ``single``, kernel values are float32. If it is to be ``reused``, a
+    narrow Gaussian's support is sorted, so that each sum can skip the rows that are too far to change it.
     """
 
     def __init__(
@@ -65,10 +66,11 @@ class Expansion:
         origin: np.ndarray,
         single: bool,
         logarithmic: bool = False,
+        reused: bool = True,
     ) -> None:
         self._sparse = not isinstance(support, np.ndarray)
         self._scorer = native.module.KernelScorer(
-            _native_rows(support), weights, function.native_form(), origin, single, logarithmic
+            _native_rows(support), weights, function.native_form(), origin, single, logarithmic, reused
         )
 
     def __call__(self, rows: Table, excluded: np.ndarray | None = None) -> np.ndarray:
@@ -131,8 +133,8 @@ def solve_dual(
 ) -> tuple[np.ndarray, np.ndarray, float, int]:
     """α, the gradient, the largest violation and the number of steps, for the problem of csrc/core/smo_step.h.
 
-    ``vectors`` holds the linear term, the upper bounds and the kernel's diagonal. Sparse rows and precomputed
-    kernels are solved on the CPU, whatever the device.
+    ``vectors`` holds the linear term, the upper bounds and the kernel's diagonal, and perhaps then a feasible α to
+    start from and its gradient. Sparse rows and precomputed kernels are solved on the CPU, whatever the device.
     """
     dense = isinstance(rows, np.ndarray) and function.kind != "precomputed"
     place = native.context(device) if dense else (torch.get_num_threads(), -1, 0, 0)
@@ -166,7 +168,8 @@ def _gaussian_sums_on_cpu(x: Tensor, y: Tensor, weights: Tensor, function: Kerne
     origin = middle_row(y)
     farthest = float((y - origin).mul_(math.sqrt(function.gamma)).square_().sum(1).amax())
     single = y.dtype == torch.float32 and farthest <= _FARTHEST_IN_FLOAT32
-    return torch.from_numpy(Expansion(y.numpy(), weights.numpy(), function, origin.double().numpy(), single)(x.numpy()))
+    expansion = Expansion(y.numpy(), weights.numpy(), function, origin.double().numpy(), single, reused=False)
+    return torch.from_numpy(expansion(x.numpy()))
 
 
 def _gaussian_sums_on_gpu(x: Tensor, y: Tensor, weights: Tensor, function: KernelFunction) -> Tensor:
