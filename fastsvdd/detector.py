@@ -202,7 +202,11 @@ class Detector(OutlierMixin, BaseEstimator):
         self, X: Any, groups: Any = None, sample_weight: Any = None, fewest_rows: int | None = None
     ) -> Iterator[Training]:
         """Reads and checks ``X``. If the block fails on one rank of a distributed fit, it fails on all."""
-        ranks = ProcessGroup() if getattr(self, "distributed", False) else Group()
+        ranks = (
+            ProcessGroup(self.device or (X.device if isinstance(X, Tensor) else None))
+            if getattr(self, "distributed", False)
+            else Group()
+        )
         with ranks.together(), torch.inference_mode(False), torch.enable_grad(), cpu_by_default():
             require_choice("missing", self.missing, ("error", "impute"))
             if self.false_alarm_rate is not None:
@@ -287,9 +291,11 @@ class SphereTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
         return len(self.center_)
 
 
-def like(X: Any, values: np.ndarray) -> Values:
+def like(X: Any, values: Values) -> Values:
     """The values as a tensor on ``X``'s device if ``X`` is a tensor."""
-    return values if type(X) is np.ndarray or not isinstance(X, Tensor) else torch.from_numpy(values).to(X.device)
+    if type(X) is np.ndarray or not isinstance(X, Tensor):
+        return values
+    return values if isinstance(values, Tensor) else torch.from_numpy(values).to(X.device)
 
 
 def _own_name(kind: Any) -> str:

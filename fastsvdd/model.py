@@ -13,6 +13,7 @@ from fastsvdd.inputs.rows import Rows
 from fastsvdd.inputs.schema import Schema
 from fastsvdd.ops.native import CPU, require_device
 from fastsvdd.preparation.preparation import Preparation
+from fastsvdd.runtime.distributed import own_gpu
 from fastsvdd.scorer import Scorer
 from fastsvdd.sphere import Sphere
 from fastsvdd.storage import export, model_file
@@ -56,11 +57,13 @@ class Model:
             rows, lambda values: explain(values, self.preparation, self.scorer, place), size, verbose=verbose
         )
 
-    def points(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
-        """φ(x), for a scorer that is a sphere."""
+    def points(self, X: Any, device: Device = None, verbose: bool | None = False) -> Any:
+        """φ(x), for a scorer that is a sphere. It is a tensor if the rows are on the GPU that computes it."""
         rows, sphere, prepare = self.read(X), self.scorer, self.preparation.prepare
         assert isinstance(sphere, Sphere)
         place, size = choose_device(device, rows), sphere.rows_per_chunk(rows.width)
+        if place == rows.device != CPU and len(rows):
+            return sphere.on_gpu(lambda module: module.points, rows, self.preparation, place, verbose)
         read = None if place == CPU else lambda chunk: rows.tensor(chunk, place)
         return self.preparation.map(rows, lambda values: sphere.points(*prepare(values)), size, read, verbose)
 
@@ -97,5 +100,7 @@ def choose_device(device: Device, rows: Rows) -> torch.device:
     chosen = rows.device if device is None else torch.device(device)
     if chosen is CPU or chosen.type == "cpu":
         return CPU
+    if chosen.type == "cuda" and chosen.index is None and torch.cuda.device_count():
+        chosen = own_gpu()
     require_device(chosen)
-    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
+    return chosen

@@ -28,7 +28,7 @@ class Scorer(Value):
 
     def scores(self, values: Any, excess: Any) -> np.ndarray:
         """Scores prepared rows, which are arrays or a GPU's tensors. A method with native code overrides this."""
-        scores = self.through_torch(lambda module: module, values, excess)
+        scores = self.through_torch(lambda module: module, values, excess).numpy(force=True)
         return np.nan_to_num(scores, nan=np.inf, posinf=np.inf)  # Finite rows give NaN only by overflowing.
 
     def rounding(self, scores: np.ndarray) -> np.ndarray:
@@ -77,15 +77,27 @@ class Scorer(Value):
         size = self.rows_per_chunk(max(width, preparation.encoding.width if preparation.encoding else 1), on_gpu)
         return preparation.map(rows, lambda values: self.scores(*preparation.prepare(values)), size, read, verbose)
 
+    def on_gpu(
+        self, part: Any, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None
+    ) -> Tensor:
+        """``through_torch`` for one or more rows that are not yet prepared. The result stays on the GPU."""
+        return preparation.map(
+            rows,
+            lambda values: self.through_torch(part, *preparation.prepare(values)),
+            self.rows_per_chunk(rows.width, on_gpu=True),
+            lambda chunk: rows.tensor(chunk, device),
+            verbose,
+        )
+
     def calibration(self, unseen_scores: np.ndarray, rate: float) -> Calibration:
         """The calibration from scores of normal rows that this scorer has not learned."""
         scores = np.minimum(np.maximum(unseen_scores, -1e300, dtype=np.float64), 1e300)
         # With the margin for rounding, ties fall on the normal side of thresholds and p-values in any batch.
         return Calibration.of(scores + self.rounding(scores), rate)
 
-    def through_torch(self, part: Any, values: Any, excess: Any) -> np.ndarray:
+    def through_torch(self, part: Any, values: Any, excess: Any) -> Tensor:
         """Applies ``part(self.module())`` to prepared rows, on their device and without gradients."""
         if not isinstance(values, Tensor):
             values, excess = torch.from_numpy(values), torch.from_numpy(excess)
         with torch.no_grad(), cpu_by_default(), full_precision(values.device):
-            return part(self.module_on(values.device))(values, excess).numpy(force=True)
+            return part(self.module_on(values.device))(values, excess)

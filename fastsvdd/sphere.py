@@ -52,7 +52,7 @@ class Sphere(Scorer):
         """φ of prepared rows."""
         if type(values) is np.ndarray and self._packed is not None:
             return self._packed.points(values, excess)
-        return self.through_torch(lambda module: module.points, values, excess)
+        return self.through_torch(lambda module: module.points, values, excess).numpy(force=True)
 
     def margin(self, distances: Number) -> Number:
         """How much rounding may add to squared distances."""

@@ -16,7 +16,7 @@ from tests.support import ROOT, run_python
 
 OPTIONAL = (
     "PIL cvxpy faiss hypothesis matplotlib onnx onnxruntime onnxscript openpyxl pandas polars pyarrow pyod "
-    "stumpy tqdm transformers"
+    "safetensors stumpy tqdm transformers"
 )
 HIDE = f"""
 from importlib.machinery import FileFinder

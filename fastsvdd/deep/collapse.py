@@ -36,7 +36,7 @@ def require_sound(network: nn.Module, inputs: Tensor, center: Tensor) -> None:
         raise ValueError(
             "Training diverged: the network's outputs are not finite. Lower learning_rate, or standardise the data."
         )
-    middle, size = seen.median(0).values, torch.linalg.vector_norm(center)
+    middle, size = seen.sort(0).values[(len(seen) - 1) // 2], torch.linalg.vector_norm(center)
     near, far = (torch.linalg.vector_norm(part - middle, dim=1).median() / size for part in (seen, unseen))
     # A table's few distinct rows can share a point without harm, as long as other rows do not.
     distinct = len(inputs[:256].flatten(1).double().sum(1).unique())

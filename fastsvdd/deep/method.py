@@ -88,7 +88,7 @@ def train(rows: PreparedRows, unseen: PreparedRows, anomalies: Rows | None, sett
     center = np.pad(loss.center.numpy(force=True), (0, 1)).astype(np.float64)
     layers = None if settings.layers is None else tuple(settings.layers)
     sphere = DeepSphere(center, gain, network.to(CPU), layers, settings.network is None, loss_curve)
-    distances = torch.from_numpy(rows.training.ranks.join(rows.scores(sphere)))
+    distances = rows.joined_scores(sphere)
     radius_squared = float(ops.radius_squared(distances, settings.nu))
     return replace(sphere, radius_squared=radius_squared, is_soft=settings.objective == "soft-boundary")
 

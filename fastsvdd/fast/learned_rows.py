@@ -96,7 +96,8 @@ class LearnedRows:
 
     def _parts(self, index: np.ndarray | None) -> Iterator[Selection]:
         size = min(self.features.rows_at_once(self.training.rows.width), _MOST_ROWS_AT_ONCE)
-        size *= 32 if self.rows.device.type == "cuda" and len(self.training.rows.shape) == 2 else 1
+        if self.rows.device.type == "cuda":  # It takes more rows to fill a card. A network's layers take more memory.
+            size *= 32 if len(self.training.rows.shape) == 2 else 8
         if index is None:
             return self.training.rows.chunks(size)
         return (index[start : start + size] for start in range(0, len(index), size))

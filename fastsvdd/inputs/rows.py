@@ -50,9 +50,10 @@ class Rows:
         """The selected rows where they are: an array, a tensor on its GPU, or a sparse matrix."""
         return self.host(selection)
 
-    def fingerprints(self) -> np.ndarray:
-        """A hash of each row. Equal rows have equal hashes."""
-        return np.concatenate([np.empty(0, np.int64), *(fingerprints(self.stored(chunk)) for chunk in self.chunks())])
+    def fingerprints(self) -> Any:
+        """A hash of each row, as a tensor if the rows are on a GPU. Equal rows have equal hashes."""
+        parts = [fingerprints(self.stored(chunk)) for chunk in self.chunks()] or [np.empty(0, np.int64)]
+        return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
 
     def survey(self) -> Survey:
         """Reads every value once."""
@@ -95,6 +96,9 @@ class ArrayRows(Rows):
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return as_floats(self.values[selection])
 
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        return uploaded(self.values[selection], device)
+
 
 class DeviceRows(Rows):
     """A tensor on a GPU."""
@@ -111,11 +115,7 @@ class DeviceRows(Rows):
         return self.tensor(selection, self.device)
 
     def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
-        values = self.values[selection]
-        if values.dtype == torch.uint8 and values.dim() == 4:
-            return values.to(device).contiguous() / _BRIGHTEST
-        single = values.is_floating_point() and values.dtype != torch.float64
-        return values.to(device, torch.float32 if single else torch.float64).contiguous()
+        return as_float_tensor(self.values[selection].to(device))
 
 
 class DatasetRows(Rows):
@@ -139,6 +139,12 @@ class DatasetRows(Rows):
         return tensor_to_host(item) if isinstance(item, Tensor) else np.asarray(item)
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
+        return as_floats(self._items(selection))
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        return uploaded(self._items(selection), device)
+
+    def _items(self, selection: Selection) -> np.ndarray:
         indices = range(len(self))[selection] if isinstance(selection, slice) else selection.tolist()
         items = [self._item(index) for index in indices]
         for index, item in zip(indices, items, strict=True):
@@ -146,7 +152,7 @@ class DatasetRows(Rows):
                 raise ValueError(
                     f"Item {index} of the Dataset has shape {item.shape}, but item 0 has {self.shape[1:]}."
                 )
-        return as_floats(np.stack(items)) if items else np.empty((0, *self.shape[1:]))
+        return np.stack(items) if items else np.empty((0, *self.shape[1:]))
 
 
 class SubsetRows(Rows):
@@ -183,6 +189,21 @@ def as_floats(values: np.ndarray) -> np.ndarray:
     if values.ndim == 4 and values.dtype == np.uint8:
         return np.divide(values, _BRIGHTEST, dtype=np.float32, order="C")
     return np.ascontiguousarray(values, np.float32 if values.dtype.char in "ef" else np.float64)
+
+
+def as_float_tensor(values: Tensor) -> Tensor:
+    """``as_floats`` for a tensor, on its own device."""
+    if values.dim() == 4 and values.dtype == torch.uint8:
+        return values.to(torch.float32, memory_format=torch.contiguous_format).div_(_BRIGHTEST)
+    single = values.is_floating_point() and values.dtype != torch.float64
+    return values.to(torch.float32 if single else torch.float64).contiguous()
+
+
+def uploaded(values: np.ndarray, device: torch.device) -> Tensor:
+    """``as_floats`` on a device. Bytes cross to a GPU as they are, which is a quarter of the size of floats or less."""
+    if device != CPU and values.dtype == np.uint8:
+        return as_float_tensor(as_tensor(np.ascontiguousarray(values)).to(device))
+    return as_tensor(as_floats(values)).to(device)
 
 
 def is_finite(values: Any) -> bool:

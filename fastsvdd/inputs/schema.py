@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from fastsvdd.inputs.arrays import read_array
 from fastsvdd.inputs.categories import Categories, Labels, distinct_labels, find_categories
@@ -102,7 +103,8 @@ class Schema:
         """Raises an error that names the first column and row with infinity or, unless gaps are accepted, NaN."""
         column, first, count, what = -1, 0, 0, ""
         for chunk in rows.chunks(max(1, CHUNK_VALUES // rows.width)):
-            if is_finite(rows.stored(chunk)):
+            stored = rows.stored(chunk)
+            if not stored.isinf().any() if self.accepts.gaps and isinstance(stored, Tensor) else is_finite(stored):
                 continue
             values = rows.host(chunk).reshape(-1, rows.width)
             if column < 0:

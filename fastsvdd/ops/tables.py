@@ -18,10 +18,11 @@ standardise: Callable[..., np.ndarray] = native.module.standardise  # (rows − 
 all_finite: Callable[[np.ndarray], bool] = native.module.all_finite  # For contiguous float32 or float64 values.
 
 
-def fingerprints(rows: Any) -> np.ndarray:
+def fingerprints(rows: Any) -> Any:
     """A 64-bit hash of each row of a contiguous array, a tensor or a CSR matrix. Equal rows have equal hashes.
 
-    Each value's float64 bits are folded in half, multiplied by a random odd number for its column, and summed.
+    Each value's float64 bits are folded in half, multiplied by a random odd number for its column, and summed. A
+    tensor's hashes stay on its device.
     """
     if isinstance(rows, np.ndarray):
         matrix = rows.reshape(len(rows), -1)
@@ -29,7 +30,7 @@ def fingerprints(rows: Any) -> np.ndarray:
     if isinstance(rows, Tensor):
         bits = (rows.flatten(1).double() + 0.0).view(torch.int64)  # Adding zero turns −0 into 0.
         multipliers = torch.from_numpy(_column_multipliers(bits.shape[1])).to(rows.device)
-        return (_folded(bits) * multipliers).sum(1).numpy(force=True)
+        return (_folded(bits) * multipliers).sum(1)
     terms = _folded((rows.data + 0.0).view(np.int64)) * _multipliers(rows.indices)
     return np.diff(np.concatenate([[0], terms.cumsum()])[rows.indptr])
 

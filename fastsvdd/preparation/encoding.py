@@ -11,6 +11,7 @@ from torch import Tensor
 from fastsvdd.inputs.rows import ALL, Rows, Selection, as_table, channel_axis, from_table
 from fastsvdd.inputs.schema import Schema
 from fastsvdd.inputs.training import Training
+from fastsvdd.ops.native import CPU
 from fastsvdd.ops.tables import all_finite
 from fastsvdd.runtime.values import Constants, Value
 from fastsvdd.storage.model_file import State, require_array
@@ -150,10 +151,17 @@ def _count(training: Training, categorical: np.ndarray, starts: np.ndarray, slot
     counts, gaps = np.zeros(slots, np.int64), np.zeros(training.schema.channels, np.int64)
     some_value = np.full(len(gaps), np.nan)
     for chunk in training.rows.chunks():
-        values = as_table(training.rows.host(chunk))
-        codes = values[:, categorical]
-        counts += np.bincount((codes + starts + 1)[codes >= 0].astype(np.int64), minlength=slots)
-        gaps += np.isnan(values).sum(axis=0)
+        if training.rows.device != CPU:  # Only frames have categories, so a GPU's rows are all numbers.
+            batch = training.rows.stored(chunk)
+            cells = batch.movedim(channel_axis(batch.dim()), -1).flatten(0, -2)
+            gaps += cells.isnan().sum(0).numpy(force=True)
+            highest = cells.nan_to_num(-torch.inf).amax(0).numpy(force=True)
+            values = np.where(highest > -np.inf, highest, np.nan)[None]
+        else:
+            values = as_table(training.rows.host(chunk))
+            codes = values[:, categorical]
+            counts += np.bincount((codes + starts + 1)[codes >= 0].astype(np.int64), minlength=slots)
+            gaps += np.isnan(values).sum(axis=0)
         some_value = np.fmax(some_value, np.fmax.reduce(values)) if np.isnan(some_value).any() else some_value
     ranks = training.ranks
     return [ranks.total(counts), ranks.total(gaps), np.nan_to_num(np.fmax.reduce(ranks.gather(some_value)))]
@@ -193,7 +201,8 @@ def _surprises(library: Any, values: Any, encoding: Mapping[str, Any]) -> tuple[
     """Those of the gaps in every column, and those of the values in the categorical columns."""
     codes = values[:, encoding["categorical"]]
     slots = library.where((codes >= 0) & (codes < encoding["levels"]), codes + 1, library.zeros_like(codes))
-    of_categories = encoding["surprises"][library.asarray(slots, dtype=library.int64) + encoding["starts"]]
+    slots = slots.long() if isinstance(slots, Tensor) else slots.astype(np.int64)
+    of_categories = encoding["surprises"][slots + encoding["starts"]]
     return library.isnan(values) * encoding["gap_surprises"], ~library.isnan(codes) * of_categories
 
 
@@ -211,6 +220,12 @@ class _EncodedRows(Rows):
     def __init__(self, rows: Rows, encoding: Encoding) -> None:
         self._rows, self._encoding = rows, encoding
         self.shape, self.in_memory = (len(rows), *encoding.row_shape(rows.shape[1:])), rows.in_memory
+        self.device = rows.device
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return self._encoding.encode(self._rows.host(selection))
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        if device == CPU:
+            return super().tensor(selection)
+        return self._encoding.module_on(device)(self._rows.tensor(selection, device))

@@ -107,25 +107,27 @@ class Preparation(Value):
     def map(
         self,
         rows: Rows,
-        compute: Callable[[Any], np.ndarray],
+        compute: Callable[[Any], Any],
         size: int,
         read: Callable[[slice], Any] | None = None,
         verbose: bool | None = False,
-    ) -> np.ndarray:
+    ) -> Any:
         """Joins ``compute`` of each chunk of ``size`` rows, once the chunk is known to hold no forbidden value.
 
-        ``read`` gives a chunk in another form than an array on the host.
+        ``read`` gives a chunk in another form than an array on the host. The parts are arrays or tensors.
         """
         if read is not None:
             self.schema.require_finite(rows)
         read = read or (lambda chunk: self.checked(rows, rows.host(chunk)))
         if len(rows) <= size:
             return compute(read(slice(None))) if len(rows) else np.empty(0)
-        result = np.empty(0)
+        result: Any = None
         with progress("scoring", len(rows), verbose) as advance:
             for chunk in rows.chunks(size):
                 part = compute(read(chunk))
-                result = result if chunk.start else np.empty((len(rows), *part.shape[1:]), part.dtype)
+                if result is None:
+                    shape = len(rows), *part.shape[1:]
+                    result = part.new_empty(shape) if isinstance(part, Tensor) else np.empty(shape, part.dtype)
                 result[chunk] = part
                 advance(len(part))
         return result

@@ -47,6 +47,14 @@ class PreparedRows:
     def scores(self, scorer: Scorer) -> np.ndarray:
         return scorer.score_rows(self.training.rows, self.preparation, self.device, self.training.verbose)
 
+    def joined_scores(self, scorer: Scorer) -> Tensor:
+        """Every rank's scores. Those of a fit on one GPU stay there."""
+        training = self.training
+        if self.device == CPU or training.ranks.size > 1:
+            return torch.from_numpy(training.ranks.join(self.scores(scorer)))
+        scores = scorer.on_gpu(lambda module: module, training.rows, self.preparation, self.device, training.verbose)
+        return scores.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
     def _prepare(self, rows: Rows, selection: Selection, clipped: bool) -> tuple[Tensor, Tensor]:
         if self.device != CPU:
             return self.preparation.prepare(rows.tensor(selection, self.device), clipped)

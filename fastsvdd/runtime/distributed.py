@@ -1,7 +1,8 @@
 """The processes that fit one model together. An ordinary fit is a group of one."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+
+
+def own_gpu() -> torch.device:
+    """The GPU that a bare "cuda" means: torch's current one, or under torchrun the local rank's if none was set."""
+    index = torch.cuda.current_device()
+    if index == 0 and dist.is_available() and dist.is_initialized():
+        index = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % torch.cuda.device_count()
+    return torch.device("cuda", index)
 
 
 class Group:
@@ -56,14 +65,18 @@ class ProcessGroup(Group):
     wherever the others have got to, so nobody is left waiting for it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: str | torch.device | None = None) -> None:
+        """A group that has only NCCL exchanges values through ``device`` if it names a GPU, or else ``own_gpu``."""
         if not dist.is_available() or not dist.is_initialized():
             raise RuntimeError(
                 "distributed=True needs a process group. Start the program with torchrun, and call "
                 "torch.distributed.init_process_group() before fit."
             )
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._device = torch.device("cpu" if "cpu:" in dist.get_backend_config() else "cuda")
+        self._device = torch.device("cpu")
+        if "cpu:" not in dist.get_backend_config():
+            named = torch.device(device or "cuda")
+            self._device = named if named.type == "cuda" and named.index is not None else own_gpu()
 
     def gather(self, value: T) -> list[T]:
         self._raise_if_any_failed()
@@ -88,7 +101,9 @@ class ProcessGroup(Group):
 
     def _gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        dist.all_gather_object(values, value)
+        # NCCL sends objects through the current GPU.
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            dist.all_gather_object(values, value)
         return values
 
     def _roll_call(self, failure: str | None) -> list[str | None]:

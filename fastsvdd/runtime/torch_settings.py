@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -37,14 +37,53 @@ def cpu_by_default() -> AbstractContextManager[Any]:
     return torch.device("cpu") if torch._C._len_torch_function_stack() else nullcontext()
 
 
+class _CudaPrecision:
+    """All of torch's flags for TF32, as one setting.
+
+    There is an older kind of flag and a newer one. Reading an older flag raises if the newer ones disagree with
+    it, and a caller's network may do that. So both kinds are set, the older first, because they overwrite the newer.
+    """
+
+    FULL = "highest", False, ("ieee",) * 5
+
+    @property
+    def flags(self) -> tuple[str | None, bool | None, tuple[str, ...]]:
+        """An older flag is None if it cannot be read. It is then left alone."""
+        products = convolutions = None
+        with suppress(RuntimeError):
+            products = torch.get_float32_matmul_precision()
+        with suppress(RuntimeError):
+            convolutions = torch.backends.cudnn.allow_tf32
+        return products, convolutions, tuple(owner.fp32_precision for owner in self._owners())
+
+    @flags.setter
+    def flags(self, wanted: tuple[Any, ...]) -> None:
+        products, convolutions, _ = self.flags
+        if None not in (products, wanted[0]):
+            torch.set_float32_matmul_precision(wanted[0])
+        if None not in (convolutions, wanted[1]):
+            torch.backends.cudnn.allow_tf32 = wanted[1]
+        for owner, precision in zip(self._owners(), wanted[2], strict=True):
+            owner.fp32_precision = precision
+
+    @staticmethod
+    def _owners() -> tuple[Any, ...]:
+        backends: Any = torch.backends
+        return backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
+
+
+_CUDA_PRECISION = _CudaPrecision()
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Float32 arithmetic in float32. Autocast, TF32 and the like would move scores by far more than their margin."""
     backends: Any = torch.backends
-    on_gpu = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
     with ExitStack() as stack:
-        for operation in on_gpu if device.type == "cuda" else (backends.mkldnn.matmul,):
-            stack.enter_context(overriding(operation, "fp32_precision", "ieee", harmless="none"))
+        if device.type == "cuda":
+            stack.enter_context(overriding(_CUDA_PRECISION, "flags", _CudaPrecision.FULL))
+        else:
+            stack.enter_context(overriding(backends.mkldnn.matmul, "fp32_precision", "ieee", harmless="none"))
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         yield

@@ -7,6 +7,7 @@ twins out together.
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from fastsvdd.inputs.rows import CHUNK_VALUES, ArrayRows, Rows
 from fastsvdd.inputs.sparse import SparseRows
@@ -37,7 +38,10 @@ def find_twins(training: Training, find_copies: bool = True) -> Twins:
 
 def _copies(training: Training) -> tuple[np.ndarray | None, int]:
     """Numbers the rows so that one observation that was stored several times has one number."""
-    prints = training.ranks.join(training.rows.fingerprints())
+    own = training.rows.fingerprints()
+    if isinstance(own, Tensor) and training.ranks.size == 1 and len(own.unique()) == len(own):
+        return None, len(own)  # Nothing had to leave the GPU.
+    prints = training.ranks.join(own.numpy(force=True) if isinstance(own, Tensor) else own)
     ordered = np.sort(prints)
     if (ordered[1:] != ordered[:-1]).all():
         return None, len(prints)
