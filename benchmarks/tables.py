@@ -53,6 +53,15 @@ def splits(seeds: tuple[int, ...] = SEEDS) -> Iterator[Split]:
     return (split_table(path, seed) for path in paths for seed in seeds)
 
 
+def macrodata() -> Iterator[Split]:
+    """Every MacrOData table, which comes split already, standardised by its training rows."""
+    for path in sorted(data_path("macrodata").glob("*.npz")):
+        with np.load(path) as table:
+            train, test, labels = table["train"].astype(np.float64), table["test"].astype(np.float64), table["y"]
+        scaler = StandardScaler().fit(train)
+        yield Split(path.stem, 0, scaler.transform(train), scaler.transform(test), labels.astype(int))
+
+
 def real_rows(name: str, count: int, seed: int = 0) -> np.ndarray:
     """Random standardised rows of an ADBench table, or of MNIST's pixels."""
     with np.load(data_path("mnist.npz" if name == "mnist" else f"adbench/{name}.npz")) as table:

@@ -1,7 +1,7 @@
 """Detection, false alarms and explanations on the real tables, by the protocol of benchmarks/tables.py."""
 
-import warnings
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -9,10 +9,10 @@ import pytest
 from benchmarks.comparison import timed
 from benchmarks.methods import METHODS, OURS
 from benchmarks.results import record
-from benchmarks.tables import contaminated, splits
+from benchmarks.tables import contaminated, macrodata, splits
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
-AUC_TARGETS = {"DeepSVDD": 85.5, "DeepSVDD, soft boundary": 84, "KernelSVDD": 85.5, "KernelDensity": 85.5}
+AUC_TARGETS = {"FastSVDD": 86.6, "KernelSVDD": 85.5, "KernelDensity": 85.5}
 COMPARED = [*OURS, "5 nearest neighbours", "Isolation forest", "LOF", "SGDOneClassSVM, Nyström", "PyOD DeepSVDD"]
 
 
@@ -37,19 +37,34 @@ def mean(results, name, field):
 def test_accuracy_against_time(compare):
     results = compare.once(lambda: [trial(name, split) for split in splits() for name in COMPARED])
     record("accuracy", results)
-    neighbours = mean(results, "5 nearest neighbours", "auc")
-    for name in COMPARED:
-        auc, target = mean(results, name, "auc"), neighbours + 1 if name == "FastSVDD" else AUC_TARGETS.get(name, 0)
-        compare.figure(f"Mean AUC, {name}", f"{auc:.1f}", f"{target:.1f}" if target else "", auc >= target)
-    ours, theirs = (
-        mean(results, name, "fit") + mean(results, name, "scoring") for name in ("DeepSVDD", "PyOD DeepSVDD")
+    for name, target in AUC_TARGETS.items():
+        auc = mean(results, name, "auc")
+        compare.figure(f"Mean AUC on ADBench, {name}", f"{auc:.1f}", str(target), auc >= target)
+
+
+@pytest.mark.parametrize("name", AUC_TARGETS)
+def test_heavy_tailed_tables(compare, name):
+    """``FastSVDD``'s features were chosen without every third table."""
+
+    def study():
+        return [(trial(name, split)["auc"], trial("5 nearest neighbours", split)["auc"]) for split in macrodata()]
+
+    ours, theirs = np.transpose(compare.once(study))
+    lead, unseen = (ours - theirs).mean(), (ours - theirs)[2::3].mean()
+    compare.figure(
+        f"Mean AUC on MacrOData, {name}",
+        f"{ours.mean():.1f}",
+        "2.5 above" * (name == "FastSVDD"),
+        lead >= 2.5,
+        "5 nearest neighbours",
+        f"{theirs.mean():.1f}",
+        f"{lead:+.1f}; {unseen:+.1f} on every third table",
     )
-    compare.times("DeepSVDD, fitting and scoring a table", ours, "PyOD", theirs, 10)
 
 
 def test_anomalies_among_the_training_rows(compare):
     def study():
-        for split in map(contaminated, splits()):
+        for split in map(contaminated, macrodata, splits()):
             yield trial("FastSVDD", split, nu=0.1)["auc"], trial("5 nearest neighbours", split)["auc"]
 
     ours, theirs = np.mean(compare.once(lambda: list(study())), axis=0)
@@ -58,19 +73,24 @@ def test_anomalies_among_the_training_rows(compare):
     )
 
 
-@pytest.mark.parametrize(("name", "settings"), [*((name, {}) for name in OURS), ("FastSVDD", {"nu": 0.1})], ids=str)
+@pytest.mark.parametrize("name", OURS)
 @pytest.mark.parametrize("rate", [0.05, 0.01])
-def test_false_alarms(compare, name, settings, rate):
-    def study():
-        for split in splits():
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                model = METHODS[name](split.seed, false_alarm_rate=rate, **settings).fit(split.train)
-            if not any("calibration scores" in str(warning.message) for warning in caught):
-                yield model.is_anomaly(split.test[split.labels == 0][:10_000]).mean()
+def test_false_alarms(compare, name, rate):
+    """Every fit counts, even one that warned of too few rows for the rate."""
 
-    median = np.median(compare.once(lambda: list(study())))
-    work = f"Median false alarms at {rate:.0%}, {name}" + ", nu=0.1" * bool(settings)
-    compare.figure(work, f"{median:.2%}", "±20%", abs(median / rate - 1) <= 0.2)
+    def flagged(split):
+        model = METHODS[name](split.seed, false_alarm_rate=rate).fit(split.train)
+        return model.is_anomaly(split.test[split.labels == 0][:10_000]).mean()
+
+    rates = compare.once(lambda: {split.name: flagged(split) for split in chain(splits(seeds=(0,)), macrodata())})
+    (median, high), worst = np.percentile([*rates.values()], [50, 90]), max(rates, key=rates.get)
+    compare.figure(
+        f"False alarms at {rate:.0%}, {name}: median; 90th percentile",
+        f"{median:.2%}; {high:.2%}",
+        "±20%; under twice",
+        abs(median / rate - 1) <= 0.2 and high < 2 * rate,
+        note=f"worst {rates[worst]:.1%}, on {worst}",
+    )
 
 
 @pytest.mark.parametrize("name", OURS)

@@ -42,7 +42,7 @@ def test_every_call(compare, shape, tmp_path):
     for kind in KINDS if len(rows) <= 200_000 else KINDS[:2]:
         model = getattr(fastsvdd, kind)(random_state=0)
         fit, scoring = seconds(partial(model.fit, rows)), seconds(partial(model.anomaly_score, some))
-        calls = {"calibrate": some, "explain": rows[:100], "save": tmp_path / "model", "partial_fit": some}
+        calls = {"calibrate": some[1:], "explain": rows[:100], "save": tmp_path / "model", "partial_fit": some}
         times = {
             name: seconds(partial(getattr(model, name), given)) for name, given in calls.items() if hasattr(model, name)
         }

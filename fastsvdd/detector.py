@@ -77,16 +77,15 @@ class Detector(OutlierMixin, BaseEstimator):
         def flagged_by(model: Model, rows: Any) -> np.ndarray:
             return model.scores(rows, self.device) > model.calibration.threshold if len(rows) else np.empty(0, bool)
 
-        with self._training(X, groups, sample_weight) as training:
-            if training.total < 3:
-                raise ValueError(f"fit_predict needs at least 3 rows, but X has {training.total}.")
+        def judge(rest: Training, held: Training) -> np.ndarray:
+            return flagged_by(self._learn(rest, **options), held.rows)
+
+        with self._training(X, groups, sample_weight, fewest_rows=3) as training:
             model = self._learn(training, **options)
             # Rows of weight 0 are in no fold, and the model has not seen them.
             flagged = np.zeros(len(training), bool) if training.index is None else flagged_by(model, model.read(X))
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # The fit above has given them.
-                for held, flags in cross_fit(
-                    training, lambda rest, held: flagged_by(self._learn(rest, **options), held.rows)
-                ):
+                for held, flags in cross_fit(training, judge):
                     flagged[training.positions[held]] = flags
         self._adopt(model, training)
         return like(X, np.where(flagged, -1, 1))

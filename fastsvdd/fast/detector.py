@@ -132,6 +132,7 @@ class FastSVDD(SphereTransformer, Detector):
         model = replace(
             model,
             preparation=replace(model.preparation, schema=schema),
+            parameters=model.parameters | {name: getattr(self, name) for name in ("ridge", "nu", "half_life")},
             digest=None if model.digest is None else (model.digest + digest) % 2**64,
         )
         settings = replace(settings, false_alarm_rate=model.calibration.rate)

@@ -80,17 +80,13 @@ def choose_features(
     A stream says which rows it trusts, and passes the ``backbone`` that it already has.
     """
     learned = _through_new_features(training, settings, trusted, backbone)
-    could_hide = (
-        isinstance(learned.features, features.TableFeatures) and 20 <= training.total < _ROWS_TO_HIDE * settings.width
-    )
-    if not (settings.nu or (could_hide and settings.false_alarm_rate)):
+    # Even without ν, a gross outlier is set aside. The model has the freedom to learn it, and would then pass it.
+    could_hide = isinstance(learned.features, features.TableFeatures) and settings.false_alarm_rate is not None
+    if not settings.nu and not (could_hide and 20 <= training.total < _ROWS_TO_HIDE * settings.width):
         return learned
     distances = learned.plain_distances(learned.plain_center())
-    everyones = training.ranks.join(distances)
-    # Even without ν, a gross outlier is set aside. The model has the freedom to learn it, and would then pass it.
-    limit = (
-        cutoff(everyones, settings.nu) if settings.nu else _GROSS * cutoff(everyones, max(0.01, 1.5 / len(everyones)))
-    )
+    share, factor = (settings.nu, 1) if settings.nu else (max(0.01, 1.5 / training.total), _GROSS)
+    limit = factor * cutoff(training.ranks.join(distances), share)
     near = distances <= (limit or math.inf)
     trusted = near if trusted is None or not (near & trusted).any() else near & trusted
     if settings.nu and settings.backbone is None:  # The suspect rows have had a say in the scaling too.

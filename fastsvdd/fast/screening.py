@@ -10,10 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fastsvdd.fast.stream import Stream, tail_share
-from fastsvdd.inputs.rows import Rows, as_table
+from fastsvdd.inputs.rows import Rows
 from fastsvdd.model import Model
+from fastsvdd.thresholds.calibration import DEFAULT_RATE
 
 BLOCK = 32  # Rows are judged in blocks of this size.
+_LASTING = (1000, 4000)  # A burst has lasted after a quarter of the model's rows, within these bounds.
+_CLEARLY = 1.5  # No row is far out unless it scores so many times the threshold.
 _FAR_IN_A_BURST = 4  # A block with so many far rows is a burst. With 2% of lone faults, one block in 250 is.
 _FAR_ROWS_COUNTED = 0.3  # As a share of `tail_share`. Normal rows bring about 0.1.
 
@@ -27,27 +30,22 @@ class Screened(NamedTuple):
     stream: Stream  # With the burst's rows held.
 
 
-def screen(
-    model: Model, stream: Stream, rows: Rows, scores: np.ndarray, rate: float, memory: float, capacity: int
-) -> Screened:
+def screen(model: Model, stream: Stream, rows: Rows, scores: np.ndarray, memory: float, capacity: int) -> Screened:
     """``memory`` is about how many rows the model rests on, and ``capacity`` how many the stream may keep."""
-    far = scores > max(stream.limit, 1.5 * model.calibration.threshold)
+    far = scores > max(stream.limit, _CLEARLY * model.calibration.threshold)
     blocks = (stream.seen + np.arange(len(rows))) // BLOCK
     in_burst = (np.bincount(blocks - blocks[0], far) >= _FAR_IN_A_BURST)[blocks - blocks[0]]
     held = in_burst | _are_novel(model, rows, far)
 
-    # A burst has lasted once it has disturbed half of the recent blocks.
-    patience = max(2, round(min(max(memory / 4, min(memory, 1000)), 4000) / BLOCK))
+    # A burst has lasted once it has disturbed so many blocks among twice as many.
+    patience = max(2, round(np.clip(memory / 4, min(memory, _LASTING[0]), _LASTING[1]) / BLOCK))
     disturbed = np.union1d(stream.disturbed, blocks[held])
-    lasted = np.flatnonzero(
-        disturbed[patience - 1 :] - disturbed[: max(0, len(disturbed) - patience + 1)] < 2 * patience
-    )
-    count = (
-        max(1, int(np.searchsorted(blocks, disturbed[lasted[0] + patience - 1], "right"))) if len(lasted) else len(rows)
-    )
+    latest = disturbed[patience - 1 :]
+    lasted = latest[latest - disturbed[: len(latest)] < 2 * patience]
+    count = max(1, int(blocks.searchsorted(lasted[0], "right"))) if len(lasted) else len(rows)
     far, in_burst, held, newest = far[:count], in_burst[:count], held[:count], blocks[count - 1]
 
-    counted = _FAR_ROWS_COUNTED * tail_share(rate)
+    counted = _FAR_ROWS_COUNTED * tail_share(model.calibration.rate or DEFAULT_RATE)
     credit = min(stream.credit + counted * count, counted * max(count, min(capacity, 2 * memory)) + 1)
     admitted, far_rows = ~far, np.flatnonzero(far)
     taken = far_rows[np.linspace(0, len(far_rows) - 1, min(len(far_rows), int(credit))).astype(np.int64)]
@@ -71,5 +69,5 @@ def _are_novel(model: Model, rows: Rows, far: np.ndarray) -> np.ndarray:
     novel, encoding = np.zeros(len(rows), bool), model.preparation.encoding
     if encoding is not None and far.any():
         values = rows.host(np.flatnonzero(far))
-        novel[far] = as_table(encoding.surprise(values)).reshape(len(values), -1).max(axis=1) > 1
+        novel[far] = encoding.surprise(values).reshape(len(values), -1).max(axis=1) > 1
     return novel

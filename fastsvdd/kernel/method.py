@@ -52,12 +52,8 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
             "the threshold may flag nothing. Lower gamma, or standardise X."
         )
     # The heights are carried over to the whole model by their place relative to the boundary.
-    heights = (
-        heights * (machine.level / second.level)
-        if machine.kernel.is_local
-        else heights + (machine.level - second.level)
-    )
-    return machine, machine.calibration(machine.scores_at(heights), rate)
+    factor, shift = (machine.level / second.level, 0) if machine.kernel.is_local else (1, machine.level - second.level)
+    return machine, machine.calibration(machine.scores_at(factor * heights + shift), rate)
 
 
 def _chosen_kernel(rows: PreparedRows, table: TrainingSet, settings: Settings, is_sphere: bool) -> Kernel:
@@ -75,9 +71,8 @@ def _chosen_kernel(rows: PreparedRows, table: TrainingSet, settings: Settings, i
         return Gaussian.of(gamma, table, in_float64=settings.tol < _TIGHT)
     function = KernelFunction(settings.kernel, gamma, float(settings.coef0), int(settings.degree))
     is_centred = settings.kernel == "linear" and is_sphere and not is_sparse(table.values)
-    return (Linear if settings.kernel == "linear" else Kernel)(
-        function, table.mean if is_centred else np.zeros(columns)
-    )
+    kind = Linear if settings.kernel == "linear" else Kernel
+    return kind(function, table.mean if is_centred else np.zeros(columns))
 
 
 def _gamma(table: TrainingSet, settings: Settings) -> float:

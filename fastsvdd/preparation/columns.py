@@ -71,11 +71,11 @@ def measure(sample: np.ndarray, whole: Training | None = None) -> Columns:
 
 def _extremes(training: Training, columns: int) -> np.ndarray:
     """The least and the greatest value of the leading columns, over all ranks."""
-    rows, ends = training.rows, [torch.full((2, columns), torch.inf, dtype=torch.float64, device=training.rows.device)]
+    rows, least = training.rows, torch.full((2, columns), torch.inf, dtype=torch.float64, device=training.rows.device)
     for chunk in rows.chunks():
         values = rows.tensor(chunk, rows.device)[:, :columns]
-        ends = [torch.minimum(ends[0], torch.stack([values.amin(0), -values.amax(0)]))]
-    return np.min(training.ranks.gather(ends[0].numpy(force=True)), axis=0) * [[1], [-1]]
+        least = torch.minimum(least, torch.stack([values.amin(0), -values.amax(0)]))
+    return np.min(training.ranks.gather(least.numpy(force=True)), axis=0) * [[1], [-1]]
 
 
 def _calmed(
@@ -93,9 +93,8 @@ def _calmed(
     as_sparse = np.minimum(np.searchsorted(rarest, shares, "right") / len(sample), _CALMEST)
     calmed = deviation.copy()
     missed = spread[chosen] * np.sqrt(shares)  # For a column whose few values are not in the sample.
-    calmed[chosen] = np.where(is_set.any(axis=0), deviation[chosen], missed) * np.sqrt(
-        np.maximum(as_sparse / shares, 1)
-    )
+    calmed[chosen] = np.where(is_set.any(axis=0), deviation[chosen], missed)
+    calmed[chosen] *= np.sqrt(np.maximum(as_sparse / shares, 1))
     return calmed
 
 
@@ -119,7 +118,7 @@ def _surprises_in_training(
     rows = np.where(is_top, sample[:, columns].argmax(axis=0), sample[:, columns].argmin(axis=0))
     steps, others = steps[columns, is_top], others[columns, is_top]
     alone, by_row = others <= 1e-12 * steps, np.ones(len(sample))
-    are_usual = len(np.unique(rows[alone])) > tolerated
+    are_usual = len(np.unique(rows[alone])) > 2 * tolerated
     others[alone] = np.median(steps[alone]) if are_usual else np.inf  # The unit that a constant column will have.
     np.maximum.at(by_row, rows, steps / others)
     return np.sort(by_row)[-1 - tolerated], columns[alone] if are_usual else None

@@ -65,7 +65,7 @@ class LinearScaling(Value):
         A row pulls its columns' means toward itself and widens their deviations. Over many columns that adds up, and
         makes training rows look more normal than fresh ones.
         """
-        if self.inverse_scale is None or not isinstance(prepared, np.ndarray) or rows < 3:
+        if self.mean is None or not self.mean.any() or rows < 3:  # The formula is for centred columns.
             return prepared
         variance_of_the_others = (rows - np.square(prepared) * (rows / (rows - 1))) / (rows - 1)
         # A value that seems to hold more than all of the variance was clipped, and so had no such say.
