@@ -64,7 +64,7 @@ def test_heavy_tailed_tables(compare, name):
 
 def test_anomalies_among_the_training_rows(compare):
     def study():
-        for split in map(contaminated, macrodata, splits()):
+        for split in map(contaminated, splits()):
             yield trial("FastSVDD", split, nu=0.1)["auc"], trial("5 nearest neighbours", split)["auc"]
 
     ours, theirs = np.mean(compare.once(lambda: list(study())), axis=0)

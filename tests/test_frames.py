@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from fastsvdd.inputs.training import ByName
+from fastsvdd.inputs.training import AnyOrder
 from tests.detectors import every_preparing_detector
 from tests.support import gaussian
 
@@ -102,7 +102,7 @@ def test_many_values_that_later_rows_will_not_share_are_refused_unless_declared(
 
 def test_the_order_of_named_columns_need_not_matter(make):
     frame, order = payments(300), ["online", "kind", "amount", "items"]
-    first, second = (make().fit(ByName(each)).anomaly_score(each) for each in (frame, frame[order]))
+    first, second = (make().fit(AnyOrder(each)).anomaly_score(each) for each in (frame, frame[order]))
     np.testing.assert_allclose(first, second, rtol=1e-6)
 
 

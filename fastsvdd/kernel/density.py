@@ -1,23 +1,21 @@
 """``KernelDensity``'s method and its scorer."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from fastsvdd.kernel.expansion import KernelScorer
 from fastsvdd.kernel.formulas import DensityScore, GaussianTerms
 from fastsvdd.kernel.kernels import Gaussian, Sums
 from fastsvdd.kernel.training_set import TrainingSet, dense
-from fastsvdd.ops.kernel import Table
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.preparation.prepared import PreparedRows
 from fastsvdd.storage.model_file import State
 from fastsvdd.thresholds.splits import by_weight, probes
-from fastsvdd.thresholds.twins import find_twins
+from fastsvdd.thresholds.twins import Twins, find_twins
 
 RULES = ("auto", "scott", "silverman")
 
@@ -51,23 +49,38 @@ class Density(KernelScorer):
 
 def fit_density(rows: PreparedRows, bandwidth: float | str, rate: float) -> tuple[Density, np.ndarray]:
     """Returns the scorer, and the scores of a sample of the rows, each without itself and its twins."""
-    table, training = TrainingSet.of(rows), rows.training
-    twins, families = find_twins(training), np.arange(len(table))
-    if twins.families is not None:  # Once twins stand together, one range of rows leaves them all out.
-        order = np.argsort(twins.families, kind="stable")
-        table, families = table.subset(order), twins.families[order]
-    density, chosen = _density_of(table, rows.preparation, bandwidth), probes(training, rate)
-    begins, ends = families.searchsorted(families[chosen], "left"), families.searchsorted(families[chosen], "right")
-    excluded = np.stack([begins - twins.lag, ends + twins.lag], axis=1).clip(0, len(table))
-    queries = rows.preparation.linear.as_if_unseen(density.rows[chosen], len(table))
-    return density, by_weight(_left_out_scores(density, queries, excluded, rows.device), table.weights[chosen])
-
-
-def _density_of(table: TrainingSet, preparation: Preparation, bandwidth: float | str) -> Density:
+    table, twins, preparation = TrainingSet.of(rows), find_twins(rows.training), rows.preparation
     width = _by_rule(bandwidth, table, preparation) if isinstance(bandwidth, str) else float(bandwidth)
-    rows = table.values.astype(np.float64, copy=preparation.linear.mean is None)  # Never the caller's own memory.
+    values = table.values.astype(np.float64, copy=preparation.linear.mean is None)  # Never the caller's own memory.
     kernel = Gaussian.of(0.5 / width**2, table)
-    return Density(kernel, rows, table.shares, table.mean, *_in_own_units(width, table, preparation))
+    density = Density(kernel, values, table.shares, table.mean, *_in_own_units(width, table, preparation))
+    return density, density.log_volume - left_out_log_sums(density, np.arange(len(table)), rows, table, twins, rate)
+
+
+def left_out_log_sums(
+    density: Density, kept: np.ndarray, rows: PreparedRows, table: TrainingSet, twins: Twins, rate: float
+) -> np.ndarray:
+    """The logarithm of the density's kernel sum for a sample of the rows, each without itself and its twins.
+
+    The density's own rows are those at the positions ``kept``. The weights that remain are scaled to sum to 1.
+    """
+    chosen = probes(rows.training, rate)
+    begins, ends = chosen, chosen + 1
+    if twins.families is not None:  # Once twins stand together, one range of rows leaves them all out.
+        ordered, families = np.sort(twins.families), twins.families[chosen]
+        begins, ends = ordered.searchsorted(families, "left"), ordered.searchsorted(families, "right")
+        places = np.argsort(np.argsort(twins.families, kind="stable"))[kept]
+        order = np.argsort(places)
+        density, kept = replace(density, rows=density.rows[order], weights=density.weights[order]), places[order]
+    excluded = kept.searchsorted(np.stack([begins - twins.lag, ends + twins.lag], axis=1))
+    left = 1 - np.diff(np.concatenate([[0], density.weights.cumsum()])[excluded])[:, 0]
+    excluded[left < 1e-9], left[left < 1e-9] = 0, 1  # Where no row would be left, none is left out.
+
+    queries = rows.preparation.linear.as_if_unseen(table.values[chosen], len(table))
+    size = density.rows_per_chunk(len(density.mean), rows.device.type == "cuda")
+    parts = [slice(start, start + size) for start in range(0, len(chosen), size)]
+    logs = [density.sums(density.placed(queries[part], rows.device), True, excluded[part]) for part in parts]
+    return by_weight(np.concatenate(logs) - np.log(left), table.weights[chosen])
 
 
 def _by_rule(rule: str, table: TrainingSet, preparation: Preparation) -> float:
@@ -86,12 +99,3 @@ def _in_own_units(bandwidth: float, table: TrainingSet, preparation: Preparation
         return len(table.mean[numeric]) * math.log(math.sqrt(2 * math.pi) * bandwidth), bandwidth
     widths = bandwidth / scaling.inverse_scale[numeric]
     return float(np.log(math.sqrt(2 * math.pi) * widths).sum()), math.hypot(*widths) / math.sqrt(max(1, len(widths)))
-
-
-def _left_out_scores(density: Density, queries: Table, excluded: np.ndarray, device: torch.device) -> np.ndarray:
-    before = np.concatenate([[0], density.weights.cumsum()])
-    left = 1 - (before[excluded[:, 1]] - before[excluded[:, 0]])
-    size = density.rows_per_chunk(len(density.mean), device.type == "cuda")
-    parts = [slice(start, start + size) for start in range(0, len(excluded), size)]
-    logs = [density.sums(density.placed(queries[part], device), True, excluded[part]) for part in parts]
-    return density.log_volume - np.concatenate(logs) + np.log(left.clip(1e-16))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fastsvdd.inputs.sparse import SparseRows, is_sparse
+from fastsvdd.kernel.density import Density, left_out_log_sums
 from fastsvdd.kernel.dual import MOST_ROWS_FOR_CVXPY
 from fastsvdd.kernel.kernels import Called, Gaussian, Kernel, Linear, Precomputed
 from fastsvdd.kernel.machine import Machine
@@ -17,6 +18,7 @@ from fastsvdd.runtime.progress import progress
 from fastsvdd.runtime.warning import warn
 from fastsvdd.thresholds.calibration import Calibration
 from fastsvdd.thresholds.splits import by_weight, hold_out
+from fastsvdd.thresholds.twins import find_twins
 
 _TIGHT = 1e-4  # Below this tolerance, kernel values are float64 throughout.
 _MOST_WIDENINGS = 6  # The default Gaussian is widened while the tail of the normal rows is beyond its reach.
@@ -36,7 +38,9 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
         if (rate := settings.false_alarm_rate) is None:
             machine = solver.solve(table)
             return _with_input_recorded(machine, rows, table), machine.own_boundary()
-        fitted, held = (table.subset(table.index.searchsorted(part.positions)) for part in hold_out(training, rate))
+        twins = find_twins(training)
+        parts = hold_out(training, rate, twins)
+        fitted, held = (table.subset(table.index.searchsorted(part.positions)) for part in parts)
         held.values = rows.preparation.linear.as_if_unseen(held.values, len(table))
         for widenings_left in reversed(range(_MOST_WIDENINGS if settings.gamma is None else 1)):
             second = solver.solve(fitted)
@@ -52,8 +56,24 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
             "the threshold may flag nothing. Lower gamma, or standardise X."
         )
     # The heights are carried over to the whole model by their place relative to the boundary.
-    factor, shift = (machine.level / second.level, 0) if machine.kernel.is_local else (1, machine.level - second.level)
-    return machine, machine.calibration(machine.scores_at(factor * heights + shift), rate)
+    if not machine.kernel.is_local:
+        return machine, machine.calibration(machine.scores_at(heights + (machine.level - second.level)), rate)
+    as_density = Density(machine.kernel, machine.rows, machine.weights, machine.mean, log_volume=0, bandwidth=0)
+    kept = table.index.searchsorted(machine.support)
+    left_out = np.exp(left_out_log_sums(as_density, kept, rows, table, twins, rate))
+    heights = _higher_at_each_rank(left_out, heights * (machine.level / second.level))
+    return machine, machine.calibration(machine.scores_at(heights), rate)
+
+
+def _higher_at_each_rank(left_out: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """Joins two samples of the heights of unseen rows, each of which is too low in its own way.
+
+    ``left_out`` only takes each row's own weight away, which nearby rows would have made up for: that is right for the
+    lone rows of the tail. ``held`` comes from a fit with fewer rows, which leaves more room there: that is right for
+    the rest.
+    """
+    ranks = np.arange(1, len(left_out) + 1) * (len(held) + 1) // (len(left_out) + 1)
+    return np.maximum(np.sort(left_out), np.concatenate([[0], np.sort(held)])[ranks])
 
 
 def _chosen_kernel(rows: PreparedRows, table: TrainingSet, settings: Settings, is_sphere: bool) -> Kernel:

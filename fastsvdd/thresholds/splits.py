@@ -29,9 +29,9 @@ class Fold(NamedTuple):
         return np.delete(np.arange(rows), self.removed)
 
 
-def hold_out(training: Training, rate: float) -> tuple[Training, Training]:
+def hold_out(training: Training, rate: float, twins: Twins | None = None) -> tuple[Training, Training]:
     """Returns the rows to fit and the rows to score: about a fifth, more if the rate needs it, and fewer of many."""
-    twins, count = find_twins(training), len(training)
+    twins, count = twins or find_twins(training), len(training)
     alarms = min(max(1, alarms_allowed(int(_USUAL_SHARE * twins.number), rate)), ENOUGH_ALARMS)
     wanted = min(scores_needed(rate, alarms), max(1, int(_LARGEST_SHARE * twins.number)))
     roles, held = np.full(count, _FIT, np.int8), min(training.share_of(wanted), max(1, count - 1))
