@@ -6,8 +6,7 @@ Each result is saved as it comes, and a second run goes on where the first stopp
 import argparse
 import json
 import os
-import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -16,13 +15,15 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from sklearn.datasets import fetch_openml
-from sklearn.decomposition import PCA
+from sklearn.decomposition import PCA, MiniBatchDictionaryLearning
+from sklearn.feature_extraction.image import PatchExtractor
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold
 
 import fastsvdd
 
 METHODS = ("one-class-svm", "kde", "soft-boundary", "one-class")
+STARTS = ("paper", "torch")
 
 
 @dataclass
@@ -31,7 +32,8 @@ class Experiment:
     shape: tuple[int, int, int]
     classes: list[str]
     layers: tuple[int, ...]
-    pretraining: dict[str, float]
+    pretraining: tuple[int, float | None, float]  # Epochs, the share of them before the rate drops, and weight decay.
+    baselines_see_contrast: bool  # Whether the kernel methods get images without their own contrast, as networks do.
     published: list[list[float]]  # For each of METHODS.
 
 
@@ -41,7 +43,8 @@ EXPERIMENTS = {
         (1, 28, 28),
         list("0123456789"),
         (8, 4, 32),
-        {"pretrain_epochs": 150, "learning_rate_drop": 50 / 150, "weight_decay": 5e-4},
+        (150, None, 1e-3),
+        False,
         [
             [98.6, 99.5, 82.5, 88.1, 94.9, 77.1, 96.5, 93.7, 88.9, 93.1],
             [97.1, 98.9, 79.0, 86.2, 87.9, 73.8, 87.6, 91.4, 79.2, 88.2],
@@ -54,7 +57,8 @@ EXPERIMENTS = {
         (3, 32, 32),
         ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
         (32, 64, 128, 128),
-        {"pretrain_epochs": 350, "learning_rate_drop": 250 / 350, "weight_decay": 1e-6},
+        (350, 250 / 350, 1e-6),
+        True,
         [
             [61.6, 63.8, 50.0, 55.9, 66.0, 62.4, 74.7, 62.6, 74.9, 75.9],
             [61.2, 64.0, 50.1, 56.4, 66.2, 62.4, 74.9, 62.6, 75.1, 76.0],
@@ -76,53 +80,91 @@ def read_images(name: str) -> tuple[np.ndarray, ...]:
     return images[:-10_000], labels[:-10_000], images[-10_000:], labels[-10_000:]
 
 
+def scaled(train: np.ndarray, test: np.ndarray, contrast: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The training images span [0, 1]. With ``contrast``, each first loses its mean and mean absolute deviation."""
+    parts = [part.astype(np.float32) for part in (train, test)]
+    for part in parts if contrast else ():
+        part -= part.mean((1, 2, 3), keepdims=True)
+        part /= np.abs(part).mean((1, 2, 3), keepdims=True)
+    least, spread = parts[0].min(), np.ptp(parts[0])
+    return (parts[0] - least) / spread, (parts[1] - least) / spread
+
+
+def start_as_in_the_paper(network: torch.nn.Module, images: np.ndarray, seed: int) -> None:
+    """Glorot's weights, with a first layer of the atoms of a sparse dictionary for the images' patches."""
+    generator, rng = torch.Generator().manual_seed(seed), np.random.default_rng(seed)
+    weights = list(network.parameters())
+    for weight in weights:
+        gain = torch.nn.init.calculate_gain("leaky_relu") if weight.dim() == 4 else 1
+        torch.nn.init.xavier_uniform_(weight, gain, generator)
+    sample = images[rng.choice(len(images), 500, replace=False)].transpose(0, 2, 3, 1)
+    patches = PatchExtractor(patch_size=(5, 5), max_patches=20, random_state=seed).transform(sample).reshape(10_000, -1)
+    learner = MiniBatchDictionaryLearning(len(weights[0]), batch_size=100, max_iter=1, random_state=seed)
+    atoms = learner.fit((patches - patches.mean(0)) / patches.std(0)).components_
+    with torch.no_grad():
+        weights[0].copy_(torch.from_numpy(atoms).view(len(atoms), 5, 5, -1).permute(0, 3, 1, 2))
+
+
 @dataclass
 class Trial:
-    """One normal class and one seed."""
+    """One normal class."""
 
     experiment: Experiment
     train: np.ndarray
     test: np.ndarray
     anomalous: np.ndarray
-    seed: int
     device: str
+    shorten: int
+    start: str
+    _encoders: dict[int, torch.nn.Module] = field(default_factory=dict)
 
-    def scores(self, method: str) -> tuple[np.ndarray, np.ndarray]:
+    def scores(self, method: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """The test images' scores, and which of those images count."""
         if method == "one-class-svm":
-            return self._svm_scores()
+            # As in the paper, a tenth of the labelled test images choose γ and ν.
+            tuning = np.random.default_rng(seed).permutation(len(self.test)) < len(self.test) // 10
+            return max(self._svm_scores, key=lambda own: roc_auc_score(self.anomalous[tuning], own[tuning])), ~tuning
         everything = np.ones(len(self.test), bool)
         if method == "kde":
-            return self._density_scores(), everything
-        settings = {"epochs": 150, "learning_rate_drop": 50 / 150, "weight_decay": 1e-6, "nu": 0.1}
-        return self._deep(objective=method, network=self._encoder, **settings).anomaly_score(self.test), everything
+            return self._density_scores, everything
+        settings = {"epochs": 150 // self.shorten, "learning_rate_drop": 50 / 150, "weight_decay": 1e-6, "nu": 0.1}
+        model = self._deep(seed, objective=method, network=self._encoder(seed), **settings)
+        return model.anomaly_score(self.test), everything
 
-    def _deep(self, **settings) -> fastsvdd.DeepSVDD:
-        shared = {"batch_size": 200, "learning_rate": 1e-4, "standardize": "contrast", "false_alarm_rate": None}
-        return fastsvdd.DeepSVDD(**shared, **settings, random_state=self.seed, device=self.device).fit(self.train)
+    def _deep(self, seed: int, **settings) -> fastsvdd.DeepSVDD:
+        settings |= {"batch_size": 200, "learning_rate": 1e-4 * self.shorten, "standardize": "contrast"}
+        return fastsvdd.DeepSVDD(**settings, false_alarm_rate=None, random_state=seed, device=self.device).fit(
+            self.train
+        )
 
-    @cached_property
-    def _encoder(self) -> torch.nn.Module:
-        return self._deep(layers=self.experiment.layers, epochs=0, **self.experiment.pretraining).network_
+    def _encoder(self, seed: int) -> torch.nn.Module:
+        """Passed as ``network=``, it gets no frozen branch, and so is the paper's."""
+        if seed not in self._encoders:
+            generator = torch.Generator().manual_seed(seed)
+            network = fastsvdd.nn.image_network(self.experiment.shape, self.experiment.layers, generator=generator)
+            if self.start == "paper":
+                start_as_in_the_paper(network, scaled(self.train, self.train[:1], contrast=True)[0], seed)
+            epochs, drop, decay = self.experiment.pretraining
+            settings = {"pretrain_epochs": epochs // self.shorten, "learning_rate_drop": drop, "weight_decay": decay}
+            self._encoders[seed] = self._deep(seed, network=network, epochs=0, **settings).network_
+        return self._encoders[seed]
 
     @cached_property
     def _components(self) -> tuple[np.ndarray, np.ndarray]:
-        scaling = self._deep(
-            layers=(1,), epochs=0
-        ).model_.preparation.module()  # The networks' own contrast normalisation.
-        train, test = (scaling(torch.from_numpy(part) / 255)[0].flatten(1).numpy() for part in (self.train, self.test))
+        parts = scaled(self.train, self.test, self.experiment.baselines_see_contrast)
+        train, test = (part.reshape(len(part), -1) for part in parts)
         analysis = PCA(0.95, svd_solver="covariance_eigh").fit(train)
         return analysis.transform(train), analysis.transform(test)
 
-    def _svm_scores(self) -> tuple[np.ndarray, np.ndarray]:
-        """As in the paper, a tenth of the labelled test images choose γ and ν."""
+    @cached_property
+    def _svm_scores(self) -> list[np.ndarray]:
+        """The scores under each γ and ν of the paper's grid."""
         train, test = self._components
-        tuning = np.random.default_rng(self.seed).permutation(len(test)) < len(test) // 10
         grid = product((0.01, 0.1), 2.0 ** np.arange(-10, 0))
         models = (fastsvdd.OneClassSVM(nu=nu, gamma=gamma, device=self.device).fit(train) for nu, gamma in grid)
-        best = max(models, key=lambda model: roc_auc_score(self.anomalous[tuning], model.anomaly_score(test[tuning])))
-        return best.anomaly_score(test), ~tuning
+        return [model.anomaly_score(test) for model in models]
 
+    @cached_property
     def _density_scores(self) -> np.ndarray:
         """As in the paper, the bandwidth has the best likelihood in five folds."""
         train, test = self._components
@@ -138,28 +180,29 @@ class Trial:
         return fitted(max(2.0 ** np.arange(0.5, 5.5, 0.5), key=likelihood), train).anomaly_score(test)
 
 
-def run(name: str, methods: list[str], seeds: int, device: str, folder: Path) -> None:
-    experiment, log = EXPERIMENTS[name], folder / f"{name}.jsonl"
+def run(name: str, methods: list[str], classes: list[int], seeds: int, folder: Path, **settings) -> list[dict]:
+    """``settings`` are the device, shorten and start of a ``Trial``. Each pair of the last two has its own log."""
+    experiment, log = EXPERIMENTS[name], folder / f"{name}-{settings['start']}-{settings['shorten']}.jsonl"
     folder.mkdir(parents=True, exist_ok=True)
     log.touch()
     results = [json.loads(line) for line in log.read_text().splitlines()]
     train, train_labels, test, test_labels = read_images(name)
-    for seed, normal in product(range(seeds), range(10)):
-        trial = Trial(experiment, train[train_labels == normal], test, test_labels != normal, seed, device)
-        for method in methods:
+    for normal in classes:
+        trial = Trial(experiment, train[train_labels == normal], test, test_labels != normal, **settings)
+        for seed, method in product(range(seeds), methods):
             key = {"method": method, "normal": normal, "seed": seed}
             if any(key.items() <= result.items() for result in results):
                 continue
-            start = time.perf_counter()
-            scores, counted = trial.scores(method)
+            scores, counted = trial.scores(method, seed)
             auc = 100 * roc_auc_score(trial.anomalous[counted], scores[counted])
             order = [int(index) for index in scores.argsort() if test_labels[index] == normal]
-            results.append(key | {"auc": auc, "seconds": time.perf_counter() - start, "ends": order[:10] + order[-10:]})
+            results.append(key | {"auc": auc, "ends": order[:10] + order[-10:]})
             with log.open("a") as file:
                 print(json.dumps(results[-1]), file=file)
             print(f"{experiment.classes[normal]}, {method}, seed {seed}: {auc:.1f}", flush=True)
     print(table(experiment, results))
-    draw_ends(test, [result for result in results if result["seed"] == 0], folder / f"{name}.png")
+    draw_ends(test, [result for result in results if result["seed"] == 0], log.with_suffix(".png"))
+    return results
 
 
 def table(experiment: Experiment, results: list[dict]) -> str:
@@ -168,7 +211,8 @@ def table(experiment: Experiment, results: list[dict]) -> str:
     def cell(method: str, classes: range) -> str:
         aucs = [result["auc"] for result in results if result["method"] == method and result["normal"] in classes]
         published = np.mean([experiment.published[METHODS.index(method)][normal] for normal in classes])
-        return f"{np.mean(aucs):.1f} ({published:.1f})" if aucs else f"not run ({published:.1f})"
+        complete = set(classes) <= {result["normal"] for result in results if result["method"] == method}
+        return f"{np.mean(aucs):.1f} ({published:.1f})" if complete else f"not run ({published:.1f})"
 
     rows = [(name, range(normal, normal + 1)) for normal, name in enumerate(experiment.classes)] + [("Mean", range(10))]
     lines = [
@@ -196,7 +240,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=EXPERIMENTS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--classes", nargs="+", type=int, choices=range(10), default=range(10))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--shorten", type=int, default=1, help="divides the epochs, and multiplies the learning rate")
+    parser.add_argument("--start", choices=STARTS, default="paper", help="whose first weights the networks get")
     parser.add_argument("--device", default="cuda" if fastsvdd.info()["cuda_available"] else "cpu")
     parser.add_argument("--folder", type=Path, default=Path("results/reproduction"))
     run(**vars(parser.parse_args()))

@@ -25,13 +25,13 @@ CASES = {
 }
 
 
-def outcome(make, shard):
+def outcome(make, shard, **arguments):
     model = make(distributed=True)
     model.set_params(
         **{name: size for name, size in {"epochs": 12, "layers": (64, 32)}.items() if hasattr(model, name)}
     )
     try:
-        return model.fit(shard)
+        return model.fit(shard, **arguments)
     except (ValueError, RuntimeError) as error:
         return str(error)
 
@@ -40,5 +40,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     results = {(name, case): outcome(make, CASES[case][rank]) for name, make in SPHERES.items() for case in CASES}
+    # One rank holds the labelled normal rows, and the other the anomalies.
+    labelled = (moved(FRESH[:200], 1, 3 * rank), np.full(200, rank))
+    results["validated"] = outcome(SPHERES["deep"], CASES["uneven"][rank], validation=labelled)
     (Path(sys.argv[1]) / f"{rank}.pickle").write_bytes(pickle.dumps(results))
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import scale
 from torch import nn
 
 import fastsvdd
@@ -40,8 +41,9 @@ def test_without_a_rate_one_class_flags_a_share_nu_and_has_no_p_values():
 @pytest.mark.parametrize("objective", ["one-class", "soft-boundary"])
 def test_a_default_fit_learns(objective):
     untrained, model = (DeepSVDD(objective, epochs=epochs, random_state=0).fit(ROWS) for epochs in (0, None))
-    assert not torch.equal(untrained.network_[1].weight, model.network_[1].weight)
+    assert not torch.equal(untrained.network_.trained[1].weight, model.network_.trained[1].weight)
     assert model.loss_curve_[-1] < model.loss_curve_[0] / 10
+    assert all(map(torch.equal, untrained.network_.frozen.parameters(), model.network_.frozen.parameters()))
     assert np.abs(model.center_[:-1]).min() >= 0.1
     assert np.array_equal(model.center_, untrained.center_)
 
@@ -96,17 +98,6 @@ def test_bias_terms_and_bounded_activations_are_named():
     assert "bounded activations in '1' (Tanh)" in str(caught[1].message)
 
 
-def test_a_collapse_is_reported():
-    with pytest.warns(UserWarning, match="has collapsed"):
-        DeepSVDD(layers=(8, 4), weight_decay=100, epochs=400, learning_rate=0.01, random_state=0).fit(ROWS)
-
-
-@pytest.mark.heavy
-def test_a_collapse_from_long_training_is_reported():
-    with pytest.warns(UserWarning, match="has collapsed"):
-        DeepSVDD(layers=(64, 32), epochs=200, random_state=0).fit(gaussian(16_000, 10))
-
-
 def test_divergence_is_an_error():
     with pytest.raises(ValueError, match="diverged"):
         DeepSVDD(learning_rate=1e30, epochs=3).fit(ROWS)
@@ -148,10 +139,11 @@ def test_pretraining_makes_the_code_hold_the_input():
 
     def unexplained(pretrain_epochs):
         model = DeepSVDD(layers=(32, 4), epochs=0, pretrain_epochs=pretrain_epochs, random_state=0).fit(rows)
-        code = np.column_stack([model.transform(rows)[:, :-1], np.ones(500)])
+        encode = nn.Sequential(model.network_.front, model.network_.trained)
+        code = np.column_stack([encode(torch.from_numpy(scale(rows)).float()).detach(), np.ones(500)])
         return (np.linalg.lstsq(code, rows / rows.std(axis=0))[1]).mean() / 500
 
-    assert unexplained(100) < unexplained(0) / 2
+    assert unexplained(100) < unexplained(1) / 2
 
 
 def test_a_callers_network_loads_into_a_new_instance(tmp_path):

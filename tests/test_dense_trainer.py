@@ -15,13 +15,16 @@ from tests.test_loss_ops import plain_soft
 def problem(columns, layers, batch):
     generator, rng = torch.Generator().manual_seed(0), np.random.default_rng(0)
     batches = [rng.choice(400, batch - step % 2 * (batch > 1), replace=False) for step in range(12)]
-    rows, center = torch.randn(400, columns, generator=generator), torch.randn(layers[-1], generator=generator)
-    return mlp(columns, layers, generator=generator), rows, center, batches
+    rows, centers = (torch.randn(400, width, generator=generator) for width in (columns, layers[-1]))
+    return mlp(columns, layers, generator=generator), rows, centers, batches
 
 
-def train(network, rows, center, batches, nu):
-    trainer = DenseTrainer([layer.weight for layer in network.linear_layers()], 0.01, center, nu, 1e-2)
-    losses = [trainer.run(rows, batches[:5], 1e-3), trainer.run(rows, batches[5:], 1e-3)]
+def train(network, rows, centers, batches, nu):
+    trainer = DenseTrainer([layer.weight for layer in network.linear_layers()], 0.01, nu, 1e-2)
+    losses = [
+        trainer.run(rows, centers, np.concatenate(part), np.cumsum([0, *map(len, part)]), 1e-3)
+        for part in (batches[:5], batches[5:])
+    ]
     return np.concatenate(losses), trainer.weights
 
 
@@ -31,14 +34,14 @@ def train(network, rows, center, batches, nu):
     [(32, (128, 64, 32), 128), (1, (1,), 1), (7, (19, 70, 3), 37), (131, (150, 65), 101)],
 )
 def test_it_matches_torch_step_for_step(columns, layers, batch, nu):
-    network, rows, center, batches = problem(columns, layers, batch)
-    losses, weights = train(network, rows, center, batches, nu)
+    network, rows, centers, batches = problem(columns, layers, batch)
+    losses, weights = train(network, rows, centers, batches, nu)
 
     network = copy.deepcopy(network).double()
     optimizer = torch.optim.Adam(network.parameters(), 1e-3, weight_decay=1e-2)
     for index, loss in zip(batches, losses, strict=True):
-        z = network(rows[index].double())
-        expected = plain_soft(z, center, nu) if nu else (z - center).square().sum(1).mean()
+        z = network(rows[index].double()) - centers[index]
+        expected = plain_soft(z, 0, nu) if nu else z.square().sum(1).mean()
         assert loss == pytest.approx(expected.item(), rel=1e-5)
         optimizer.zero_grad()
         expected.backward()
@@ -57,6 +60,13 @@ def test_the_number_of_threads_changes_no_bit():
 
 
 def test_an_index_past_the_rows_never_reaches_the_loops():
-    network, rows, center, _ = problem(3, (4, 2), 8)
+    network, rows, centers, _ = problem(3, (4, 2), 8)
     with pytest.raises(ValueError, match="does not exist"):
-        train(network, rows, center, [np.array([400])] * 6, 0)
+        train(network, rows, centers, [np.array([400])] * 6, 0)
+
+
+@pytest.mark.parametrize("shape", [(399, 2), (400, 3)])
+def test_centres_of_the_wrong_shape_never_reach_the_loops(shape):
+    network, rows, _, batches = problem(3, (4, 2), 8)
+    with pytest.raises(ValueError, match="centre"):
+        train(network, rows, torch.zeros(shape), batches, 0)

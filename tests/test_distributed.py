@@ -5,6 +5,7 @@ import socket
 
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import fastsvdd
 from tests.detectors import SPHERES
@@ -39,6 +40,14 @@ def test_the_model_knows_all_ranks_rows(ranks, name, case):
     if name == "fast":
         alone = fastsvdd.FastSVDD(random_state=0).fit(ROWS)
         np.testing.assert_allclose(model.anomaly_score(FRESH), alone.anomaly_score(FRESH), rtol=0.02)
+
+
+def test_validation_counts_all_ranks_labels(ranks, name):
+    rows, labels = np.concatenate([FRESH[:200], moved(FRESH[:200], 1, 3)]), np.arange(400) >= 200
+    for model in (results["validated"] for results in ranks):
+        assert roc_auc_score(labels, model.anomaly_score(rows)) == pytest.approx(
+            model.validation_curve_.max(), abs=1e-3
+        )
 
 
 def test_categories_are_global(ranks, name):

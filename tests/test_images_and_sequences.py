@@ -61,7 +61,7 @@ def test_pretraining_moves_every_built_in_network(rows):
     first, trained = (
         DeepSVDD(epochs=0, pretrain_epochs=epochs, random_state=0).fit(rows).network_ for epochs in (0, 3)
     )
-    assert not any(map(torch.equal, first.parameters(), trained.parameters()))
+    assert not any(map(torch.equal, first.trained.parameters(), trained.trained.parameters()))
 
 
 def test_the_papers_contrast_normalisation_ignores_brightness():

@@ -18,8 +18,10 @@ int64_t require_chain(const std::vector<Matrix<const float>>& layers, int64_t in
   return inputs;
 }
 
-cpu::Batches batches_of(const Array<float>& rows, const Array<int64_t>& order, const Array<int64_t>& starts) {
-  const cpu::Batches batches{matrix_of(rows), order.data(), starts.data(), starts.size() - 1};
+cpu::Batches batches_of(const Array<float>& rows, const Array<float>& centers, const Array<int64_t>& order,
+                        const Array<int64_t>& starts) {
+  const cpu::Batches batches{matrix_of(rows), matrix_of(centers), order.data(), starts.data(), starts.size() - 1};
+  require(batches.centers.rows == batches.rows.rows, "each row needs a centre");
   const int64_t* end = batches.starts + starts.size();
   require(batches.steps > 0 && batches.starts[0] == 0 && end[-1] == order.size() &&
               std::adjacent_find(batches.starts, end, std::greater_equal()) == end,
@@ -31,8 +33,8 @@ cpu::Batches batches_of(const Array<float>& rows, const Array<int64_t>& order, c
 }
 
 // Each layer is a 3 × outputs × inputs array of its weights and Adam's moments, which are updated in place.
-Array<float> train_dense(std::vector<Array<float>> layers, const Array<float>& rows, const Array<int64_t>& order,
-                         const Array<int64_t>& starts, const Array<float>& center, double nu, float slope,
+Array<float> train_dense(std::vector<Array<float>> layers, const Array<float>& rows, const Array<float>& centers,
+                         const Array<int64_t>& order, const Array<int64_t>& starts, double nu, float slope,
                          double learning_rate, double weight_decay, int64_t steps_taken, int threads) {
   std::vector<cpu::TrainedLayer> trained;
   std::vector<Matrix<const float>> shapes;
@@ -42,14 +44,10 @@ Array<float> train_dense(std::vector<Array<float>> layers, const Array<float>& r
     trained.push_back({part(0), part(1), part(2)});
     shapes.push_back(part(0));
   }
-  const cpu::Batches batches = batches_of(rows, order, starts);
+  const cpu::Batches batches = batches_of(rows, centers, order, starts);
   require(0 <= nu && nu <= 1, "nu must be in [0, 1]");
-  const cpu::TrainingSettings settings{vector_of(center, require_chain(shapes, batches.rows.columns)),
-                                       nu,
-                                       slope,
-                                       learning_rate,
-                                       weight_decay,
-                                       steps_taken};
+  require(require_chain(shapes, batches.rows.columns) == batches.centers.columns, "the centres have the wrong width");
+  const cpu::TrainingSettings settings{nu, slope, learning_rate, weight_decay, steps_taken};
   Array<float> losses(batches.steps);
   float* output = losses.mutable_data();
   {
@@ -59,13 +57,17 @@ Array<float> train_dense(std::vector<Array<float>> layers, const Array<float>& r
   return losses;
 }
 
-std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<Array<float>>& layers, float slope,
+std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<Array<float>>& layers,
+                                              const std::vector<Array<float>>& frozen, float slope,
                                               const std::optional<Array<float>>& shift, const Array<float>& center,
                                               double gain) {
-  cpu::DenseModel model{constant, {}, slope, nullptr, nullptr, gain};
+  cpu::DenseModel model{constant, {}, {}, slope, nullptr, nullptr, gain};
   for (const Array<float>& layer : layers) model.layers.push_back(matrix_of(layer));
   require(!layers.empty() && model.layers[0].columns > 1, "a network needs a layer with inputs");
   model.center = vector_of(center, require_chain(model.layers, model.layers[0].columns));
+  for (const Array<float>& layer : frozen) model.frozen.push_back(matrix_of(layer));
+  require(frozen.empty() || require_chain(model.frozen, model.layers[0].columns) == center.size(),
+          "the two branches must have the same outputs");
   if (shift) {
     require(layers.size() > 1, "a shift needs a hidden layer");
     model.shift = vector_of(*shift, model.layers.back().columns);
@@ -88,11 +90,26 @@ Array<double> score(const cpu::DenseScorer& scorer, const py::array& rows, const
   return result;
 }
 
+Array<float> outputs_of(const cpu::DenseScorer& scorer, const Array<float>& rows, int threads) {
+  const Matrix<const float> matrix = matrix_of(rows);
+  require(matrix.columns == scorer.columns() && matrix.rows > 0, "the rows do not fit the model");
+  Array<float> result({matrix.rows, scorer.coordinates() - 1});
+  const Matrix<float> outputs{result.mutable_data(), result.shape(0), result.shape(1)};
+  {
+    py::gil_scoped_release release;
+    scorer.map(matrix, outputs, {threads});
+  }
+  return result;
+}
+
 }  // namespace
 
 void bind_dense(py::module_& module) {
   module.def("train_dense", train_dense);
-  py::class_<cpu::DenseScorer>(module, "DenseScorer").def(py::init(&make_scorer)).def("score", score);
+  py::class_<cpu::DenseScorer>(module, "DenseScorer")
+      .def(py::init(&make_scorer))
+      .def("score", score)
+      .def("outputs", outputs_of);
 }
 
 }  // namespace fastsvdd::bindings

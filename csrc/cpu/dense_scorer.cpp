@@ -1,5 +1,6 @@
 #include "cpu/dense_scorer.h"
 
+#include <functional>
 #include <limits>
 
 #include "cpu/panels.h"
@@ -48,11 +49,8 @@ class PackedScorer final : public DenseScorer {
         constant_(model.constant),
         slope_(model.slope),
         gain_(model.gain) {
-    for (const Matrix<const float>& layer : model.layers) {
-      layers_.emplace_back(layer);
-      widest_ = std::max(widest_, layer.rows);
-      weights_ += layer.rows * layer.columns;
-    }
+    pack(model.layers, layers_);
+    pack(model.frozen, frozen_);
     if (model.shift) std::copy_n(model.shift, model.layers.back().columns, layers_.end()[-2].shift.data());
   }
 
@@ -61,41 +59,67 @@ class PackedScorer final : public DenseScorer {
 
   void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
              Context context) const override {
-    const int64_t tile = std::min(rows.rows, kRowsAtOnce);
-    const int threads = threads_for(rows.rows * weights_, kProductsPerThread, context);
-    PaddedMatrix<float> scratch(2 * tile * threads, widest_);
-    parallel_tiles(rows.rows, tile, threads, [&](Range part, int thread) {
-      const int64_t count = part.end - part.begin, top = 2 * tile * thread;
-      score_tile(rows.row_range(part.begin, part.end), excess + part.begin, scratch.view().row_range(top, top + count),
-                 scratch.view().row_range(top + tile, top + tile + count), scores + part.begin,
-                 points ? points + part.begin * coordinates() : nullptr);
+    each_output(rows, context, [&](int64_t row, const float* output) {
+      const double coordinate = gain_ * excess[row];
+      const float distance = squared_difference(output, center_.data(), center_.size());
+      // A finite row gives NaN only by overflowing.
+      scores[row] =
+          coordinate * coordinate + (distance == distance ? distance : std::numeric_limits<float>::infinity());
+      if (points) *std::copy_n(output, center_.size(), points + row * coordinates()) = coordinate;
     });
   }
 
+  void map(Matrix<const float> rows, Matrix<float> outputs, Context context) const override {
+    each_output(rows, context,
+                [&](int64_t row, const float* output) { std::copy_n(output, center_.size(), outputs[row]); });
+  }
+
  private:
-  void score_tile(Matrix<const float> rows, const double* excess, Matrix<float> input, Matrix<float> output,
-                  double* scores, double* points) const {
-    [[maybe_unused]] FlushSubnormals flush;
-    for (int64_t row = 0; row < rows.rows; ++row) {
-      const double coordinate = gain_ * excess[row];
-      scores[row] = coordinate * coordinate;
-      if (points) points[(row + 1) * coordinates() - 1] = coordinate;
-      *std::copy_n(rows[row], columns_, input[row]) = constant_;
+  void pack(const std::vector<Matrix<const float>>& given, std::vector<PackedLayer>& packed) {
+    for (const Matrix<const float>& layer : given) {
+      packed.emplace_back(layer);
+      widest_ = std::max(widest_, layer.rows);
+      weights_ += layer.rows * layer.columns;
     }
-    for (const PackedLayer& layer : layers_) {
-      layer.apply(input, &layer == &layers_.back() ? 1 : slope_, output);
-      std::swap(input, output);
-    }
-    for (int64_t row = 0; row < rows.rows; ++row) {
-      const float distance = squared_difference(input[row], center_.data(), center_.size());
-      if (points) std::copy_n(input[row], center_.size(), points + row * coordinates());
-      // A finite row gives NaN only by overflowing.
-      scores[row] += distance == distance ? distance : std::numeric_limits<float>::infinity();
+  }
+
+  // Calls body(row, its output) for every row, a tile of rows at a time.
+  void each_output(Matrix<const float> rows, Context context, auto body) const {
+    const int64_t tile = std::min(rows.rows, kRowsAtOnce), buffers = frozen_.empty() ? 2 : 3;
+    const int threads = threads_for(rows.rows * weights_, kProductsPerThread, context);
+    PaddedMatrix<float> scratch(buffers * tile * threads, widest_);
+    parallel_tiles(rows.rows, tile, threads, [&](Range part, int thread) {
+      [[maybe_unused]] FlushSubnormals flush;
+      const Matrix<const float> mine = rows.row_range(part.begin, part.end);
+      const auto buffer = [&](int64_t number) {
+        const int64_t top = (buffers * thread + number) * tile;
+        return scratch.view().row_range(top, top + mine.rows);
+      };
+      Matrix<float> outputs = buffer(0), spare = buffer(1);
+      pass_through(layers_, mine, outputs, spare);
+      if (!frozen_.empty()) {
+        Matrix<float> less = buffer(2);
+        pass_through(frozen_, mine, less, spare);
+        for (int64_t row = 0; row < mine.rows; ++row) {
+          std::transform(outputs[row], outputs[row] + center_.size(), less[row], outputs[row], std::minus());
+        }
+      }
+      for (int64_t row = 0; row < mine.rows; ++row) body(part.begin + row, outputs[row]);
+    });
+  }
+
+  // The two buffers take turns, and `outputs` ends as the one that holds the result.
+  void pass_through(const std::vector<PackedLayer>& layers, Matrix<const float> rows, Matrix<float>& outputs,
+                    Matrix<float>& spare) const {
+    for (int64_t row = 0; row < rows.rows; ++row) *std::copy_n(rows[row], columns_, outputs[row]) = constant_;
+    for (const PackedLayer& layer : layers) {
+      layer.apply(outputs, &layer == &layers.back() ? 1 : slope_, spare);
+      std::swap(outputs, spare);
     }
   }
 
   int64_t columns_, widest_, weights_ = 0;
-  std::vector<PackedLayer> layers_;
+  std::vector<PackedLayer> layers_, frozen_;
   std::vector<float> center_;
   float constant_, slope_;
   double gain_;

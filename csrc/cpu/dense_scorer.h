@@ -9,10 +9,11 @@
 
 namespace fastsvdd::cpu {
 
-// The score of a scaled row: ‖network(row, constant) − center‖² + (gain × excess)².
+// The score of a scaled row: ‖layers(row, constant) − frozen(row, constant) − center‖² + (gain × excess)².
 struct DenseModel {
   float constant;                           // The network's last input.
   std::vector<Matrix<const float>> layers;  // Each outputs × inputs. Trailing zeros, as of a triangle, cost nothing.
+  std::vector<Matrix<const float>> frozen;  // A second network with the same inputs and outputs. May be empty.
   float slope;                              // Of the leaky ReLU after every layer but the last.
   const float* shift;                       // Subtracted from the last layer's input. May be null.
   const float* center;
@@ -29,6 +30,9 @@ class DenseScorer {
   // `points` may be null.
   virtual void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
                      Context context) const = 0;
+
+  // Writes what is compared with the centre.
+  virtual void map(Matrix<const float> rows, Matrix<float> outputs, Context context) const = 0;
 };
 
 template <Isa isa>

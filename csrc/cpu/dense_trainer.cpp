@@ -93,12 +93,16 @@ class Training {
   void prefetch(int64_t step, Worker worker) const {
     const Range rows = worker.share(batch_size(step), 2);
     for (int64_t at = rows.begin; at < rows.end; ++at) {
-      const float* row = batches_.rows[batches_.order[batches_.starts[step] + at]];
+      const int64_t index = batches_.order[batches_.starts[step] + at];
+      const float *row = batches_.rows[index], *center = batches_.centers[index];
       __builtin_prefetch(row, 0, 2), __builtin_prefetch(row + batches_.rows.columns - 1, 0, 2);
+      for (int64_t column = 0; column < batches_.centers.columns; column += PaddedMatrix<float>::kLine) {
+        __builtin_prefetch(center + column, 0, 2);
+      }
     }
   }
 
-  // Leaves the network's output where its gradient will be.
+  // Leaves each row's offset from its centre where the output's gradient will be.
   void forward(const int64_t* batch, Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       std::copy_n(batches_.rows[batch[row]], batches_.rows.columns, layers_[0].input[row]);
@@ -113,11 +117,14 @@ class Training {
               });
     }
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      distances_[row] = squared_difference(last.output_gradient[row], settings_.center, last.outputs);
+      float* __restrict output = last.output_gradient[row];
+      const float* __restrict center = batches_.centers[batch[row]];
+      distances_[row] = squared_difference(output, center, last.outputs);
+      for (int64_t at = 0; at < last.outputs; ++at) output[at] -= center[at];
     }
   }
 
-  // Turns these rows' outputs into the loss's gradient in them, and returns the whole batch's loss.
+  // Turns these rows' offsets into the loss's gradient in them, and returns the whole batch's loss.
   float differentiate(int64_t size, Range rows, float* scratch) {
     using Losses = Loss<kIsa, float>;
     Layer& last = layers_.back();
@@ -125,7 +132,7 @@ class Training {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         const float slope = 2 * weight(distances_[row]);
         float* values = last.output_gradient[row];
-        for (int64_t at = 0; at < last.outputs; ++at) values[at] = slope * (values[at] - settings_.center[at]);
+        for (int64_t at = 0; at < last.outputs; ++at) values[at] *= slope;
       }
     };
     if (settings_.nu == 0) {

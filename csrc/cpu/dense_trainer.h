@@ -16,13 +16,13 @@ struct TrainedLayer {
 // Step s trains on the rows order[starts[s]], …, order[starts[s + 1] − 1].
 struct Batches {
   Matrix<const float> rows;
+  Matrix<const float> centers;  // For each row, the point that the network should map it to.
   const int64_t* order;
   const int64_t* starts;
   int64_t steps;
 };
 
 struct TrainingSettings {
-  const float* center;
   double nu;    // Of the soft boundary, or 0 for the one-class objective.
   float slope;  // Of the leaky ReLU after every layer but the last.
   double learning_rate;

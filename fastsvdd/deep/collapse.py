@@ -1,14 +1,28 @@
 """Guards against a network that maps every row to the centre, which has no loss and detects nothing."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsvdd import ops
+from fastsvdd.deep.loop import Judge, Verdict
+from fastsvdd.deep.networks import settle_batch_norm
+from fastsvdd.deep.schedule import Schedule
+from fastsvdd.deep.validation import auc
+from fastsvdd.inputs.training import Training
 from fastsvdd.runtime.modules import outputs_of
 from fastsvdd.runtime.warning import warn
 
 _BOUNDED = (nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardsigmoid, nn.Softsign, nn.Softmax, nn.Softmin, nn.RNNBase)
 _NAMED = 5
-_COLLAPSED = 3e-4  # The spread, as a share of the centre's length, below which the optimiser's noise decides scores.
+_PROBES = 256  # Rows of each kind, and a quarter as many if they are large.
+_LARGE_ROW = 2048  # Values.
+_FEWEST_STEPS_BETWEEN_LOOKS = 25  # Collapse takes ever longer, so later looks are a fifth of the steps so far apart.
+# On a dozen labelled tables the true AUC fell by ten points or more soon after the made-up one had fallen by this much.
+_COLLAPSING = 0.05
+_SOUND = 0.02  # Up to this fall is the noise of training.
+_SHRUNK = 0.01  # Until the outputs' variance is below this share of the first, a fall is only the network changing.
+_ROUNDING = 1e-10  # A variance below this share of the centre's squared length is float32's rounding.
 
 
 def warn_of_shortcuts(network: nn.Module) -> None:
@@ -29,19 +43,58 @@ def warn_of_shortcuts(network: nn.Module) -> None:
             warn(f"The network has {fault} in {listed}, with which it can collapse to a constant. {cure}")
 
 
-def require_sound(network: nn.Module, inputs: Tensor, center: Tensor) -> None:
-    """Raises an error if training has diverged, and warns if rows that differ have come to share an output."""
-    seen, unseen = outputs_of(network, inputs[:256]), outputs_of(network, -2 * inputs[:16])
-    if not seen.isfinite().all():
-        raise ValueError(
-            "Training diverged: the network's outputs are not finite. Lower learning_rate, or standardise the data."
-        )
-    middle, size = seen.sort(0).values[(len(seen) - 1) // 2], torch.linalg.vector_norm(center)
-    near, far = (torch.linalg.vector_norm(part - middle, dim=1).median() / size for part in (seen, unseen))
-    # A table's few distinct rows can share a point without harm, as long as other rows do not.
-    distinct = len(inputs[:256].flatten(1).double().sum(1).unique())
-    if near < _COLLAPSED and (inputs != inputs[0]).any() and (distinct > 128 or far < 10 * _COLLAPSED):
-        warn(
-            "The network has collapsed: it maps all rows to nearly one point, so its scores mean little. Train for "
-            "fewer epochs, lower weight_decay or learning_rate, and use no bias terms or bounded activations."
-        )
+class Guard(Judge):
+    """Stops a network that is losing its power to tell training rows from rows that are made up to be strange.
+
+    A small spread of the outputs is no sign of that: it shrinks by orders of magnitude while detection still improves.
+    """
+
+    first_look = 0
+
+    def __init__(
+        self, network: nn.Module, center: Tensor, sample: Tensor, training: Training, schedule: Schedule
+    ) -> None:
+        self._network, self._center, self._ranks, self._schedule = network, center, training.ranks, schedule
+        self._probes = _normal_and_strange(sample, training.shared_generator())
+        self._first_variance, self._best, self._sound_step = 0.0, 0.0, 0
+
+    def next_look(self, step: int) -> int:
+        return step + max(_FEWEST_STEPS_BETWEEN_LOOKS, step // 5)
+
+    def look(self, step: int) -> Verdict:
+        separation, variance = self._ranks.gather(self._measure())[0]
+        if step == 0:
+            self._first_variance = variance
+        if step == 0 or variance > _SHRUNK * self._first_variance:
+            self._best = separation
+        self._best = max(self._best, separation)
+        is_constant = variance < _ROUNDING * float(self._center.square().sum()) <= self._first_variance
+        if is_constant or separation < self._best - _COLLAPSING:
+            warn(
+                f"The network began to collapse: its AUC against made-up anomalies fell from {100 * self._best:.0f} to "
+                f"{100 * separation:.0f}. Training stopped after {step:,} of {self._schedule.total_steps:,} steps, and "
+                f"the last sound weights are from step {self._sound_step:,}. The model keeps those, unless validation "
+                "chose others. The built-in networks, which layers= sizes, cannot collapse."
+            )
+            return Verdict.STOP
+        if separation < self._best - _SOUND:
+            return Verdict.GO_ON
+        self._sound_step = step
+        return Verdict.FALL_BACK_HERE
+
+    def _measure(self) -> tuple[float, float]:
+        """The AUC of the strange rows' distances against the normal rows', and the variance of all their outputs."""
+        normal = len(self._probes[0])
+        settle_batch_norm(self._network, self._probes[0], normal)
+        outputs = outputs_of(self._network, self._probes.flatten(0, 1))
+        distances = ops.squared_distance(outputs, self._center).numpy(force=True)
+        return auc(distances[:normal], distances[normal:]), float(outputs.double().var(0).sum())
+
+
+def _normal_and_strange(sample: Tensor, rng: np.random.Generator) -> Tensor:
+    """Some rows; their values dealt out anew among them; the rows twice as far from their mean; and with noise."""
+    count = _PROBES if sample[0].numel() <= _LARGE_ROW else _PROBES // 4
+    rows = sample.numpy(force=True)[np.resize(rng.permutation(len(sample)), count)]
+    noise = rows.std(axis=0) * rng.standard_normal(rows.shape, np.float32)
+    kinds = (rows, rng.permuted(rows, axis=0), 2 * rows - rows.mean(axis=0), rows + noise)
+    return torch.from_numpy(np.stack(kinds)).to(sample.device)

@@ -8,6 +8,8 @@ import numpy as np
 from torch import nn
 
 from fastsvdd.deep import method
+from fastsvdd.deep.networks import for_standardised_rows
+from fastsvdd.deep.validation import read_labelled
 from fastsvdd.detector import Detector, SphereTransformer
 from fastsvdd.inputs.training import Training
 from fastsvdd.model import Device, Model
@@ -20,6 +22,9 @@ from fastsvdd.thresholds.splits import hold_out
 class DeepSVDD(SphereTransformer, Detector):
     """Deep SVDD (Ruff et al., 2018): a network is trained to map normal rows close to a fixed centre.
 
+    The built-in networks are a trained branch minus a frozen random one. The first learns to cancel the second only
+    where there are rows, so they cannot collapse to a constant, however long they train.
+
     Parameters
     ----------
     objective : "one-class" or "soft-boundary"
@@ -30,13 +35,19 @@ class DeepSVDD(SphereTransformer, Detector):
         The layers' widths, the last being the output. For images and sequences the others are channels.
         None chooses from the input's shape.
     network : torch.nn.Module or None
-        Your own network, in place of ``layers``. A copy is trained, on scaled float32 rows.
+        Your own network, in place of ``layers``. A copy is trained, on scaled float32 rows. It gets no frozen
+        branch. If it starts to collapse, training stops with a warning and keeps the last sound weights.
     epochs : int or None
-        None trains for about 600 steps, whatever the number of rows. Many thousands can collapse the network.
+        None trains for about 600 steps. On a large table a built-in network then goes on while its loss still falls,
+        for up to ten passes over the rows, and an epoch is a sample of 50 batches.
     pretrain_epochs : int
         First train a built-in network as an autoencoder's encoder.
-    batch_size, learning_rate, weight_decay
-        Of Adam. The decay is an L2 term of the objective.
+    batch_size : int
+        The most rows in one step of Adam.
+    learning_rate : float or None
+        None is 0.003 for a built-in dense network, less on very wide tables, and 0.001 for any other network.
+    weight_decay : float
+        The weight of the objective's L2 term.
     learning_rate_drop : float in (0, 1) or None
         The share of the epochs after which the learning rate falls tenfold.
     anomaly_weight : float
@@ -59,12 +70,14 @@ class DeepSVDD(SphereTransformer, Detector):
     Attributes
     ----------
     network_ : torch.nn.Module
-        The trained network, on the CPU. It takes scaled rows.
+        The trained network, on the CPU. It takes standardised rows, and is φ without its last coordinate.
     center_ : ndarray
         The centre. Its last coordinate is 0, and belongs to the distance outside the training range.
     radius_ : float
     loss_curve_ : ndarray
         Each epoch's mean loss, without the weight decay.
+    validation_curve_ : ndarray
+        Each epoch's AUC on the ``validation`` rows, from 0 to 1. It is empty without them.
 
     Examples
     --------
@@ -83,7 +96,7 @@ class DeepSVDD(SphereTransformer, Detector):
         epochs: int | None = None,
         pretrain_epochs: int = 0,
         batch_size: int = 128,
-        learning_rate: float = 1e-3,
+        learning_rate: float | None = None,
         learning_rate_drop: float | None = 0.7,
         weight_decay: float = 1e-6,
         anomaly_weight: float = 1.0,
@@ -114,7 +127,7 @@ class DeepSVDD(SphereTransformer, Detector):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any = None, *, anomalies: Any = None, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, *, anomalies: Any = None, validation: Any = None, groups: Any = None) -> Self:
         """Learns from normal rows.
 
         Parameters
@@ -124,27 +137,32 @@ class DeepSVDD(SphereTransformer, Detector):
         y : ignored
         anomalies : rows like those of ``X``, optional
             Known anomalies, which are pushed away from the centre (Deep SAD).
+        validation : (rows, labels), optional
+            Labelled rows that are not among the others. A label of 1 or true is an anomaly, and 0 or false a normal
+            row. The model keeps the weights of the epoch with the best AUC on them.
         groups : array of shape (n,), optional
             A label for each row. Whole groups are held out for calibration, so that the rate holds for new groups.
         """
         with self._training(X, groups) as training:
-            model = self._learn(training, anomalies)
+            model = self._learn(training, anomalies, validation)
         return self._adopt(model, training)
 
-    def _learn(self, training: Training, anomalies: Any = None) -> Model:
+    def _learn(self, training: Training, anomalies: Any = None, validation: Any = None) -> Model:
         settings, rate = self._settings(method.Settings), self.false_alarm_rate
         known = None if anomalies is None or not len(anomalies) else training.schema.read(anomalies)
+        labelled = None if validation is None else read_labelled(validation, training.schema)
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
-        preparation = Preparation.for_network(fitted, self.standardize, own_module=self.network is not None)
+        preparation = Preparation.for_network(fitted, self.standardize, ranks=True, own_module=self.network is not None)
         unseen = PreparedRows(held, preparation)
-        sphere = method.train(PreparedRows(fitted, preparation), unseen, known, settings)
+        sphere = method.train(PreparedRows(fitted, preparation), unseen, known, labelled, settings)
         if rate is None:
             return Model(preparation, sphere, sphere.own_boundary())
         return Model(preparation, sphere, sphere.calibration(training.ranks.join(unseen.scores(sphere)), rate))
 
     @property
     def network_(self) -> nn.Module:
-        return self._scorer.network
+        model: Any = self.model_
+        return model.scorer.once("network_", lambda: for_standardised_rows(model.scorer.network, model.preparation))
 
     @property
     def radius_(self) -> float:
@@ -153,3 +171,7 @@ class DeepSVDD(SphereTransformer, Detector):
     @property
     def loss_curve_(self) -> np.ndarray:
         return read_only(self._scorer.loss_curve)
+
+    @property
+    def validation_curve_(self) -> np.ndarray:
+        return read_only(self._scorer.validation_curve)

@@ -1,34 +1,39 @@
 """``DeepSVDD``'s method: choose a network and a centre, train, and find the radius."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastsvdd import ops
 from fastsvdd.deep import collapse, networks
-from fastsvdd.deep.native_trainer import train_natively
-from fastsvdd.deep.objectives import Compactness, Reconstruction, Repulsion
-from fastsvdd.deep.schedule import Schedule, TrainingRows
+from fastsvdd.deep.frozen import draw_branches
+from fastsvdd.deep.loop import Judge, Trainer, require_finite, run
+from fastsvdd.deep.native_trainer import NativeTrainer
+from fastsvdd.deep.objectives import Compactness, Objective, Reconstruction, Repulsion
+from fastsvdd.deep.rows import TrainingRows, batch_for
+from fastsvdd.deep.schedule import Schedule
 from fastsvdd.deep.scorer import DeepSphere
-from fastsvdd.deep.torch_trainer import train_with_torch
+from fastsvdd.deep.torch_trainer import TorchTrainer
+from fastsvdd.deep.validation import Labelled, Validation
 from fastsvdd.inputs.rows import Rows
+from fastsvdd.nn.branched import BranchedNetwork, trained_branch
 from fastsvdd.nn.dense import DenseNetwork
 from fastsvdd.nn.layers import BuiltInNetwork
 from fastsvdd.nn.loss import OBJECTIVES, SVDDLoss, center_from
 from fastsvdd.ops.native import CPU
 from fastsvdd.preparation.prepared import PreparedRows
+from fastsvdd.preparation.tables import TableScaling
 from fastsvdd.runtime.modules import outputs_of, private_copy, seeded
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
 from fastsvdd.runtime.progress import progress
 from fastsvdd.runtime.torch_settings import full_precision, overriding
 from fastsvdd.sphere import excess_gain
-
-_DEFAULT_STEPS = 600
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Settings:
     epochs: int | None
     pretrain_epochs: int
     batch_size: int
-    learning_rate: float
+    learning_rate: float | None
     learning_rate_drop: float | None
     weight_decay: float
     anomaly_weight: float
@@ -55,7 +60,8 @@ class Settings:
         require_integer("epochs", 0 if self.epochs is None else self.epochs, 0)
         require_integer("pretrain_epochs", self.pretrain_epochs, 0)
         require_integer("batch_size", self.batch_size, 1)
-        require_number("learning_rate", self.learning_rate, 0)
+        if self.learning_rate is not None:
+            require_number("learning_rate", self.learning_rate, 0)
         require_number("weight_decay", self.weight_decay, 0, ends="[)")
         require_number("anomaly_weight", self.anomaly_weight, 0)
         if self.learning_rate_drop is not None:
@@ -73,77 +79,139 @@ class Settings:
                 require_integer("Each of layers", width, 1, 1 << 14)
 
 
-def train(rows: PreparedRows, unseen: PreparedRows, anomalies: Rows | None, settings: Settings) -> DeepSphere:
-    """Trains on ``rows``. The ``unseen`` rows show whether the network is sound, and set the gain of the excess."""
-    device = rows.device
-    generators = nullcontext() if settings.network is None else seeded(rows.training.seed, device)
+def train(
+    rows: PreparedRows, unseen: PreparedRows, anomalies: Rows | None, labelled: Labelled | None, settings: Settings
+) -> DeepSphere:
+    """Trains on ``rows``. The ``unseen`` rows set the gain of the excess, and ``labelled`` ones choose the epoch."""
+    device, is_built_in = rows.device, settings.network is None
+    generators = nullcontext() if is_built_in else seeded(rows.training.seed, device)
     repeatable = nullcontext() if device == CPU else overriding(torch.backends.cudnn, "deterministic", True)
     precision = full_precision(CPU) if device == CPU else torch.autocast("cuda", enabled=False)  # TF32 trains well.
     with generators, repeatable, precision:
-        network, loss, loss_curve = _trained_network(rows, anomalies, settings)
-        probes = unseen.sample()
-        collapse.require_sound(network.eval(), probes, loss.center)
-        gain = excess_gain(ops.squared_distance(outputs_of(network, probes), loss.center).numpy(force=True))
+        fit = _Fit(rows, unseen, settings)
+        fit.train(anomalies, labelled)
+        gain = fit.gain()
 
-    center = np.pad(loss.center.numpy(force=True), (0, 1)).astype(np.float64)
-    layers = None if settings.layers is None else tuple(settings.layers)
-    sphere = DeepSphere(center, gain, network.to(CPU), layers, settings.network is None, loss_curve)
+    sphere = DeepSphere(
+        np.pad(fit.center.numpy(force=True), (0, 1)).astype(np.float64),
+        gain,
+        fit.network.to(CPU).eval(),
+        fit.layers,
+        fit.frozen_units,
+        is_built_in,
+        fit.loss_curve,
+        np.array(fit.validation.aucs if fit.validation else []),
+    )
     distances = rows.joined_scores(sphere)
     radius_squared = float(ops.radius_squared(distances, settings.nu))
     return replace(sphere, radius_squared=radius_squared, is_soft=settings.objective == "soft-boundary")
 
 
-def _trained_network(
-    rows: PreparedRows, anomalies: Rows | None, settings: Settings
-) -> tuple[nn.Module, SVDDLoss, np.ndarray]:
-    """Returns the network, the loss with its centre, and each epoch's mean loss."""
-    training, batch, sample = rows.training, settings.batch_size, rows.sample()
-    generator = torch.Generator().manual_seed(training.seed)
-    if settings.network is None:
-        constant = networks.constant_for(sample)
-        network = networks.built_in(rows.preparation.row_shape, settings.layers, constant, generator)
-    else:
-        collapse.warn_of_shortcuts(settings.network)
-        network = private_copy(settings.network)
-    outputs_of(network.to(rows.device).eval(), sample[:2])
+class _Fit:
+    """A network on its way through training."""
 
-    shards = training.ranks.gather(len(rows))
-    pretraining, schedule = (
-        Schedule.plan(shards, epochs, _DEFAULT_STEPS, batch, settings.learning_rate, settings.learning_rate_drop)
-        for epochs in (settings.pretrain_epochs, settings.epochs)
-    )
-    total_steps = pretraining.total_steps + schedule.total_steps
-    inputs = TrainingRows(rows, total_steps * batch)
-    with progress("training", total_steps, training.verbose) as advance:
-        if pretraining.epochs:
-            reconstruction = Reconstruction(network, _decoder(network, generator, settings).to(rows.device))
-            train_with_torch(reconstruction, inputs, pretraining, settings.weight_decay, training, advance)
-        if total_steps or settings.network is None:
-            networks.settle_batch_norm(network, sample, batch)
-        loss = SVDDLoss(settings.objective, settings.nu, center_from(outputs_of(network, sample)))
-        objective = _objective(Compactness(network, loss), rows, anomalies, settings)
-        alone = rows.device == CPU and training.ranks.size == 1 and type(objective) is Compactness
-        if alone and settings.network is None and isinstance(network, DenseNetwork):
-            losses = train_natively(network, loss, inputs, schedule.steps(training), settings.weight_decay, advance)
+    center: Tensor
+    loss_curve: np.ndarray
+    validation: Validation | None = None
+
+    def __init__(self, rows: PreparedRows, unseen: PreparedRows, settings: Settings) -> None:
+        self._rows, self._training, self._settings = rows, rows.training, settings
+        self._sample, self._probes = rows.sample(), unseen.sample()
+        self._generator = torch.Generator().manual_seed(rows.training.seed)
+        self.layers: tuple[int, ...] | None = None
+        self.frozen_units = 0
+        if settings.network is None:
+            self.layers, self.frozen_units = networks.sizes(rows.preparation.row_shape, settings.layers)
+            self.network: Any = networks.built_in(rows.preparation, self.layers, self.frozen_units, self._generator)
+            assert isinstance(self.network, BranchedNetwork)
+            scaling = rows.preparation.scaling
+            copies = len(scaling.ranked) if isinstance(scaling, TableScaling) else 0
+            draw_branches(self.network, self._sample.cpu(), copies, self._generator)
+            if not settings.pretrain_epochs:
+                # What a random start adds to the outputs far from the rows, training would never take away.
+                nn.init.zeros_(self.network.trained.last_layer.weight)
         else:
-            losses = train_with_torch(objective, inputs, schedule, settings.weight_decay, training, advance)
-    if schedule.epochs:
-        networks.settle_batch_norm(network, sample, batch)
-    return network, loss, schedule.by_epoch(losses)
+            collapse.warn_of_shortcuts(settings.network)
+            self.network = private_copy(settings.network)
+        outputs_of(self.network.to(rows.device).eval(), self._sample[:2])
 
+    def train(self, anomalies: Rows | None, labelled: Labelled | None) -> None:
+        settings, ranks = self._settings, self._training.ranks
+        pretraining, schedule = (self._schedule(epochs) for epochs in (settings.pretrain_epochs, settings.epochs))
+        most_steps = pretraining.most_steps + schedule.most_steps
+        with progress("training", most_steps, self._training.verbose) as advance:
+            if pretraining.epochs:
+                self._pretrain(pretraining, advance)
+            if most_steps or settings.network is None:
+                self._settle()
+            self.center = center_from(self._outputs()(self._sample))
+            judges: list[Judge] = []
+            if any(ranks.gather(labelled is not None)):
+                self.validation = Validation(self._scores, self._rows, labelled, schedule.steps_per_epoch)
+                judges.append(self.validation)
+            if settings.network is not None and schedule.epochs:
+                judges.append(collapse.Guard(self.network, self.center, self._sample, self._training, schedule))
+            losses = run(self._trainer(anomalies, schedule), schedule, advance, self.network, judges)
+        self.loss_curve = schedule.by_epoch(losses)
+        self.network.zero_grad()
+        if schedule.epochs:
+            self._settle()
 
-def _decoder(network: Any, generator: torch.Generator, settings: Settings) -> nn.Module:
-    decoder: nn.Module = network.mirror(generator)
-    return nn.Sequential(decoder, nn.Sigmoid()) if settings.standardize == "contrast" else decoder
+    def gain(self) -> float:
+        distances = ops.squared_distance(self._outputs()(self._probes), self.center).numpy(force=True)
+        require_finite(np.median(distances))
+        return excess_gain(distances)
 
+    def _schedule(self, epochs: int | None) -> Schedule:
+        settings = self._settings
+        rate = settings.learning_rate or networks.default_learning_rate(self.network)
+        # The loss of a network that can collapse falls on whether or not training helps.
+        may_grow = settings.network is None
+        return Schedule(self._training, epochs, settings.batch_size, rate, settings.learning_rate_drop, may_grow)
 
-def _objective(compactness: Compactness, rows: PreparedRows, anomalies: Rows | None, settings: Settings) -> Compactness:
-    """Adds Deep SAD's term if any rank has known anomalies."""
-    training, mine = rows.training, []
-    if anomalies is not None:
-        training.schema.require_finite(anomalies)
-        mine.append(rows.as_scored(rows=anomalies)[0].cpu())
-    if not (known := training.ranks.total(mine)):
-        return compactness
-    inputs, rng = torch.cat(known).to(rows.device), training.shared_generator()
-    return Repulsion(compactness, inputs, settings.anomaly_weight, training.total, settings.batch_size, rng)
+    def _pretrain(self, schedule: Schedule, advance: Callable[[int], object]) -> None:
+        encoder: Any = trained_branch(self.network)
+        decoder = encoder.mirror(self._generator)
+        if self._settings.standardize == "contrast":
+            decoder = nn.Sequential(decoder, nn.Sigmoid())
+        objective = Reconstruction(encoder, decoder.to(self._rows.device))
+        run(self._torch_trainer(objective, schedule), schedule, advance, self.network, [])
+
+    def _trainer(self, anomalies: Rows | None, schedule: Schedule) -> Trainer:
+        settings, training, branch = self._settings, self._training, trained_branch(self.network)
+        loss = SVDDLoss(settings.objective, settings.nu, self.center)
+        mine = []
+        if anomalies is not None:
+            training.schema.require_finite(anomalies)
+            mine.append(self._rows.as_scored(rows=anomalies)[0].cpu())
+        if known := training.ranks.total(mine):
+            batch = batch_for(self.network, torch.cat(known).to(training.device))
+            weights = (settings.anomaly_weight, training.total, settings.batch_size)
+            objective = Repulsion(Compactness(branch, loss), batch, *weights, training.shared_generator())
+            return self._torch_trainer(objective, schedule)
+        if self._is_native and training.ranks.size == 1:
+            return NativeTrainer(self.network, loss, self._rows, schedule, settings.weight_decay)
+        return self._torch_trainer(Compactness(branch, loss), schedule)
+
+    def _torch_trainer(self, objective: Objective, schedule: Schedule) -> TorchTrainer:
+        rows = TrainingRows(self._rows, partial(batch_for, self.network), schedule.rows_to_read)
+        return TorchTrainer(objective, rows, self._settings.weight_decay, self._training)
+
+    @property
+    def _is_native(self) -> bool:
+        is_dense = self._settings.network is None and isinstance(self.network.trained, DenseNetwork)
+        return is_dense and self._rows.device == CPU
+
+    def _settle(self) -> None:
+        networks.settle_batch_norm(self.network, self._sample, self._settings.batch_size)
+
+    def _outputs(self) -> Callable[[Tensor], Tensor]:
+        """φ under the present weights."""
+        packed = networks.packed(self.network) if self._is_native else None
+        return packed.outputs if packed else partial(outputs_of, self.network.eval())
+
+    def _scores(self, values: Tensor, excess: Tensor) -> np.ndarray:
+        """The scores that the model would give these prepared rows if training ended now, without the radius."""
+        self._settle()
+        distances = ops.squared_distance(self._outputs()(values), self.center).double()
+        return (distances + (self.gain() * excess).square()).numpy(force=True)

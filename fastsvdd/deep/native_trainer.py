@@ -1,50 +1,59 @@
 """Trains the built-in dense network on the CPU, many steps to a native call."""
 
-from collections.abc import Callable, Iterable
-from itertools import groupby, islice
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fastsvdd.deep.schedule import Step, TrainingRows
-from fastsvdd.nn.dense import ConstantInput, DenseNetwork
+from fastsvdd.deep.networks import packed
+from fastsvdd.deep.objectives import Batch
+from fastsvdd.deep.rows import TrainingRows
+from fastsvdd.deep.schedule import Schedule, Steps
+from fastsvdd.nn.branched import BranchedNetwork
 from fastsvdd.nn.layers import SLOPE
 from fastsvdd.nn.loss import SVDDLoss
 from fastsvdd.ops.dense import DenseTrainer
+from fastsvdd.preparation.prepared import PreparedRows
 
 _PRODUCTS_PER_CALL = 1 << 31  # Forward. That is about a tenth of a second, so that Ctrl-C acts soon.
 _VALUES_PER_CALL = 1 << 22
+_FEWEST_ROWS = 32  # A step on fewer rows is no quicker, because Adam's share of it takes over.
 
 
-def train_natively(
-    network: DenseNetwork,
-    loss: SVDDLoss,
-    rows: TrainingRows,
-    steps: Iterable[Step],
-    weight_decay: float,
-    advance: Callable[[int], object],
-) -> np.ndarray:
-    """Trains the network in place, and returns each step's loss."""
-    weights = [layer.weight for layer in network.linear_layers()]
-    nu = loss.nu if loss.objective == "soft-boundary" else 0
-    trainer = DenseTrainer(weights, SLOPE, loss.center, nu, weight_decay)
-    widen = network[0] if isinstance(network[0], ConstantInput) else torch.nn.Identity()
-    stored = None if rows.stored is None else widen(rows.stored)
-    products = sum(weight.numel() for weight in weights)
-    rows_per_call = min(_PRODUCTS_PER_CALL // products, _VALUES_PER_CALL // weights[0].shape[1])
+class NativeTrainer:
+    """Trains the network in place. The frozen branch's output plus c is a centre of its own for each row."""
 
-    losses = [np.empty(0, np.float32)]
-    for learning_rate, alike in groupby(steps, lambda step: step.learning_rate):
-        for first in alike:
-            more = rows_per_call // max(32, len(first.batch))  # On fewer rows, Adam's share of a step takes over.
-            batches = [first.batch, *(step.batch for step in islice(alike, more))]
-            inputs = stored
-            if inputs is None:
-                inputs = widen(rows.take(np.concatenate(batches)))
-                batches = np.split(np.arange(len(inputs)), np.cumsum([len(batch) for batch in batches[:-1]], dtype=int))
-            losses.append(trainer.run(inputs, batches, learning_rate))
-            advance(len(batches))
-    with torch.no_grad():
-        for weight, trained in zip(weights, trainer.weights, strict=True):
-            weight.copy_(trained)
-    return np.concatenate(losses)
+    def __init__(
+        self, network: BranchedNetwork, loss: SVDDLoss, rows: PreparedRows, schedule: Schedule, weight_decay: float
+    ) -> None:
+        self._weights = list(network.trained.parameters())
+        nu = loss.nu if loss.objective == "soft-boundary" else 0
+        self._trainer = DenseTrainer(self._weights, SLOPE, nu, weight_decay)
+        self._rows = TrainingRows(rows, _converter(network, loss.center), schedule.rows_to_read)
+        products, values = sum(map(torch.numel, self._weights)), self._weights[0].shape[1] + len(loss.center)
+        rows_per_call = min(_PRODUCTS_PER_CALL // products, _VALUES_PER_CALL // values)
+        self.steps_at_once = 1 + rows_per_call // max(_FEWEST_ROWS, schedule.batch)
+
+    def run(self, steps: Steps, advance: Callable[[int], object]) -> np.ndarray:
+        """Takes the steps, and returns the loss of each."""
+        batch, order = self._rows.stored, steps.order
+        if batch is None:
+            batch, order = self._rows.take(order), np.arange(len(order))
+        losses = self._trainer.run(*batch, order, steps.starts, steps.learning_rate)
+        for weight, trained in zip(self._weights, self._trainer.weights, strict=True):
+            weight.detach().copy_(trained)
+        advance(len(losses))
+        return losses
+
+
+def _converter(network: BranchedNetwork, center: Tensor) -> Callable[[Tensor], Batch]:
+    """From prepared rows to the trained layers' inputs and the centres. A row's bits do not depend on its batch."""
+    frozen = packed(network.frozen)
+    assert frozen is not None
+
+    def convert(rows: Tensor) -> Batch:
+        inputs = network.front(rows)
+        return Batch(network.trained[0](inputs), frozen.outputs(inputs).add_(center))
+
+    return convert

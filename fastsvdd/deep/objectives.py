@@ -1,6 +1,7 @@
 """What the torch trainer minimises. Over a group, the ranks' gradients add up to that of the whole batch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,17 @@ from fastsvdd.nn.loss import SVDDLoss
 from fastsvdd.runtime.distributed import Group
 
 _EPSILON = 1e-6
+
+
+class Batch(NamedTuple):
+    """Rows as the trained branch sees them."""
+
+    inputs: Tensor
+    offsets: Tensor  # What φ subtracts from that branch's outputs. Training never changes it.
+
+    def take(self, index: np.ndarray) -> "Batch":
+        positions = torch.from_numpy(index).to(self.inputs.device, non_blocking=True)
+        return Batch(*(part.index_select(0, positions) for part in self))
 
 
 @dataclass(frozen=True)
@@ -38,9 +50,9 @@ class Share:
 class Objective(nn.Module):
     """Its forward maps a batch and its ``Share`` to the loss."""
 
-    def extend(self, inputs: Tensor) -> Tensor:
+    def extend(self, batch: Batch) -> Batch:
         """The batch, with any rows that the objective adds to it."""
-        return inputs
+        return batch
 
 
 class Compactness(Objective):
@@ -50,14 +62,15 @@ class Compactness(Objective):
         super().__init__()
         self.network, self.loss = network, loss
 
-    def forward(self, inputs: Tensor, share: Share) -> Tensor:
-        return self._loss(self._outputs(inputs), share)
+    def forward(self, batch: Batch, share: Share) -> Tensor:
+        return self._loss(self._outputs(batch), share)
 
-    def _outputs(self, inputs: Tensor) -> Tensor:
+    def _outputs(self, batch: Batch) -> Tensor:
+        inputs, offsets = batch
         if not len(inputs):
             return inputs.new_empty(0, len(self.loss.center))
         outputs: Tensor = self.network(inputs)
-        return outputs.reshape(len(inputs), -1)
+        return outputs.reshape(len(inputs), -1) - offsets
 
     def _loss(self, outputs: Tensor, share: Share) -> Tensor:
         loss: Tensor = self.loss(share.whole_batch(outputs))
@@ -71,19 +84,20 @@ class Repulsion(Compactness):
     """
 
     def __init__(
-        self, compactness: Compactness, anomalies: Tensor, eta: float, rows: int, batch: int, rng: np.random.Generator
+        self, compactness: Compactness, anomalies: Batch, eta: float, rows: int, batch: int, rng: np.random.Generator
     ) -> None:
         super().__init__(compactness.network, compactness.loss)
         self._anomalies, self._eta, self._rng = anomalies, eta, rng
-        self._share = len(anomalies) / (rows + len(anomalies))
-        self._per_batch = min(len(anomalies), max(8, round(batch * self._share)))
+        self._count = len(anomalies.inputs)
+        self._share = self._count / (rows + self._count)
+        self._per_batch = min(self._count, max(8, round(batch * self._share)))
 
-    def extend(self, inputs: Tensor) -> Tensor:
-        drawn = self._rng.choice(len(self._anomalies), self._per_batch, replace=False)
-        return torch.cat([inputs, self._anomalies[drawn]])
+    def extend(self, batch: Batch) -> Batch:
+        drawn = self._anomalies.take(self._rng.choice(self._count, self._per_batch, replace=False))
+        return Batch(*map(torch.cat, zip(batch, drawn, strict=True)))
 
-    def forward(self, inputs: Tensor, share: Share) -> Tensor:
-        outputs = self._outputs(inputs)
+    def forward(self, batch: Batch, share: Share) -> Tensor:
+        outputs = self._outputs(batch)
         nearness = (1 / (ops.squared_distance(outputs[share.rows :], self.loss.center) + _EPSILON)).mean()
         penalty = nearness if share.group.rank == 0 else nearness.detach()  # The group counts its gradient once.
         return (1 - self._share) * self._loss(outputs[: share.rows], share) + self._share * self._eta * penalty
@@ -96,7 +110,8 @@ class Reconstruction(Objective):
         super().__init__()
         self.encoder, self.decoder = encoder, decoder
 
-    def forward(self, inputs: Tensor, share: Share) -> Tensor:
+    def forward(self, batch: Batch, share: Share) -> Tensor:
+        inputs = batch.inputs
         errors = inputs.new_empty(0)
         if len(inputs):
             errors = (self.decoder(self.encoder(inputs)) - inputs).square().flatten(1).sum(1)

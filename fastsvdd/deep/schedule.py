@@ -1,87 +1,101 @@
-"""Which rows each training step sees, and at what learning rate."""
+"""Which rows each training step sees, at what learning rate, and how many steps there are."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fastsvdd.inputs.training import Training
-from fastsvdd.preparation.prepared import PreparedRows
 
+_DEFAULT_STEPS = 600
 _LONGEST_DEFAULT_EPOCH = 50  # Steps.
-_MOST_VALUES_STORED = 1 << 27  # Half a gigabyte.
+# The default grows to at most so many passes over the rows. Until then, the loss is nearly that of unseen rows.
+_MOST_PASSES = 10
+_MOST_DOUBLINGS = 6
+_WORTHWHILE = 0.9  # The default doubles again if the last doubling took the loss below this share of what it was.
 
 
 @dataclass
-class Step:
-    batch: np.ndarray  # Indices into this rank's rows.
+class Steps:
+    """Steps in a row. Step s trains on this rank's rows ``order[starts[s]:starts[s + 1]]``."""
+
+    order: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray  # For each step, every rank's number of rows.
     learning_rate: float
-    place: int  # In the epoch.
 
 
-@dataclass
 class Schedule:
-    """An epoch is divided into batches that differ by one row at most, so that none is left over with a row or two."""
+    """An epoch is divided into batches that differ by one row at most, so that none is left over with a row or two.
 
-    epochs: int
-    steps_per_epoch: int
-    rows_per_epoch: list[int]  # For each rank of the group.
-    learning_rate: float
-    drop: float | None  # The share of the epochs after which the learning rate falls tenfold.
+    Without ``epochs`` there are about 600 steps, and an epoch of a large table is a sample of it. If that default
+    ``may_grow``, it doubles whenever the learning rate is about to drop while the loss is still falling.
+    """
 
-    @classmethod
-    def plan(
-        cls, shards: list[int], epochs: int | None, steps: int, batch: int, learning_rate: float, drop: float | None
-    ) -> "Schedule":
-        """Without ``epochs``, about ``steps`` steps in all. An epoch of a large table is then a sample of it."""
-        total = sum(shards)
-        per_epoch = -(-total // batch)
-        if epochs is None:
-            if per_epoch > _LONGEST_DEFAULT_EPOCH:
-                per_epoch = _LONGEST_DEFAULT_EPOCH
-                shards = [-(-count * per_epoch * batch // total) for count in shards]
-            epochs = round(steps / per_epoch)
-        return cls(epochs, min(per_epoch, max(shards)), shards, learning_rate, drop)
+    def __init__(
+        self, training: Training, epochs: int | None, batch: int, rate: float, drop: float | None, may_grow: bool
+    ) -> None:
+        self._training, self._rate, self._drop, self.batch = training, rate, drop, batch
+        shards = np.array(training.ranks.gather(len(training)))
+        per_pass = -(-training.total // batch)
+        per_epoch = per_pass if epochs is not None else min(per_pass, _LONGEST_DEFAULT_EPOCH)
+        if per_epoch < per_pass:
+            shards = -(-shards * per_epoch * batch // training.total)
+        self.epochs = self._most_epochs = round(_DEFAULT_STEPS / per_epoch) if epochs is None else epochs
+        if epochs is None and may_grow:
+            self._most_epochs = int(
+                np.clip(_MOST_PASSES * per_pass // per_epoch, self.epochs, self.epochs << _MOST_DOUBLINGS)
+            )
+        self.steps_per_epoch = min(per_epoch, int(shards.max()))
+        starts = np.arange(self.steps_per_epoch + 1)[:, None] * shards // self.steps_per_epoch
+        self._sizes, self._starts = np.diff(starts, axis=0), starts[:, training.ranks.rank]
+        self._order = np.empty(0, np.int64)  # Of the present epoch.
+        self.taken = 0
 
     @property
     def total_steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
-    def batch_sizes(self, place: int) -> list[int]:
-        """Every rank's rows in that step of an epoch."""
-        return [self._start(count, place + 1) - self._start(count, place) for count in self.rows_per_epoch]
+    @property
+    def most_steps(self) -> int:
+        return self._most_epochs * self.steps_per_epoch
 
-    def steps(self, training: Training) -> Iterator[Step]:
-        rows, count, sampler = len(training), self.rows_per_epoch[training.ranks.rank], training.sampler
-        starts = [self._start(count, place) for place in range(self.steps_per_epoch + 1)]
-        for epoch in range(self.epochs):
-            order = sampler.permutation(rows) if count == rows else sampler.choice(rows, count, False)
-            dropped = self.drop is not None and epoch >= round(self.drop * self.epochs)
-            rate = self.learning_rate / 10 if dropped else self.learning_rate
-            for place in range(self.steps_per_epoch):
-                yield Step(order[starts[place] : starts[place + 1]], rate, place)
+    @property
+    def rows_to_read(self) -> int:
+        """How often this rank reads a row in all, unless the schedule grows."""
+        return self.epochs * int(self._starts[-1])
+
+    def take(self, most: int) -> Steps:
+        """Up to so many further steps, all at one learning rate."""
+        first, dropped = self.taken, self.taken >= self._drop_step
+        end = min(first + most, self.total_steps if dropped else self._drop_step)
+        parts = []
+        while self.taken < end:
+            place = self.taken % self.steps_per_epoch
+            if place == 0:
+                self._order = self._shuffled()
+            count = min(end - self.taken, self.steps_per_epoch - place)
+            parts.append(self._order[self._starts[place] : self._starts[place + count]])
+            self.taken += count
+        sizes = self._sizes[np.arange(first, end) % self.steps_per_epoch]
+        starts = np.concatenate([[0], sizes[:, self._training.ranks.rank].cumsum()])
+        return Steps(np.concatenate(parts), starts, sizes, self._rate / 10 if dropped else self._rate)
+
+    def reconsider(self, losses: list[np.ndarray]) -> None:
+        """Lengthens the schedule if it may, given the losses of all steps so far, which are the same on every rank."""
+        if self.taken == self._drop_step and self.epochs < self._most_epochs:
+            quarters = np.array_split(np.concatenate(losses), 4)
+            if self.taken >= len(quarters) and np.median(quarters[3]) < _WORTHWHILE * np.median(quarters[1]):
+                self.epochs = min(2 * self.epochs, self._most_epochs)
 
     def by_epoch(self, losses: np.ndarray) -> np.ndarray:
-        return losses.reshape(self.epochs, self.steps_per_epoch).mean(axis=1, dtype=np.float64)
+        """The mean loss of each epoch that was begun."""
+        epochs = np.arange(len(losses)) // self.steps_per_epoch
+        return np.bincount(epochs, losses) / np.bincount(epochs)
 
-    def _start(self, count: int, place: int) -> int:
-        return count * place // self.steps_per_epoch
+    @property
+    def _drop_step(self) -> int:
+        return self.steps_per_epoch * (self.epochs if self._drop is None else round(self._drop * self.epochs))
 
-
-class TrainingRows:
-    """The network's inputs. Rows of modest size are prepared once, and others each time that they are read."""
-
-    def __init__(self, rows: PreparedRows, rows_to_read: int) -> None:
-        self._rows, source = rows, rows.training.rows
-        self.stored: Tensor | None = None
-        most = min(rows_to_read, _MOST_VALUES_STORED // math.prod(rows.preparation.row_shape))
-        if source.in_memory and 0 < len(rows) <= most:
-            self.stored = torch.cat([rows.inputs(chunk) for chunk in source.chunks()])
-
-    def take(self, index: np.ndarray) -> Tensor:
-        if self.stored is None:
-            return self._rows.inputs(index)
-        return self.stored.index_select(0, torch.from_numpy(index).to(self.stored.device, non_blocking=True))
+    def _shuffled(self) -> np.ndarray:
+        rows, count, sampler = len(self._training), int(self._starts[-1]), self._training.sampler
+        return sampler.permutation(rows) if count == rows else sampler.choice(rows, count, False)

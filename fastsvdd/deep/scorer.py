@@ -8,12 +8,10 @@ import torch
 from torch import nn
 
 from fastsvdd.deep import networks
-from fastsvdd.nn.dense import DenseNetwork
-from fastsvdd.nn.layers import SLOPE
 from fastsvdd.ops.dense import DenseScorer
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.runtime.modules import private_copy, with_weights
-from fastsvdd.runtime.parameters import require_number
+from fastsvdd.runtime.parameters import require_integer, require_number
 from fastsvdd.sphere import Sphere
 from fastsvdd.storage.model_file import State, require_array
 from fastsvdd.thresholds.boundary import Boundary
@@ -25,9 +23,11 @@ class DeepSphere(Sphere):
     """φ is a trained ``network``."""
 
     network: nn.Module
-    layers: tuple[int, ...] | None  # As they were asked for, so that `networks.built_in` makes the same network again.
+    layers: tuple[int, ...] | None  # From these and `frozen_units`, `networks.built_in` makes the same network again.
+    frozen_units: int  # 0 for a network without a frozen branch.
     is_built_in: bool
     loss_curve: np.ndarray
+    validation_curve: np.ndarray
     radius_squared: float = 0.0
     is_soft: bool = False  # Whether scores are relative to the radius, as the soft boundary's are.
 
@@ -35,10 +35,7 @@ class DeepSphere(Sphere):
         return self.network
 
     def pack(self) -> DenseScorer | None:
-        if not self.is_built_in or not isinstance(self.network, DenseNetwork):
-            return None
-        weights = [layer.weight for layer in self.network.linear_layers()]
-        return DenseScorer(float(self.network.get_buffer("0.value")), weights, SLOPE, self.center[:-1], self.gain)
+        return networks.packed(self.network, self.center[:-1], self.gain) if self.is_built_in else None
 
     @property
     def rounding_length(self) -> float:
@@ -58,19 +55,22 @@ class DeepSphere(Sphere):
     @classmethod
     def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> "DeepSphere":
         layers = None if state["layers"] is None else tuple(state["layers"])
+        require_integer("its frozen units", state["frozen_units"], 0)
         if "network" in modules:
             network = private_copy(modules["network"])
         else:
             with torch.device("meta"):  # No memory is taken for sizes that the weights then fail to match.
-                network = networks.built_in(preparation.row_shape, layers, 1.0, None)
+                network = networks.built_in(preparation, layers, state["frozen_units"], None)
         require_number("its squared radius", state["radius_squared"], 0, ends="[]")
         return cls(
             require_array(state, "center", (None,)),
             float(state["gain"]),
             with_weights(network, state["network"]),
             layers,
+            state["frozen_units"],
             "network" not in modules,
             require_array(state, "loss_curve", (None,)),
+            require_array(state, "validation_curve", (None,)),
             state["radius_squared"],
             bool(state["is_soft"]),
         )

@@ -7,51 +7,50 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd.deep.graphs import ReplayedStep
-from fastsvdd.deep.objectives import Objective, Share
-from fastsvdd.deep.schedule import Schedule, TrainingRows
+from fastsvdd.deep.objectives import Batch, Objective, Share
+from fastsvdd.deep.rows import TrainingRows
+from fastsvdd.deep.schedule import Steps
 from fastsvdd.inputs.training import Training
 from fastsvdd.runtime.distributed import Group
 
 
-def train_with_torch(
-    objective: Objective,
-    rows: TrainingRows,
-    schedule: Schedule,
-    weight_decay: float,
-    training: Training,
-    advance: Callable[[int], object],
-) -> np.ndarray:
-    """Trains the objective's parameters in place, and returns each step's loss."""
-    group = training.ranks
-    parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-    if not parameters:
-        raise ValueError("The network has no weights to train. For a frozen one, use FastSVDD(backbone=...).")
-    replayed = training.device.type == "cuda" and group.size == 1
-    # A graph reads the learning rate from the device.
-    rate = torch.tensor(schedule.learning_rate, dtype=torch.float32, device=training.device)
-    optimizer = torch.optim.Adam(parameters, rate, weight_decay=weight_decay, fused=True, capturable=replayed)
+class TorchTrainer:
+    """Trains the objective's parameters in place."""
 
-    def take_step(inputs: Tensor, share: Share) -> Tensor:
-        optimizer.zero_grad()
-        loss: Tensor = objective(inputs, share)
+    steps_at_once = 1000  # A GPU is waited for only this seldom.
+
+    def __init__(self, objective: Objective, rows: TrainingRows, weight_decay: float, training: Training) -> None:
+        self._objective, self._rows, self._group, device = objective, rows, training.ranks, training.device
+        self._parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+        if not self._parameters:
+            raise ValueError("The network has no weights to train. For a frozen one, use FastSVDD(backbone=...).")
+        replayed = device.type == "cuda" and self._group.size == 1
+        self._rate = torch.zeros((), dtype=torch.float32, device=device)  # A graph reads it from the device.
+        self._optimizer = torch.optim.Adam(
+            self._parameters, self._rate, weight_decay=weight_decay, fused=True, capturable=replayed
+        )
+        self._step_on = ReplayedStep(self._take_step, device) if replayed else self._take_step
+
+    def run(self, steps: Steps, advance: Callable[[int], object]) -> np.ndarray:
+        """Takes the steps, and returns the loss of each."""
+        losses = self._rate.new_empty(len(steps.sizes))
+        self._rate.fill_(steps.learning_rate)
+        self._objective.train()
+        for number, index in enumerate(np.split(steps.order, steps.starts[1:-1])):
+            share = Share(self._group, tuple(steps.sizes[number].tolist()))
+            losses[number] = self._step_on(self._objective.extend(self._rows.take(index)), share)
+            advance(1)
+        return losses.numpy(force=True)
+
+    def _take_step(self, batch: Batch, share: Share) -> Tensor:
+        self._optimizer.zero_grad()
+        loss: Tensor = self._objective(batch, share)
         if loss.requires_grad:  # It does not on a rank without rows in this step.
             loss.backward()
-        if group.size > 1:
-            _add_up_gradients(parameters, group)
-        optimizer.step()
+        if self._group.size > 1:
+            _add_up_gradients(self._parameters, self._group)
+        self._optimizer.step()
         return loss.detach()
-
-    losses = torch.empty(schedule.total_steps, dtype=torch.float32, device=training.device)
-    objective.train()
-    step_on = ReplayedStep(take_step, training.device) if replayed else take_step
-    for number, step in enumerate(schedule.steps(training)):
-        share = Share(group, tuple(schedule.batch_sizes(step.place)))
-        if step.place == 0:
-            rate.fill_(step.learning_rate)
-        losses[number] = step_on(objective.extend(rows.take(step.batch)), share)
-        advance(1)
-    objective.zero_grad()
-    return losses.numpy(force=True)
 
 
 def _add_up_gradients(parameters: list[nn.Parameter], group: Group) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.nn.layers import SLOPE, unbiased
-from fastsvdd.ops.convolution import LANES, Convolve, Normalise, from_lanes, to_lanes
+from fastsvdd.ops.convolution import LANES, Convolve, Normalise, doubled, from_lanes, to_lanes
 from fastsvdd.ops.registry import unobserved
 
 Shape = tuple[int, int, int]  # Channels, height and width.
@@ -51,10 +51,7 @@ class Block(nn.Module):
         )
 
     def fused(self, images: Tensor, count: int) -> Tensor:
-        if self.grows:
-            doubled = images[:, :, :, None, :, None].expand(-1, -1, -1, 2, -1, 2, -1)
-            images = doubled.reshape(*images.shape[:2], *self.gives[1:], LANES)
-        images = Convolve.apply(images, self.convolution.weight)
+        images = Convolve.apply(doubled(images) if self.grows else images, self.convolution.weight)
         if self.norm is None:
             return images
         values = count * images.shape[2] * images.shape[3]

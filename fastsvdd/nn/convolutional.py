@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd.nn.blocks import Blocks, Shape
-from fastsvdd.nn.layers import SLOPE, BuiltInNetwork, unbiased
+from fastsvdd.nn.layers import SLOPE, Stack, unbiased
 
 
 class AsImages(nn.Module):
@@ -22,12 +22,12 @@ class AsSequences(nn.Module):
         return images[:, :, 0].transpose(1, 2)
 
 
-class ConvolutionalNetwork(BuiltInNetwork):
+class ConvolutionalNetwork(Stack):
     """Blocks, and then one dense layer."""
 
     def mirror(self, generator: torch.Generator | None = None) -> nn.Module:
         shapes = next(layer for layer in self if isinstance(layer, Blocks)).shapes
-        outputs = next(layer for layer in self if isinstance(layer, nn.Linear)).out_features
+        outputs = self.last_layer.out_features
         return nn.Sequential(
             unbiased(nn.Linear, outputs, math.prod(shapes[-1]), generator=generator),
             nn.LeakyReLU(SLOPE),

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from fastsvdd.nn.layers import SLOPE, BuiltInNetwork, unbiased
+from fastsvdd.nn.layers import SLOPE, Stack, unbiased
 
 
 class ConstantInput(nn.Module):
@@ -23,7 +23,7 @@ class ConstantInput(nn.Module):
         return torch.cat([rows, self.value.expand(rows.shape[0], 1)], dim=1)
 
 
-class DenseNetwork(BuiltInNetwork):
+class DenseNetwork(Stack):
     """What ``mlp`` builds."""
 
     def linear_layers(self) -> list[nn.Linear]:
@@ -32,7 +32,7 @@ class DenseNetwork(BuiltInNetwork):
     def mirror(self, generator: torch.Generator | None = None) -> nn.Module:
         widths = [layer.in_features for layer in self.linear_layers()]
         widths[0] -= isinstance(self[0], ConstantInput)
-        return mlp(self.linear_layers()[-1].out_features, widths[::-1], generator=generator)
+        return mlp(self.last_layer.out_features, widths[::-1], generator=generator)
 
 
 def mlp(

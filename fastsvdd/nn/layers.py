@@ -1,6 +1,6 @@
 """Bias-free layers that draw their first weights from a given generator."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -10,8 +10,19 @@ SLOPE = 0.01  # Of every leaky ReLU, as in the authors' code.
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
-class BuiltInNetwork(nn.Sequential):
-    """A network of ``fastsvdd.nn``. Its last layer is linear."""
+class BuiltInNetwork(nn.Module):
+    """A network of ``fastsvdd.nn``."""
+
+    def without_last_layer(self) -> nn.Module:
+        raise NotImplementedError
+
+
+class Stack(nn.Sequential, BuiltInNetwork):
+    """Layers in a row, of which the last is linear."""
+
+    @property
+    def last_layer(self) -> nn.Linear:
+        return cast(nn.Linear, self[-1])
 
     def mirror(self, generator: torch.Generator | None = None) -> nn.Module:
         """A new decoder, from this network's output back to its input."""

@@ -22,6 +22,13 @@ def from_lanes(images: Tensor, count: int) -> Tensor:
     return images.flatten(1, 3).transpose(1, 2).reshape(-1, *images.shape[1:4])[:count]
 
 
+def doubled(images: Tensor) -> Tensor:
+    """Repeats each pixel 2×2 times. The lanes stand in for the channels of torch's channels-last layout, in which
+    both the repeat and its gradient are vectorised."""
+    larger = functional.interpolate(images.flatten(0, 1).permute(0, 3, 1, 2), scale_factor=2)
+    return larger.permute(0, 2, 3, 1).contiguous().unflatten(0, images.shape[:2])
+
+
 def _fields(images: Tensor) -> tuple[int, ...]:
     return native.address(images, "images", torch.float32, (*images.shape[:4], LANES)), *images.shape[:4]
 

@@ -12,22 +12,21 @@ from fastsvdd.ops import native
 class DenseTrainer:
     """Adam on bias-free layers with a leaky ReLU between them. ``nu=0`` is the one-class objective."""
 
-    def __init__(self, weights: Sequence[Tensor], slope: float, center: Tensor, nu: float, weight_decay: float) -> None:
+    def __init__(self, weights: Sequence[Tensor], slope: float, nu: float, weight_decay: float) -> None:
         self._layers = [np.zeros((3, *weight.shape), np.float32) for weight in weights]  # With Adam's two moments.
         for layer, weight in zip(self._layers, weights, strict=True):
             layer[0] = weight.detach().numpy()
-        self._objective = (center.numpy(), nu, slope)
+        self._objective = (nu, slope)
         self._weight_decay = weight_decay
         self._steps_taken = 0
 
-    def run(self, rows: Tensor, batches: Sequence[np.ndarray], learning_rate: float) -> np.ndarray:
-        """Takes a step on each batch of indices into ``rows``, and returns the losses."""
-        starts = np.cumsum([0, *map(len, batches)])
-        settings = (*self._objective, learning_rate, self._weight_decay, self._steps_taken, torch.get_num_threads())
+    def run(self, rows: Tensor, centers: Tensor, order: np.ndarray, starts: np.ndarray, rate: float) -> np.ndarray:
+        """Step s draws the rows ``order[starts[s]:starts[s + 1]]`` towards their centres. Returns each step's loss."""
+        settings = (*self._objective, rate, self._weight_decay, self._steps_taken, torch.get_num_threads())
         losses: np.ndarray = native.module.train_dense(
-            self._layers, rows.numpy(), np.concatenate(batches), starts, *settings
+            self._layers, rows.numpy(), centers.numpy(), order, starts, *settings
         )
-        self._steps_taken += len(batches)
+        self._steps_taken += len(losses)
         return losses
 
     @property
@@ -46,13 +45,18 @@ class DenseScorer:
         center: np.ndarray,
         gain: float,
         shift: Tensor | None = None,
+        frozen: Sequence[Tensor] = (),
     ) -> None:
-        layers = [weight.detach().numpy() for weight in weights]
+        branches = ([weight.detach().numpy() for weight in branch] for branch in (weights, frozen))
         less = None if shift is None else shift.numpy()
-        self._scorer = native.module.DenseScorer(constant, layers, slope, less, center.astype(np.float32), gain)
+        self._scorer = native.module.DenseScorer(constant, *branches, slope, less, center.astype(np.float32), gain)
 
     def scores(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
         return self._scorer.score(rows, excess, False, torch.get_num_threads())
+
+    def outputs(self, rows: Tensor) -> Tensor:
+        """The points in float32, without the excess."""
+        return torch.from_numpy(self._scorer.outputs(rows.numpy(), torch.get_num_threads()))
 
     def points(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
         return self._scorer.score(rows, excess, True, torch.get_num_threads())

@@ -93,8 +93,12 @@ def _encoding(levels: np.ndarray, fill: np.ndarray, had_gaps: np.ndarray) -> Sta
 
 
 def _deep_scorer(old: State) -> State:
-    parameters = old["parameters"]
-    return {**old["fitted"], "layers": parameters["layers"], "is_soft": parameters["objective"] == "soft-boundary"}
+    parameters, fitted = old["parameters"], old["fitted"]
+    layers, is_table = parameters["layers"], np.ndim(fitted["typical"]) == 1
+    if layers is None and is_table and not old["modules"]:
+        layers = [len(fitted["network"][name]) for name in ("1.weight", "3.weight")]
+    added = {"frozen_units": 0, "validation_curve": np.empty(0), "is_soft": parameters["objective"] == "soft-boundary"}
+    return {**fitted, **added, "layers": layers}
 
 
 def _fast_scorer(old: State) -> State:

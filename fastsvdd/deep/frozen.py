@@ -1,0 +1,59 @@
+"""Draws the first weights of a built-in network, to suit a sample of its rows."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fastsvdd.fast.features import Features
+from fastsvdd.nn.branched import BranchedNetwork, Rescaling
+from fastsvdd.nn.dense import DenseNetwork
+from fastsvdd.runtime.modules import outputs_of
+
+_SPREAD = 0.3  # The deviation of each frozen output. On real tables 0.05 and 1 both did a little worse.
+_BIAS = 0.2  # The deviation of a dense unit's bias, beside the deviation of 1 of its input.
+_ROWS_FOR_SPREAD = 256
+_COPY_WEIGHT = 0.5  # Of a column's rank copy, beside the column. More suits heavy tails, and less suits light ones.
+_FEATURE_RIDGE = 0.3  # As a share of the features' mean variance.
+
+
+@torch.no_grad()
+def draw_branches(network: BranchedNetwork, sample: Tensor, copies: int, generator: torch.Generator) -> None:
+    """A table's last columns are rank ``copies``."""
+    first, *_, last = network.frozen.children()
+    weight = last.get_parameter("weight").normal_(generator=generator)
+    if isinstance(network.front, Rescaling):
+        _learn_rescaling(network.front, sample, copies)
+        for branch in (network.trained, network.frozen):
+            assert isinstance(branch, DenseNetwork)
+            _draw_units(branch, generator)
+    else:
+        assert isinstance(first, Features)
+        first.draw(sample, generator)
+        weight.copy_(_towards_rare_features(weight, outputs_of(first, sample)))
+    spread_out = sample[:: -(-len(sample) // _ROWS_FOR_SPREAD)]
+    outputs = outputs_of(nn.Sequential(network.front, network.frozen), spread_out)
+    spread = float((outputs - outputs.mean(0)).square().mean().sqrt())
+    # Rows that are all alike have no spread but that of rounding.
+    weight *= _SPREAD / max(spread, 1e-3 * float(outputs.abs().mean()), 1e-3)
+
+
+def _learn_rescaling(rescaling: Rescaling, sample: Tensor, copies: int) -> None:
+    """The sample gets a mean of 0 and a mean variance of 1, standardised or not. Columns keep their relative scales."""
+    rescaling.mean.copy_(sample.mean(0, dtype=torch.float64))
+    rescaling.scale[sample.shape[1] - copies :] = _COPY_WEIGHT
+    rescaling.scale /= float(rescaling(sample).double().square().mean().sqrt()) or 1.0
+
+
+def _draw_units(branch: DenseNetwork, generator: torch.Generator) -> None:
+    """Each first unit looks along a random direction, and has its kink near the middle of the rows."""
+    weight = branch.linear_layers()[0].weight.normal_(generator=generator)
+    weight[:, :-1] = functional.normalize(weight[:, :-1])
+    weight[:, -1] *= _BIAS / branch.get_buffer("0.value")
+
+
+def _towards_rare_features(weight: Tensor, features: Tensor) -> Tensor:
+    """The weights that read whitened features, and so favour the combinations in which normal rows vary least."""
+    centred = features - features.mean(0)
+    scatter = (centred.T @ centred).double()
+    scatter = scatter / (float(scatter.diagonal().mean()) or 1.0) + _FEATURE_RIDGE * torch.eye(len(scatter))
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(scatter), weight.double(), upper=False, left=False)
