@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 import fastsvdd
 from fastsvdd import FastSVDD
 from fastsvdd.fast.moments import Moments
+from fastsvdd.ops import native
 from fastsvdd.ops.native import CPU
+from fastsvdd.ops.scatter import inverse_factor, relu_features
 from tests.support import gaussian, moved, threads, torch_scores
 
 
@@ -29,6 +31,29 @@ def test_moments_match_numpy(count, width, chunks, weighted):
     np.testing.assert_allclose(moments.scatter / moments.weight, expected, atol=2e-5)
 
 
+@given(st.integers(0, 200), st.integers(1, 70), st.integers(1, 150))
+def test_native_features_match_their_formula(count, columns, width):
+    rows, units = gaussian(count, columns), gaussian(width, columns + 1, 1)
+    features = relu_features(torch.tensor(rows).float(), torch.tensor(units).float())
+    np.testing.assert_allclose(features, (rows @ units[:, :-1].T + units[:, -1]).clip(0), atol=1e-4)
+
+
+@given(st.integers(1, 200))
+def test_the_native_last_layer_is_the_inverse_of_lapacks_factor(width):
+    scatter = (rows := gaussian(width // 2 + 1, width)).T @ rows
+    expected = np.linalg.inv(np.linalg.cholesky(scatter / 7 + 1e-4 * np.eye(width)))
+    np.testing.assert_allclose(inverse_factor(torch.tensor(scatter), 1 / 7, 1e-4, CPU), expected, rtol=1e-5, atol=1e-6)
+    assert inverse_factor(torch.tensor(scatter), -1, 0, CPU) is None
+
+
+def test_a_fit_leaves_torchs_threads_as_they_were():
+    with threads(2):
+        with native.torch_on_one_thread():
+            assert (torch.get_num_threads(), native.threads()) == (1, 2)
+        FastSVDD().fit(gaussian(99, 2))
+        assert torch.get_num_threads() == 2
+
+
 def test_moments_do_not_depend_on_threads():
     with threads(1):
         alone = moments_of(gaussian(3000, 200))
@@ -39,7 +64,7 @@ def test_moments_do_not_depend_on_threads():
 def test_left_out_distances_are_those_of_a_refit(copies):
     rest, row = gaussian(30, 5), 2 * gaussian(1, 5, 1)
     whole = moments_of(np.concatenate([rest, row.repeat(copies, axis=0)]))
-    inside = whole.factor(0, CPU).distances(torch.tensor(row).float()).numpy()
+    inside = whole.whitening(0, CPU)(torch.tensor(row).float()).square().sum(1).numpy()
     offset = (row - rest.mean(axis=0))[0]
     expected = offset @ np.linalg.solve(np.cov(rest.T, bias=True), offset)
     assert whole.left_out(inside, np.array([copies])) == pytest.approx(expected, rel=1e-4)

@@ -4,6 +4,10 @@
 #include <string>
 #include <vector>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 #include "bindings/dispatch.h"
 
 namespace fastsvdd::bindings {
@@ -53,6 +57,13 @@ cpu::Isa choose_isa() {
   return std::min(best_isa(), static_cast<cpu::Isa>(found - kIsaNames.begin()));
 }
 
+// Sets how many threads torch's operators get when they are called from this thread, and from no other.
+void set_own_threads([[maybe_unused]] int threads) {
+#ifdef _OPENMP
+  omp_set_num_threads(threads);
+#endif
+}
+
 }  // namespace
 
 cpu::Isa active_isa() {
@@ -71,6 +82,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("has_cuda") = false;
   module.attr("why_no_cuda") = FASTSVDD_WHY_NO_CUDA;
 #endif
+  module.def("set_own_threads", set_own_threads);
   bind_loss(module);
   bind_table(module);
   bind_dense(module);

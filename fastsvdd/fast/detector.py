@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from fastsvdd.detector import Detector, SphereTransformer
@@ -12,7 +11,6 @@ from fastsvdd.fast import method, streaming
 from fastsvdd.inputs.training import Training
 from fastsvdd.model import Device, Model, choose_device
 from fastsvdd.runtime.distributed import Group
-from fastsvdd.runtime.torch_settings import cpu_by_default, full_precision
 
 _FIXED_BY_FIT = ("width", "standardize", "missing")
 
@@ -99,7 +97,7 @@ class FastSVDD(SphereTransformer, Detector):
 
     def _learn(self, training: Training) -> Model:
         settings = self._settings(method.Settings)
-        with torch.no_grad(), full_precision(training.device):
+        with method.computing(training, settings):
             learned = method.choose_features(training, settings)
             sphere, unseen_scores = method.solve(learned, settings)
             calibration = method.calibrate(learned, sphere, unseen_scores, settings)
@@ -116,7 +114,7 @@ class FastSVDD(SphereTransformer, Detector):
         if self.distributed:
             raise ValueError("partial_fit runs in one process. Call set_params(distributed=False) first.")
         if not hasattr(self, "model_"):
-            with self._training(X, fewest_rows=1) as training, torch.no_grad(), full_precision(training.device):
+            with self._training(X, fewest_rows=1) as training, method.computing(training, settings):
                 return self._adopt(streaming.begun(training, settings), training)
         if getattr(X, "shape", ())[:1] == (0,):
             return self
@@ -136,8 +134,8 @@ class FastSVDD(SphereTransformer, Detector):
             digest=None if model.digest is None else (model.digest + digest) % 2**64,
         )
         settings = replace(settings, false_alarm_rate=model.calibration.rate)
-        with torch.inference_mode(False), torch.no_grad(), cpu_by_default(), full_precision(device):
-            new = Training(schema, rows, len(rows), Group(), device, seed, self.verbose)
+        new = Training(schema, rows, len(rows), Group(), device, seed, self.verbose)
+        with method.computing(new, settings):
             self.model_ = streaming.continued(model, new, settings)
         return self
 

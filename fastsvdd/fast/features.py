@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.inputs.rows import CHUNK_VALUES
+from fastsvdd.ops.dense import DenseScorer
 from fastsvdd.preparation.channels import log_roughness
 
 _PRODUCTS_AT_ONCE = 1 << 34
@@ -78,6 +79,10 @@ class TableFeatures(Features):
 
     def forward(self, rows: Tensor) -> Tensor:
         return (torch.cat([rows, torch.ones_like(rows[:, :1])], dim=1) @ self.weight.T).relu_()
+
+    def pack(self, mean: Tensor, whitening: Tensor, gain: float) -> DenseScorer:
+        """These features and a last layer, as one native call."""
+        return DenseScorer(1, [self.weight, whitening], 0, np.zeros(self.width), gain, shift=mean)
 
 
 class SequenceFeatures(Features):

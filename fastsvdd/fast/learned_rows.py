@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastsvdd.fast.features import Features, TableFeatures
-from fastsvdd.fast.moments import Factor, Moments
+from fastsvdd.fast.moments import Moments, Whitening
 from fastsvdd.inputs.rows import Selection
 from fastsvdd.inputs.training import Training
+from fastsvdd.ops.native import CPU
+from fastsvdd.ops.scatter import relu_features
 from fastsvdd.preparation.prepared import PreparedRows
 from fastsvdd.runtime.progress import progress
 from fastsvdd.runtime.values import on_device
 
+MOST_NATIVE_INPUTS = 512  # For a wider table, torch's product is quicker than packing the weights for each chunk.
 _MOST_ROWS_AT_ONCE = 4096  # On the CPU, where their features then stay in the cache.
 
 
@@ -78,20 +81,34 @@ class LearnedRows:
         distances = [(each - center).square().sum(1).numpy(force=True) for each in points]
         return np.concatenate([np.empty(0, np.float32), *distances])
 
-    def measure(self, index: np.ndarray, factor: Factor) -> np.ndarray:
+    def measure(self, index: np.ndarray, whitening: Whitening) -> np.ndarray:
         """Three values for each row: its squared distance as it was learned (clipped), as it is, and its excess."""
-        parts = [np.empty((3, 0))]
+        parts, table = [np.empty((3, 0))], self._native_table
+        packed = None if table is None else table.pack(whitening.mean, whitening.matrix, gain=0)
+
+        def distances(scaled: Tensor, hidden: Tensor | None = None) -> Tensor:
+            if packed is not None:
+                return torch.from_numpy(packed.scores(scaled.numpy(), np.zeros(len(scaled))))
+            return whitening(self._features(scaled) if hidden is None else hidden).double().square().sum(1)
+
         for part in self._parts(index):
             clipped, (scaled, excess) = self.rows.inputs(part), self.rows.as_scored(part)
-            learned = factor.distances(self._features(clipped) if self.hidden is None else self.hidden[part])
+            learned = distances(clipped, None if self.hidden is None else self.hidden[part])
             whole, cut = learned.clone(), (clipped != scaled).flatten(1).any(1)
             if cut.any():
-                whole[cut] = factor.distances(self._features(scaled[cut]))
+                whole[cut] = distances(scaled[cut])
             parts.append(torch.stack([learned, whole, excess]).nan_to_num(nan=torch.inf).numpy(force=True))
         return np.concatenate(parts, axis=1)
 
     @cached_property
-    def _features(self) -> torch.nn.Module:
+    def _native_table(self) -> TableFeatures | None:
+        is_narrow = self.rows.device == CPU and self.training.rows.width <= MOST_NATIVE_INPUTS
+        return self.features if is_narrow and isinstance(self.features, TableFeatures) else None
+
+    @cached_property
+    def _features(self) -> Callable[[Tensor], Tensor]:
+        if self._native_table is not None:
+            return partial(relu_features, units=self._native_table.weight)
         return on_device(self.features, self.rows.device)
 
     def _parts(self, index: np.ndarray | None) -> Iterator[Selection]:

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,24 +13,27 @@ from torch import nn
 from fastsvdd import ops
 from fastsvdd.fast import features
 from fastsvdd.fast.backbones import Embedding, VisionModel
-from fastsvdd.fast.learned_rows import LearnedRows
-from fastsvdd.fast.moments import Factor, Moments
+from fastsvdd.fast.learned_rows import MOST_NATIVE_INPUTS, LearnedRows
+from fastsvdd.fast.moments import Moments, Whitening
 from fastsvdd.fast.scorer import FastSphere
 from fastsvdd.fast.stream import Stream, far_limit
 from fastsvdd.inputs.training import Training
 from fastsvdd.nn.layers import BuiltInNetwork
+from fastsvdd.ops.native import CPU, torch_on_one_thread
 from fastsvdd.preparation.channels import ChannelScaling
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.preparation.prepared import PreparedRows
 from fastsvdd.preparation.tables import TableScaling
 from fastsvdd.runtime.modules import outputs_of
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
+from fastsvdd.runtime.torch_settings import cpu_by_default, full_precision
 from fastsvdd.sphere import excess_gain
 from fastsvdd.thresholds import splits
 from fastsvdd.thresholds.calibration import DEFAULT_RATE, Calibration, scores_needed
 from fastsvdd.thresholds.twins import Twins, find_twins
 
 _WIDEST = 8192  # The scatter of so many features takes half a gigabyte.
+_WIDEST_ON_ONE_THREAD = 1024  # Beyond so many features, torch's own work on their scatter is no longer small.
 _MOST_EMBEDDED_VALUES = 1 << 24  # Up to this size, a backbone's outputs are kept and not computed again.
 _ROWS_TO_HIDE = 20  # For each feature. Among more rows than this, a lone row cannot make itself look normal.
 _GROSS = 3  # A row is a gross outlier if its squared distance is so many times the 99th percentile.
@@ -72,6 +77,17 @@ class Settings:
         return hidden.default_ridge if self.ridge is None else self.ridge
 
 
+@contextmanager
+def computing(training: Training, settings: Settings) -> Iterator[None]:
+    """The torch settings under which this module's functions run."""
+    # A table's large steps are native calls. What is left for torch is small, unless there are very many features.
+    is_table = settings.backbone is None and len(training.rows.shape) == 2 and training.device == CPU
+    is_small = is_table and training.rows.width <= MOST_NATIVE_INPUTS and settings.width <= _WIDEST_ON_ONE_THREAD
+    threads = torch_on_one_thread() if is_small else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), cpu_by_default(), full_precision(training.device), threads:
+        yield
+
+
 def choose_features(
     training: Training, settings: Settings, trusted: np.ndarray | None = None, backbone: Embedding | None = None
 ) -> LearnedRows:
@@ -102,11 +118,11 @@ def solve(learned: LearnedRows, settings: Settings) -> tuple[FastSphere, np.ndar
     whole = kept = training.ranks.total(learned.moments())
     if training.rows.width < learned.features.width:  # Otherwise the features could not single out a row.
         whole, kept = whole.blurred(distinct, ridge, training.seed)
-    factor = whole.factor(ridge, training.device)
-    whitening = (factor if kept is whole else kept.factor(ridge, training.device)).inverse()
+    whitening = whole.whitening(ridge, training.device)
+    matrix = (whitening if kept is whole else kept.whitening(ridge, training.device)).matrix.cpu()
     stream = Stream.after_fit(training, *shares_far_out(learned.rows))
-    sphere = FastSphere(np.zeros(len(whitening) + 1), 1.0, learned.features, kept, whitening, stream)
-    return with_unseen_scores(sphere, left_out_distances(learned, whole, factor, twins, settings), settings)
+    sphere = FastSphere(np.zeros(len(matrix) + 1), 1.0, learned.features, kept, matrix, stream)
+    return with_unseen_scores(sphere, left_out_distances(learned, whole, whitening, twins, settings), settings)
 
 
 def with_unseen_scores(sphere: FastSphere, measured: np.ndarray, settings: Settings) -> tuple[FastSphere, np.ndarray]:
@@ -150,14 +166,14 @@ def cutoff(distances: np.ndarray, nu: float) -> float:
 def left_out_distances(
     learned: LearnedRows,
     moments: Moments,
-    factor: Factor,
+    whitening: Whitening,
     twins: Twins,
     settings: Settings,
     positions: np.ndarray | None = None,
 ) -> np.ndarray:
     """Returns what ``LearnedRows.measure`` does for a sample of recent rows, each as if it were unseen.
 
-    ``factor`` is that of ``moments``. ``positions`` are the rows' places in a stream of which they are a sample.
+    ``whitening`` is that of ``moments``. ``positions`` are the rows' places in a stream of which they are a sample.
     """
     training, parts = learned.training, [np.empty((3, 0))]
     first = 0 if positions is not None else math.ceil(min(len(learned), max(0, learned.ages + 1 - settings.oldest)))
@@ -166,7 +182,7 @@ def left_out_distances(
 
     def measure_without(removed: Moments, held: np.ndarray) -> np.ndarray:
         rest = moments + removed * -1
-        return learned.measure(held, rest.factor(settings.ridge_for(learned.features), training.device))
+        return learned.measure(held, rest.whitening(settings.ridge_for(learned.features), training.device))
 
     if training.groups is not None:
         for fold in splits.folds(training, twins, splits.SMALL_FOLDS):
@@ -176,7 +192,7 @@ def left_out_distances(
         for fold in splits.block_folds(recent, twins.lag, wanted, positions):
             parts.append(measure_without(learned.moments(first + fold.removed), first + fold.held))
     elif len(probes := first + splits.probes(recent, settings.rate)):
-        parts.append(learned.measure(probes, factor))
+        parts.append(learned.measure(probes, whitening))
         parts[-1][0] = moments.left_out(parts[-1][0], _weights_with_copies(learned, twins, probes))
     return np.concatenate(training.ranks.gather(np.concatenate(parts, axis=1)), axis=1)
 

@@ -1,14 +1,14 @@
 """The mean and scatter of hidden features, and the last layer that they determine."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastsvdd.ops.scatter import add_scatter
+from fastsvdd.ops.scatter import add_scatter, inverse_factor
 from fastsvdd.runtime.parameters import require_number
 from fastsvdd.storage.model_file import State, require_array
 
@@ -28,23 +28,6 @@ class Whitening(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return (hidden - self.mean) @ self.matrix.T
-
-
-class Factor(NamedTuple):
-    """The mean μ, and the lower triangle L with LLᵀ = Σ + λI."""
-
-    mean: Tensor
-    lower: Tensor
-
-    def distances(self, hidden: Tensor) -> Tensor:
-        """‖L⁻¹(h − μ)‖² for each row. For a few rows this is cheaper than inverting L."""
-        solved = torch.linalg.solve_triangular(self.lower, (hidden - self.mean).T, upper=False)
-        return solved.square_().sum(0).double()
-
-    def inverse(self) -> Tensor:
-        """L⁻¹ on the CPU: the matrix of the last layer."""
-        identity = torch.eye(len(self.lower), dtype=torch.float32, device=self.lower.device)
-        return torch.linalg.solve_triangular(self.lower, identity, upper=False).cpu().contiguous()
 
 
 @dataclass(frozen=True)
@@ -69,7 +52,7 @@ class Moments:
         if not total.isfinite().all():
             raise ValueError("The features of these rows are not finite. Check the backbone, or standardise X.")
         lower = scatter.addr_(total, total, alpha=-1 / weight).tril_()
-        return cls(weight, (origin + total / weight).cpu(), (lower + lower.tril(-1).T).cpu())
+        return cls(weight, (origin + total / weight).cpu(), (lower + lower.tril(-1).T).cpu().contiguous())
 
     def __add__(self, other: "Moments") -> "Moments":
         weight, between = self.weight + other.weight, other.mean - self.mean
@@ -82,15 +65,15 @@ class Moments:
         """With every row's weight multiplied. Adding rows of weight −1 takes them out again."""
         return self if factor == 1 else Moments(self.weight * factor, self.mean, self.scatter * factor)
 
-    def factor(self, ridge: float, device: torch.device) -> "Factor":
-        """Factors Σ + λI. ``ridge`` is λ as a share of the features' mean variance."""
-        covariance = self.scatter.to(device) / self.weight
-        if not covariance.sum().isfinite():
+    def whitening(self, ridge: float, device: torch.device) -> Whitening:
+        """The last layer. ``ridge`` is λ as a share of the features' mean variance."""
+        if not math.isfinite(amount := self._amount(ridge)):
             raise ValueError("X's values are too large: their features' squares overflow. Standardise them.")
-        covariance.diagonal().add_(amount := self._amount(ridge))
-        while (factor := torch.linalg.cholesky_ex(covariance)).info:
-            covariance.diagonal().add_(amount := 10 * amount)  # Rounding can leave a variance slightly negative.
-        return Factor(self.mean.to(device, torch.float32), factor.L.float())
+        while (matrix := inverse_factor(self.scatter, 1 / self.weight, amount, device)) is None:
+            amount *= 10  # Rounding can leave a direction without variance slightly negative.
+            if not math.isfinite(amount):
+                raise ValueError("The features' covariance is not finite.")
+        return Whitening(self.mean.to(device), matrix)
 
     def blurred(self, rows: int, ridge: float, seed: int) -> tuple["Moments", "Moments"]:
         """Moments of so few distinct rows that the model would learn them by heart, made coarser.
@@ -104,10 +87,11 @@ class Moments:
         if rows >= _ROWS_PER_FEATURE * width:
             return self, self
         freedom = rows * max(0.2, rows / (3 * width))
-        generator = torch.Generator().manual_seed(seed)
-        basis = torch.randn(width, min(rows - 1, width) // 2, generator=generator, dtype=torch.float32).double()
+        count, generator = min((rows - 1) // 2, math.ceil(2 * freedom), width // 2), torch.Generator().manual_seed(seed)
+        basis, rough = torch.randn(width, count, generator=generator, dtype=torch.float32), self.scatter.float()
         for _ in range(2):  # Each product turns the basis further toward the strongest directions.
-            basis = torch.linalg.qr(self.scatter @ basis).Q
+            basis = torch.linalg.qr(rough @ basis).Q
+        basis = basis.double()
         within = basis.T @ self.scatter @ basis
         variances = torch.linalg.eigvalsh(within).numpy().clip(0)
         rest = max(0.0, float(self.scatter.trace()) - variances.sum())

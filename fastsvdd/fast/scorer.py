@@ -37,8 +37,7 @@ class FastSphere(Sphere):
     def pack(self) -> DenseScorer | None:
         if not isinstance(self.features, features.TableFeatures):
             return None
-        layers, mean = [self.features.weight, self.whitening], self.moments.mean.float()
-        return DenseScorer(1, layers, 0, self.center[:-1], self.gain, shift=mean)
+        return self.features.pack(self.moments.mean.float(), self.whitening, self.gain)
 
     @cached_property
     def rounding_length(self) -> float:

@@ -10,7 +10,7 @@ from fastsvdd.fast import method
 from fastsvdd.fast.backbones import Embedding
 from fastsvdd.fast.learned_rows import LearnedRows
 from fastsvdd.fast.method import Settings
-from fastsvdd.fast.moments import Factor, Moments
+from fastsvdd.fast.moments import Moments, Whitening
 from fastsvdd.fast.scorer import FastSphere
 from fastsvdd.fast.screening import BLOCK, Screened, screen
 from fastsvdd.fast.stream import LEARNED, SET_ASIDE, STRANGE, Stream
@@ -130,8 +130,8 @@ class _Update:
         elif self._sample_can_calibrate():
             ages, moments = stream.seen - 1 - stream.positions, self.sphere.moments
             learned = self._through_features(ArrayRows(stream.rows), ages, stream.status == LEARNED)
-            factor, twins = self._factor(moments), find_twins(learned.training)
-            measured = method.left_out_distances(learned, moments, factor, twins, settings, stream.positions)
+            whitening, twins = self._whitening(moments), find_twins(learned.training)
+            measured = method.left_out_distances(learned, moments, whitening, twins, settings, stream.positions)
             sphere, unseen_scores = method.with_unseen_scores(self.sphere, measured, settings)
             if settings.false_alarm_rate is None:  # With a ν of 0, one strange row would be the boundary.
                 calibration = method.own_boundary(self._prepared(ArrayRows(trusted)), sphere, settings.nu)
@@ -164,10 +164,10 @@ class _Update:
 
     def _learn(self, learned: LearnedRows, fading: float = 1) -> None:
         moments = self.sphere.moments * fading + learned.moments()
-        self.change_sphere(moments=moments, whitening=self._factor(moments).inverse())
+        self.change_sphere(moments=moments, whitening=self._whitening(moments).matrix.cpu())
 
-    def _factor(self, moments: Moments) -> Factor:
-        return moments.factor(self.settings.ridge_for(self.sphere.features), self.new.device)
+    def _whitening(self, moments: Moments) -> Whitening:
+        return moments.whitening(self.settings.ridge_for(self.sphere.features), self.new.device)
 
     def _prepared(self, rows: Rows) -> PreparedRows:
         return PreparedRows(_with_rows(self.new, rows), self.model.preparation)

@@ -22,7 +22,7 @@ class DenseTrainer:
 
     def run(self, rows: Tensor, centers: Tensor, order: np.ndarray, starts: np.ndarray, rate: float) -> np.ndarray:
         """Step s draws the rows ``order[starts[s]:starts[s + 1]]`` towards their centres. Returns each step's loss."""
-        settings = (*self._objective, rate, self._weight_decay, self._steps_taken, torch.get_num_threads())
+        settings = (*self._objective, rate, self._weight_decay, self._steps_taken, native.threads())
         losses: np.ndarray = native.module.train_dense(
             self._layers, rows.numpy(), centers.numpy(), order, starts, *settings
         )
@@ -52,11 +52,11 @@ class DenseScorer:
         self._scorer = native.module.DenseScorer(constant, *branches, slope, less, center.astype(np.float32), gain)
 
     def scores(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
-        return self._scorer.score(rows, excess, False, torch.get_num_threads())
+        return self._scorer.score(rows, excess, False, native.threads())
 
     def outputs(self, rows: Tensor) -> Tensor:
         """The points in float32, without the excess."""
-        return torch.from_numpy(self._scorer.outputs(rows.numpy(), torch.get_num_threads()))
+        return torch.from_numpy(self._scorer.outputs(rows.numpy(), native.threads()))
 
     def points(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
-        return self._scorer.score(rows, excess, True, torch.get_num_threads())
+        return self._scorer.score(rows, excess, True, native.threads())

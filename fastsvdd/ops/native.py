@@ -3,6 +3,9 @@
 import importlib
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 HALVES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
+_OWN_THREADS = ContextVar("threads", default=0)  # Those that torch had, inside `torch_on_one_thread`.
 
 _WORKING_GPUS: set[int] = set()
 
@@ -72,10 +76,31 @@ class Scratch:
         return self._memory.data_ptr()
 
 
+def threads() -> int:
+    """How many threads a native call may use."""
+    return _OWN_THREADS.get() or torch.get_num_threads()
+
+
+@contextmanager
+def torch_on_one_thread() -> Iterator[None]:
+    """Keeps the calling thread's torch operators on that thread. Native calls still use all.
+
+    An operator that is shared out waits for every thread. When another program has the cores, that takes milliseconds
+    however small the operator is, and a hundred such waits make a quick fit twenty times slower.
+    """
+    before, token = torch.get_num_threads(), _OWN_THREADS.set(threads())
+    module.set_own_threads(1)
+    try:
+        yield
+    finally:
+        module.set_own_threads(before)
+        _OWN_THREADS.reset(token)
+
+
 def context(device: torch.device = CPU) -> tuple[int, int, int, Scratch | int]:
     """(threads, CUDA device, stream, scratch) for a native call, as torch has them now."""
     if device == CPU:
-        return torch.get_num_threads(), -1, 0, 0
+        return threads(), -1, 0, 0
     require_device(device)
     return 1, device.index, torch.cuda.current_stream(device).cuda_stream, Scratch(device)
 

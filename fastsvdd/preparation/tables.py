@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastsvdd.ops import native
 from fastsvdd.ops.tables import LARGEST_EXCESS, LARGEST_SCALED, TableScaler
 from fastsvdd.preparation.columns import INDICATOR_SCALE, Columns
 from fastsvdd.preparation.ranks import NO_CURVES, rank_curves, resized, through_curves
@@ -72,7 +73,7 @@ class TableScaling(Value):
         return cls(**vectors, ranked=ranked, curves=require_array(state, "curves", (None, len(ranked)), np.float32))
 
     def prepare(self, rows: np.ndarray, clipped: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        return self._native.scale(rows, clipped, torch.get_num_threads())
+        return self._native.scale(rows, clipped, native.threads())
 
     def module(self) -> "TableModule":
         return TableModule(self)
