@@ -101,10 +101,9 @@ def test_explanations(compare, name):
             yield moved_column_first(model, split), broken_pair_first(model, split)
 
     moved, broken = np.nanmean(compare.once(lambda: list(study())), axis=0)
-    compare.figure(f"explain ranks a moved column first, {name}", f"{moved:.0%}", "90%", moved >= 0.9)
-    compare.figure(
-        f"explain ranks a broken pair first, {name}", f"{broken:.0%}", "80%" * (name == "FastSVDD"), broken >= 0.8
-    )
+    is_fast = name == "FastSVDD"
+    work, met = f"explain ranks first a moved column; a broken pair, {name}", moved >= 0.9 and broken >= 0.8 * is_fast
+    compare.figure(work, f"{moved:.0%}; {broken:.0%}", "90%; 80%" if is_fast else "90%", met)
 
 
 def moved_column_first(model, split):

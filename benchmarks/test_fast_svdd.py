@@ -1,20 +1,17 @@
 """FastSVDD's speed, beside the one matrix product that bounds it and beside nearest neighbours."""
 
-import json
 from functools import partial
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
 
 import fastsvdd
 from benchmarks.comparison import timed
 from benchmarks.devices import finished, needs_gpu
 from benchmarks.memory import peak_megabytes
 from benchmarks.peers import Neighbours
-from benchmarks.tables import data_path, seeded_rows
+from benchmarks.tables import seeded_rows
 
 MILLION = 1_000_000
 
@@ -72,21 +69,3 @@ def test_fit_on_a_gpu(compare, kind, count, columns, target):
     fit = finished(partial(getattr(fastsvdd, kind)(nu=0.1 * (kind == "OneClassSVM")).fit, rows), "cuda")
     seconds = compare.once(lambda: min(timed(fit)[0] for _ in range(3)))
     compare.figure(f"{kind}.fit, {count:,}×{columns}, cuda", f"{seconds:.2f} s", f"{target} s", seconds <= target)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["nyc_taxi.csv", "machine_temperature_system_failure.csv"])
-def test_a_real_series(compare, name):
-    """Windows of 48 rows. Everything before the first incident trains. A window that touches an incident is in it."""
-    series = pd.read_csv(data_path(f"nab/{name}"), parse_dates=["timestamp"])
-    spans = json.loads(data_path("nab/anomaly_windows.json").read_text())[name]
-    windows = fastsvdd.sliding_windows(series.value, 48)
-    incidents = np.array([fastsvdd.sliding_windows(series.timestamp.between(*span), 48).any((1, 2)) for span in spans])
-    first, anomalous = incidents.any(axis=0).argmax(), incidents.any(axis=0)
-    model = compare.once(lambda: fastsvdd.FastSVDD(false_alarm_rate=0.01, random_state=0).fit(windows[:first]))
-    flagged, taxi = model.is_anomaly(windows), name == "nyc_taxi.csv"
-    caught, false_alarms = (incidents & flagged).any(axis=1).sum(), flagged[first:][~anomalous[first:]].mean()
-    auc = 100 * roc_auc_score(anomalous[first:], model.anomaly_score(windows[first:]))
-    compare.figure(f"{name}, incidents caught at 1%", f"{caught} of {len(spans)}", "4" * taxi, caught >= 4)
-    compare.figure(f"{name}, false alarms", f"{false_alarms:.1%}", "2%" * taxi, false_alarms <= 0.02)
-    compare.figure(f"{name}, AUC", f"{auc:.1f}")

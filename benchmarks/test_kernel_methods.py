@@ -74,7 +74,7 @@ def test_scoring(compare, source, target):
 @pytest.mark.parametrize("source", [10, pytest.param("11_donors", marks=long), pytest.param("5_campaign", marks=long)])
 def test_density(compare, source):
     rows, fresh = np.split(rows_of(source, 21_000), [20_000])
-    ours = fastsvdd.KernelDensity().fit(rows)
+    ours = fastsvdd.KernelDensity(standardize=False).fit(rows)
     trees = {
         tree: neighbors.KernelDensity(bandwidth=ours.bandwidth_, algorithm=tree).fit(rows)
         for tree in ("kd_tree", "ball_tree")

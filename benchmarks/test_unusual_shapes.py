@@ -70,15 +70,16 @@ while True:
 def test_one_thread_and_two_jobs(compare, kind):
     fit, threads = partial(getattr(fastsvdd, kind)().fit, seeded_rows(12_000, 17)), torch.get_num_threads()
     time.sleep(0.5)  # NumPy's threads spin for a while after making the rows.
-    alone = compare.once(lambda: seconds(fit))
+    alone = compare.once(lambda: np.median([timed(fit)[0] for _ in range(9)]))
     with subprocess.Popen([sys.executable, "-c", RIVAL, kind], stdout=subprocess.PIPE) as rival:
         try:
             rival.stdout.readline()
-            shared = np.median([timed(fit)[0] for _ in range(5)])
+            shared = np.median([timed(fit)[0] for _ in range(9)])
         finally:
             rival.kill()
     torch.set_num_threads(1)
     single = seconds(fit)
     torch.set_num_threads(threads)
-    note = f"on one thread {format_seconds(single)}, beside a second such job {format_seconds(shared)}"
-    compare.figure(f"{kind}.fit, 12,000×17", format_seconds(alone), note=note)
+    note = f"alone {format_seconds(alone)}, on one thread {format_seconds(single)}"
+    work = f"{kind}.fit beside a second such job, 12,000×17"
+    compare.figure(work, f"{shared / alone:.2f} times its time alone", "2.5", shared <= 2.5 * alone, note=note)
