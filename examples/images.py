@@ -1,6 +1,6 @@
 """Learns what good parts look like, flags scratched ones, and shows where. The parts are drawn here.
 
-For real photographs, pass backbone="microsoft/resnet-50", or run `fastsvdd fit FOLDER -o parts.svdd`.
+It needs no pretrained network. For real photographs of parts, see defects.py.
 """
 
 import numpy as np

@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _SUBMODULES = ("nn", "ops", "plot")
 _HOMES = {
     "DeepSVDD": "deep.detector",
+    "DefectDetector": "defects.detector",
     "FastSVDD": "fast.detector",
     "KernelDensity": "kernel.kde",
     "KernelSVDD": "kernel.svdd",
@@ -21,6 +22,7 @@ _HOMES = {
 }
 __all__ = [
     "DeepSVDD",
+    "DefectDetector",
     "FastSVDD",
     "KernelDensity",
     "KernelSVDD",
@@ -38,6 +40,7 @@ __all__ = [
 if TYPE_CHECKING:
     from fastsvdd import nn, ops, plot
     from fastsvdd.deep.detector import DeepSVDD
+    from fastsvdd.defects.detector import DefectDetector
     from fastsvdd.fast.detector import FastSVDD
     from fastsvdd.inputs.windows import sliding_windows
     from fastsvdd.kernel.kde import KernelDensity

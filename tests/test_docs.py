@@ -6,10 +6,12 @@ import runpy
 import shlex
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from fastsvdd.cli import main
+from tests.photographs import part, write_folder
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,7 +31,15 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_a_pages_code_runs(page):
     pytest.importorskip("onnxruntime")
+    make_photographs(page)
     exec("\n".join(BLOCK.findall(page.read_text())), {"__name__": "page"})
+
+
+def make_photographs(page):
+    if page.name == "defects.md":
+        pytest.importorskip("transformers")
+        write_folder(Path("good"), [part(seed) for seed in range(19)])
+        write_folder(Path("today"), [part(19, spot=(60, 16, 76, 32))])
 
 
 def make_input(path, seed):
@@ -45,6 +55,7 @@ def make_input(path, seed):
     "page", [page for page in PAGES if COMMAND.search(page.read_text())], ids=lambda page: page.name
 )
 def test_a_pages_commands_run(page, tmp_path, monkeypatch, capfd):
+    make_photographs(page)
     for seed, (piped, line) in enumerate(COMMAND.findall(page.read_text())):
         words = shlex.split(line, comments=True)
         outputs = {word for option, word in pairwise(words) if option in ("-o", "--plot", "--maps")}
@@ -62,12 +73,15 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, capfd):
     ("name", "shown"),
     [
         ("demo", r"soft-boundary +9\d\.\d"),
+        ("defects", r"good: \[\]\nscratched: \[Defect\(left=(39|4[012])\d, top=1[4-7]\d"),
         ("images", r"good parts flagged: \d%\nscratched parts flagged: 100%"),
         ("sensor_series", "2025-04-16"),
         ("own_loop", r"AUC: 0\.[89]"),
     ],
 )
 def test_an_example_detects(name, shown, capsys):
+    if name == "defects":
+        pytest.importorskip("transformers")
     runpy.run_path(ROOT / "examples" / f"{name}.py")
     assert re.search(shown, capsys.readouterr().out)
 

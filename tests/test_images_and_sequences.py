@@ -1,7 +1,6 @@
-"""Images, windows, datasets and backbones."""
+"""Images, windows, datasets and backbones of the caller's own."""
 
 import copy
-import json
 
 import numpy as np
 import pandas as pd
@@ -117,40 +116,3 @@ def test_a_deep_svdds_network_is_a_backbone(flat):
     train, test = (part.reshape(len(part), -1) if flat else part for part in (THREES, IMAGES[1200:]))
     model = FastSVDD(backbone=DeepSVDD(epochs=3, random_state=0).fit(train).network_).fit(train)
     assert roc_auc_score(~IS_THREE[1200:], model.anomaly_score(test)) > 0.88
-
-
-@pytest.fixture(params=["vit", "resnet"])
-def tiny_model(request, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    if request.param == "vit":
-        sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-        config = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
-        steps = {"image_processor_type": "ViTImageProcessor", "size": 16}
-    else:
-        config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32], depths=[1])
-        steps = {"image_processor_type": "ConvNextImageProcessor", "size": 16, "crop_pct": 0.8}
-    config.auto_map = {"AutoModel": "planted.Model"}
-    torch.manual_seed(0)
-    transformers.AutoModel.from_config(config, trust_remote_code=False).save_pretrained(tmp_path / "tiny")
-    (tmp_path / "tiny/preprocessor_config.json").write_text(json.dumps(steps))
-    (tmp_path / "tiny/planted.py").write_text("raise SystemExit('code that came with the model ran')")
-    return tmp_path / "tiny"
-
-
-@pytest.mark.heavy
-def test_a_named_backbone_has_its_own_preprocessing_and_saves_whole(tiny_model, tmp_path):
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
-    model, colour = FastSVDD(backbone=tiny_model).fit(THREES), THREES[:4].repeat(3, axis=1) // 2 + 60
-    expected = AutoImageProcessor.from_pretrained(tiny_model)(list(colour), return_tensors="pt").pixel_values
-    torch.testing.assert_close(
-        model.model_.scorer.features.backbone.pixel_values(torch.tensor(colour) / 255), expected, rtol=0, atol=0.03
-    )
-    model.save(tmp_path / "model")
-    tiny_model.rename(tmp_path / "gone")
-    assert np.array_equal(
-        fastsvdd.load(tmp_path / "model").anomaly_score(IMAGES[:50]), model.anomaly_score(IMAGES[:50])
-    )
-    assert model.explain(IMAGES[:2]).sum() == pytest.approx(2)
-    with pytest.raises(ValueError, match="cannot be loaded"):
-        FastSVDD(backbone=tmp_path).fit(THREES)

@@ -17,6 +17,7 @@ void bind_table(py::module_& module);
 void bind_dense(py::module_& module);
 void bind_convolution(py::module_& module);
 void bind_scatter(py::module_& module);
+void bind_fixed_point(py::module_& module);
 void bind_kernel(py::module_& module);
 void bind_nearest(py::module_& module);
 void bind_device(py::module_& module);
@@ -88,6 +89,7 @@ PYBIND11_MODULE(_native, module) {
   bind_dense(module);
   bind_convolution(module);
   bind_scatter(module);
+  bind_fixed_point(module);
   bind_kernel(module);
   bind_nearest(module);
 }

@@ -16,10 +16,11 @@ METHODS = {
     "kernel-svdd": "KernelSVDD",
     "one-class-svm": "OneClassSVM",
     "kernel-density": "KernelDensity",
+    "defects": "DefectDetector",
 }
 _DATA = (
     "CSV or TSV (also compressed, or - for standard input), JSON lines, Parquet, Excel, .npy or .npz; "
-    "several such files or a folder of them; or a folder of images"
+    "several such files or a folder of them; or images or a folder of them"
 )
 
 
@@ -69,7 +70,10 @@ class _Parser(argparse.ArgumentParser):
 
 def _method(name: str) -> str:
     """A method by its name here or its class's, in any letter case."""
-    spellings = {method.replace("-", ""): method for method in METHODS} | {"kde": "kernel-density"}
+    spellings = {method.replace("-", ""): method for method in METHODS} | {
+        "kde": "kernel-density",
+        "defectdetector": "defects",
+    }
     return spellings.get(name.lower().replace("-", "").replace("_", ""), name)
 
 
@@ -150,6 +154,7 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--output", metavar="OUT", help="a .csv, .csv.gz, .tsv or .parquet file (default: CSV on standard output)"
     )
     score.add_argument("--plot", metavar="PICTURE", help="also draw the scores, in a .png, .svg or .pdf file")
+    score.add_argument("--maps", metavar="FOLDER", help="also draw each flagged photograph with its heat map and boxes")
     score.add_argument("--label", metavar="COLUMN", help="a column that marks known anomalies, for the AUC")
 
     for each in (fit, score, calibrate):

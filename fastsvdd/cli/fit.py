@@ -21,6 +21,8 @@ from fastsvdd.cli.timeline import Timeline
 from fastsvdd.cli.writing import require_apart
 from fastsvdd.detector import Detector
 from fastsvdd.inputs.arrays import read_array
+from fastsvdd.inputs.images import ImageRows
+from fastsvdd.inputs.photographs import Photographs
 from fastsvdd.inputs.rows import ArrayRows, Rows
 from fastsvdd.inputs.schema import Accepts, NamedRows, Schema
 from fastsvdd.inputs.training import AnyOrder
@@ -47,6 +49,8 @@ def run(options: Namespace) -> None:
         anomalous = np.concatenate([read_labels(*file, file[0].require(options.label)) == 1 for file in tables.files])
     groups = None if options.group is None else _groups(tables, options.group)
     is_table = all(source.stack is None for source, _ in tables.files)
+    if is_table and options.method == "defects":
+        raise ValueError(f"--method defects takes photographs, but {tables.first.path} is a table.")
     lesson = _of_tables(tables, anomalous, detector, options) if is_table else _of_stack(tables, anomalous, options)
     report = lesson.report
     if anomalous.any():
@@ -81,7 +85,7 @@ def _detector(options: Namespace) -> Detector:
         raise ValueError(f"{options.method} has no parameter {unknown[0]!r}. It has {listed(sorted(known))}.")
     # In Python, OneClassSVM takes its columns unscaled, as scikit-learn's does.
     scaling = {"standardize": True} if options.method == "one-class-svm" and "gamma" not in settings else {}
-    return model.set_params(**{"missing": "impute"} | scaling | settings)
+    return model.set_params(**({"missing": "impute"} if "missing" in known else {}) | scaling | settings)
 
 
 def _groups(tables: Tables, name: str) -> np.ndarray:
@@ -96,15 +100,21 @@ def _groups(tables: Tables, name: str) -> np.ndarray:
 
 def _of_stack(tables: Tables, anomalous: np.ndarray, options: Namespace) -> _Lesson:
     source = next(source for source, _ in tables.files if source.stack is not None)
-    if len(tables.files) > 1:
+    stacks, any_size = [each.stack for each, _ in tables.files], options.method == "defects"
+    are_files = all(isinstance(stack, Photographs) for stack in stacks)
+    if len(stacks) > 1 and not are_files:
         raise ValueError(f"{source.path} holds images or sequences, so it must be the only DATA.")
     if options.window is not None or options.columns or options.exclude or options.categorical:
         raise ValueError(
             f"--window, --columns, --exclude and --categorical are for tables, and {source.path} is not one."
         )
     kept = np.flatnonzero(~anomalous)
-    rows = read_array(source.stack).subset(kept)
-    return _Lesson(rows, kept, [f"Shape of each: {'×'.join(map(str, rows.shape[1:]))}"], {})
+    if are_files or any_size:
+        images = [path for stack in stacks for path in stack.items] if are_files else source.stack
+        rows: Rows = ImageRows.for_training(Photographs(images), any_size).subset(kept)
+    else:
+        rows = read_array(source.stack).subset(kept)
+    return _Lesson(rows, kept, [] if any_size else [f"Shape of each: {'×'.join(map(str, rows.shape[1:]))}"], {})
 
 
 def _of_tables(tables: Tables, anomalous: np.ndarray, detector: Detector, options: Namespace) -> _Lesson:

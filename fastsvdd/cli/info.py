@@ -20,7 +20,9 @@ def run(options: Namespace) -> None:
     detector = load(options.model)
     schema, layout = detector.model_.schema, detector.model_.notes.get("layout")
     print(f"Detector: {' '.join(repr(detector).split())}")
-    if len(schema.row_shape) == 3:
+    if schema.accepts.any_size:
+        print("Images: of any size")
+    elif len(schema.row_shape) == 3:
         print(f"Images: {'×'.join(map(str, schema.row_shape))}")
     else:
         print(f"Columns: {', '.join(schema.names) if schema.names else schema.channels}")

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
@@ -10,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from fastsvdd.cli.features import Features, read_labels
+from fastsvdd.cli.photographs import Inspector, Maps, Reasons
 from fastsvdd.cli.reading.formats import read_source
 from fastsvdd.cli.reading.source import Batch, Layout
 from fastsvdd.cli.timeline import Timeline
 from fastsvdd.inputs.arrays import read_array
 from fastsvdd.inputs.frames import read_frame
+from fastsvdd.inputs.photographs import Photographs
 from fastsvdd.inputs.rows import ArrayRows, Rows
 from fastsvdd.inputs.windows import sliding_windows
 from fastsvdd.model import Model
@@ -29,6 +30,7 @@ class Judged:
     scores: np.ndarray  # NaN where there is an obstacle.
     labels: np.ndarray | None
     times: np.ndarray | None
+    reasons: Reasons | None = None  # Those of photographs are found as they are scored.
 
 
 OBSTACLES = (
@@ -68,14 +70,18 @@ def layout_of(model: Model) -> Layout:
 class Judge:
     """Scores the batches of one file."""
 
-    def __init__(self, model: Model, path: str, options: Namespace, wants_times: bool = False) -> None:
+    def __init__(
+        self, model: Model, path: str, options: Namespace, wants_times: bool = False, maps: Maps | None = None
+    ) -> None:
         schema, usual, shape = model.schema, layout_of(model), model.schema.row_shape
         self.model, self._device, self._allows_gaps = model, options.device, schema.accepts.gaps
-        self.source = source = read_source(path, options, usual, shape, live=True)
+        self.source = source = read_source(path, options, usual, live=True)
         self.first = first = next(source.batches)
         self._label = None if options.label is None else source.require(options.label)
         if source.stack is None and len(shape) == 3:
             raise ValueError(f"The model takes images, but {source.path} is a table.")
+        is_photographic = isinstance(source.stack, Photographs) or schema.reads_photographs
+        self._inspector = Inspector(model, source, options.device, maps) if is_photographic else None
         self.features = None
         if source.stack is None:
             names = schema.names or usual.features or schema.channels
@@ -85,6 +91,9 @@ class Judge:
         self._earlier, self._earlier_spoiled = np.empty((0, schema.channels)), np.empty(0, bool)
 
     def __iter__(self) -> Iterator[Judged]:
+        if self._inspector is not None:
+            yield from self._photographs(self._inspector)
+            return
         for batch in chain([self.first], self.source.batches):
             table = self.features.table(batch) if self.features else None
             if table is None:
@@ -95,9 +104,18 @@ class Judge:
             scores = np.full(len(batch), np.nan)
             if len(rows):
                 scores[obstacles == 0] = self.model.scores(rows, self._device)
-            labels = None if self._label is None else read_labels(self.source, batch, self._label)
             times = self._timeline.read(batch) if self._timeline else None
-            yield Judged(batch, table, obstacles, rows, scores, labels, times)
+            yield Judged(batch, table, obstacles, rows, scores, self._labels(batch), times)
+
+    def _photographs(self, inspector: Inspector) -> Iterator[Judged]:
+        with inspector.showing_progress():
+            for batch in chain([self.first], self.source.batches):
+                rows, scores, reasons = inspector.inspect(batch.lines - 1)
+                obstacles = np.where(np.isnan(scores), _UNREADABLE, 0)
+                yield Judged(batch, None, obstacles, rows, scores, self._labels(batch), None, reasons)
+
+    def _labels(self, batch: Batch) -> np.ndarray | None:
+        return None if self._label is None else read_labels(self.source, batch, self._label)
 
     def _from_table(self, values: np.ndarray, batch: Batch) -> tuple[Rows, np.ndarray]:
         obstacles = obstacles_in(values, batch.broken, self._allows_gaps)
@@ -117,13 +135,6 @@ class Judge:
         return ArrayRows(np.asarray(windows)).subset(np.flatnonzero(whole)), obstacles
 
     def _from_stack(self, batch: Batch) -> tuple[Rows, np.ndarray]:
-        stack = self.source.stack
-        items, unreadable = (
-            np.zeros((len(batch), *stack.shape[1:]), getattr(stack, "dtype", np.uint8)),
-            np.ones(len(batch), bool),
-        )
-        for at, line in enumerate(batch.lines):
-            with suppress(ValueError):
-                items[at], unreadable[at] = stack[line - 1], False
-        obstacles = np.where(unreadable, _UNREADABLE, obstacles_in(items, batch.broken, self._allows_gaps))
+        items = self.source.stack[batch.lines - 1]
+        obstacles = obstacles_in(items, batch.broken, self._allows_gaps)
         return read_array(items[obstacles == 0]), obstacles

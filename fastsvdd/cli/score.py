@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastsvdd.cli.judging import OBSTACLES, Judge, Judged, layout_of
+from fastsvdd.cli.photographs import Maps
 from fastsvdd.cli.reading.formats import files_in, read_source
 from fastsvdd.cli.reading.source import Source
 from fastsvdd.cli.reading.text import is_pipe
@@ -31,7 +32,8 @@ def run(options: Namespace) -> None:
     require_apart(options.plot, *options.data, options.model, options.output)
     figure = require("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained") if options.plot else None
     model, paths, typed = read_model(options.model), files_in(options.data), is_parquet(options.output)
-    judges = (Judge(model, path, options, wants_times=figure is not None) for path in paths)
+    maps = None if options.maps is None else Maps(model, options)
+    judges = (Judge(model, path, options, figure is not None, maps) for path in paths)
     first = next(judges)
     source = first.source
     header = source.header if source.has_header and not typed else source.names[: len(source.header)]
@@ -59,6 +61,8 @@ def run(options: Namespace) -> None:
             picture = outputs.enter_context(replacing(options.plot))
             figure.savefig(picture, format=Path(options.plot).suffix[1:].lower() or "png")
     summary.say(options.data)
+    if maps is not None:
+        maps.say()
 
 
 def _names_in(paths: list[str], model: Model, options: Namespace) -> list[str]:
@@ -67,7 +71,7 @@ def _names_in(paths: list[str], model: Model, options: Namespace) -> list[str]:
         raise ValueError("A pipe or standard input must be the only DATA.")
     names: dict[str, str] = {}
     for path in paths:
-        source: Source = read_source(path, options, layout_of(model), model.schema.row_shape)
+        source: Source = read_source(path, options, layout_of(model))
         own = source.names[: len(source.header)]
         keys = [*map(roles.name_key, own)]
         for key, name in zip(keys if len(set(keys)) == len(keys) else own, own, strict=True):
@@ -105,7 +109,7 @@ def _results(judge: Judge, judged: Judged, device: str | None) -> list[pa.Array]
     scores, unscored, calibration = judged.scores, judged.obstacles > 0, judge.model.calibration
     flagged = np.flatnonzero(scores > calibration.threshold)
     strange = judged.rows.subset(np.flatnonzero(scores[~unscored] > calibration.threshold))
-    found = [
+    found = judged.reasons or [
         pair
         for chunk in strange.chunks()
         for pair in _reasons(judge, judged, strange.host(chunk), flagged[chunk], device)

@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from fastsvdd import ops
+from fastsvdd.backbones.vision_model import VisionModel
 from fastsvdd.fast import features
-from fastsvdd.fast.backbones import Embedding, VisionModel
+from fastsvdd.fast.backbones import Embedding
 from fastsvdd.fast.learned_rows import MOST_NATIVE_INPUTS, LearnedRows
 from fastsvdd.fast.moments import Moments, Whitening
 from fastsvdd.fast.scorer import FastSphere
 from fastsvdd.fast.stream import Stream, far_limit
+from fastsvdd.inputs.images import ImageRows
 from fastsvdd.inputs.training import Training
 from fastsvdd.nn.layers import BuiltInNetwork
 from fastsvdd.ops.native import CPU, torch_on_one_thread
@@ -217,7 +219,7 @@ def _through_new_features(
         hidden = features.built_in(preparation.row_shape, settings.width, copies)
         hidden.draw(sample, torch.Generator().manual_seed(training.seed))
     else:
-        hidden = backbone or _embedding(settings.backbone, sample)
+        hidden = backbone or _embedding(settings.backbone, sample, isinstance(training.rows, ImageRows))
     age_of_first = training.total - training.ranks.before(len(training)) - 1  # The ranks' rows follow each other.
     learned = LearnedRows(PreparedRows(training, preparation), hidden, settings.half_life, trusted, age_of_first)
     worth_storing = settings.backbone is not None and 0 < len(training) * hidden.width <= _MOST_EMBEDDED_VALUES
@@ -228,9 +230,7 @@ def _preparation(training: Training, settings: Settings) -> Preparation:
     if settings.backbone is not None:
         # A frozen network takes rows as they are. Only DeepSVDD's were trained on standardised ones.
         standardize = settings.standardize if isinstance(settings.backbone, BuiltInNetwork) else False
-        preparation = Preparation.for_network(
-            training, standardize, own_module=isinstance(settings.backbone, nn.Module)
-        )
+        preparation = Preparation.for_network(training, standardize, own_module=True)
         return preparation.unclipped()  # Unit length already bounds what one wild row can do.
     preparation = Preparation.for_network(training, settings.standardize, ranks=True)
     if isinstance(preparation.scaling, ChannelScaling) and training.rows.shape[1:-2] == (3,):
@@ -238,11 +238,14 @@ def _preparation(training: Training, settings: Settings) -> Preparation:
     return preparation
 
 
-def _embedding(backbone: nn.Module | str | os.PathLike[str], sample: torch.Tensor) -> Embedding:
+def _embedding(backbone: nn.Module | str | os.PathLike[str], sample: torch.Tensor, is_levelled: bool) -> Embedding:
     if isinstance(backbone, nn.Module):
         embedding = Embedding.of_module(backbone)
-    elif sample.dim() != 4 or sample.shape[1] not in (1, 3) or sample.min() < -0.01 or sample.max() > 1.01:
-        raise ValueError("A vision model takes N×C×H×W images of 1 or 3 channels, as 8-bit values or from 0 to 1.")
+    elif sample.dim() != 4 or sample.shape[1] not in (1, 3) or not (is_levelled or (sample - 0.5).abs().max() < 0.51):
+        raise ValueError(
+            "A vision model takes a folder, a list of paths or Pillow images of any depth, or an N×C×H×W array of 1 or "
+            "3 channels, as 8-bit values or from 0 to 1."
+        )
     else:
         embedding = Embedding(VisionModel.pretrained(backbone))
     embedding.width = outputs_of(embedding, sample[:2]).shape[1]

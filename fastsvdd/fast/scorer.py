@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsvdd.backbones.vision_model import VisionModel
 from fastsvdd.fast import features
-from fastsvdd.fast.backbones import Embedding, VisionModel
+from fastsvdd.fast.backbones import Embedding
 from fastsvdd.fast.moments import Moments, Whitening
 from fastsvdd.fast.stream import Stream
 from fastsvdd.ops import native
@@ -49,11 +50,12 @@ class FastSphere(Sphere):
 
     def state(self) -> State:
         backbone = getattr(self.features, "backbone", None)
+        vision_model = backbone.state() if isinstance(backbone, VisionModel) else None
         return {
             **super().state(),
-            "features": dict(self.features.state_dict()),
+            "features": None if vision_model else dict(self.features.state_dict()),
             "units": self.features.units_asked,
-            "vision_model": backbone.description() if isinstance(backbone, VisionModel) else None,
+            "vision_model": vision_model,
             "moments": self.moments.state(),
         }
 
@@ -64,9 +66,7 @@ class FastSphere(Sphere):
         hidden: features.Features
         if "backbone" in modules or state["vision_model"] is not None:
             own = modules.get("backbone")
-            hidden = (
-                Embedding(VisionModel.untrained(state["vision_model"])) if own is None else Embedding.of_module(own)
-            )
+            hidden = Embedding(VisionModel.restore(state["vision_model"])) if own is None else Embedding.of_module(own)
             hidden.width = width
         else:
             with torch.device("meta"):  # No memory is taken for sizes that the weights then fail to match.
@@ -77,7 +77,7 @@ class FastSphere(Sphere):
         return cls(
             np.zeros_like(center),
             float(state["gain"]),
-            with_weights(hidden, state["features"]),
+            hidden if state["vision_model"] else with_weights(hidden, state["features"]),
             Moments.restore(state["moments"], width),
             state["whitening"],
             Stream.restore(state["stream"], preparation.schema.row_shape),

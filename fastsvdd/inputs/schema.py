@@ -9,6 +9,9 @@ from torch import Tensor
 from fastsvdd.inputs.arrays import read_array
 from fastsvdd.inputs.categories import Categories, Labels, distinct_labels, find_categories
 from fastsvdd.inputs.frames import column_names, is_frame, read_frame, text_columns
+from fastsvdd.inputs.images import ImageRows
+from fastsvdd.inputs.levels import Levels
+from fastsvdd.inputs.photographs import Photographs, names_photographs
 from fastsvdd.inputs.rows import ALL, CHUNK_VALUES, ArrayRows, Rows, Selection, channel_axis, is_finite
 from fastsvdd.inputs.sparse import SparseRows
 from fastsvdd.inputs.windows import NamedWindows
@@ -36,6 +39,7 @@ class Accepts:
     categories: bool = True
     sparse: bool = False
     sequences_and_images: bool = False
+    any_size: bool = False  # It takes only photographs, each at its own size.
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,26 @@ class Schema:
     names: list[str] | None = None
     categories: Categories = field(default_factory=dict)
     spare_column: bool = False  # Whether rows to be scored may have one more column, as a precomputed kernel's do.
+    levels: Levels | None = None  # Of training photographs with more than 8 bits.
 
     @property
     def channels(self) -> int:
         """A table's columns, or the channels of a sequence or an image. Names and categories belong to these."""
         return self.row_shape[channel_axis(len(self.row_shape) + 1) - 1]
 
+    @property
+    def reads_photographs(self) -> bool:
+        """Whether even arrays must go through the reader of photographs."""
+        return self.accepts.any_size or self.levels is not None
+
     @classmethod
     def learn(cls, owner: str, X: Any, accepts: Accepts, group: Group) -> tuple["Schema", Rows]:
         """Returns the schema of training data, which every rank must share, and this rank's rows."""
+        if not isinstance(X, Rows) and (accepts.any_size or (accepts.sequences_and_images and names_photographs(X))):
+            X = ImageRows.for_training(Photographs(X), accepts.any_size)
+        if isinstance(X, ImageRows):  # The first rank's photographs decide how all are read.
+            row_shape, levels = group.gather((X.row_shape, X.levels))[0]
+            return cls(owner, row_shape, accepts, levels=levels), X.read_as(row_shape, levels)
         rows = None if is_frame(X) else _rows_of(X, owner, accepts)
         shape = tuple(X.shape) if rows is None else rows.shape
         if shape[:1] != (0,):
@@ -75,6 +90,8 @@ class Schema:
 
     def read(self, X: Any) -> Rows:
         """The rows of new data, if it has the training data's columns."""
+        if len(self.row_shape) == 3 and not isinstance(X, Rows) and (self.reads_photographs or names_photographs(X)):
+            X = ImageRows.of(Photographs(X), self.row_shape, self.levels)
         if is_frame(X):
             self._require_shape(tuple(X.shape), column_names(X))
             return ArrayRows(read_frame(X, self.categories, self.accepts.gaps))
@@ -120,7 +137,8 @@ class Schema:
             raise ValueError(f"X's {self._describe_value(column)} is {what} in {place}. Drop such rows, or {cure}.")
 
     def state(self) -> dict[str, Any]:
-        return {**vars(self), "accepts": vars(self.accepts), "categories": list(self.categories.items())}
+        parts = {"accepts": vars(self.accepts), "levels": self.levels and vars(self.levels)}
+        return {**vars(self), **parts, "categories": list(self.categories.items())}
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Schema":
@@ -128,7 +146,8 @@ class Schema:
         if not all(isinstance(size, int) and size > 0 for size in shape) or not 0 < len(shape) < 4:
             raise ValueError(f"its rows cannot have shape {shape}")
         accepts, spare_column = Accepts(**state["accepts"]), bool(state["spare_column"])
-        schema = cls(state["owner"], shape, accepts, state["names"], categories, spare_column)
+        levels = Levels(**state["levels"]) if state.get("levels") else None
+        schema = cls(state["owner"], shape, accepts, state["names"], categories, spare_column, levels)
         if schema.names is not None and len(schema.names) != schema.channels:
             raise ValueError(f"it has {len(schema.names)} names for {schema.channels} columns")
         return schema

@@ -14,6 +14,7 @@ from fastsvdd.ops.native import CPU
 from fastsvdd.runtime.torch_settings import cpu_by_default
 
 T = TypeVar("T")
+Module = TypeVar("Module", bound=nn.Module)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ class Constants(nn.Module):
         return super().__getattr__(name)
 
 
-def on_device(module: nn.Module, device: torch.device) -> nn.Module:
+def on_device(module: Module, device: torch.device) -> Module:
     """The module itself on the CPU, and otherwise a copy on the device."""
     return module.eval() if device == CPU else copy.deepcopy(module).to(device).eval()
 

@@ -26,12 +26,13 @@ class Exported(nn.Module):
     def __init__(self, preparation: Preparation, scorer: Scorer, threshold: float) -> None:
         super().__init__()
         self.preparation, self.scorer = preparation.module(), scorer.module()
-        self.allows_gaps = preparation.schema.accepts.gaps
+        self.allows_gaps, self.levels = preparation.schema.accepts.gaps, preparation.schema.levels
         self.register_buffer("threshold", torch.tensor(threshold, dtype=torch.float64))
 
     def forward(self, X: Tensor) -> tuple[Tensor, Tensor]:
         values = X.flatten(1)
         values = torch.where(values.isnan(), torch.zeros_like(values), values) if self.allows_gaps else values
+        X = X if self.levels is None else self.levels.applied(X)
         scores = self.scorer(*self.preparation(X)) + (values - values).sum(1)  # 0 for finite values, and otherwise NaN.
         return scores, (scores > self.threshold) | scores.isnan()
 

@@ -18,6 +18,7 @@ from fastsvdd.thresholds.calibration import Calibration
 # The module and the class of each detector's scorer. They are imported when a file needs them.
 SCORERS = {
     "DeepSVDD": ("deep.scorer", "DeepSphere"),
+    "DefectDetector": ("defects.scorer", "DefectScorer"),
     "FastSVDD": ("fast.scorer", "FastSphere"),
     "KernelDensity": ("kernel.density", "Density"),
     "KernelSVDD": ("kernel.machine", "Machine"),

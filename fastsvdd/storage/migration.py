@@ -108,6 +108,9 @@ def _fast_scorer(old: State) -> State:
     features = {name: value for name, value in fitted["features"].items() if name not in ("copies", "units.copies")}
     if fitted["encoding"] is not None and old["modules"]:  # The module stood second, behind one that hid the marks.
         features = {name.replace("backbone.1.", "backbone.", 1): value for name, value in features.items()}
+    if vision_model := fitted["vision_model"]:
+        weights = {name.removeprefix("backbone.model."): value for name, value in features.items()}
+        fitted = {**fitted, "vision_model": {**vision_model, "weights": weights}}
     nothing = np.empty(0, np.int64)
     added: dict[str, Any] = {
         "status": np.where(stream["learned"], LEARNED, SET_ASIDE),

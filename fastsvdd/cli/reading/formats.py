@@ -17,6 +17,7 @@ import pyarrow as pa
 from fastsvdd.cli.reading.delimited import read_delimited
 from fastsvdd.cli.reading.source import BATCH_VALUES, Batch, Layout, Source, listed, parts_in
 from fastsvdd.cli.reading.text import LONGEST_LINE, UNPACKERS, is_pipe, pieces_of
+from fastsvdd.inputs.image_files import SUFFIXES as IMAGE_SUFFIXES
 
 _SHEETS, _PARQUET, _ARRAYS = (".xlsx", ".xlsm"), (".parquet", ".pq"), (".npy", ".npz")
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", *_SHEETS, *_PARQUET, *_ARRAYS, *UNPACKERS)
@@ -43,19 +44,17 @@ def read_source(
     path: str,
     options: Namespace,
     usual: Layout | None = None,
-    row_shape: tuple[int, ...] | None = None,
     live: bool = False,
 ) -> Source:
     """Opens one of ``files_in``.
 
-    ``usual`` and ``row_shape`` are a model's: images are resized to the latter. With ``live``, a pipe's rows are
-    handed on as they come.
+    ``usual`` is a model's. With ``live``, a pipe's rows are handed on as they come.
     """
     usual, suffix = usual or Layout(), Path(path).suffix.lower()
-    if Path(path).is_dir():
+    if Path(path).is_dir() or suffix in IMAGE_SUFFIXES:
         from fastsvdd.cli.reading.images import read_images
 
-        return read_images(path, row_shape)
+        return read_images(path)
     if suffix in (".xls", ".ods"):
         raise ValueError(f"{path} is in a format that fastsvdd does not read. Save it as .xlsx or .csv.")
     try:

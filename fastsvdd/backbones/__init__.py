@@ -1,0 +1,1 @@
+"""Pretrained vision models in Hugging Face's format."""

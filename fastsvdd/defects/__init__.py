@@ -1,0 +1,1 @@
+"""Defects in photographs of parts: each patch is compared with the patches of good ones."""
