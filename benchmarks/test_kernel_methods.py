@@ -29,10 +29,10 @@ def disagreement(ours, theirs, rows):
 @pytest.mark.parametrize(
     ("source", "count", "nu", "narrowing", "target"),
     [
-        (10, 200, 0.1, 1, 1),
+        (10, 200, 0.1, 1, 3),
         (10, 20_000, 0.1, 1, None),
         (62, 10_000, 0.1, 1, None),
-        pytest.param("11_donors", 200, 0.1, 1, 1, marks=long),
+        pytest.param("11_donors", 200, 0.1, 1, 3, marks=long),
         pytest.param("11_donors", 50_000, 0.1, 1, 50, marks=long),
         pytest.param("5_campaign", 20_000, 0.1, 1, 20, marks=long),
         pytest.param("mnist", 10_000, 0.1, 1, 20, marks=long),

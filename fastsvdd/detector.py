@@ -96,7 +96,7 @@ class Detector(OutlierMixin, BaseEstimator):
 
     def is_anomaly(self, X: Any) -> Values:
         """Returns whether each row's score is above ``threshold_``."""
-        return like(X, self._margins(X) < 0)
+        return like(X, self._fitted().flags(X, self.device, self.verbose))
 
     def p_value(self, X: Any) -> Values:
         """Returns, for each row, the chance that a normal row scores at least as high: its conformal p-value."""
@@ -141,7 +141,7 @@ class Detector(OutlierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> Values:
         """Returns −1 for an anomaly and 1 for a normal row."""
-        return like(X, np.where(self._margins(X) < 0, -1, 1))
+        return like(X, np.where(self._fitted().flags(X, self.device, self.verbose), -1, 1))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model to ``path``, for ``fastsvdd.load``. If that fails, an older file there survives."""

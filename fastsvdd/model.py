@@ -50,6 +50,11 @@ class Model:
         rows = self.preparation.schema.read(X)
         return self.scorer.score_rows(rows, self.preparation, choose_device(device, rows), verbose)
 
+    def flags(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
+        """Whether each row's score is above the threshold."""
+        rows, threshold = self.preparation.schema.read(X), self.calibration.threshold
+        return self.scorer.flag_rows(rows, self.preparation, choose_device(device, rows), verbose, threshold)
+
     def explain(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
         rows = self.read(X)
         place, size = choose_device(device, rows), self.scorer.rows_per_explained_chunk(rows.width)

@@ -77,6 +77,12 @@ class Scorer(Value):
         size = self.rows_per_chunk(max(width, preparation.encoding.width if preparation.encoding else 1), on_gpu)
         return preparation.map(rows, lambda values: self.scores(*preparation.prepare(values)), size, read, verbose)
 
+    def flag_rows(
+        self, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None, threshold: float
+    ) -> np.ndarray:
+        """Whether each row's score is above the threshold. A method that can tell without the score overrides this."""
+        return self.score_rows(rows, preparation, device, verbose) > threshold
+
     def on_gpu(
         self, part: Any, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None
     ) -> Tensor:

@@ -51,7 +51,8 @@ class Solution:
     converged: bool
 
 
-def solve_natively(problem: Problem, effort: Effort) -> Solution:
+def solve_natively(problem: Problem, effort: Effort, start: tuple[np.ndarray, np.ndarray] | None = None) -> Solution:
+    """``start`` is a feasible α and its gradient."""
     largest_working_set = max(64, min(4096, math.isqrt(int(effort.cache_megabytes * 2**20 / 8))))
     kernel = problem.kernel
     origin = kernel.origin if kernel.is_local else np.zeros(problem.rows.shape[1])  # Other rows come centred.
@@ -61,7 +62,8 @@ def solve_natively(problem: Problem, effort: Effort) -> Solution:
             rows, min(1 / problem.usual_value, 1e200 / (np.abs(problem.diagonal).max() + 1e-100))
         )
     settings = SolverSettings(effort.tolerance * factor, kernel.float32_error, largest_working_set, effort.most_steps)
-    vectors = np.array([problem.linear * factor, problem.upper, problem.diagonal * factor])
+    first = [] if start is None else [start[0], start[1] * factor]
+    vectors = np.array([problem.linear * factor, problem.upper, problem.diagonal * factor, *first])
     alpha, gradient, violation, steps = solve_dual(
         rows, function, origin, vectors, problem.total, settings, effort.poll, effort.device
     )
@@ -93,6 +95,3 @@ def solve_with_cvxpy(problem: Problem, effort: Effort) -> Solution:
         alpha[free] *= (problem.total - alpha[~free].sum()) / alpha[free].sum()
     alpha = alpha.clip(0, problem.upper)
     return Solution(alpha, matrix @ alpha + problem.linear, program.solver_stats.num_iters, program.status == "optimal")
-
-
-SOLVERS = {"native": solve_natively, "cvxpy": solve_with_cvxpy}

@@ -1,21 +1,30 @@
 """The scorer of ``KernelSVDD`` and ``OneClassSVM``. They differ in a linear term, and in the scale of their scores."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from fastsvdd.inputs.rows import Rows
 from fastsvdd.kernel.expansion import KernelScorer, restored_table, table_state
 from fastsvdd.kernel.formulas import MachineScore
 from fastsvdd.kernel.kernels import Sums
+from fastsvdd.kernel.projection import Projection
+from fastsvdd.ops import native
 from fastsvdd.ops.kernel import Table
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.storage.model_file import State, require_array
 from fastsvdd.thresholds.boundary import Boundary
 from fastsvdd.thresholds.calibration import Calibration
+
+_FEWEST_TO_PROJECT = 4096  # Support rows.
+_FEWEST_ROWS_PROJECTED = 16  # In one call. Fewer are scored sooner than their bounds are worked out.
+_ROWS_TO_REPAY_PROJECTION = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +91,38 @@ class Machine(KernelScorer):
             return self.scores_at(self.sums(values))
         with np.errstate(over="ignore", invalid="ignore"):  # Finite rows give NaN only by overflowing.
             return np.nan_to_num(self.scores_at(self.heights(values)), nan=np.inf, posinf=np.inf)
+
+    def flag_rows(
+        self, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None, threshold: float
+    ) -> np.ndarray:
+        """With a large support, a ``Projection`` proves most verdicts, and only the other rows are scored."""
+        if len(self.weights) < _FEWEST_TO_PROJECT or native.on_gpu(device) or not self._projects(len(rows)):
+            return super().flag_rows(rows, preparation, device, verbose, threshold)
+        projection = self._projection
+
+        def is_flagged(heights: np.ndarray) -> np.ndarray:
+            return self.scores_at(heights) > threshold
+
+        def flags(chunk: np.ndarray) -> np.ndarray:
+            values = preparation.prepare(chunk)[0]
+            heights = projection.estimates(values)
+            doubtful = projection.in_doubt(values, heights, lambda low, high: is_flagged(low) == is_flagged(high))
+            heights[doubtful] = self.sums(values[doubtful])
+            return is_flagged(heights)
+
+        return preparation.map(rows, flags, 4 * self.rows_per_chunk(len(self.mean)), verbose=verbose)
+
+    def _projects(self, rows: int) -> bool:
+        """Whether to judge so many more rows by the projection. It is made once scoring has cost about as much."""
+        if not self.kernel.is_local or self.takes_sparse or rows < _FEWEST_ROWS_PROJECTED:
+            return False
+        judged = self.once("rows judged", Counter[str])
+        judged["rows"] += rows
+        return judged["rows"] >= _ROWS_TO_REPAY_PROJECTION
+
+    @cached_property
+    def _projection(self) -> Projection:
+        return Projection(self.kernel, self.rows, self.weights, self.center_norm, len(self.weights))
 
     def pack(self) -> Sums:
         return self.kernel.sums(self.rows, self.weights, self.support)

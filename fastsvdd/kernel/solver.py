@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from fastsvdd.kernel.dual import SOLVERS, Effort, Problem, Solution
+from fastsvdd.kernel.dual import Effort, Problem, Solution, solve_with_cvxpy
 from fastsvdd.kernel.kernels import KERNELS, Kernel
 from fastsvdd.kernel.machine import Machine
+from fastsvdd.kernel.screening import solve_screened
 from fastsvdd.kernel.training_set import TrainingSet
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_number
 from fastsvdd.runtime.warning import warn
+
+SOLVERS = {"native": solve_screened, "cvxpy": solve_with_cvxpy}
 
 
 @dataclass(frozen=True)
