@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fastsvdd import nn, ops
+from fastsvdd.nn.layers import shapes_only
 from tests.support import gaussian
 
 ROWS = torch.tensor(gaussian(40, 70), dtype=torch.float32)
@@ -36,3 +37,9 @@ def test_operators_and_networks_ignore_the_default_device(name):
     with torch.device("meta"):
         result = WORK[name]()
     assert torch.equal(result, WORK[name]())
+
+
+def test_a_network_for_saved_weights_takes_no_memory():
+    with shapes_only():
+        assert next(nn.mlp(1 << 20, (1 << 20,)).parameters()).is_meta
+    assert not next(nn.mlp(2).parameters()).is_meta

@@ -10,12 +10,14 @@ import fastsvdd
 from fastsvdd import ops
 from fastsvdd.runtime import values
 from tests.detectors import DETECTORS, SPHERES, every_detector, every_sphere
+from tests.photographs import write_backbone
 from tests.stand_in_device import stand_in_device
 from tests.support import gaussian, run_python
 
 GPU = torch.device("cuda", 1)  # Not the current one, so that a bare "cuda" anywhere mixes devices.
 ROWS, FRESH = (gaussian(600, 5, seed).astype(np.float32) for seed in (0, 1))
 IMAGES = np.random.default_rng(0).integers(0, 256, (120, 3, 16, 16), np.uint8)
+PHOTOGRAPHS = IMAGES[:24, :, :, :12].repeat(4, 2).repeat(4, 3)
 
 
 @pytest.fixture
@@ -100,6 +102,25 @@ def test_groups_and_folds_on_a_gpu(make, gpus):
 )
 def test_other_rows_and_settings_mix_no_devices(make, rows, gpus, deterministic, tmp_path):
     assert_scores_as_on_the_cpu(quick(make).fit(there(rows)), rows[:20], tmp_path)
+
+
+@pytest.mark.heavy
+def test_a_vision_model_explains_deterministically(tmp_path, deterministic):
+    model = fastsvdd.FastSVDD(backbone=write_backbone(tmp_path), random_state=0)
+    with stand_in_device():
+        shares = model.fit(there(PHOTOGRAPHS)).explain(there(PHOTOGRAPHS[:2])).cpu()
+    np.testing.assert_allclose(shares, model.explain(PHOTOGRAPHS[:2]), atol=0.02 * float(shares.max()))
+
+
+@pytest.mark.heavy
+def test_defects_are_found_on_the_gpu_that_holds_the_images(tmp_path, deterministic):
+    model = fastsvdd.DefectDetector(write_backbone(tmp_path), size=48, random_state=0)
+    with stand_in_device() as gpus:
+        scores = model.fit(there(PHOTOGRAPHS[:20])).anomaly_score(there(PHOTOGRAPHS[20:]))
+        assert scores.device == GPU
+        assert gpus.used == {GPU.index}
+        scores = scores.cpu()
+    np.testing.assert_allclose(scores, model.anomaly_score(PHOTOGRAPHS[20:]), rtol=0.1)
 
 
 def test_streams_and_known_anomalies_mix_no_devices(gpus, tmp_path):

@@ -5,11 +5,11 @@ import os
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fastsvdd.backbones import checkpoints
 from fastsvdd.backbones.families import Pooling, family_of
 from fastsvdd.backbones.preprocessing import normalised, preprocessing_for
+from fastsvdd.backbones.resizing import resized
 from fastsvdd.storage.model_file import State
 
 _PIXELS_AT_ONCE = 1 << 19
@@ -63,9 +63,7 @@ class VisionModel(nn.Module):
     def pixel_values(self, images: Tensor) -> Tensor:
         steps, sides = self.preprocessing, images.shape[2:]
         size = steps["size"] or [int(steps["shortest_side"] * side / min(sides)) for side in sides]
-        images = functional.interpolate(
-            images, size, mode="bicubic" if steps["bicubic"] else "bilinear", antialias=True
-        )
+        images = resized(images, size, "bicubic" if steps["bicubic"] else "bilinear")
         images = images + (images.clamp(0, 1) - images).detach()  # As 8 bits would, but leaving `explain` a gradient.
         if steps["crop"]:
             (top, height), (left, width) = (

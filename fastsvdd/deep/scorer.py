@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import nn
 
 from fastsvdd.deep import networks
+from fastsvdd.nn.layers import shapes_only
 from fastsvdd.ops.dense import DenseScorer
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.runtime.modules import private_copy, with_weights
@@ -59,7 +59,7 @@ class DeepSphere(Sphere):
         if "network" in modules:
             network = private_copy(modules["network"])
         else:
-            with torch.device("meta"):  # No memory is taken for sizes that the weights then fail to match.
+            with shapes_only():  # No memory is taken for sizes that the weights then fail to match.
                 network = networks.built_in(preparation, layers, state["frozen_units"], None)
         require_number("its squared radius", state["radius_squared"], 0, ends="[]")
         return cls(

@@ -1,5 +1,8 @@
 """Bias-free layers that draw their first weights from a given generator."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
@@ -8,6 +11,8 @@ from torch import nn
 SLOPE = 0.01  # Of every leaky ReLU, as in the authors' code.
 
 Layer = TypeVar("Layer", bound=nn.Module)
+
+_WEIGHTS_DEVICE = ContextVar("weights_device", default="cpu")
 
 
 class BuiltInNetwork(nn.Module):
@@ -32,10 +37,21 @@ class Stack(nn.Sequential, BuiltInNetwork):
         return nn.Sequential(*list(self)[:-1])
 
 
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    """Modules that are built in the block take no memory, until saved weights are assigned to them."""
+    token = _WEIGHTS_DEVICE.set("meta")
+    try:
+        with torch.device("meta"):
+            yield
+    finally:
+        _WEIGHTS_DEVICE.reset(token)
+
+
 def unbiased(kind: type[Layer], *sizes: Any, generator: torch.Generator | None, **options: Any) -> Layer:
     """A linear or convolutional layer on the CPU, with torch's usual first weights. None is the global generator."""
     layer: Any = kind(*sizes, bias=False, device="meta", **options)
-    weight = torch.empty(layer.weight.shape, dtype=torch.float32, device="cpu")
+    weight = torch.empty(layer.weight.shape, dtype=torch.float32, device=_WEIGHTS_DEVICE.get())
     bound = weight.shape[1:].numel() ** -0.5
     layer.weight = nn.Parameter(weight.uniform_(-bound, bound, generator=generator))
     built: Layer = layer
