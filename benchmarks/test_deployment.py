@@ -4,11 +4,14 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pandas as pd
+import pyarrow.csv
 import pytest
 from sklearn import neighbors
 
 import fastsvdd
+from benchmarks.comparison import timed
 from benchmarks.methods import METHODS, OURS
 from benchmarks.peers import ScikitLearn
 from benchmarks.tables import seeded_rows
@@ -47,20 +50,39 @@ def test_help(compare):
     )
 
 
-@pytest.mark.long
-def test_scoring_a_csv(compare, tmp_path):
-    rows = frame_of(1_000_000, 20)
-    rows.to_csv(tmp_path / "rows.csv", index=False)
+@pytest.mark.parametrize(("count", "target"), [(1000, 1), pytest.param(1_000_000, 5, marks=pytest.mark.long)])
+def test_scoring_a_csv(compare, tmp_path, count, target):
+    rows = frame_of(20_000 + count, 20)
+    pyarrow.csv.write_csv(pyarrow.table(rows[20_000:]), tmp_path / "rows.csv")
     rows[:20_000].to_csv(tmp_path / "train.csv", index=False)
     pd.to_pickle(METHODS["Isolation forest"](0).fit(rows[:20_000]).estimator, tmp_path / "forest.pickle")
     python("-m", "fastsvdd", "fit", "train.csv", "-o", "model", cwd=tmp_path)()
     ours = python("-m", "fastsvdd", "score", "model", "rows.csv", "-o", "ours.csv", cwd=tmp_path)
     compare.speed(
-        "fastsvdd score, 1M×20, CSV to CSV",
+        f"fastsvdd score, {count:,}×20, CSV to CSV",
         ours,
         {"pandas, IsolationForest": python("-c", PANDAS_SCRIPT, cwd=tmp_path)},
-        3,
+        target,
     )
+
+
+def test_a_live_pipe(compare, tmp_path):
+    rows = frame_of(2100, 20)
+    fastsvdd.FastSVDD().fit(rows[:2000]).save(tmp_path / "model")
+    rows.iloc[2000::4, 3] += 20  # These need reasons.
+    header, first, *lines = rows[2000:].to_csv(index=False).encode().splitlines(keepends=True)
+    command = [sys.executable, "-m", "fastsvdd", "score", tmp_path / "model", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+
+        def answer(line):
+            process.stdin.write(line)
+            process.stdin.flush()
+            return process.stdout.readline()
+
+        answer(header + first), process.stdout.readline()
+        waits = compare.once(lambda: [1000 * timed(partial(answer, line))[0] for line in lines])
+    work, note = "fastsvdd score, the longest wait for a row of a live pipe", f"median {np.median(waits):.0f} ms"
+    compare.figure(work, f"{max(waits):.0f} ms", "50 ms", max(waits) <= 50, note=note)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,100 @@
+"""The strangest rows of one unlabelled table: accuracy, reasons and speed."""
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.ensemble import IsolationForest
+from sklearn.impute import KNNImputer
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from benchmarks.tables import SEEDS, data_path, seeded_rows
+from fastsvdd import find_outliers
+
+ROWS = 3000
+
+
+def unlabelled_tables(seeds=SEEDS):
+    """At most 3,000 random rows of each ADBench table, for each seed. A sample without an anomaly is drawn again."""
+    for path in sorted(data_path("adbench").glob("*.npz")):
+        with np.load(path) as table:
+            rows, labels = table["X"], table["y"]
+        for seed in seeds:
+            rng = np.random.default_rng(seed)
+            while not labels[chosen := rng.permutation(len(labels))[:ROWS]].any():
+                pass
+            yield rows[chosen].astype(np.float64), labels[chosen], seed
+
+
+def forest_scores(rows, seed=0):
+    return -IsolationForest(random_state=seed).fit(rows).score_samples(rows)
+
+
+def our_scores(rows, seed):
+    found, scores = find_outliers(rows, top=len(rows), random_state=seed), np.empty(len(rows))
+    scores[[outlier.row for outlier in found]] = [outlier.score for outlier in found]
+    return scores
+
+
+@pytest.mark.long
+def test_accuracy(compare):
+    def study():
+        return [
+            [[100 * measure(labels, scores) for measure in (roc_auc_score, average_precision_score)] for scores in both]
+            for rows, labels, seed in unlabelled_tables()
+            for both in [(our_scores(rows, seed), forest_scores(rows, seed))]
+        ]
+
+    means = np.mean(compare.once(study), axis=0).T
+    for name, target, (ours, theirs) in zip(("AUC", "average precision"), (82, 50), means, strict=True):
+        work = f"find_outliers, mean {name} on unlabelled tables"
+        compare.figure(work, f"{ours:.1f}", str(target), ours >= target, "Isolation forest", f"{theirs:.1f}")
+
+
+def test_taxi_trips_of_no_distance(compare):
+    trips = pd.read_csv(data_path("messy/taxis.csv"))
+    wrong = set(np.flatnonzero((trips.distance == 0) & (trips.fare > 30)))
+    top = [outlier for outlier in compare.once(lambda: find_outliers(trips, top=100)) if outlier.row in wrong]
+    blamed = sum(outlier.reasons[0].column in ("distance", "fare") for outlier in top)
+    theirs = len(wrong.intersection(np.argsort(-forest_scores(trips.select_dtypes("number")))[:100]))
+    work = f"find_outliers, of {len(wrong)} costly taxi trips of no distance, in the top 100 with that first reason"
+    compare.figure(work, str(blamed), "8", blamed >= 8, "Isolation forest", str(theirs), f"{len(top)} with any reason")
+
+
+@pytest.mark.long
+def test_expected_values(compare):
+    """The peer is told which cell is wrong. Cells at their column's median are not counted: nothing can be nearer."""
+
+    def nearer_than_the_median(original, seed):
+        rng, median = np.random.default_rng(seed), np.median(original, axis=0)
+        rows = rng.choice(len(original), max(1, len(original) // 100), replace=False)
+        columns, changed, gaps = rng.integers(original.shape[1], size=len(rows)), original.copy(), original.copy()
+        changed[rows, columns] *= 10
+        gaps[rows, columns] = np.nan
+        scale = np.where(original.std(axis=0) > 0, original.std(axis=0), 1)
+        imputed = KNNImputer().fit_transform(gaps / scale) * scale
+        found = {outlier.row: outlier.reasons for outlier in find_outliers(changed, random_state=seed)}
+        for row, column in zip(rows, columns, strict=True):
+            if row in found and original[row, column] not in (0, median[column]):
+                ours = next((reason.expected for reason in found[row] if reason.column == column), np.inf)
+                errors = np.abs(np.array([ours, imputed[row, column], median[column]]) - original[row, column])
+                yield errors[:2] < errors[2]
+
+    def study():
+        tables = ((rows[labels == 0], seed) for rows, labels, seed in unlabelled_tables(SEEDS[:2]))
+        return [result for table in tables for result in nearer_than_the_median(*table)]
+
+    ours, theirs = np.mean(results := compare.once(study), axis=0)
+    work = "find_outliers, cells times 10 whose expected value beats the median"
+    compare.figure(work, f"{ours:.0%}", "80%", ours >= 0.8, "KNNImputer", f"{theirs:.0%}", f"of {len(results)} found")
+
+
+@pytest.mark.parametrize(("count", "target"), [(1000, None), pytest.param(1_000_000, 2, marks=pytest.mark.long)])
+def test_speed(compare, count, target):
+    rows = seeded_rows(count, 20)
+
+    def forest():
+        with joblib.parallel_config("threading", n_jobs=-1 if count > 10_000 else 1):  # Scoring ignores n_jobs.
+            return forest_scores(rows)
+
+    compare.speed(f"find_outliers, {count:,}×20", lambda: find_outliers(rows), {"Isolation forest": forest}, target)
