@@ -35,8 +35,6 @@ def _whole_seconds(value: Any) -> Any:
 
 def _rounded(expected: float, value: Any) -> str:
     """Three digits, or as many more as show two of the difference from the value."""
-    difference = abs(value - expected) if isinstance(value, float | int) else 0
-    if not expected or not math.isfinite(expected):
-        return f"{expected:g}"
-    shared = math.log10(abs(expected) / difference) if 0 < difference < abs(expected) else 0
-    return f"{float(f'{expected:.{max(3, 2 + math.ceil(shared))}g}'):.15g}"
+    ratio = abs(expected / (value - expected)) if isinstance(value, float) and value != expected else 0
+    text = f"{expected:.{2 + math.ceil(math.log10(ratio)) if 10 < ratio < math.inf else 3}g}"
+    return f"{float(text):.15g}" if "e+" in text else text

@@ -2,8 +2,10 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,7 @@ from fastsvdd.cli.features import Features, read_labels
 from fastsvdd.cli.photographs import Inspector, Maps, Reasons
 from fastsvdd.cli.reading.formats import read_source
 from fastsvdd.cli.reading.source import Batch, Layout
+from fastsvdd.cli.reading.text import is_pipe
 from fastsvdd.cli.timeline import Timeline
 from fastsvdd.inputs.arrays import read_array
 from fastsvdd.inputs.frames import read_frame
@@ -19,6 +22,8 @@ from fastsvdd.inputs.photographs import Photographs
 from fastsvdd.inputs.rows import ArrayRows, Rows
 from fastsvdd.inputs.windows import sliding_windows
 from fastsvdd.model import Model
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -67,6 +72,15 @@ def layout_of(model: Model) -> Layout:
     return Layout(model.schema.names or [])
 
 
+def _made_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Makes each item in another thread while the one before it is in use. No item may wait for ever."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
+
+
 class Judge:
     """Scores the batches of one file."""
 
@@ -76,6 +90,7 @@ class Judge:
         schema, usual, shape = model.schema, layout_of(model), model.schema.row_shape
         self.model, self._device, self._allows_gaps = model, options.device, schema.accepts.gaps
         self.source = source = read_source(path, options, usual, live=True)
+        self._path = path
         self.first = first = next(source.batches)
         self._label = None if options.label is None else source.require(options.label)
         if source.stack is None and len(shape) == 3:
@@ -91,11 +106,16 @@ class Judge:
         self._earlier, self._earlier_spoiled = np.empty((0, schema.channels)), np.empty(0, bool)
 
     def __iter__(self) -> Iterator[Judged]:
+        """A file's batches are read, scored and used in three threads at once. A pipe's go one by one."""
         if self._inspector is not None:
-            yield from self._photographs(self._inspector)
-            return
-        for batch in chain([self.first], self.source.batches):
-            table = self.features.table(batch) if self.features else None
+            return self._photographs(self._inspector)
+        ahead = iter if is_pipe(self._path) else _made_ahead
+        batches = chain([self.first], self.source.batches)
+        tables = ((batch, self.features.table(batch) if self.features else None) for batch in batches)
+        return ahead(self._judged(ahead(tables)))
+
+    def _judged(self, tables: Iterator[tuple[Batch, pa.Table | None]]) -> Iterator[Judged]:
+        for batch, table in tables:
             if table is None:
                 rows, obstacles = self._from_stack(batch)
             else:
