@@ -35,6 +35,8 @@ def _whole_seconds(value: Any) -> Any:
 
 def _rounded(expected: float, value: Any) -> str:
     """Three digits, or as many more as show two of the difference from the value."""
+    if isinstance(value, float) and abs(expected) < min(0.01, abs(value) / 1000):
+        return "0"
     ratio = abs(expected / (value - expected)) if isinstance(value, float) and value != expected else 0
     text = f"{expected:.{2 + math.ceil(math.log10(ratio)) if 10 < ratio < math.inf else 3}g}"
     return f"{float(text):.15g}" if "e+" in text else text

@@ -45,6 +45,8 @@ FORMS = {
     "empty rows.csv": lambda frame: "\n" + text(frame).replace("\n", "\n\n,,,,,\n", 9) + "\n\n",
     "title.csv": lambda frame: "Pump 7 export\nMade,2024-05-01\n\n" + text(frame),
     "padded title.csv": lambda frame: "Pump 7 export;;;;;\n;;;;;\n" + text(frame, sep=";"),
+    "units row.csv": lambda frame: text(frame).replace("\n", "\nUTC,,°C,kPa,,\n", 1),
+    "two headers.csv": lambda frame: "Log,Log,Oil,Oil,Log,Log\n" + text(frame),
     "no header.csv": lambda frame: text(frame, header=False),
     "no header and commas.csv": lambda frame: text(frame.iloc[:, 2:5], header=False, sep=";", decimal=","),
     "names.csv": lambda frame: text(frame.rename(columns=lambda name: f" {name.upper().replace(' ', '_')} ")),

@@ -23,6 +23,7 @@ COLUMNS = [
     ("x", HOURS.strftime("%d-%b"), "time"),
     ("x", HOURS.strftime("%d.%m.%y %H:%M"), "time"),
     ("created_at", 1767225600 + RNG.integers(10**6, size=600), "time"),
+    ("date", 46023 + np.arange(600) // 24 * 1.0, "time"),
     ("order_id", 5000 + np.arange(600) // 3, "identifier"),
     ("order_id", RNG.permutation(5000 + np.arange(600) // 3), "identifier"),
     ("basket", 5000 + np.arange(600) // 3, "identifier"),

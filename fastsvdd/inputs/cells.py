@@ -19,7 +19,8 @@ _GROUPING = f"'\u2019{_SPACES}"  # These can only ever stand between thousands.
 _DIGITS = rf"(\d{{1,3}}([.,{_GROUPING}]\d\d)*([.,{_GROUPING}]\d{{3}})+|\d+|[.,]\d+)([.,]\d*)?([eE][+-]?\d+)?"
 # Only money has its unit in front. Any other letters there make a name, as in "M1" or "zone 4".
 _MONEY = r"([A-Z]{0,2}\p{Sc}|USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|NZD|INR|BRL|MXN|SEK|NOK|DKK|PLN|ZAR|SGD|HKD|Rs\.?|kr\.?)"
-_UNIT = r"[\p{L}\p{Sc}%‰°][\p{L}²³/]{0,7}"
+LETTER = r"A-Za-z\x{a1}-\x{10ffff}"  # Or a sign such as € or °. A pattern with \p{L} takes milliseconds to compile.
+_UNIT = rf"[{LETTER}$%][{LETTER}/]{{0,7}}"
 _SIGN = rf"[(+\-−]?[{_SPACES}]*"
 NUMBER_LIKE = rf"^\s*{_SIGN}({_MONEY}[{_SPACES}]*{_SIGN})?{_DIGITS}[{_SPACES}]*({_UNIT})?[)\-]?\s*$"
 
@@ -82,6 +83,15 @@ def sample_of(column: pa.Array) -> pa.Array:
         column = as_text(column).drop_null() if is_text(column) else column.drop_null()
         column = column.take(np.arange(0, len(column), 1 + len(column) // SAMPLE_CELLS))
     return without_gaps(column).drop_null()
+
+
+def are_plain_numbers(sample: pa.Array) -> bool:
+    """A quick test that spares most columns the patterns."""
+    try:
+        sample.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def decimal_mark(columns: Iterable[pa.Array]) -> str | None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsvdd.inputs import cells
+from fastsvdd.preparation.counters import counts_upward
 
 NUMBER, CATEGORY = "number", "category"
 TIME, IDENTIFIER, FREE_TEXT, EMPTY, RESULT = "time", "identifier", "free text", "empty", "a result"
@@ -24,6 +25,7 @@ _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "epoch", "month", 
 _CODE = r"^(0\d{3,}|\d{16,})$"  # As a number it would lose its first zeros or its last digits.
 _DATE_DIGITS = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d\d){0,3}$"
 _MONTH_DIGITS = r"^(19|20)\d\d(0[1-9]|1[0-2])$"
+_DAY_COUNT = r"^[34]\d{4}([.,]\d+)?$"  # A spreadsheet's days since 1900, from 1982 to 2036.
 
 
 class Role(NamedTuple):
@@ -71,16 +73,18 @@ def role_of(name: str, column: pa.Array, mark: str | None = None) -> Role:
         return Role("binary")
     if not len(sample := cells.sample_of(column)):
         return Role(EMPTY)
-    if _are_times(sample, words):
+    plain = cells.are_plain_numbers(sample)
+    if _are_times(sample, words, plain):
         return Role(TIME)
 
-    numeric = cells.matches(sample, cells.NUMBER_LIKE + r"|(?i)^([+-]?inf(inity)?|true|false)$").mean() >= 0.5
-    units = cells.units_in(sample) if numeric and cells.is_text(column) else []
-    if numeric and len(units) > 1 and cells.matches(sample, r"^[^\pL\p{Sc}%]*$").mean() > 0.5:
+    numeric = plain or cells.matches(sample, cells.NUMBER_LIKE + r"|(?i)^([+-]?inf(inity)?|true|false)$").mean() >= 0.5
+    units = cells.units_in(sample) if numeric and not plain and cells.is_text(column) else []
+    if numeric and len(units) > 1 and cells.matches(sample, f"^[^{cells.LETTER}$%]*$").mean() > 0.5:
         units = []  # A few cells with letters among plain numbers are stray words.
     declared = pa.types.is_dictionary(kind) and not cells.is_text(column)
+    mark = mark or ("." if plain else cells.decimal_mark([sample]) if numeric else None) or "."
     if numeric and len(units) <= 1 and not declared and (pa.types.is_floating(kind) or not are_codes(sample)):
-        return _role_of_numbers(name, words, column, mark or cells.decimal_mark([sample]) or ".", "".join(units))
+        return _role_of_numbers(name, words, column, mark, "".join(units))
     role = _role_of_labels(words, column)
     if role.kind == FREE_TEXT and numeric:
         return Role("numbers with several units" if units else IDENTIFIER)
@@ -102,10 +106,12 @@ def _is_named_as_identifier(words: list[str]) -> bool:
     return words[-1] in _IDENTIFYING_WORDS or words[0] == "id" or (len(words) == 1 and words[0] in _DOCUMENTS)
 
 
-def _are_times(sample: pa.Array, words: list[str]) -> bool:
-    spellings = [cells.TIME_LIKE, _DATE_DIGITS]
+def _are_times(sample: pa.Array, words: list[str], plain: bool) -> bool:
+    spellings = [_DATE_DIGITS] if plain else [cells.TIME_LIKE, _DATE_DIGITS]
     if _TIME_WORDS.intersection(words):
         spellings += [_MONTH_DIGITS, cells.UNIX_TIME]
+    if {"date", "datetime", "timestamp"}.intersection(words):
+        spellings.append(_DAY_COUNT)
     return any(cells.matches(sample, spelling).mean() > 0.8 for spelling in spellings)
 
 
@@ -126,30 +132,7 @@ def _role_of_numbers(name: str, words: list[str], column: pa.Array, mark: str, u
             return Role(IDENTIFIER)
         if sure and words:
             return Role(IDENTIFIER if _role_of_labels(words, column).kind != CATEGORY else CATEGORY)
-    return Role(IDENTIFIER if _counts(values, whole) or _counts(values[::-1], whole) else NUMBER)
-
-
-def _counts(values: np.ndarray, whole: bool) -> bool:
-    """Whether the values count upward, as against being a measurement by which the rows were sorted.
-
-    The steps between sorted measurements are uneven: their deviation is at least their mean, and whole ones often tie.
-    """
-    steps = np.diff(values)
-    if len(values) < _FEW:
-        return bool((steps == 1).all())
-    if (steps < 0).mean() > 0.05 or not (steps > 0).any():
-        return False
-    if (steps > 0).mean() < 0.9:  # Only a counter gives each of many values the same number of rows.
-        runs = np.diff(np.flatnonzero(steps))
-        return len(runs) >= _FEW and bool((runs == np.median(runs)).mean() > 0.9)
-    forward = steps[steps > 0]
-    usual = np.minimum(forward, np.quantile(forward, 0.95))  # A pause or a new series of numbers does not count.
-    ties_expected = len(steps) / (2 * usual.mean())
-    return bool(
-        usual.std() < 0.6 * usual.mean()
-        or values.min() > 1e9  # A Unix time, of events at any pace.
-        or (whole and ties_expected > 10 and (steps == 0).sum() < 0.1 * ties_expected)
-    )
+    return Role(IDENTIFIER if counts_upward(values) or counts_upward(values[::-1]) else NUMBER)
 
 
 def _role_of_labels(words: list[str], column: pa.Array) -> Role:

@@ -8,6 +8,7 @@ from fastsvdd.runtime.warning import warn
 
 _FEWEST_ROWS = 20
 _ROWS_READ = 256
+_FIRST_VALUES = 1 << 18  # The steps between neighbouring rows are measured among so many values.
 
 
 def warn_of_counters(schema: Schema, rows: Rows) -> None:
@@ -24,8 +25,8 @@ def warn_of_counters(schema: Schema, rows: Rows) -> None:
     for column in np.flatnonzero((rising >= 0.8 * len(values)) & (falling <= 0.02 * len(values))):
         if column in schema.categories:
             continue
-        present = ~np.isnan(values[:, column])
-        if is_counter(values[present, column], positions[present]):
+        first = rows.host(slice(0, _FIRST_VALUES // rows.width + _FEWEST_ROWS))[:, column].astype(np.float64)
+        if counts_upward(first[~np.isnan(first)].clip(-1e30, 1e30)):
             warn(
                 f"X's {schema.describe(int(column))} only counts upward, like an identifier or a time. Later rows "
                 "will lie beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted "
@@ -33,11 +34,24 @@ def warn_of_counters(schema: Schema, rows: Rows) -> None:
             )
 
 
-def is_counter(rising: np.ndarray, positions: np.ndarray) -> bool:
-    """Whether a rising column counts: in whole numbers or at a steady pace. A sorted measurement does neither."""
-    rising = rising.clip(-1e30, 1e30)
+def counts_upward(values: np.ndarray) -> bool:
+    """Whether the values count upward, as against being a measurement by which the rows were sorted.
+
+    The steps between sorted measurements are uneven: their deviation is at least their mean, and whole ones often tie.
+    """
+    steps = np.diff(values)
+    if len(values) < _FEWEST_ROWS:
+        return bool((steps == 1).all())
+    if (steps < 0).mean() > 0.05 or not (steps > 0).any():
+        return False
+    if (steps > 0).mean() < 0.9:  # Only a counter gives each of many values the same number of rows.
+        runs = np.diff(np.flatnonzero(steps))
+        return len(runs) >= _FEWEST_ROWS and bool((runs == np.median(runs)).mean() > 0.9)
+    forward = steps[steps > 0]
+    usual = np.minimum(forward, np.quantile(forward, 0.95))  # A pause or a new series of numbers does not count.
+    ties_expected = len(steps) / (2 * usual.mean())
     return bool(
-        (rising == np.round(rising)).all()
-        or rising[0] > 1e9
-        or np.corrcoef(rising - rising[0], positions)[0, 1] > 0.995
+        usual.std() < 0.6 * usual.mean()
+        or values.min() > 1e9  # A Unix time, of events at any pace.
+        or ((steps % 1 == 0).all() and ties_expected > 10 and (steps == 0).sum() < 0.1 * ties_expected)
     )

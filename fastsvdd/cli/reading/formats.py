@@ -20,6 +20,7 @@ from fastsvdd.cli.reading.text import LONGEST_LINE, UNPACKERS, is_pipe, pieces_o
 from fastsvdd.inputs.image_files import SUFFIXES as IMAGE_SUFFIXES
 
 _SHEETS, _PARQUET, _ARRAYS = (".xlsx", ".xlsm"), (".parquet", ".pq"), (".npy", ".npz")
+_JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", *_SHEETS, *_PARQUET, *_ARRAYS, *UNPACKERS)
 
 
@@ -71,7 +72,7 @@ def read_source(
     name, live = "standard input" if path == "-" else path, live and is_pipe(path)
     pieces = pieces_of(path, name, options.encoding, live)
     first = next(pieces, "")
-    if re.match(r'\s*(\[\s*)?\{\s*"', first):
+    if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', first):
         return replace(_read_json(name, first + "".join(pieces)), decimal=options.decimal)
     source = read_delimited(name, chain([first] if first else [], pieces), options.separator, options.header, usual)
     return replace(source, decimal=options.decimal, live=live)

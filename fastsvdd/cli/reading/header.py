@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsvdd.cli.reading.source import Batch, Layout
+from fastsvdd.cli import say
+from fastsvdd.cli.reading.source import Batch, Layout, listed
 from fastsvdd.inputs import cells
 from fastsvdd.inputs.roles import name_key
 
@@ -25,7 +26,7 @@ def find_header(
 ) -> tuple[list[str], int]:
     """The names, which are empty without a header, and the first row of data: the batch's length if it has none yet.
 
-    A row is dropped only as a header, as a title above one, or as a title that has no numbers and too few cells.
+    A row is dropped only as a header, its units or a title above it, or as a title that has no numbers and too few cells.
     """
     top, no_names = batch[:TOP_ROWS], [""] * len(batch.columns)
     if not len(top):
@@ -43,6 +44,15 @@ def find_header(
     def text_of(row: int) -> list[str]:
         return [column[row].as_py() or "" for column in top.columns]
 
+    def header_at(row: int) -> tuple[list[str], int]:
+        """A row below it that has only words above the numbers, and different ones, holds their units."""
+        if row + 2 < len(top) and not fitting[row + 1]:
+            units = {unit for unit, fits in zip(text_of(row + 1), words[row + 1] & typed_columns, strict=True) if fits}
+            if len(units) > 1:
+                say(f"{path}: the row below the header is taken for units ({listed(sorted(units), 3)}), and skipped.")
+                return text_of(row), row + 2
+        return text_of(row), row + 1
+
     # Data starts no later than the first row that is mostly filled, and has more numbers than words where they belong.
     counts, fitting, misfits = (
         filled.sum(axis=1),
@@ -54,7 +64,7 @@ def find_header(
     known = set(map(name_key, usual.names)) if usual.header is not False else set()
     for row in range(min(len(top), first + 1 + TOP_ROWS // 8) if known else 0):
         if 2 * len(known.intersection(map(name_key, text_of(row)))) > min(len(known), counts[row]) and is_full[row]:
-            return text_of(row), row + 1
+            return header_at(row)
 
     if not typed_columns.any():  # It is all text, or a pipe has brought only a title or a header so far.
         if more_to_come and len(top) < TOP_ROWS and (not usual.roles or "number" in usual.roles.values()):
@@ -66,10 +76,10 @@ def find_header(
     could_be = is_full & (misfits > 0) & ((fitting == 0) | (usual.header is not False))
     could_be &= (counts > 1) | (counts.max() == 1) | ~filled[:, 0]  # A lone word in the first cell is a title.
     if candidates := np.flatnonzero(could_be[:first]).tolist():
-        row = max(candidates, key=lambda row: (not top.broken[row], misfits[row], counts[row], row))
+        row = max(candidates, key=lambda row: (not top.broken[row], misfits[row], len("".join(set(text_of(row))))))
         if top.broken[row]:
             raise ValueError(f"{path}, line {top.lines[row]}: the header has another number of cells than the rows.")
-        return text_of(row), row + 1
+        return header_at(row)
     if first < len(top) and (given or (usual.header is not False and _names_columns(top[first:], typed_columns))):
         return text_of(first), first + 1
     # A title that a spreadsheet has padded to the table's width.

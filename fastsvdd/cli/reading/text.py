@@ -54,7 +54,7 @@ def pieces_of(path: str, name: str, encoding: str, live: bool) -> Iterator[str]:
             rest = ""
             while data := _arrived(file) if live and not unpack else file.read(_PIECE_BYTES):
                 text = rest + decoder.decode(data)
-                if "\0" in text[:1000]:
+                if text.count("\0", 0, 100) > 10:  # UTF-16 can pass for UTF-8 with many of these.
                     raise UnicodeError
                 end = text.rfind("\n") + 1
                 if (text.find("\n") if end else len(text)) > LONGEST_LINE:
