@@ -1,6 +1,7 @@
 """Why a row is strange: a column, its value, and the value that was expected there."""
 
 import math
+from collections import UserList
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -24,6 +25,13 @@ class Reason(NamedTuple):
         if isinstance(self.expected, timedelta):
             return f"{value}, expected about {_whole_seconds(self.expected)}"
         return f"{value}, expected {'empty' if self.expected is None else self.expected}"
+
+
+class Reasons(UserList[Reason]):
+    """A row's reasons. polars would refuse a plain list that mixes numbers, text and durations."""
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self))
 
 
 def _whole_seconds(value: Any) -> Any:

@@ -65,7 +65,8 @@ def test_every_form_of_a_table_gives_the_same_result_and_that_makes_a_frame():
     polars, expected = pytest.importorskip("polars"), find_outliers(FAULTY)
     for form in (pa.table(FAULTY), polars.from_pandas(FAULTY), FAULTY.iloc[:, ::-1], FAULTY.astype(str)):
         assert find_outliers(form) == expected
-    assert find_outliers(FAULTY, top=3) == expected[:3]
+    assert [outlier[:3] for outlier in find_outliers(FAULTY, top=3)] == [outlier[:3] for outlier in expected[:3]]
+    expected[0].reasons.extend([Reason("a", "x", None), Reason("b", timedelta(1), timedelta(2))])
     for library in (pd, polars):
         assert list(library.DataFrame(expected).columns) == ["row", "score", "p_value", "reasons"]
         assert list(library.DataFrame(expected)["row"]) == rows_of(expected)
@@ -84,6 +85,11 @@ def test_a_clean_table_has_about_the_rate_flagged(columns):
     found = find_outliers(gaussian(3000, columns))
     assert 30 <= len(found) == found.flagged <= 36
     assert max(outlier.p_value for outlier in found) <= 0.01
+
+
+def test_times_of_day_give_the_duration_across_midnight():
+    shifts = pd.DataFrame({"from": ["10:00", "23:50"] * 20, "to": ["10:20", "00:10"] * 19 + ["10:20", "05:00"]})
+    assert str(find_outliers(shifts)[0].reasons[0]) == "to - from 5:10:00, expected about 0:20:00"
 
 
 def test_ten_rows():

@@ -138,6 +138,13 @@ def test_the_first_row_of_a_file_without_a_header_is_scored(run, tmp_path, first
     assert table(run("outliers new.csv --top 31 -o -")).line.min() == 1
 
 
+def test_a_first_row_of_one_word_is_no_header_where_training_had_none(run, tmp_path):
+    NUMBERS.to_csv("old.csv", index=False, header=False)
+    (tmp_path / "new.csv").write_text("ERR,ERR,ERR\n60,1500,45\n")
+    run("fit old.csv -o other")
+    assert table(run("score other new.csv")).column_1.tolist() == ["ERR", "60"]
+
+
 def test_a_model_remembers_the_decimal_mark_until_a_file_plainly_differs(run, tmp_path):
     NUMBERS.to_csv("german.csv", index=False, sep=";", decimal=",")
     run("fit german.csv -o other")

@@ -129,7 +129,11 @@ def _of_tables(tables: Tables, anomalous: np.ndarray, detector: Detector, option
         raise ValueError(f"{tables.place(row)}: column {names[column]!r} is infinite.")
 
     report = tables.report(
-        roles, {names[at]: f"{len(labels):,} categories" for at, labels in schema.categories.items()}
+        roles,
+        {
+            names[at]: f"{len(labels):,} categories" if labels[1:] else "constant"
+            for at, labels in schema.categories.items()
+        },
     )
     if gaps := [f"{name} ({n:,})" for name, n in zip(names, np.isnan(values).sum(axis=0), strict=True) if n]:
         report.append(f"Empty cells{' imputed' * imputes}: {listed(gaps)}")

@@ -76,7 +76,7 @@ def _write(tables: Tables, found: Outliers, path: str) -> None:
     results = [
         pa.array([outlier.score for outlier in found], pa.float64()),
         pa.array([outlier.p_value for outlier in found], pa.float64()),
-        pa.array(["; ".join(map(str, outlier.reasons)) for outlier in found], pa.large_string()),
+        pa.array([str(outlier.reasons) for outlier in found], pa.large_string()),
     ]
     with table_writer(path, [*places, *beside(own, [*places, *_RESULTS]), *_RESULTS]) as write:
         write([*places.values(), *(column.take(rows) for column in tables.columns[: len(own)]), *results], ())

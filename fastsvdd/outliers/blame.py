@@ -6,20 +6,21 @@ from torch import Tensor
 
 from fastsvdd.outliers.columns import Table
 from fastsvdd.outliers.scores import measured, whitening
-from fastsvdd.reasons import Reason
+from fastsvdd.reasons import Reason, Reasons
 
 _MOST_REASONS = 3
 _LEAST_SHARE = 0.15  # A further reason must remove this share of the row's squared distance, and more than 1.
-_NEIGHBOURS = 6  # An expected value is the mean of the middle half of what so many normal rows suggest.
+_NEIGHBOURS = 32  # An expected value is the weighted mean of the middle half of what so many normal rows suggest.
+_BLUR = 0.002  # A weight falls by e over the nearest one's squared distance, plus this.
 _CHUNK_CELLS = 1 << 20
 
 
-def reasons_for(table: Table, rows: np.ndarray, normal: np.ndarray) -> list[list[Reason]]:
+def reasons_for(table: Table, rows: np.ndarray, normal: np.ndarray) -> list[Reasons]:
     """For each of the rows, its reasons. A later one is judged with the earlier ones' cells corrected."""
     reference = _Reference(table, normal)
     size = max(1, _CHUNK_CELLS // (len(normal) * len(table.columns)))
     cells, rarities = reference.cells_of(rows), _rarities_of(table, rows)
-    reasons: list[list[Reason]] = [[] for _ in rows]
+    reasons = [Reasons() for _ in rows]
     open_rows, blamed = torch.arange(len(rows)), torch.zeros_like(cells, dtype=torch.bool)
     own = torch.from_numpy(rows)
     for turn in range(_MOST_REASONS):
@@ -87,11 +88,14 @@ class _Reference:
         before = squares.amin(1)
         gains, columns = (before[:, None] - after.amin(2) + rarities).masked_fill(blamed, -1).max(1)
 
-        nearest = after[rows, columns].topk(min(_NEIGHBOURS, 1 + len(self._cells) // 4), largest=False).indices
-        suggested = self._cells[nearest, columns[:, None]]
-        expected, numeric = suggested.mode().values, columns < count
+        left, nearest = after[rows, columns].topk(min(_NEIGHBOURS, len(self._cells)), largest=False)
+        weights = torch.softmax(-left / (_BLUR + left[:, :1].clamp(min=0)), 1)
+        suggested, numeric = self._cells[nearest, columns[:, None]], columns < count
+        votes = ((suggested[:, :, None] == suggested[:, None]) * weights[:, None]).sum(2)
+        expected = suggested[rows, votes.argmax(1)]
         at, column = rows[numeric], columns[numeric]
-        ordered = moves[at[:, None], column[:, None], nearest[at]].sort().values
-        middle = ordered[:, nearest.shape[1] // 4 : nearest.shape[1] - nearest.shape[1] // 4].mean(1)
+        ordered, order = moves[at[:, None], column[:, None], nearest[at]].sort()
+        ends = weights[at].gather(1, order).cumsum(1).clamp(0.25, 0.75)
+        middle = 2 * (ordered * ends.diff(prepend=ends.new_full((len(at), 1), 0.25))).sum(1)
         expected[at] = cells[at, column] + middle / self._stiffness[column]
         return columns, expected, gains, before + rarities.sum(1)

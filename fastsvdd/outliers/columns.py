@@ -38,10 +38,9 @@ def _arrow_columns(X: Any) -> list[tuple[Any, pa.Array]]:
     if isinstance(X, np.ndarray) and X.dtype.kind in "OU" and X.ndim == 2:
         return list(enumerate(map(_from_python, X.T)))
     values = read_array(X).host()
-    if values.ndim != 2:
-        raise ValueError(
-            f"X must be a table of rows and columns, but has shape {values.shape}. For one column, pass X[:, None]."
-        )
+    if values.ndim not in (1, 2):
+        raise ValueError(f"X must be a table of rows and columns, but has shape {values.shape}.")
+    values = values if values.ndim == 2 else values[:, None]
     by_column = np.empty(values.shape[::-1], values.dtype)
     for first in range(0, len(values), 1024):  # In blocks that fit the cache.
         by_column[:, first : first + 1024] = values[first : first + 1024].T
@@ -202,6 +201,10 @@ def _durations(times: list[tuple[Any, np.ndarray]]) -> list[NumberColumn]:
         lengths = ends - starts
         dateless = [np.nanmax(values) < np.datetime64("1900-01-02") for values in (starts, ends)]
         if dateless[0] == dateless[1] and not np.isnat(lengths).all():
-            lengths = lengths % np.timedelta64(1, "D") if dateless[0] else lengths
-            durations.append(NumberColumn(f"{end} - {start}", pa.array(lengths, from_pandas=True)))
+            name, day = f"{end} - {start}", np.timedelta64(1, "D")
+            if dateless[0]:  # Midnight may lie between them, so it is the shorter way round.
+                if np.nanmedian(lengths % day / day) > 0.5:
+                    name, lengths = f"{start} - {end}", -lengths
+                lengths = lengths % day
+            durations.append(NumberColumn(name, pa.array(lengths, from_pandas=True)))
     return durations

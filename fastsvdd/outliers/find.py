@@ -7,7 +7,7 @@ import numpy as np
 from fastsvdd.outliers import scores as scoring
 from fastsvdd.outliers.blame import reasons_for
 from fastsvdd.outliers.columns import Table
-from fastsvdd.reasons import Reason
+from fastsvdd.reasons import Reasons
 from fastsvdd.runtime.parameters import require_integer, require_number
 from fastsvdd.runtime.torch_settings import cpu_by_default
 
@@ -16,7 +16,7 @@ DEFAULT_RATE = 0.01
 _CLEAR_UNITS, _CLEAR_DEVIATIONS = 2, 5  # A clear outlier's distance passes the upper quartile by both of these.
 _NORMAL_SHARE = 0.99  # Reasons compare a row with those among this share of the lowest scores.
 _FEWEST_NORMAL, _MOST_NORMAL = 128, 2048
-_NORMAL_CELLS = 1 << 31  # Large tables have many rows to explain, so they get fewer to compare those with.
+_NORMAL_CELLS = 1 << 31  # Long or wide tables have many cells to explain, so they get fewer rows for that.
 
 
 class Outlier(NamedTuple):
@@ -25,7 +25,7 @@ class Outlier(NamedTuple):
     row: int
     score: float
     p_value: float
-    reasons: list[Reason]
+    reasons: Reasons
 
 
 class Outliers(list[Outlier]):
@@ -96,7 +96,7 @@ def outliers_in(table: Table, top: int | None, rate: float, seed: int | None) ->
         rows = _highest(scores, ordered, flagged if top is None else min(top, len(table)))
 
         normal = np.flatnonzero(scores <= usual[int(_NORMAL_SHARE * (len(usual) - 1))])
-        wanted = np.clip(_NORMAL_CELLS // (len(table) * len(table.columns)), _FEWEST_NORMAL, _MOST_NORMAL)
+        wanted = np.clip(_NORMAL_CELLS // (max(len(table), 1 << 16) * len(table.columns)), _FEWEST_NORMAL, _MOST_NORMAL)
         reasons = reasons_for(table, rows, rng.choice(normal, min(wanted, len(normal)), False)) if len(rows) else []
     # A row is not compared with itself, and counts once.
     p_values = (len(usual) - np.searchsorted(usual, scores[rows]) + (scores[rows] > usual[-1])) / len(usual)

@@ -30,7 +30,7 @@ def files_in(data: list[str]) -> list[str]:
 
 
 def _tables_in(folder: Path) -> list[str]:
-    """None if they are few beside the other files, as a list of labels is beside images."""
+    """The list is empty if they are few beside the other files, as a list of labels is beside images."""
     files = [
         path
         for path in sorted(folder.rglob("*"))
@@ -38,6 +38,8 @@ def _tables_in(folder: Path) -> list[str]:
     ]
     tables = [str(path) for path in files if path.suffix.lower() in _TABLES]
     others = [path for path in files if path.suffix.lower() not in (*_TABLES, ".txt", ".md", ".json", ".svdd", "")]
+    if not tables and not others:
+        raise ValueError(f"{folder} holds neither images nor tables ({', '.join(_TABLES)}).")
     return tables if len(tables) >= len(others) else []
 
 

@@ -26,7 +26,7 @@ def find_header(
 ) -> tuple[list[str], int]:
     """The names, which are empty without a header, and the first row of data: the batch's length if it has none yet.
 
-    A row is dropped only as a header, its units or a title above it, or as a title that has no numbers and too few cells.
+    A row is dropped only as a header, as its units, as a title above it, or as a title without numbers.
     """
     top, no_names = batch[:TOP_ROWS], [""] * len(batch.columns)
     if not len(top):
@@ -79,7 +79,11 @@ def find_header(
         row = max(candidates, key=lambda row: (not top.broken[row], misfits[row], len("".join(set(text_of(row))))))
         if top.broken[row]:
             raise ValueError(f"{path}, line {top.lines[row]}: the header has another number of cells than the rows.")
-        return header_at(row)
+        if usual.header is not False or given:
+            return header_at(row)
+        if len(set(text_of(row))) > 1 or len(no_names) == 1:  # A row of one word, such as ERR, names nothing.
+            say(f"{path}: line {top.lines[row]} is taken for a header, although the training file had none.")
+            return header_at(row)
     if first < len(top) and (given or (usual.header is not False and _names_columns(top[first:], typed_columns))):
         return text_of(first), first + 1
     # A title that a spreadsheet has padded to the table's width.

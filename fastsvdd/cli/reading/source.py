@@ -36,6 +36,7 @@ class Batch:
     columns: list[pa.Array]  # As they were written. An empty cell is null.
     lines: np.ndarray  # Where each row is in its file, counting from 1.
     broken: np.ndarray  # True for a row with too few or too many cells.
+    parts: dict[str, pa.Array] = field(default_factory=dict)  # Of its lists and structs, once they were asked for.
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -92,7 +93,6 @@ class Source:
     stack: Any = None  # Images or sequences, one for each row. The columns then only describe them.
     live: bool = False  # Whether a batch is whatever has come through a pipe so far.
     parts: dict[str, int] = field(default_factory=dict)  # The position of the list or struct that has each part.
-    _spread: tuple[Any, ...] = ()  # The parts that were last asked for, and their batch and column.
 
     @property
     def has_header(self) -> bool:
@@ -109,13 +109,13 @@ class Source:
             return batch.columns[position]
         name = self.names[position]
         whole = self.parts[name]
-        if self._spread[:2] != (id(batch), whole):
-            self._spread = (id(batch), whole, batch, dict(spread(self.names[whole], batch.columns[whole])))
-        if name not in self._spread[3] and batch.columns[whole].null_count < len(batch):
+        if name not in batch.parts:
+            batch.parts.update(spread(self.names[whole], batch.columns[whole]))
+        if name not in batch.parts and batch.columns[whole].null_count < len(batch):
             raise ValueError(
                 f"{self.place(batch.lines[0])} or later: the lists in {self.names[whole]!r} change length."
             )
-        return self._spread[3].get(name, pa.nulls(len(batch)))
+        return batch.parts.get(name, pa.nulls(len(batch)))
 
     @cached_property
     def _positions(self) -> dict[tuple[bool, str], list[int]]:
