@@ -29,10 +29,8 @@ start = time.perf_counter()
 import torch
 middle = time.perf_counter()
 import fastsvdd
-getattr(fastsvdd, sys.argv[2]), fastsvdd.load
-imported = time.perf_counter()
 fastsvdd.load(sys.argv[1]).anomaly_score([[0.0] * 10])
-print(middle - start, imported - middle, time.perf_counter() - imported)
+print(middle - start, time.perf_counter() - middle)
 """
 
 
@@ -107,14 +105,5 @@ def test_one_row(compare, name, peer, form):
 @pytest.mark.parametrize("kind", ["FastSVDD", "DeepSVDD", "KernelSVDD"])
 def test_loading(compare, tmp_path, kind):
     getattr(fastsvdd, kind)().fit(seeded_rows(5000, 10)).save(tmp_path / "model")
-    torch, imports, loading = map(
-        float, compare.once(python("-c", TIMED_LOAD, tmp_path / "model", kind)).stdout.split()
-    )
-    compare.times(
-        f"load and a first score, {kind}",
-        loading,
-        "import torch",
-        torch,
-        10,
-        f"after {imports:.2f} s of further imports",
-    )
+    torch, loading = map(float, compare.once(python("-c", TIMED_LOAD, tmp_path / "model")).stdout.split())
+    compare.times(f"Import, load and a first score, {kind}", loading, "import torch", torch, 10)

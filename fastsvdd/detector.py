@@ -1,5 +1,6 @@
 """The base class of every detector: scikit-learn's conventions around one fitted ``Model``."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Iterator
@@ -70,6 +71,7 @@ class Detector(OutlierMixin, BaseEstimator):
         A model finds its own rows normal, so this flags more of them than ``fit(X).predict(X)`` does. With
         ``false_alarm_rate=None`` the two are the same. ``options`` are those of ``fit``.
         """
+        inspect.signature(self.fit).bind(X, y, **options)  # Which refuses what `fit` would.
         if not self._predicts_by_folds:
             return self.fit(X, y, **options).predict(X)
         groups, sample_weight = options.pop("groups", None), options.pop("sample_weight", None)
@@ -117,6 +119,8 @@ class Detector(OutlierMixin, BaseEstimator):
         if X_normal is None:
             self.model_ = model.at_rate(false_alarm_rate)
             return self
+        if isinstance(X_normal, float):
+            raise TypeError(f"calibrate takes rows first. For a new rate, pass false_alarm_rate={X_normal}.")
         rows = model.read(X_normal)
         scores = model.scores(rows, self.device, self.verbose)
         self.model_ = model.calibrated(scores, false_alarm_rate, rows.survey().digest)
@@ -201,20 +205,15 @@ class Detector(OutlierMixin, BaseEstimator):
         self, X: Any, groups: Any = None, sample_weight: Any = None, fewest_rows: int | None = None
     ) -> Iterator[Training]:
         """Reads and checks ``X``. If the block fails on one rank of a distributed fit, it fails on all."""
-        ranks = (
-            ProcessGroup(self.device or (X.device if isinstance(X, Tensor) else None))
-            if getattr(self, "distributed", False)
-            else Group()
-        )
+        device = self.device or (X.device if isinstance(X, Tensor) else None)
+        ranks = ProcessGroup(device) if getattr(self, "distributed", False) else Group()
         with ranks.together(), torch.inference_mode(False), torch.enable_grad(), cpu_by_default():
             require_choice("missing", self.missing, ("error", "impute"))
             if self.false_alarm_rate is not None:
                 require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
             any_order = isinstance(X, AnyOrder)
             schema, rows = Schema.learn(_own_name(type(self)), X.frame if any_order else X, self._accepts, ranks)
-            finite, digest = rows.survey()
-            if not finite:
-                schema.require_finite(rows)
+            digest = schema.checked_digest(rows)
             training = Training(
                 schema,
                 rows,
@@ -242,7 +241,7 @@ class Detector(OutlierMixin, BaseEstimator):
 
     def _adopt(self, model: Model, training: Training) -> Self:
         """Records where the model came from, and makes it this detector's."""
-        model.calibration.warn_if_short(training.total)
+        model.calibration.warn_if_short(training.total, training.groups)
         parameters, modules = {}, {}
         for name in _saved_parameters(model.schema.owner):
             if type(value := getattr(self, name)) in _PLAIN:

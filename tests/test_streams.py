@@ -172,3 +172,31 @@ def test_what_a_stream_cannot_go_on_with_is_refused():
         new().fit(ROWS[:99]).set_params(width=9).partial_fit(ROWS)
     with pytest.raises(ValueError, match="cannot leave groups out"):
         new().fit(ROWS[:99], groups=np.arange(99) // 3).partial_fit(ROWS)
+
+
+@pytest.mark.parametrize("change", [{"kind": "new"}, {"x1": np.nan}, {"x1": 9.0}], ids=str)
+def test_a_change_after_a_fit_does_not_make_the_model_forget_the_fit(change):
+    def shifts(count, seed, night):
+        return pd.DataFrame(moved(gaussian(count, 4, seed), 0, 8 * night)).add_prefix("x").assign(kind="old")
+
+    model, day = new(missing="impute").fit(pd.concat([shifts(4000, 0, 0), shifts(4000, 1, 1)])), shifts(6000, 2, 0)
+    changed = day.index % (1 if "x1" in change else 20) == 0
+    day[changed] = day[changed].assign(**change)
+    with pytest.warns(UserWarning, match="has shifted"):
+        streamed(model, day, 1000)
+    # The threshold follows the stream, where the night shift is absent and the change may be rare.
+    for known in (shifts(1000, 3, 1), shifts(1000, 4, 0).assign(**change)):
+        assert np.median(model.anomaly_score(known)) < 3 * model.threshold_
+    assert model.anomaly_score(shifts(1000, 4, 0).assign(x2=8.0)).min() > 30 * model.threshold_
+
+
+def test_a_stream_without_a_rate_does_not_learn_lone_faults():
+    model = new(false_alarm_rate=None).partial_fit(gaussian(1000, 4, 2))
+    streamed(model, moved(gaussian(6000, 4), 0, 9 * (np.arange(6000) % 200 == 0)), 1000)
+    assert model.is_anomaly(moved(gaussian(300, 4, 1), 0, 9)).mean() > 0.95
+
+
+def test_a_warm_up_keeps_a_larger_calibration_and_a_new_rate_applies():
+    model = new().partial_fit(ROWS[:200]).calibrate(FRESH, 0.001).partial_fit(ROWS[200:240])
+    assert len(model.model_.calibration.scores) == len(FRESH)
+    assert model.set_params(false_alarm_rate=0.1).partial_fit(ROWS[240:]).false_alarm_rate_ == 0.1

@@ -113,3 +113,10 @@ def test_on_embeddings_only_what_is_really_far_is_out_of_range(make):
     assert model.is_anomaly(fresh).mean() < 0.12
     assert model.is_anomaly(embeddings(300, 3, shift=2)).mean() > 0.7
     assert (model.transform(moved(fresh, 7, 1e5))[:, -1] > 0).all()
+
+
+@every_preparing_detector
+def test_a_common_sentinel_does_not_blind_its_column(make):
+    rows, fresh = gaussian(2000, 4), gaussian(500, 4, 1)
+    rows[::50, 0], fresh[:, 0] = -9999, 10
+    assert make().fit(rows).is_anomaly(fresh).mean() > 0.9

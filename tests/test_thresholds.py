@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 
 import fastsvdd
 from fastsvdd.thresholds import calibration
@@ -90,7 +91,7 @@ def test_the_training_rows_cannot_calibrate_in_any_order_or_after_loading(make, 
     rows = gaussian(300, 10)
     make().fit(rows).save(tmp_path / "model")
     model = fastsvdd.load(tmp_path / "model")
-    for form in (rows, rows[::-1], pd.DataFrame(rows)):
+    for form in (rows, rows[::-1], rows.astype(np.float32), pd.DataFrame(rows)):
         with pytest.raises(ValueError, match=r"training rows.*calibrate\(false_alarm_rate=...\)"):
             model.calibrate(form, 0.01)
     assert model.calibrate(np.random.default_rng(0).permuted(rows, axis=0), 0.01).false_alarm_rate_ == 0.01
@@ -117,6 +118,40 @@ def test_with_groups_the_rate_holds_for_new_groups(make):
 def test_bad_groups_are_named(groups, message):
     with pytest.raises(ValueError, match=message):
         fastsvdd.FastSVDD().fit(gaussian(50, 2), groups=groups)
+
+
+@pytest.mark.parametrize("name", ["fast", "kernel-svdd", "kernel-density"])
+@pytest.mark.parametrize(
+    ("draw", "patterns"),
+    [(lambda rng, count: rng.integers(0, 10, (count, 6)), 600), (lambda rng, count: rng.normal(size=(count, 6)), 45)],
+    ids=["whole numbers", "few rows"],
+)
+def test_copies_are_found_among_whole_numbers_and_few_rows(name, draw, patterns):
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(draw(rng, patterns).repeat(rng.integers(1, 11, patterns), axis=0))
+    # A threshold from 45 observations is rough. If the copies were missed, most new rows would be flagged.
+    assert DETECTORS[name]().fit(rows).is_anomaly(draw(rng, 2000)).mean() < (0.09 if patterns > 99 else 0.3)
+
+
+@pytest.mark.parametrize("kind", [fastsvdd.KernelSVDD, fastsvdd.KernelDensity])
+def test_the_rate_holds_for_few_sparse_rows(kind):
+    tables = [
+        sparse.random_array((count, 200), density=0.05, rng=seed) for seed, count in enumerate([2000, *[150] * 5])
+    ]
+    assert 0.02 < np.mean([kind(random_state=0).fit(rows).is_anomaly(tables[0]).mean() for rows in tables[1:]]) < 0.09
+
+
+def test_too_few_groups_for_the_rate_are_reported():
+    with pytest.warns(UserWarning, match="needs 19 groups, and there are 8"):
+        fastsvdd.KernelDensity().fit(gaussian(400, 2), groups=np.arange(400) % 8)
+
+
+def test_one_wild_row_does_not_widen_the_default_kernel():
+    rows = gaussian(500, 2)
+    rows[5, 0] = 99_999
+    for seed in range(10):
+        model = fastsvdd.KernelSVDD(false_alarm_rate=0.01, random_state=seed).fit(rows)
+        assert model.model_.scorer.kernel.function.gamma == pytest.approx(5 / 2, rel=0.1)
 
 
 @every_detector
@@ -152,6 +187,8 @@ def test_fit_predict_takes_groups_and_weights():
     rows[3], weights = 50, np.arange(2000) % 4 != 3
     flagged = fastsvdd.KernelDensity(random_state=0).fit_predict(rows, sample_weight=weights, groups=labels) == -1
     assert flagged[3]
+    with pytest.raises(TypeError, match="sample_weight"):
+        fastsvdd.FastSVDD().fit_predict(rows, sample_weight=weights)
     assert 0.02 < flagged[weights].mean() < 0.09
 
 

@@ -8,11 +8,13 @@ from torch import nn
 
 from fastsvdd.detector import Detector, SphereTransformer
 from fastsvdd.fast import method, streaming
+from fastsvdd.fast.scorer import FastSphere
 from fastsvdd.inputs.training import Training
 from fastsvdd.model import Device, Model, choose_device
 from fastsvdd.runtime.distributed import Group
 
 _FIXED_BY_FIT = ("width", "standardize", "missing")
+_FREE_IN_A_STREAM = ("ridge", "nu", "half_life", "false_alarm_rate")
 
 
 class FastSVDD(SphereTransformer, Detector):
@@ -120,21 +122,18 @@ class FastSVDD(SphereTransformer, Detector):
             return self
 
         model = self.model_
-        self._require_same_stream(model)
+        sphere = self._require_same_stream(model)
         schema = model.schema.with_categories_of(X)
         rows = schema.read(X)
-        finite, digest = rows.survey()
-        if not finite:
-            schema.require_finite(rows)
-        device, seed = choose_device(self.device, rows), self._scorer.stream.seed
+        digest = (schema.checked_digest(rows) + (model.digest or 0)) % 2**64
+        is_new_rate = self.false_alarm_rate != model.parameters["false_alarm_rate"]
+        settings = settings if is_new_rate else replace(settings, false_alarm_rate=model.calibration.rate)
+        parameters = model.parameters | {name: getattr(self, name) for name in _FREE_IN_A_STREAM}
         model = replace(
-            model,
-            preparation=replace(model.preparation, schema=schema),
-            parameters=model.parameters | {name: getattr(self, name) for name in ("ridge", "nu", "half_life")},
-            digest=None if model.digest is None else (model.digest + digest) % 2**64,
+            model, preparation=replace(model.preparation, schema=schema), parameters=parameters, digest=digest
         )
-        settings = replace(settings, false_alarm_rate=model.calibration.rate)
-        new = Training(schema, rows, len(rows), Group(), device, seed, self.verbose)
+        device = choose_device(self.device, rows)
+        new = Training(schema, rows, len(rows), Group(), device, sphere.stream.seed, self.verbose)
         with method.computing(new, settings):
             self.model_ = streaming.continued(model, new, settings)
         return self
@@ -143,11 +142,14 @@ class FastSVDD(SphereTransformer, Detector):
     def radius_(self) -> float:
         return self.threshold_**0.5
 
-    def _require_same_stream(self, model: Model) -> None:
+    def _require_same_stream(self, model: Model) -> FastSphere:
+        sphere = model.scorer
+        assert isinstance(sphere, FastSphere)
         changed = [name for name in _FIXED_BY_FIT if getattr(self, name) != model.parameters[name]]
-        if (self.backbone is None) != (not hasattr(self._scorer.features, "backbone")):
+        if (self.backbone is None) != (not hasattr(sphere.features, "backbone")):
             changed.append("backbone")
         if changed:
             raise ValueError(f"{changed[0]} has changed since the fit, so partial_fit cannot go on. Call fit.")
-        if self._scorer.stream.is_grouped:
+        if sphere.stream.is_grouped:
             raise ValueError("partial_fit cannot leave groups out, so it would spoil this model's threshold. Call fit.")
+        return sphere

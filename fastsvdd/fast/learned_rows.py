@@ -30,7 +30,7 @@ class LearnedRows:
     features: Features
     half_life: float | None
     trusted: np.ndarray | None = None  # None if all are.
-    ages: np.ndarray | int = 0  # How many rows follow each row, or only the first if they are consecutive.
+    ages: np.ndarray | int = 0  # How many rows have come after each. A number is the first's, and the rest count down.
     hidden: Tensor | None = None  # All rows' features, if they are dear to compute.
 
     def __len__(self) -> int:
@@ -49,7 +49,7 @@ class LearnedRows:
         return replace(self, hidden=torch.cat(parts))
 
     def weights(self, part: Selection) -> np.ndarray | None:
-        """None if all are 1."""
+        """The selected rows' weights, or None if all are 1."""
         trusted = None if self.trusted is None else self.trusted[part]
         if self.half_life is None:
             return trusted

@@ -199,11 +199,12 @@ def left_out_distances(
     return np.concatenate(training.ranks.gather(np.concatenate(parts, axis=1)), axis=1)
 
 
-def shares_far_out(rows: PreparedRows) -> tuple[float, float]:
-    """The largest share of a column's values that lie 6 deviations out, and the share of rows far outside the range."""
+def shares_far_out(rows: PreparedRows, deviations: float = 6) -> tuple[float, float]:
+    """The largest share of a column's values that lie so far out, and the share of rows clearly outside the range."""
     values = rows.training.pooled_sample(min(1024, 1 + (1 << 17) // rows.training.rows.width))
     scaled, excess = rows.preparation.prepare(values)
-    return float((np.abs(scaled) > 6).mean(axis=0).max()), float((excess > 0.1).mean())
+    scaled = scaled[:, : rows.preparation.encoded_shape[0]] if scaled.ndim == 2 else scaled  # Without the ranks.
+    return float((np.abs(scaled) > deviations).mean(axis=0).max()), float((excess > 0.1).mean())
 
 
 def _through_new_features(

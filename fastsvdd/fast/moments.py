@@ -97,7 +97,7 @@ class Moments:
         rest = max(0.0, float(self.scatter.trace()) - variances.sum())
 
         usual = self._amount(ridge) * self.weight
-        candidates = usual * 1.1 ** np.arange(250)
+        candidates = usual * np.geomspace(1, 1e10, 250)  # In steps of a tenth, up to far above any variance.
         degrees = (variances / (variances + candidates[:, None])).sum(axis=1) + rest / (2 * rest / rows + candidates)
         added, even = candidates[np.argmax(degrees <= freedom)] - usual, rest / (width - len(within))
         within.diagonal().sub_(even)

@@ -12,6 +12,7 @@ from fastsvdd.storage.model_file import State, require_array
 
 LEARNED, SET_ASIDE, STRANGE = range(3)  # A row is set aside by `nu`, and strange if the stream would not learn it.
 
+_TABLES = ("rows", "waiting", "held")
 _SHORTEST_RUN = 16
 _FEWEST_SCORES = 50  # With fewer, nothing can be called strange.
 
@@ -29,22 +30,29 @@ class Stream(Value):
     disturbed: np.ndarray  # The numbers of the recent blocks of rows that had a burst.
     seen: int  # The rows before those that wait.
     reviewed: int  # What `seen` was when the sample was last scored.
-    run: int  # The length of the runs.
-    is_whole: bool  # Whether the sample still has every row that the model has learned.
-    is_grouped: bool  # Whether the fit had groups.
     seed: int
-    limit: float  # A row that scores higher is far out.
-    credit: float  # How many far rows the sample may still take.
     usual_stretch: float  # What `shares_far_out` gave for the rows behind the scaling.
     usual_excess: float
+    is_grouped: bool  # Whether the fit had groups.
+    is_whole: bool = False  # Whether the sample still has every row that the model has learned.
+    run: int = _SHORTEST_RUN  # The length of the runs.
+    limit: float = math.inf  # A row that scores higher is far out.
+    credit: float = 1  # How many far rows the sample may still take.
 
     @classmethod
     def after_fit(cls, training: Training, usual_stretch: float, usual_excess: float) -> "Stream":
         """A stream that has seen these rows and keeps none of them."""
-        rows, numbers, seen = np.empty((0, *training.schema.row_shape)), np.empty(0, np.int64), training.total
-        flags = False, training.groups is not None
-        arrays = rows, numbers, numbers, rows, rows, numbers, numbers
-        return cls(*arrays, seen, seen, _SHORTEST_RUN, *flags, training.seed, math.inf, 1, usual_stretch, usual_excess)
+        empty: State = dict.fromkeys(_TABLES, np.empty((0, *training.schema.row_shape)))
+        empty |= dict.fromkeys(("positions", "status", "held_positions", "disturbed"), np.empty(0, np.int64))
+        return cls(
+            **empty,
+            seen=training.total,
+            reviewed=training.total,
+            seed=training.seed,
+            usual_stretch=usual_stretch,
+            usual_excess=usual_excess,
+            is_grouped=training.groups is not None,
+        )
 
     def with_runs_for(self, lag: int, capacity: int) -> "Stream":
         return replace(self, run=max(_SHORTEST_RUN, min(8 * lag, capacity // 8)))
@@ -86,7 +94,7 @@ class Stream(Value):
 
     @classmethod
     def restore(cls, state: State, row_shape: tuple[int, ...]) -> "Stream":
-        tables = {name: require_array(state, name, (None, *row_shape)) for name in ("rows", "waiting", "held")}
+        tables = {name: require_array(state, name, (None, *row_shape)) for name in _TABLES}
         lengths = {"positions": len(tables["rows"]), "status": len(tables["rows"]), "disturbed": None}
         lengths["held_positions"] = len(tables["held"])
         vectors = {name: require_array(state, name, (length,), np.int64) for name, length in lengths.items()}

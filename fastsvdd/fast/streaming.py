@@ -27,6 +27,9 @@ from fastsvdd.thresholds.twins import find_twins, neighbour_lag
 _MOST_VALUES_KEPT = 1 << 23  # In the sample: 64 MB.
 _MOST_ROWS_SCREENED = 1 << 17  # At a time, so that later rows are judged by a model that has learned earlier ones.
 _ROWS_TO_JUDGE = 200
+_MOST_STRETCHED = 0.05  # Of a column's values beyond 6 deviations. By Chebyshev's inequality, training had under 3%.
+_MOST_OUTSIDE = 0.02  # Of the rows outside the widened range, beyond those that training had.
+_FARTHEST_WIDENED = 20  # In deviations. Farther out, the old features could not tell the new rows apart.
 _CHANGE_TO_REVIEW = 32  # The threshold is set anew once a thirty-second of the model is new.
 _GO_BACK = "If the new rows were faults, go back to a saved model."
 
@@ -49,7 +52,7 @@ def continued(model: Model, new: Training, settings: Settings) -> Model:
         scores = update.model.scores(part, new.device, new.verbose)
         verdict = screen(update.model, update.stream, part, scores, update.memory, _capacity(part, settings))
         part = part.subset(np.arange(len(verdict.strange)))
-        if verdict.stream.is_whole:
+        if update.is_warming_up:
             update.warm_up(part, verdict)
         else:
             update.add(part, verdict)
@@ -84,6 +87,12 @@ class _Update:
         """About how many rows the model rests on."""
         return min(self.stream.seen, self.settings.half_life or math.inf)
 
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether the sample has every row, and a new fit on it would not spoil the caller's larger calibration."""
+        scores = self.model.calibration.scores
+        return self.stream.is_whole and (scores is None or len(scores) <= max(2, self.stream.seen))
+
     def change_sphere(self, **changes: Any) -> None:
         self.model = replace(self.model, scorer=replace(self.sphere, **changes))
 
@@ -107,16 +116,18 @@ class _Update:
             status[suspect & ~verdict.strange] = SET_ASIDE
         fading = max(0.5 ** (len(rows) / (self.settings.half_life or math.inf)), 1e-12)
         self._learn(self._through_features(rows, len(rows) - 1, status == LEARNED), fading)
-        self.change_sphere(stream=_extended(verdict.stream, rows, status, verdict.admitted, self.settings))
+        self.change_sphere(
+            stream=_extended(replace(verdict.stream, is_whole=False), rows, status, verdict.admitted, self.settings)
+        )
 
     def learn_held_rows(self) -> None:
-        """Accepts a burst that has lasted. If the scaling does not suit its rows, the model starts again."""
-        before, stream = self.stream, self.stream.with_held_rows_learned()
-        if before.is_whole or self._has_outgrown_scaling(before.held):
-            self._start_again(ArrayRows(stream.rows), stream.status == STRANGE)
+        """Accepts a burst that has lasted."""
+        before = self.stream
+        self.change_sphere(stream=before.with_held_rows_learned())
+        if before.is_whole or self._must_start_again(before.held):
+            self._start_again(ArrayRows(self.stream.rows), self.stream.status == STRANGE)
         else:
             self._learn(self._through_features(ArrayRows(before.held), before.seen - 1 - before.held_positions))
-            self.change_sphere(stream=stream)
             self.review()
 
     def review(self) -> None:
@@ -124,8 +135,7 @@ class _Update:
         self.change_sphere(stream=replace(self.stream, reviewed=self.stream.seen))
         stream, settings = self.stream, self.settings
         trusted = stream.rows[stream.status != STRANGE]
-        if len(trusted) >= min(_ROWS_TO_JUDGE, settings.half_life or math.inf) and self._has_outgrown_scaling(trusted):
-            warn(f"The stream has outgrown its scaling, so the model starts again from its sample. {_GO_BACK}")
+        if len(trusted) >= min(_ROWS_TO_JUDGE, settings.half_life or math.inf) and self._must_start_again(trusted):
             self._start_again(ArrayRows(stream.rows), stream.status == STRANGE)
         elif self._sample_can_calibrate():
             ages, moments = stream.seen - 1 - stream.positions, self.sphere.moments
@@ -147,14 +157,24 @@ class _Update:
         enough = min(_ROWS_TO_JUDGE if old is None else len(old), stream.seen / 5, self.settings.half_life or math.inf)
         return bool(stream.seen - stream.positions[0] >= enough)
 
-    def _has_outgrown_scaling(self, rows: np.ndarray) -> bool:
-        stretched, outside = method.shares_far_out(self._prepared(ArrayRows(rows)))
-        # By Chebyshev's inequality, under 3% of the rows that the scaling was learned on lie 6 deviations out.
+    def _must_start_again(self, rows: np.ndarray) -> bool:
+        """Whether these rows need a new scaling. If that would forget a ``fit``, the ranges are only widened."""
+        stream, prepared = self.stream, self._prepared(ArrayRows(rows))
+        stretched, outside = method.shares_far_out(prepared)
         is_standardised = self.settings.standardize is True and self.settings.backbone is None
-        if is_standardised and stretched > 0.05 + self.stream.usual_stretch:
-            return True
+        is_stretched = is_standardised and stretched > _MOST_STRETCHED + stream.usual_stretch
         # Rows out of range have huge scores. As many as the rate allows would set the threshold, and hide all else.
-        return outside > 1.5 * self.stream.usual_excess + max(min(0.02, 0.7 * self.settings.rate), 4 / len(rows))
+        allowed = 1.5 * stream.usual_excess + max(min(_MOST_OUTSIDE, 0.7 * self.settings.rate), 4 / len(rows))
+        if not is_stretched and outside <= allowed:
+            return False
+        would_forget = stream.seen - stream.positions[0] < 0.9 * self.memory
+        is_remote = is_standardised and method.shares_far_out(prepared, _FARTHEST_WIDENED)[0] > _MOST_STRETCHED
+        if would_forget and rows.ndim == 2 and not is_remote:
+            self.model = replace(self.model, preparation=self.model.preparation.accepting(rows))
+            return False
+        forgetting = ", and forgets the rows of its fit" if would_forget else ""
+        warn(f"The stream has outgrown its scaling, so the model starts again from its sample{forgetting}. {_GO_BACK}")
+        return True
 
     def _start_again(self, rows: Rows, strange: np.ndarray) -> None:
         hidden = self.sphere.features  # A backbone stays, because its weights may have come from a file.
@@ -185,7 +205,10 @@ def _fitted_anew(
         training = _with_rows(training, rows.subset(np.zeros(2, np.intp)))
     learned = method.choose_features(training, settings, trusted, backbone)
     sphere, unseen_scores = method.solve(learned, settings)
-    calibration = method.calibrate(learned, sphere, unseen_scores, settings)
+    if settings.false_alarm_rate is None and trusted is not None:
+        calibration = method.own_boundary(learned.rows.subset(np.flatnonzero(trusted)), sphere, settings.nu)
+    else:
+        calibration = method.calibrate(learned, sphere, unseen_scores, settings)
 
     status = np.full(len(rows), LEARNED)
     if learned.trusted is not None:

@@ -60,7 +60,7 @@ class Rows:
         finite, digest = True, 0
         for chunk in self.chunks():
             values = self.stored(chunk)
-            prints = fingerprints(values)
+            prints = fingerprints(_in_float32(values))
             # Without the shift, tables whose columns hold the same values in any order would have the same sum.
             finite, digest = finite and is_finite(values), digest + int((prints ^ (prints >> 29)).sum())
         return Survey(finite, digest % 2**64)
@@ -204,6 +204,12 @@ def uploaded(values: np.ndarray, device: torch.device) -> Tensor:
     if device != CPU and values.dtype == np.uint8:
         return as_float_tensor(as_tensor(np.ascontiguousarray(values)).to(device))
     return as_tensor(as_floats(values)).to(device)
+
+
+def _in_float32(values: Any) -> Any:
+    """A table has one digest, whether it is held in float32 or in float64."""
+    with np.errstate(over="ignore"):
+        return values.float() if isinstance(values, Tensor) else values.astype(np.float32, copy=False)
 
 
 def is_finite(values: Any) -> bool:

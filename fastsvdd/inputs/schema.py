@@ -116,6 +116,13 @@ class Schema:
     def describe(self, column: int) -> str:
         return f"column {column}" if self.names is None else f"column {self.names[column]!r}"
 
+    def checked_digest(self, rows: Rows) -> int:
+        """Returns the digest of rows that hold no forbidden value."""
+        finite, digest = rows.survey()
+        if not finite:
+            self.require_finite(rows)
+        return digest
+
     def require_finite(self, rows: Rows) -> None:
         """Raises an error that names the first column and row with infinity or, unless gaps are accepted, NaN."""
         column, first, count, what = -1, 0, 0, ""

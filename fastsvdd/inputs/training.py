@@ -37,7 +37,7 @@ class Training:
     groups: np.ndarray | None = None  # A number for each row's group, counted over all ranks.
     weights: np.ndarray | None = None  # All above 0.
     index: np.ndarray | None = None  # Each row's position in X, if these are not all of its rows.
-    given: int | None = None  # And then the number of its rows.
+    given: int | None = None  # How many rows X had, if these are not all of them.
     any_order: bool = False
 
     def __len__(self) -> int:

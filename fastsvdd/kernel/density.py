@@ -76,7 +76,7 @@ def left_out_log_sums(
     left = 1 - np.diff(np.concatenate([[0], density.weights.cumsum()])[excluded])[:, 0]
     excluded[left < 1e-9], left[left < 1e-9] = 0, 1  # Where no row would be left, none is left out.
 
-    queries = rows.preparation.linear.as_if_unseen(table.values[chosen], len(table))
+    queries = table.as_if_unseen(chosen)
     size = density.rows_per_chunk(len(density.mean), rows.device.type == "cuda")
     parts = [slice(start, start + size) for start in range(0, len(chosen), size)]
     logs = [density.sums(density.placed(queries[part], rows.device), True, excluded[part]) for part in parts]

@@ -47,7 +47,7 @@ class KernelScorer(Scorer):
 
     @property
     def runs_on_gpu(self) -> bool:
-        return self.kernel.has_tiles and not self.takes_sparse
+        return self.kernel.suits_a_gpu and not self.takes_sparse
 
     @property
     def takes_sparse(self) -> bool:

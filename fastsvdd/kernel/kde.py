@@ -1,18 +1,17 @@
 """The ``KernelDensity`` detector."""
 
-from typing import Any, Self
+from typing import Any
 
-from fastsvdd.detector import Detector
-from fastsvdd.inputs.schema import Accepts
 from fastsvdd.inputs.training import Training
 from fastsvdd.kernel.density import RULES, fit_density
+from fastsvdd.kernel.detector import KernelDetector
 from fastsvdd.model import Device, Model
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.preparation.prepared import PreparedRows
 from fastsvdd.runtime.parameters import require_choice, require_number
 
 
-class KernelDensity(Detector):
+class KernelDensity(KernelDetector):
     """Exact Gaussian kernel density estimation. ``score_samples`` is the log density, as in scikit-learn.
 
     Parameters
@@ -70,16 +69,6 @@ class KernelDensity(Detector):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
-        """Learns from the normal rows ``X``, which may be sparse. ``y`` is ignored.
-
-        A row whose ``sample_weight`` is 2 counts as two rows, and one whose weight is 0 as none. Rows with one label in
-        ``groups`` are left out together in calibration, so that the false alarm rate holds for new groups.
-        """
-        with self._training(X, groups, sample_weight) as training:
-            model = self._learn(training)
-        return self._adopt(model, training)
-
     def _learn(self, training: Training) -> Model:
         if self.false_alarm_rate is None:
             raise ValueError("KernelDensity has no ν-boundary, so false_alarm_rate must be a number in (0, 1).")
@@ -100,7 +89,3 @@ class KernelDensity(Detector):
     @property
     def bandwidth_(self) -> float:
         return self._scorer.bandwidth
-
-    @property
-    def _accepts(self) -> Accepts:
-        return Accepts(gaps=self.missing == "impute", sparse=True)

@@ -32,7 +32,7 @@ class Kernel(Value):
     float32_error: float = 0.0  # A generous relative error of a sum, or 0 if kernel values are float64.
 
     is_local: ClassVar = False  # Whether k(x, x) is 1 and values fall to 0 with distance.
-    has_tiles: ClassVar = True  # Whether sums take a pass over the support rows, which a GPU can make.
+    suits_a_gpu: ClassVar = True  # Whether sums take a pass over the support rows, which a GPU can make.
 
     def diagonal(self, rows: Table) -> np.ndarray:
         """k(x, x) for each row."""
@@ -118,7 +118,7 @@ class Gaussian(Kernel):
 class Linear(Kernel):
     """A sphere in the rows' own space moves with them, so it has its origin among them, and nothing cancels."""
 
-    has_tiles = False
+    suits_a_gpu = False
 
     def diagonal(self, rows: Table) -> np.ndarray:
         return squared_norms(self._centred(rows))
@@ -146,7 +146,7 @@ class Precomputed(Kernel):
 
     constant_diagonal: float | None = None  # k(x, x), if it is the same for all training rows.
 
-    has_tiles = False
+    suits_a_gpu = False
 
     @classmethod
     def of(cls, table: TrainingSet) -> "Precomputed":
@@ -191,7 +191,7 @@ class Precomputed(Kernel):
 
 
 @dataclass(frozen=True, eq=False)
-class Called(Precomputed):
+class CallableKernel(Precomputed):
     """The caller's function computes the values."""
 
     compute: Any = None

@@ -8,7 +8,7 @@ import torch
 from fastsvdd.inputs.sparse import SparseRows, is_sparse
 from fastsvdd.kernel.density import Density, left_out_log_sums
 from fastsvdd.kernel.dual import MOST_ROWS_FOR_CVXPY
-from fastsvdd.kernel.kernels import Called, Gaussian, Kernel, Linear, Precomputed
+from fastsvdd.kernel.kernels import CallableKernel, Gaussian, Kernel, Linear, Precomputed
 from fastsvdd.kernel.machine import Machine
 from fastsvdd.kernel.solver import Settings, Solver
 from fastsvdd.kernel.training_set import TrainingSet, dense
@@ -18,10 +18,11 @@ from fastsvdd.runtime.progress import progress
 from fastsvdd.runtime.warning import warn
 from fastsvdd.thresholds.calibration import Calibration
 from fastsvdd.thresholds.splits import by_weight, hold_out
-from fastsvdd.thresholds.twins import find_twins
+from fastsvdd.thresholds.twins import Twins, find_twins
 
 _TIGHT = 1e-4  # Below this tolerance, kernel values are float64 throughout.
-_MOST_WIDENINGS = 6  # The default Gaussian is widened while the tail of the normal rows is beyond its reach.
+_RESOLVED = 1e-12  # A score cannot tell a height below this share of the boundary's from 0.
+_MOST_WIDENINGS = 6
 _GAUSSIAN_SHARPNESS = 5  # The default γ times the rows' variance: the best of a sweep over the benchmark's tables.
 
 
@@ -39,30 +40,44 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
             machine = solver.solve(table)
             return _with_input_recorded(machine, rows, table), machine.own_boundary()
         twins = find_twins(training)
-        parts = hold_out(training, rate, twins)
-        fitted, held = (table.subset(table.index.searchsorted(part.positions)) for part in parts)
-        held.values = rows.preparation.linear.as_if_unseen(held.values, len(table))
-        for widenings_left in reversed(range(_MOST_WIDENINGS if settings.gamma is None else 1)):
-            second = solver.solve(fitted)
-            heights = _unseen_heights(second, held, rows.device)
-            is_blind = second.kernel.is_local and -Calibration.of(-heights, rate).threshold <= 1e-12 * second.level
-            if not (is_blind and widenings_left):
-                break
-            solver = replace(solver, kernel=Gaussian.of(second.kernel.function.gamma / 4, table, settings.tol < _TIGHT))
-        machine = _with_input_recorded(solver.solve(table), rows, table)
-    if is_blind:
-        warn(
-            f"gamma={machine.kernel.function.gamma:g} is so large that normal rows score like rows at any distance, so "
-            "the threshold may flag nothing. Lower gamma, or standardise X."
-        )
-    # The heights are carried over to the whole model by their place relative to the boundary.
-    if not machine.kernel.is_local:
-        return machine, machine.calibration(machine.scores_at(heights + (machine.level - second.level)), rate)
-    as_density = Density(machine.kernel, machine.rows, machine.weights, machine.mean, log_volume=0, bandwidth=0)
-    kept = table.index.searchsorted(machine.support)
-    left_out = np.exp(left_out_log_sums(as_density, kept, rows, table, twins, rate))
-    heights = _higher_at_each_rank(left_out, heights * (machine.level / second.level))
-    return machine, machine.calibration(machine.scores_at(heights), rate)
+        machine, left_out = _solved_within_reach(solver, rows, table, twins, rate)
+        fitted, held = (table.index.searchsorted(part.positions) for part in hold_out(training, rate, twins))
+        second = replace(solver, kernel=machine.kernel).solve(table.subset(fitted))
+    # The second fit's heights are carried over to the whole model by their place relative to the boundary.
+    heights = _unseen_heights(second, table, held, rows.device)
+    if left_out is None:
+        heights = heights + (machine.level - second.level)
+    else:
+        heights = _higher_at_each_rank(left_out, heights * (machine.level / second.level))
+    return _with_input_recorded(machine, rows, table), machine.calibration(machine.scores_at(heights), rate)
+
+
+def _solved_within_reach(
+    solver: Solver, rows: PreparedRows, table: TrainingSet, twins: Twins, rate: float
+) -> tuple[Machine, np.ndarray | None]:
+    """Returns the machine and, for the Gaussian kernel, the heights of some rows without their own weights.
+
+    If the tail of the normal rows is beyond the kernel's reach, a row at any distance scores like them and is never
+    flagged. The default kernel is then widened.
+    """
+    attempts = []
+    for _ in range(_MOST_WIDENINGS if solver.settings.gamma is None else 1):
+        machine = solver.solve(table)
+        if not machine.kernel.is_local:
+            return machine, None
+        as_density = Density(machine.kernel, machine.rows, machine.weights, machine.mean, log_volume=0, bandwidth=0)
+        kept = table.index.searchsorted(machine.support)
+        heights = np.exp(left_out_log_sums(as_density, kept, rows, table, twins, rate))
+        if -Calibration.of(-heights, rate).threshold > _RESOLVED * machine.level:
+            return machine, heights
+        attempts.append((machine, heights))
+        wider = Gaussian.of(machine.kernel.function.gamma / 4, table, in_float64=solver.settings.tol < _TIGHT)
+        solver = replace(solver, kernel=wider)
+    warn(
+        f"At gamma={attempts[0][0].kernel.function.gamma:g}, more than {rate:.2%} of the rows are so far from all "
+        "others that the threshold may flag nothing. Remove wild rows, or lower gamma."
+    )
+    return attempts[0]
 
 
 def _higher_at_each_rank(left_out: np.ndarray, held: np.ndarray) -> np.ndarray:
@@ -79,7 +94,7 @@ def _higher_at_each_rank(left_out: np.ndarray, held: np.ndarray) -> np.ndarray:
 def _chosen_kernel(rows: PreparedRows, table: TrainingSet, settings: Settings, is_sphere: bool) -> Kernel:
     columns = table.values.shape[1]
     if callable(settings.kernel):
-        return Called(KernelFunction("precomputed"), np.zeros(columns), compute=settings.kernel)
+        return CallableKernel(KernelFunction("precomputed"), np.zeros(columns), compute=settings.kernel)
     if settings.kernel == "precomputed":
         if rows.preparation.encoding is not None or columns != (rows.training.given or len(table)):
             raise ValueError(
@@ -122,8 +137,9 @@ def _with_input_recorded(machine: Machine, rows: PreparedRows, table: TrainingSe
     return replace(machine, shape_fit=shape, sparse_input=isinstance(source, SparseRows), given_rows=given)
 
 
-def _unseen_heights(machine: Machine, held: TrainingSet, device: torch.device) -> np.ndarray:
-    is_given = type(machine.kernel) is Precomputed
-    values = dense(held.values) if is_given else held.values
-    diagonal = values[np.arange(len(held)), held.index] if is_given else None
-    return by_weight(machine.heights(machine.placed(values, device), diagonal), held.weights)
+def _unseen_heights(machine: Machine, table: TrainingSet, held: np.ndarray, device: torch.device) -> np.ndarray:
+    values, diagonal = table.as_if_unseen(held), None
+    if type(machine.kernel) is Precomputed:
+        values = dense(values)
+        diagonal = values[np.arange(len(held)), table.index[held]]
+    return by_weight(machine.heights(machine.placed(values, device), diagonal), table.weights[held])

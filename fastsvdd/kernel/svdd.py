@@ -1,14 +1,12 @@
 """The ``KernelSVDD`` detector."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from fastsvdd.detector import Detector
-from fastsvdd.inputs.schema import Accepts
 from fastsvdd.inputs.training import Training
-from fastsvdd.kernel.attributes import MachineAttributes
+from fastsvdd.kernel.detector import MachineDetector
 from fastsvdd.kernel.method import fit_machine
 from fastsvdd.kernel.solver import Settings
 from fastsvdd.model import Device, Model
@@ -18,7 +16,7 @@ from fastsvdd.runtime.parameters import require_choice
 from fastsvdd.runtime.values import read_only
 
 
-class KernelSVDD(MachineAttributes, Detector):
+class KernelSVDD(MachineDetector):
     """Support vector data description (Tax and Duin, 2004): the smallest sphere around the rows in a kernel's space.
 
     Parameters
@@ -105,16 +103,6 @@ class KernelSVDD(MachineAttributes, Detector):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
-        """Learns from the normal rows ``X``, which may be sparse. ``y`` is ignored.
-
-        A row whose ``sample_weight`` is 2 counts as two rows, and one whose weight is 0 as none. Rows with one label in
-        ``groups`` are left out together in calibration, so that the false alarm rate holds for new groups.
-        """
-        with self._training(X, groups, sample_weight) as training:
-            model = self._learn(training)
-        return self._adopt(model, training)
-
     def _learn(self, training: Training) -> Model:
         require_choice("kernel", self.kernel, ("rbf", "linear", "poly", "precomputed"))
         require_choice(
@@ -135,7 +123,3 @@ class KernelSVDD(MachineAttributes, Detector):
     @property
     def radius_(self) -> float:
         return self._scorer.radius
-
-    @property
-    def _accepts(self) -> Accepts:
-        return Accepts(gaps=self.missing == "impute", sparse=True)

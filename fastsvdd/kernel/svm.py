@@ -1,15 +1,14 @@
 """The ``OneClassSVM`` detector."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from fastsvdd.detector import Detector
 from fastsvdd.inputs.schema import Accepts
 from fastsvdd.inputs.training import Training
-from fastsvdd.kernel.attributes import MachineAttributes
+from fastsvdd.kernel.detector import MachineDetector
 from fastsvdd.kernel.kernels import Linear, Precomputed
 from fastsvdd.kernel.method import fit_machine
 from fastsvdd.kernel.solver import Settings
@@ -20,7 +19,7 @@ from fastsvdd.runtime.parameters import require_choice
 from fastsvdd.runtime.values import read_only
 
 
-class OneClassSVM(MachineAttributes, Detector):
+class OneClassSVM(MachineDetector):
     """A drop-in for ``sklearn.svm.OneClassSVM``, with its parameters, defaults, attributes and scale.
 
     A row on the boundary is normal here, where scikit-learn leaves it to rounding.
@@ -105,16 +104,6 @@ class OneClassSVM(MachineAttributes, Detector):
         self.missing = missing
         self.device = device
         self.random_state = random_state
-
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
-        """Learns from the normal rows ``X``, which may be sparse. ``y`` is ignored.
-
-        A row whose ``sample_weight`` is 2 counts as two rows, and one whose weight is 0 as none. Rows with one label in
-        ``groups`` are left out together in calibration, so that the false alarm rate holds for new groups.
-        """
-        with self._training(X, groups, sample_weight) as training:
-            model = self._learn(training)
-        return self._adopt(model, training)
 
     def _learn(self, training: Training) -> Model:
         require_choice("standardize", self.standardize, (False,) if self.kernel == "precomputed" else (True, False))

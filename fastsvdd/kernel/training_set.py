@@ -19,6 +19,7 @@ class TrainingSet:
     values: Table
     weights: np.ndarray  # All above 0.
     index: np.ndarray  # Of each row among the caller's.
+    is_standardised: bool = False
 
     @classmethod
     def of(cls, prepared: PreparedRows) -> "TrainingSet":
@@ -26,13 +27,30 @@ class TrainingSet:
         stays_sparse = isinstance(rows, SparseRows) and rows.matrix.nnz <= _DENSE_ENOUGH * len(rows) * rows.width
         values, _ = prepared.preparation.prepare(rows.stored() if stays_sparse else rows.host())
         weights = np.ones(len(rows)) if training.weights is None else training.weights
-        return cls(values, weights, training.positions)
+        return cls(values, weights, training.positions, prepared.preparation.linear.mean is not None)
 
     def __len__(self) -> int:
         return len(self.weights)
 
     def subset(self, chosen: np.ndarray) -> "TrainingSet":
         return TrainingSet(self.values[chosen], self.weights[chosen], self.index[chosen])
+
+    def as_if_unseen(self, chosen: np.ndarray) -> Table:
+        """These rows as they would be if each had had no say in the scaling.
+
+        A row pulls its columns' means toward itself and widens their deviations. Over many columns that adds up, and
+        makes training rows look more normal than fresh ones.
+        """
+        rows, count = self.values[chosen], len(self)
+        if not self.is_standardised or count < 3:
+            return rows
+        values, mean = (rows.data, self.mean[rows.indices]) if is_sparse(rows) else (rows, self.mean)
+        variance_of_the_others = (count - np.square(values - mean) * (count / (count - 1))) / (count - 1)
+        # A value that seems to hold more than all of the variance was clipped, and so had no such say.
+        values[:] = mean + (values - mean) / np.sqrt(
+            np.where(variance_of_the_others > 0, variance_of_the_others.clip(0.1), 1)
+        )
+        return rows
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -62,10 +80,10 @@ class TrainingSet:
     def variance(self, tame: bool = False) -> float:
         """The sum of the columns' variances, and 0 if that is only the mean's rounding.
 
-        With ``tame``, it leaves out wild rows: those ten times as far from the mean as the 99th percentile.
+        With ``tame``, it leaves out wild rows: those ten times as far from the mean as the 90th percentile.
         """
         squares = self.squared_deviations
-        if tame and len(self) >= 20 and (usual := np.sort(squares)[len(self) * 99 // 100 - 1]) < squares.max() / 100:
+        if tame and len(self) >= 20 and (usual := np.sort(squares)[len(self) * 9 // 10 - 1]) < squares.max() / 100:
             return self.subset(np.flatnonzero(squares <= 100 * usual)).variance() or self.variance()
         variance = float((self.shares * squares).sum())
         return variance if math.sqrt(max(variance, 0)) > 1e-15 * len(self) ** 0.5 * math.hypot(*self.mean) else 0.0

@@ -31,8 +31,13 @@ def fingerprints(rows: Any) -> Any:
         bits = (rows.flatten(1).double() + 0.0).view(torch.int64)  # Adding zero turns −0 into 0.
         multipliers = torch.from_numpy(_column_multipliers(bits.shape[1])).to(rows.device)
         return (_folded(bits) * multipliers).sum(1)
-    terms = _folded((rows.data + 0.0).view(np.int64)) * _multipliers(rows.indices)
+    terms = _folded((rows.data.astype(np.float64) + 0.0).view(np.int64)) * _multipliers(rows.indices)
     return np.diff(np.concatenate([[0], terms.cumsum()])[rows.indptr])
+
+
+def fingerprint_terms(matrix: np.ndarray) -> np.ndarray:
+    """Each value's term in its row's fingerprint."""
+    return _folded((matrix.astype(np.float64) + 0.0).view(np.int64)) * _column_multipliers(matrix.shape[1])
 
 
 def _folded(bits: Any) -> Any:

@@ -59,7 +59,7 @@ def measure(sample: np.ndarray, whole: Training | None = None) -> Columns:
     side = max(1, int(_SPARSE * count))
     if (sparse := ordered[:, min(side, count // 2)] == ordered[:, max(count - 1 - side, count // 2)]).any():
         deviation = _calmed(deviation, sample, middle, spread, sparse & ~constant)
-    widening, lone = _surprises_in_training(sample, ordered, ends, constant)
+    widening, lone = _outside_the_others(sample, ordered, ends, constant)
     unit = spread.copy()
     if lone is not None:  # Many columns were constant but for one row, so the constant ones may be like them.
         unit[constant] = np.median(spread[lone])
@@ -98,7 +98,7 @@ def _calmed(
     return calmed
 
 
-def _surprises_in_training(
+def _outside_the_others(
     sample: np.ndarray, ordered: np.ndarray, ends: np.ndarray, constant: np.ndarray
 ) -> tuple[float, np.ndarray | None]:
     """Asks how far each row lies outside the range of the others, since fresh rows will do the same.

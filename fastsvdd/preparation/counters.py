@@ -9,6 +9,9 @@ from fastsvdd.runtime.warning import warn
 _FEWEST_ROWS = 20
 _ROWS_READ = 256
 _FIRST_VALUES = 1 << 18  # The steps between neighbouring rows are measured among so many values.
+_RISING, _FALLING = 0.8, 0.02  # The shares of a counter's steps that at least rise, and at most fall.
+_UNIX_TIME = 1e9
+_LARGEST = 1e30  # Far below overflow.
 
 
 def warn_of_counters(schema: Schema, rows: Rows) -> None:
@@ -16,17 +19,17 @@ def warn_of_counters(schema: Schema, rows: Rows) -> None:
     if len(rows) < _FEWEST_ROWS or len(rows.shape) != 2:
         return
     glance = rows.host(np.arange(_FEWEST_ROWS) * (len(rows) - 1) // (_FEWEST_ROWS - 1))
-    if (glance[1:] > glance[:-1]).sum(axis=0).max() < 0.7 * _FEWEST_ROWS:
+    if (glance[1:] > glance[:-1]).sum(axis=0).max() < _RISING * (_FEWEST_ROWS - 2):
         return
     positions = np.unique(np.linspace(0, len(rows) - 1, _ROWS_READ).astype(np.intp))
-    values = np.clip(rows.host(positions), -1e30, 1e30).astype(np.float64)
+    values = np.clip(rows.host(positions), -_LARGEST, _LARGEST).astype(np.float64)
     rising = (values[1:] > values[:-1]).sum(axis=0)
     falling = (values[1:] < values[:-1]).sum(axis=0)
-    for column in np.flatnonzero((rising >= 0.8 * len(values)) & (falling <= 0.02 * len(values))):
+    for column in np.flatnonzero((rising >= _RISING * len(values)) & (falling <= _FALLING * len(values))):
         if column in schema.categories:
             continue
         first = rows.host(slice(0, _FIRST_VALUES // rows.width + _FEWEST_ROWS))[:, column].astype(np.float64)
-        if counts_upward(first[~np.isnan(first)].clip(-1e30, 1e30)):
+        if counts_upward(first[~np.isnan(first)].clip(-_LARGEST, _LARGEST)):
             warn(
                 f"X's {schema.describe(int(column))} only counts upward, like an identifier or a time. Later rows "
                 "will lie beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted "
@@ -52,6 +55,6 @@ def counts_upward(values: np.ndarray) -> bool:
     ties_expected = len(steps) / (2 * usual.mean())
     return bool(
         usual.std() < 0.6 * usual.mean()
-        or values.min() > 1e9  # A Unix time, of events at any pace.
+        or values.min() > _UNIX_TIME  # Events may come at any pace.
         or ((steps % 1 == 0).all() and ties_expected > 10 and (steps == 0).sum() < 0.1 * ties_expected)
     )

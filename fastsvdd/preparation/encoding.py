@@ -101,6 +101,19 @@ class Encoding(Value):
             require_array(state, "gap_surprises", (schema.channels,)),
         )
 
+    def accepting(self, schema: Schema, table: np.ndarray) -> "Encoding":
+        """This encoding, with no surprise and no indicator for new categories and gaps that recur in these rows."""
+        levels, parts = np.array([len(schema.categories[column]) for column in self.categorical], np.int64), []
+        for column, start, known, level in zip(self.categorical, self.starts, self.levels, levels, strict=True):
+            part = np.concatenate(
+                [self.surprises[start : start + known + 1], [self.surprises[start]] * (level - known)]
+            )
+            codes = table[table[:, column] >= 0, column].astype(np.int64)
+            parts.append(np.where(np.bincount(codes + 1, minlength=level + 1) < _FEWEST_ROWS, part, 0))
+        gap_surprises = np.where(np.isnan(table).sum(axis=0) < _FEWEST_ROWS, self.gap_surprises, 0)
+        starts, surprises = np.cumsum(levels + 1) - levels - 1, np.concatenate([[], *parts])
+        return replace(self, levels=levels, starts=starts, surprises=surprises, gap_surprises=gap_surprises)
+
     @property
     def width(self) -> int:
         return len(self.numeric) + len(self.indicated) + len(self.gappy) + 1

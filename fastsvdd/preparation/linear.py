@@ -16,6 +16,9 @@ from fastsvdd.storage.model_file import State, require_array
 
 _SURPRISE_SCALE = 4.0  # A surprise of 1 counts as so many deviations.
 _CONSTANT_SCALE = 1 / 32  # What rounding can do to a constant column counts as at most so many.
+_GAUSSIAN_INNER_RANGE = 2.56  # From the 10th to the 90th percentile, in deviations.
+_SENTINELS = 5  # Only far clusters, and no heavy tail, make the deviation so many times what that range suggests.
+_FARTHEST_UNCENTRED = 1e5  # In deviations. Sparse rows are not centred, and farther out rounding would drown all else.
 _MOST_SPARSE_COLUMNS = 4096  # Only the fullest columns of a sparse matrix are measured. The others share one scale.
 
 
@@ -59,18 +62,6 @@ class LinearScaling(Value):
         data = standardise(rows.data[None], np.zeros(len(rows.data)), self.inverse_scale[rows.indices])[0]
         return type(rows)((data, rows.indices, rows.indptr), rows.shape), None
 
-    def as_if_unseen(self, prepared: Any, rows: int) -> Any:
-        """Prepared training rows as they would be if each had had no say in the scaling of so many ``rows``.
-
-        A row pulls its columns' means toward itself and widens their deviations. Over many columns that adds up, and
-        makes training rows look more normal than fresh ones.
-        """
-        if self.mean is None or not self.mean.any() or rows < 3:  # The formula is for centred columns.
-            return prepared
-        variance_of_the_others = (rows - np.square(prepared) * (rows / (rows - 1))) / (rows - 1)
-        # A value that seems to hold more than all of the variance was clipped, and so had no such say.
-        return prepared / np.sqrt(np.where(variance_of_the_others > 0, variance_of_the_others.clip(0.1), 1))
-
     def module(self) -> "LinearModule":
         return LinearModule(self)
 
@@ -82,7 +73,11 @@ class LinearModule(Constants):
 
 
 def _inverse_scale(columns: Columns) -> np.ndarray:
-    return 1 / np.where(columns.deviation > 0, columns.deviation, columns.unit / _CONSTANT_SCALE)
+    """A cluster of sentinels such as −9999 may be too large to be clipped. It must not set its column's scale."""
+    count = columns.ordered.shape[1]
+    usual = (columns.ordered[:, (count - 1) * 9 // 10] - columns.ordered[:, count // 10]) / _GAUSSIAN_INNER_RANGE
+    deviation = np.where((usual > 0) & (columns.deviation > _SENTINELS * usual), usual, columns.deviation)
+    return 1 / np.where(deviation > 0, deviation, columns.unit / _CONSTANT_SCALE)
 
 
 def _sparse_inverse_scale(training: Training) -> np.ndarray:
@@ -93,7 +88,5 @@ def _sparse_inverse_scale(training: Training) -> np.ndarray:
     columns = measure(matrix[training.sample_positions(sample_size(len(fullest)))][:, fullest].toarray())
     measured, varied = _inverse_scale(columns), columns.deviation > 0
     inverse_scale = np.full(matrix.shape[1], np.median(measured[varied]) if varied.any() else 1.0)
-    # A constant that is not 0 cannot be centred, so stretching it would drown the other columns in rounding.
-    trusted = varied | (filled[fullest] == 0)
-    inverse_scale[fullest[trusted]] = measured[trusted]
+    inverse_scale[fullest] = np.minimum(measured, _FARTHEST_UNCENTRED / np.abs(columns.mean).clip(1e-300))
     return inverse_scale

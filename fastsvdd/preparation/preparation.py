@@ -36,7 +36,7 @@ class Preparation(Value):
     encoding: Encoding | None
     scaling: Scaling
     typical: np.ndarray | None = None  # The mean encoded row, from which `explain` measures. A kernel has its own.
-    shown: int | None = None  # If the scorer takes only so many leading columns.
+    shown: int | None = None  # How many leading columns a caller's own module gets, if that is not all of them.
 
     @classmethod
     def for_network(
@@ -94,6 +94,16 @@ class Preparation(Value):
     def unclipped(self) -> "Preparation":
         """This preparation, for a method that wild training values cannot harm."""
         return self if isinstance(self.scaling, LinearScaling) else replace(self, scaling=self.scaling.unclipped())
+
+    def accepting(self, table: np.ndarray) -> "Preparation":
+        """This preparation of a table for a network, under which rows like these are no longer out of range."""
+        assert isinstance(self.scaling, TableScaling)
+        if self.encoding is None:
+            return replace(self, scaling=self.scaling.widened(table))
+        numeric = self.encoding.encode(table)[:, : len(self.encoding.numeric)]
+        return replace(
+            self, encoding=self.encoding.accepting(self.schema, table), scaling=self.scaling.widened(numeric)
+        )
 
     def prepare(self, values: Any, clipped: bool = False) -> tuple[Any, Any]:
         """Prepares an array or a CSR matrix natively, or a tensor on its device. Training rows are ``clipped``."""

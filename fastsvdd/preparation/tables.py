@@ -63,6 +63,15 @@ class TableScaling(Value):
         copies = rough.prepare(sample)[0][:, -count:]
         return replace(rough, curves=resized(rough.curves, copies, standard.std(axis=1)))
 
+    def widened(self, numeric: np.ndarray) -> "TableScaling":
+        """This scaling, with ranges that also hold all but the wildest of these values of the leading columns."""
+        least, most = np.quantile(numeric, [0.02, 0.98], axis=0, method="nearest")
+        padding = (0, len(self.mean) - len(least))
+        low = np.pad(2 * least - most, padding, constant_values=np.inf)
+        high = np.pad(2 * most - least, padding, constant_values=-np.inf)
+        ends = {name: np.minimum(getattr(self, name), low) for name in ("low", "clip_low")}
+        return replace(self, **ends, **{name: np.maximum(getattr(self, name), high) for name in ("high", "clip_high")})
+
     def unclipped(self) -> "TableScaling":
         return replace(self, clip_low=np.full_like(self.mean, -np.inf), clip_high=np.full_like(self.mean, np.inf))
 

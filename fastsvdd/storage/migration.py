@@ -122,7 +122,7 @@ def _fast_scorer(old: State) -> State:
         "seed": fitted["seed"],
         "limit": math.inf if scores is None else far_limit(scores, old["false_alarm_rate"]),
         "credit": 1,
-        "usual_stretch": old["parameters"]["nu"],
+        "usual_stretch": 1,  # It is not known, so only rows out of range can show that the scaling is outgrown.
         "usual_excess": fitted["usual_excess"],
     }
     stream = {name: value for name, value in stream.items() if name != "learned"} | added

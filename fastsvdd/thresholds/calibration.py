@@ -46,9 +46,17 @@ class Calibration:
             raise ValueError(f"A false alarm rate of {rate:g} needs at least {needed} rows, but got {count}.")
         return rate
 
-    def warn_if_short(self, rows: int) -> None:
-        """Warns if a fit of so many rows gave too few scores for the rate."""
-        if self.rate is None or (count := len(self.require_scores())) >= (needed := scores_needed(self.rate)):
+    def warn_if_short(self, rows: int, groups: np.ndarray | None = None) -> None:
+        """Warns if a fit of so many rows, in these numbered groups, gave too few scores for the rate."""
+        if self.rate is None:
+            return
+        count, needed = len(self.require_scores()), scores_needed(self.rate)
+        if groups is not None and (known := groups.max(initial=0) + 1) < needed:
+            warn(
+                f"A false alarm rate of {self.rate:g} needs {needed} groups, and there are {known}. If groups differ "
+                f"much from each other, {1 / (known + 1):.0%} or more of a new one's rows may be flagged on average."
+            )
+        if count >= needed:
             return
         warn(
             f"A false alarm rate of {self.rate:g} needs {needed} calibration scores, and {rows} rows gave {count}. "

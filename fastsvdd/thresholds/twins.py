@@ -12,11 +12,12 @@ from torch import Tensor
 from fastsvdd.inputs.rows import CHUNK_VALUES, ArrayRows, Rows
 from fastsvdd.inputs.sparse import SparseRows
 from fastsvdd.inputs.training import Training
-from fastsvdd.ops.tables import fingerprints
+from fastsvdd.ops.tables import fingerprint_terms, fingerprints
 
-_FEW_COPIES = 4
-_PATTERNS_TO_JUDGE = 50  # Fewer distinct rows than this are the whole population, and not stored copies.
-_RARE_TIE = 0.05  # The ties that chance gives a row, below which ties must have another cause.
+_MOST_COPIES = (4, 32)  # The bounds of the number of equal rows that can still be one observation.
+_PATTERNS_TO_JUDGE = 20  # With fewer distinct rows, their counts may share a factor by chance.
+_LIKE_CHANCE = 0.1  # Ties are by chance if it explains at least this share of the distinct rows that have any.
+_LARGEST = 1e30  # Far below overflow, whatever is squared or summed.
 _LONGEST_LAG = 512
 _ANCHORS = 512
 _NEAR = 0.75  # Rows are near copies while they differ by less than this share of what rows far apart do.
@@ -46,13 +47,11 @@ def _copies(training: Training) -> tuple[np.ndarray | None, int]:
     if (ordered[1:] != ordered[:-1]).all():
         return None, len(prints)
     _, first, pattern, counts = np.unique(prints, return_index=True, return_inverse=True, return_counts=True)
-    most: float  # A row with more copies than this is not one observation.
-    if len(counts) < _PATTERNS_TO_JUDGE:
-        most = _FEW_COPIES if np.median(counts) <= _FEW_COPIES < len(counts) else 1
-    elif _ties_by_chance(training) > _RARE_TIE:
-        most = np.gcd.reduce(counts)  # Fresh rows will tie as well, unless the whole table was repeated.
-    else:
-        most = max(_FEW_COPIES, 2 * np.quantile(counts, 0.9))  # Far more copies than that are a real mode.
+    repeats = np.gcd.reduce(counts) if len(counts) >= _PATTERNS_TO_JUDGE else 1  # Above 1 if the table was repeated.
+    if _ties_by_chance(training, len(counts)) > _LIKE_CHANCE * (counts > repeats).mean():
+        most = repeats  # Fresh rows will tie as well.
+    else:  # A row with far more copies than the others is a real mode.
+        most = max(repeats, np.clip(2 * np.quantile(counts, 0.9), *_MOST_COPIES))
     if most == 1:
         return None, len(prints)
     leaders = np.where(counts[pattern] <= most, first[pattern], np.arange(len(prints)))
@@ -61,22 +60,30 @@ def _copies(training: Training) -> tuple[np.ndarray | None, int]:
     return numbers[leaders[start : start + len(training)]], int(numbers[-1]) + 1
 
 
-def _ties_by_chance(training: Training) -> float:
-    """About how many other rows a row would equal by chance, given how coarse each column's values are."""
+def _ties_by_chance(training: Training, patterns: int) -> float:
+    """About how many of so many distinct rows would equal a given one by chance.
+
+    Rows that tie by chance are coarse enough to agree in single columns, and often in all columns but one.
+    """
     sample = training.pooled_sample(max(16, min(4096, CHUNK_VALUES // training.rows.width)))
-    sample = sample.reshape(len(sample), -1)
-    distinct = np.nan_to_num(sample[np.unique(fingerprints(sample), return_index=True)[1]], nan=-1e30).clip(-1e30, 1e30)
-    count, steps = len(distinct), np.diff(np.sort(distinct, axis=0), axis=0)
-    if count < 2:
+    sample = np.nan_to_num(sample.reshape(len(sample), -1), nan=-_LARGEST).clip(-_LARGEST, _LARGEST)
+    prints, first = np.unique(fingerprints(sample), return_index=True)
+    if (pairs := len(first) * (len(first) - 1) / 2) < 1:
         return np.inf
-    # Two distinct rows agree in a column about as often as its values repeat, or are neighbours on its grid.
-    places = np.arange(1, count)[:, None]
-    equal = (places - np.maximum.accumulate(places * (steps > 0), axis=0)).sum(axis=0)
+    ordered = np.sort(sample[first], axis=0)
+    steps = np.diff(ordered, axis=0)
     finest = steps.min(axis=0, where=steps > 0, initial=np.inf)
-    adjacent = ((steps > 0) & (steps < 1.5 * finest)).sum(axis=0)
-    chances = np.sort(np.maximum(equal, adjacent / 2) / (count * (count - 1) / 2))
-    # Columns depend on each other, so all but the finest count only by half.
-    return float(training.total * chances[0] * np.sqrt(chances[1:]).prod())
+    neighbours = ((steps > 0) & (steps < 1.5 * finest)).sum(axis=0)  # On the column's grid, if it has one.
+    in_one = np.maximum(_equal_pairs(ordered), (neighbours - 1) / 2).clip(0) / pairs
+    in_the_rest = _equal_pairs(np.sort(prints[:, None] - fingerprint_terms(sample[first]), axis=0)) / pairs
+    # The first estimate holds however the columns depend on each other, unless one follows from the others.
+    return float(patterns * max((in_the_rest * in_one / (1 - in_one).clip(0.1)).max(), in_one.prod()))
+
+
+def _equal_pairs(ordered: np.ndarray) -> np.ndarray:
+    """How many pairs of rows are equal in each sorted column."""
+    places = np.arange(1, len(ordered))[:, None]
+    return (places - np.maximum.accumulate(places * (ordered[1:] != ordered[:-1]), axis=0)).sum(axis=0)
 
 
 def neighbour_lag(rows: Rows, rng: np.random.Generator) -> int:
@@ -113,8 +120,8 @@ def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
     anchors = np.sort(rng.choice(len(rows) - farthest, count, replace=False))
 
     def read(lag: int) -> np.ndarray:
-        # Far below overflow, whatever is squared or summed below. An empty cell stays NaN, and is passed over.
-        return np.clip(rows.host(anchors + lag).reshape(count, -1), -1e30, 1e30).astype(np.float64)
+        # An empty cell stays NaN, and is passed over.
+        return np.clip(rows.host(anchors + lag).reshape(count, -1), -_LARGEST, _LARGEST).astype(np.float64)
 
     values = read(0)
     steps = np.diff(values, axis=0)
