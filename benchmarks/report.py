@@ -28,6 +28,7 @@ TITLES = {
     "deep_svdd": "DeepSVDD",
     "kernel_methods": "Kernel methods",
     "fast_svdd": "FastSVDD",
+    "series": "Series",
     "images": "Images",
     "accuracy": "Real tables",
     "deployment": "Deployment",

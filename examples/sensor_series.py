@@ -1,7 +1,7 @@
-"""Watches a series through windows of 48 rows. The first half is taken as normal.
+"""Learns from the first half of a log, lists the incidents of the second, and draws them.
 
-Pass a CSV file with the columns timestamp and value, such as nyc_taxi.csv of the Numenta Anomaly Benchmark
-(github.com/numenta/NAB). Without one, it makes a daily cycle in which the sensor sticks for two days.
+Pass a CSV file with a column of times, such as nyc_taxi.csv of the Numenta Anomaly Benchmark (github.com/numenta/NAB).
+Without one, it makes up four weeks of two pumps that slowly warm. One has a stuck sensor, and the other an outage.
 """
 
 import sys
@@ -11,16 +11,26 @@ import pandas as pd
 
 import fastsvdd
 
+
+def pump(name: str, seed: int) -> pd.DataFrame:
+    times = pd.date_range("2025-01-06", "2025-02-03", freq="10min", inclusive="left", name="time")
+    days, noise = np.arange(len(times)) / 144, np.random.default_rng(seed).standard_normal((3, len(times)))
+    flow = 30 + 8 * np.sin(2 * np.pi * days) + noise[0]
+    pressure, temperature = 5 - 0.1 * flow + 0.1 * noise[1], 60 + days / 4 + 0.3 * noise[2]
+    return pd.DataFrame({"pump": name, "flow": flow, "pressure": pressure, "temperature": temperature}, times)
+
+
 if sys.argv[1:]:
-    series = pd.read_csv(sys.argv[1], index_col="timestamp", parse_dates=True).value
+    log, by = pd.read_csv(sys.argv[1]), None
 else:
-    values = np.sin(np.arange(6000) * np.pi / 24) + np.random.default_rng(0).normal(0, 0.1, 6000)
-    values[5000:5096] = values[5000]
-    series = pd.Series(values, pd.date_range("2025-01-01", periods=6000, freq="30min"))
+    first, second = pump("pump-1", 1), pump("pump-2", 2)
+    first = first.drop(first["2025-01-28 03:00":"2025-01-28 11:00"].index)
+    second.loc["2025-01-24 09:00":"2025-01-24 21:00", "pressure"] = 1.7
+    log, by = pd.concat([first, second]).sort_index(), "pump"
 
-windows = fastsvdd.sliding_windows(series, 48)
-model = fastsvdd.FastSVDD(false_alarm_rate=0.01, random_state=0).fit(windows[: len(windows) // 2])
+healthy, later = log[: len(log) // 2], log[len(log) // 2 :]
+monitor = fastsvdd.SeriesDetector(by=by).fit(healthy)
 
-alarms = pd.Series(model.is_anomaly(windows), series.index[47:]).resample("D").sum()
-print("Days with at least ten alarms:", *alarms.index[alarms >= 10].date, sep="\n")
-fastsvdd.plot.scores(model, windows, series.index).figure.savefig("series.png")
+for incident in monitor.incidents(later):
+    print(f"{incident.kind:13} {incident.series or '':7} {incident.start} to {incident.end}:", *incident.channels)
+fastsvdd.plot.incidents(monitor, later).savefig("incidents.png")

@@ -14,6 +14,7 @@ _HOMES = {
     "KernelDensity": "kernel.kde",
     "KernelSVDD": "kernel.svdd",
     "OneClassSVM": "kernel.svm",
+    "SeriesDetector": "series.detector",
     "auc_scorer": "scoring",
     "find_outliers": "outliers.find",
     "info": "ops.native",
@@ -27,6 +28,7 @@ __all__ = [
     "KernelDensity",
     "KernelSVDD",
     "OneClassSVM",
+    "SeriesDetector",
     "auc_scorer",
     "find_outliers",
     "info",
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from fastsvdd.ops.native import info
     from fastsvdd.outliers.find import find_outliers
     from fastsvdd.scoring import auc_scorer
+    from fastsvdd.series.detector import SeriesDetector
     from fastsvdd.storage.loading import load
 
 

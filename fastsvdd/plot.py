@@ -14,7 +14,7 @@ from fastsvdd.runtime.extras import require
 if TYPE_CHECKING:  # The command draws scores without scikit-learn.
     from fastsvdd.detector import Detector
 
-__all__ = ["boundary", "explanation", "loss_curve", "scores"]
+__all__ = ["boundary", "explanation", "incidents", "loss_curve", "scores"]
 
 _NORMAL, _ANOMALY = "tab:blue", "tab:red"
 _MOST_POINTS = 20_000
@@ -30,7 +30,8 @@ def scores(model: "Detector", X: Any, times: Any = None, *, labels: Any = None, 
     """
     if times is None and getattr(getattr(getattr(X, "index", None), "dtype", None), "kind", "") == "M":
         times = X.index
-    return draw_scores(_array(model.anomaly_score(X)), model.threshold_, times, _axes(ax, (9, 3.5)), labels)
+    judged = getattr(model, "alarm_score", model.anomaly_score)  # A series has a score of its own for the threshold.
+    return draw_scores(_array(judged(X)), model.threshold_, times, _axes(ax, (9, 3.5)), labels)
 
 
 def draw_scores(values: np.ndarray, threshold: float, times: Any, ax: Any, labels: Any = None) -> Any:
@@ -86,6 +87,19 @@ def _shorten_above(ax: Any, low: float, threshold: float, high: float) -> None:
     ticks = [float(f"{tick:.{digits}g}") for tick in score(np.linspace(0, 3, 7))]
     ax.set_yticks(ticks, [f"{tick:,.6g}" for tick in ticks])
     ax.set_ylim(*score(np.array([-0.1, 3.15])))
+
+
+def incidents(model: "Detector", X: Any, *, figure: Any = None) -> Any:
+    """For a ``SeriesDetector``: the channels to blame over time, with the incidents shaded. It returns the figure."""
+    from fastsvdd.series.picture import draw_incidents
+    from fastsvdd.series.review import review
+
+    if not hasattr(model, "incidents"):
+        raise TypeError(f"Only a SeriesDetector has incidents, and this is a {type(model).__name__}.")
+    found = review(model._fitted(), X)
+    return draw_incidents(
+        model.model_, [("", found)], figure or require("matplotlib.pyplot").figure(layout="constrained")
+    )
 
 
 def boundary(model: "Detector", X: Any, *, ax: Any = None) -> Any:

@@ -21,6 +21,7 @@ void bind_fixed_point(py::module_& module);
 void bind_kernel(py::module_& module);
 void bind_nearest(py::module_& module);
 void bind_device(py::module_& module);
+void bind_series(py::module_& module);
 
 namespace {
 
@@ -92,6 +93,7 @@ PYBIND11_MODULE(_native, module) {
   bind_fixed_point(module);
   bind_kernel(module);
   bind_nearest(module);
+  bind_series(module);
 }
 
 }  // namespace fastsvdd::bindings

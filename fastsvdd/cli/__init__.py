@@ -17,6 +17,7 @@ METHODS = {
     "one-class-svm": "OneClassSVM",
     "kernel-density": "KernelDensity",
     "defects": "DefectDetector",
+    "series": "SeriesDetector",
 }
 _DATA = (
     "CSV or TSV (also compressed, or - for standard input), JSON lines, Parquet, Excel, .npy or .npz; "
@@ -93,17 +94,18 @@ def _parser() -> argparse.ArgumentParser:
     calibrate = command(
         "calibrate", "set a model's threshold anew from normal data", "pump.svdd recent.csv -o pump.svdd"
     )
+    incidents = command("incidents", "list when and where a series went wrong", "pump.svdd week.csv --plot week.png")
     info = command("info", "describe this installation, or a model", "pump.svdd")
 
     info.add_argument("model", metavar="MODEL", nargs="?", help="a saved model")
-    for each in (score, calibrate):
+    for each in (score, calibrate, incidents):
         each.add_argument("model", metavar="MODEL", help="a saved model")
-    for each in (outliers, fit, score):
+    for each in (outliers, fit, score, incidents):
         each.add_argument("data", metavar="DATA", nargs="+", help=_DATA)
     calibrate.add_argument(
         "data", metavar="DATA", nargs="*", help=f"fresh normal rows, without which only the rate changes: {_DATA}"
     )
-    for each, default in ((fit, "0.05"), (calibrate, "the model's")):
+    for each, default in ((fit, "0.05, or 0.01 for a series"), (calibrate, "the model's")):
         each.add_argument("-o", "--output", metavar="MODEL", required=True, help="where to save the model")
         each.add_argument(
             "--false-alarm-rate",
@@ -114,6 +116,8 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--label", metavar="COLUMN", help="a column that marks known anomalies, which are left out")
 
     fit.add_argument("--method", type=_method, choices=METHODS, default="fast-svdd", help="default: fast-svdd")
+    fit.add_argument("--by", metavar="COLUMN", help="with --method series: the column that tells machines apart")
+    fit.add_argument("--time", metavar="COLUMN", help="with --method series: the column of times (default: detected)")
     fit.add_argument("--window", type=int, metavar="N", help="treat the rows as a series, and judge N at a time")
     for name, meaning in (
         ("columns", "use only these"),
@@ -150,8 +154,15 @@ def _parser() -> argparse.ArgumentParser:
         help="the share of the rows to flag beside those that lie clearly apart (default: 0.01)",
     )
 
-    score.add_argument(
-        "-o", "--output", metavar="OUT", help="a .csv, .csv.gz, .tsv or .parquet file (default: CSV on standard output)"
+    for each in (score, incidents):
+        each.add_argument(
+            "-o",
+            "--output",
+            metavar="OUT",
+            help="a .csv, .csv.gz, .tsv or .parquet file (default: CSV on standard output)",
+        )
+    incidents.add_argument(
+        "--plot", metavar="PICTURE", help="also draw the channels to blame, in a .png, .svg or .pdf file"
     )
     score.add_argument("--plot", metavar="PICTURE", help="also draw the scores, in a .png, .svg or .pdf file")
     score.add_argument("--maps", metavar="FOLDER", help="also draw each flagged photograph with its heat map and boxes")
@@ -159,7 +170,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for each in (fit, score, calibrate):
         each.add_argument("--device", help="cpu (the default) or cuda")
-    for each in (outliers, fit, score, calibrate):
+    for each in (outliers, fit, score, calibrate, incidents):
         reading = each.add_argument_group("reading DATA")
         reading.add_argument("--encoding", default="utf-8-sig", help="of a text file (default: UTF-8)")
         reading.add_argument("--separator", help="between cells (default: detected)")

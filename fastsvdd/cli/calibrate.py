@@ -5,7 +5,7 @@ from argparse import Namespace
 import numpy as np
 
 from fastsvdd.cli.info import describe_threshold
-from fastsvdd.cli.judging import Judge
+from fastsvdd.cli.judging import judge_for
 from fastsvdd.cli.reading.formats import files_in
 from fastsvdd.cli.writing import require_apart
 from fastsvdd.model import Model
@@ -28,7 +28,7 @@ def run(options: Namespace) -> None:
 def _on_fresh_rows(model: Model, options: Namespace) -> Model:
     parts, digest = [], 0
     for path in files_in(options.data):
-        for judged in Judge(model, path, options):
+        for judged in judge_for(model)(model, path, options):
             scored = judged.obstacles == 0
             normal = np.arange(scored.sum()) if judged.labels is None else np.flatnonzero(judged.labels[scored] != 1)
             parts.append(judged.scores[scored][normal])

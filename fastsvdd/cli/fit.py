@@ -34,7 +34,7 @@ from fastsvdd.thresholds.calibration import DEFAULT_RATE
 class _Lesson(NamedTuple):
     """What the detector learns from."""
 
-    rows: Rows
+    rows: Any  # Rows, or a table for each run of a series.
     kept: np.ndarray  # The position in DATA of each of the rows, or of each window's last row.
     report: list[str]
     notes: dict[str, Any]
@@ -47,33 +47,45 @@ def run(options: Namespace) -> None:
     anomalous = np.zeros(len(tables), bool)
     if options.label is not None:
         anomalous = np.concatenate([read_labels(*file, file[0].require(options.label)) == 1 for file in tables.files])
-    groups = None if options.group is None else _groups(tables, options.group)
     is_table = all(source.stack is None for source, _ in tables.files)
-    if is_table and options.method == "defects":
-        raise ValueError(f"--method defects takes photographs, but {tables.first.path} is a table.")
-    lesson = _of_tables(tables, anomalous, detector, options) if is_table else _of_stack(tables, anomalous, options)
+    lesson, groups = _lesson(tables, is_table, anomalous, detector, options), None
     report = lesson.report
     if anomalous.any():
         report.append(f"Rows left out: {anomalous.sum():,} labelled as anomalies")
-    if groups is not None:
-        groups = groups[lesson.kept]
+    if options.group is not None:
+        groups = _groups(tables, options.group)[lesson.kept]
         report.append(f"Groups: {len(np.unique(groups)):,}, by {options.group}")
 
-    detector.fit(AnyOrder(lesson.rows) if is_table else lesson.rows, groups=groups)
+    if options.method == "series":
+        detector.fit(lesson.rows)
+    else:
+        detector.fit(AnyOrder(lesson.rows) if is_table else lesson.rows, groups=groups)
     model = replace(detector.model_, notes=detector.model_.notes | lesson.notes)
     model.save(options.output)
     things = "windows" if options.window else f"{tables.first.unit.replace('line', 'row')}s"
     files = f" of {len(tables.files):,} files" if len(tables.files) > 1 else ""
     seconds = time.perf_counter() - start
-    print(f"Fitted {type(detector).__name__} on {len(lesson.rows):,} {things}{files} in {seconds:.2f} s")
+    print(f"Fitted {type(detector).__name__} on {len(lesson.kept):,} {things}{files} in {seconds:.2f} s")
     print(*report, describe_threshold(model), f"Saved {options.output}", sep="\n")
 
 
+def _lesson(tables: Tables, is_table: bool, anomalous: np.ndarray, detector: Detector, options: Namespace) -> _Lesson:
+    if options.method == "series":
+        from fastsvdd.cli.series import training_runs
+
+        runs, report, layout = training_runs(tables, anomalous, detector, options)
+        return _Lesson(runs, np.flatnonzero(~anomalous), report, {"layout": asdict(layout)})
+    if options.by is not None or options.time is not None:
+        raise ValueError("--by and --time are for --method series.")
+    if is_table and options.method == "defects":
+        raise ValueError(f"--method defects takes photographs, but {tables.first.path} is a table.")
+    return _of_tables(tables, anomalous, detector, options) if is_table else _of_stack(tables, anomalous, options)
+
+
 def _detector(options: Namespace) -> Detector:
-    rate = DEFAULT_RATE if options.false_alarm_rate is None else options.false_alarm_rate
-    model: Detector = getattr(fastsvdd, METHODS[options.method])(
-        false_alarm_rate=rate, random_state=options.seed, verbose=None
-    )
+    model: Detector = getattr(fastsvdd, METHODS[options.method])(random_state=options.seed, verbose=None)
+    usual_rate = model.false_alarm_rate if options.method == "series" else DEFAULT_RATE
+    model.false_alarm_rate = usual_rate if options.false_alarm_rate is None else options.false_alarm_rate
     settings = {name: value for name in ("nu", "backbone", "device") if (value := getattr(options, name)) is not None}
     for setting in options.set:
         name, _, value = setting.partition("=")

@@ -36,6 +36,7 @@ class Judged:
     labels: np.ndarray | None
     times: np.ndarray | None
     reasons: Reasons | None = None  # Those of photographs are found as they are scored.
+    results: list[pa.Array] | None = None  # The columns that `score` adds, if the judge has its own.
 
 
 OBSTACLES = (
@@ -79,6 +80,14 @@ def _made_ahead(items: Iterator[T]) -> Iterator[T]:
         while (item := coming.result()) is not None:
             coming = thread.submit(next, items, None)
             yield item
+
+
+def judge_for(model: Model) -> type["Judge"]:
+    if model.schema.owner != "SeriesDetector":
+        return Judge
+    from fastsvdd.cli.series import SeriesJudge
+
+    return SeriesJudge
 
 
 class Judge:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastsvdd.cli.judging import OBSTACLES, Judge, Judged, layout_of
+from fastsvdd.cli.judging import OBSTACLES, Judge, Judged, judge_for, layout_of
 from fastsvdd.cli.photographs import Maps
 from fastsvdd.cli.reading.formats import files_in, read_source
 from fastsvdd.cli.reading.source import Source
@@ -33,7 +33,7 @@ def run(options: Namespace) -> None:
     figure = require("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained") if options.plot else None
     model, paths, typed = read_model(options.model), files_in(options.data), is_parquet(options.output)
     maps = None if options.maps is None else Maps(model, options)
-    judges = (Judge(model, path, options, figure is not None, maps) for path in paths)
+    judges = (judge_for(model)(model, path, options, figure is not None, maps) for path in paths)
     first = next(judges)
     source = first.source
     header = source.header if source.has_header and not typed else source.names[: len(source.header)]
@@ -50,7 +50,7 @@ def run(options: Namespace) -> None:
             for judged in judge:
                 columns = _input_columns(judged, order, numeric if typed else {})
                 files = [pa.repeat(pa.scalar(source.path, pa.large_string()), len(judged.batch))] if leading else []
-                results = _results(judge, judged, options.device)
+                results = judged.results or _results(judge, judged, options.device)
                 # A broken row's cells may hold anything, and so may those that were not numbers after all.
                 sound = not judged.batch.broken.any() and not (judge.features and judge.features.words)
                 checked = [len(files) + at for at, position in enumerate(order) if sound and position in numeric]

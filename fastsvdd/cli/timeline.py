@@ -57,7 +57,7 @@ def _require_one_series(source: Source, top: Batch, kinds: list[str], times: np.
         if share_times or (kind == CATEGORY and not _CALENDAR.search(name) and _take_turns(codes, numbers, mark)):
             raise ValueError(
                 f"{source.path} holds {len(keys)} series that take turns, told apart by {name!r}, and windows would "
-                "mix them. Give each its own file."
+                "mix them. Use --method series with --by, or give each its own file."
             )
 
 

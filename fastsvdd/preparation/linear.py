@@ -39,7 +39,7 @@ class LinearScaling(Value):
         columns = measure(numeric)
         if len(training.rows.shape) == 2 and training.total > len(sample) and not columns.deviation.all():
             columns = measure(numeric, training)  # A column may be constant in the sample alone.
-        mean, inverse_scale = columns.mean, _inverse_scale(columns)
+        mean, inverse_scale = columns.mean, inverse_scale_of(columns)
         if marks:
             mean = np.pad(mean, (0, marks))
             inverse_scale = np.concatenate([inverse_scale, [INDICATOR_SCALE] * (marks - 1), [_SURPRISE_SCALE]])
@@ -72,7 +72,7 @@ class LinearModule(Constants):
         return (rows.double() - self.mean) * self.inverse_scale if hasattr(self, "mean") else rows, None
 
 
-def _inverse_scale(columns: Columns) -> np.ndarray:
+def inverse_scale_of(columns: Columns) -> np.ndarray:
     """A cluster of sentinels such as −9999 may be too large to be clipped. It must not set its column's scale."""
     count = columns.ordered.shape[1]
     usual = (columns.ordered[:, (count - 1) * 9 // 10] - columns.ordered[:, count // 10]) / _GAUSSIAN_INNER_RANGE
@@ -86,7 +86,7 @@ def _sparse_inverse_scale(training: Training) -> np.ndarray:
     filled = np.bincount(matrix.indices, minlength=matrix.shape[1])
     fullest = np.argsort(-filled, kind="stable")[:_MOST_SPARSE_COLUMNS]
     columns = measure(matrix[training.sample_positions(sample_size(len(fullest)))][:, fullest].toarray())
-    measured, varied = _inverse_scale(columns), columns.deviation > 0
+    measured, varied = inverse_scale_of(columns), columns.deviation > 0
     inverse_scale = np.full(matrix.shape[1], np.median(measured[varied]) if varied.any() else 1.0)
     inverse_scale[fullest] = np.minimum(measured, _FARTHEST_UNCENTRED / np.abs(columns.mean).clip(1e-300))
     return inverse_scale

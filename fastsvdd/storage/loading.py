@@ -23,6 +23,7 @@ SCORERS = {
     "KernelDensity": ("kernel.density", "Density"),
     "KernelSVDD": ("kernel.machine", "Machine"),
     "OneClassSVM": ("kernel.machine", "Machine"),
+    "SeriesDetector": ("series.scorer", "SeriesScorer"),
 }
 
 

@@ -15,6 +15,11 @@ def inputs(kind: str, seed: int):
     if kind == "frame":
         gappy = np.where(values[:, 1] > 0.9, np.nan, np.exp(4 * values[:, 0]))
         return pd.DataFrame({"a": gappy, "b": values[:, 2], "c": np.where(values[:, 3] > 0, "on", "off")})
+    if kind == "log":
+        hours = np.arange(len(noise := values.ravel()[:120]))
+        daily = np.sin(hours * np.pi / 12) + noise / 9
+        times, states = pd.Timestamp("2025-01-06") + pd.to_timedelta(hours, "h"), np.where(hours % 9 < 4, "on", "off")
+        return pd.DataFrame({"at": times, "a": daily, "b": daily + noise[::-1] / 9, "state": states})
     if kind == "photographs":
         return (values.reshape(80, 1, 6, 6) / (1 + seed) + 1) / 2
     return {"table": values[:, :3], "sequences": values.reshape(80, 18, 2), "images": values.reshape(80, 1, 6, 6)}[kind]
@@ -30,6 +35,7 @@ if __name__ == "__main__":
         "fast-frame": fastsvdd.FastSVDD(12, missing="impute").partial_fit,
         "fast-images": fastsvdd.FastSVDD(12).fit,
         "fast-sequences": fastsvdd.FastSVDD(12).fit,
+        "series-log": fastsvdd.SeriesDetector().fit,
         "svdd-table": fastsvdd.KernelSVDD().fit,
         "svm-table": fastsvdd.OneClassSVM(kernel="poly", coef0=1).fit,
         "svdd-frame": fastsvdd.KernelSVDD(missing="impute").fit,
@@ -42,4 +48,4 @@ if __name__ == "__main__":
         kind = name.split("-")[1]
         model = fit(inputs(kind, 0))
         model.save(folder / f"{name}.svdd")
-        np.savetxt(folder / f"{name}.txt", [model.threshold_, *model.anomaly_score(inputs(kind, 1))[:10]], "%.9g")
+        np.savetxt(folder / f"{name}.txt", [model.threshold_, *model.anomaly_score(inputs(kind, 1)[:10])], "%.9g")

@@ -1,0 +1,1 @@
+"""SeriesDetector: from the logs of sensors and servers to incidents."""

@@ -1,0 +1,100 @@
+"""A watch gives the incidents of the whole log, however the rows are cut, saved and resumed."""
+
+import pickle
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.series_logs import CHANNELS, fleet, log, machine, missing, monitor, watched
+
+
+@cache
+def troubled_fleet():
+    """Faults, gaps, a hole, repeats and an unknown machine, through the night on which summer time ends."""
+    frame, rng = fleet(700, 3, "abd"), np.random.default_rng(0)
+    local = (frame.timestamp + pd.Timedelta(days=292, hours=18)).dt.tz_localize("UTC").dt.tz_convert("Europe/Berlin")
+    frame["timestamp"] = local.dt.tz_localize(None)
+    frame.loc[300:420, "noise"] += np.linspace(0, 9, 121)
+    frame.loc[[900, 1000, 1502, 2099], "cycle"] += 6
+    frame.loc[600:680, "load"] = frame.loc[606:750, "flow"] = frame.loc[2000:, "noise"] = np.nan
+    frame[CHANNELS] = frame[CHANNELS].mask(rng.random((len(frame), 4)) < 0.02)
+    kept = np.delete(np.arange(len(frame)), np.r_[1350:1440, 100:110])
+    return frame.iloc[np.sort(np.r_[kept, 50:60, 899:902])].reset_index(drop=True)
+
+
+@cache
+def expected():
+    incidents = monitor("fleet").incidents(troubled_fleet())
+    assert len(missing(incidents)) >= 9
+    assert len(incidents) >= len(missing(incidents)) + 6
+    return incidents
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(0, len(troubled_fleet())), max_size=25))
+def test_any_cuts_give_the_same_incidents(cuts):
+    bounds = sorted([0, *cuts, len(troubled_fleet())])
+    assert watched(monitor("fleet").watch(), [troubled_fleet()[a:b] for a, b in pairwise(bounds)]) == expected()
+
+
+def test_single_rows_give_the_same_incidents_and_each_opens_at_once():
+    watch, opened, closed = monitor("fleet").watch(), [], []
+    for position, row in enumerate(troubled_fleet().to_dict("records")):
+        for incident in watch.update(row):
+            (opened if incident.last is None else closed).append(incident)
+            assert incident.last is not None or (incident.raised, incident.end) == (position, None)
+    assert {each.raised for each in watch.open_incidents} <= {each.raised for each in opened}
+    assert sorted(closed + watch.close(), key=lambda each: (each.raised, each.kind, each.first)) == expected()
+    assert [each.raised for each in opened if each.kind == "anomaly"] == [
+        each.raised for each in expected() if each.kind == "anomaly"
+    ]
+
+
+@pytest.mark.parametrize("cut", [350, 660, 1340, 2000])
+def test_a_watch_resumes_from_a_file_or_a_pickle(cut, tmp_path):
+    watch, rest = monitor("fleet").watch(), [troubled_fleet()[cut:]]
+    watch.update(troubled_fleet()[:cut])
+    watch.save(tmp_path / "watch")
+    resumed, copied = monitor("fleet").watch(resume=tmp_path / "watch"), pickle.loads(pickle.dumps(watch))
+    assert watched(resumed, rest) == watched(copied, rest) == watched(watch, rest) != []
+    with pytest.raises(ValueError, match="another model"):
+        monitor().watch(resume=tmp_path / "watch")
+
+
+def test_memory_does_not_grow_with_the_rows():
+    watch, sizes = monitor().watch(), []
+    for seed in range(4):
+        watch.update(machine(5000, seed) + 9 * seed)
+        sizes.append(len(pickle.dumps(watch)))
+    assert max(sizes) - min(sizes) < 1000
+
+
+def test_a_row_may_be_a_vector_or_a_pandas_row():
+    frame = log(200, 1)
+    frame.loc[150, "noise"] = 15
+    values = frame[CHANNELS].to_numpy()
+    assert watched(monitor().watch(), values) == monitor().incidents(values) != []
+    assert watched(monitor("log").watch(), [row for _, row in frame.iterrows()]) == monitor("log").incidents(frame)
+
+
+def test_a_refused_call_leaves_the_watch_as_it_was():
+    frame, watch = log(400, 1), monitor("log").watch()
+    frame.loc[300, "noise"] = 15
+    watch.update(frame[:200])
+    with pytest.raises(ValueError, match="infinite"):
+        watch.update(frame[200:].assign(load=np.inf))
+    assert watched(watch, [frame[200:]])[-1] == monitor("log").incidents(frame)[-1]
+
+
+def test_late_rows_raise_nothing_and_a_clock_that_restarts_is_followed():
+    frame = log(600, 1)
+    frame.loc[450, "noise"] = 15
+    parts = [frame[:100], frame[101:102], frame[100:101], frame[102:], frame]
+    incidents = watched(monitor("log").watch(), parts)
+    assert [each.raised for each in incidents if each.peak > 3] == [450, 1050]
+    assert not missing(incidents)
