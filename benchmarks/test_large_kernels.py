@@ -22,14 +22,15 @@ long = pytest.mark.long
     ("source", "count", "target"), [(10, 10**6, 4), ("11_donors", 200_000, None), ("5_campaign", 41_188, None)]
 )
 def test_fit_beside_one_pass(compare, source, count, target):
-    """The pass is timed on a twentieth of the rows, since its time is proportional to them."""
+    """The pass is the best of three on a twentieth of the rows, since its time is proportional to them."""
     rows, model = rows_of(source, count), fastsvdd.OneClassSVM(nu=0.1)
     model.fit(rows[:1000])
     seconds, _ = compare.once(lambda: timed(partial(model.fit, rows)))
     given = (
         torch.tensor(part, dtype=torch.float32) for part in (rows[::20], model.support_vectors_, model.dual_coef_[0])
     )
-    one_pass = 20 * timed(partial(ops.kernel_sum, *given, 1 / (rows.shape[1] * rows.var())))[0]
+    sums = partial(ops.kernel_sum, *given, 1 / (rows.shape[1] * rows.var()))
+    one_pass = 20 * min(timed(sums)[0] for _ in range(3))
     compare.times(f"OneClassSVM.fit, {label(rows, source)}", seconds, "kernel_sum by its support", one_pass, target)
 
 
