@@ -10,7 +10,6 @@ import fastsvdd
 from fastsvdd import ops
 from fastsvdd.runtime import values
 from tests.detectors import DETECTORS, SPHERES, every_detector, every_sphere
-from tests.photographs import write_backbone
 from tests.stand_in_device import stand_in_device
 from tests.support import gaussian, run_python
 
@@ -24,6 +23,13 @@ PHOTOGRAPHS = IMAGES[:24, :, :, :12].repeat(4, 2).repeat(4, 3)
 def gpus():
     with stand_in_device() as mode:
         yield mode
+
+
+@pytest.fixture
+def backbone(tmp_path):
+    from tests.photographs import write_backbone  # Here, so that the other tests run without Pillow.
+
+    return write_backbone(tmp_path)
 
 
 @pytest.fixture
@@ -105,16 +111,16 @@ def test_other_rows_and_settings_mix_no_devices(make, rows, gpus, deterministic,
 
 
 @pytest.mark.heavy
-def test_a_vision_model_explains_deterministically(tmp_path, deterministic):
-    model = fastsvdd.FastSVDD(backbone=write_backbone(tmp_path), random_state=0)
+def test_a_vision_model_explains_deterministically(backbone, deterministic):
+    model = fastsvdd.FastSVDD(backbone=backbone, random_state=0)
     with stand_in_device():
         shares = model.fit(there(PHOTOGRAPHS)).explain(there(PHOTOGRAPHS[:2])).cpu()
     np.testing.assert_allclose(shares, model.explain(PHOTOGRAPHS[:2]), atol=0.02 * float(shares.max()))
 
 
 @pytest.mark.heavy
-def test_defects_are_found_on_the_gpu_that_holds_the_images(tmp_path, deterministic):
-    model = fastsvdd.DefectDetector(write_backbone(tmp_path), size=48, random_state=0)
+def test_defects_are_found_on_the_gpu_that_holds_the_images(backbone, deterministic):
+    model = fastsvdd.DefectDetector(backbone, size=48, random_state=0)
     with stand_in_device() as gpus:
         scores = model.fit(there(PHOTOGRAPHS[:20])).anomaly_score(there(PHOTOGRAPHS[20:]))
         assert scores.device == GPU

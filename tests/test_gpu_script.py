@@ -42,7 +42,7 @@ def test_the_gpu_tests_are_collected_without_the_optional_packages(tmp_path):
     # Hypothesis's own plugin is still listed as installed, though it can no longer be imported.
     result = run_stages(tmp_path, "collect", PYTHONPATH=str(tmp_path), PYTEST_ADDOPTS="-p no:hypothesispytest")
     assert result.returncode == 0, result.stdout[-5000:]
-    for name in ("cuda_kernels", "loss_ops", "kernel_sum", "nearest_distance", "kernel_solver", "gpu"):
+    for name in ("cuda_kernels", "loss_ops", "kernel_sum", "nearest_distance", "kernel_solver", "gpu", "devices"):
         assert f"tests/test_{name}.py::" in result.stdout
     assert re.search(r"SKIPPED.*needs pandas", result.stdout)
 

@@ -1,12 +1,20 @@
-"""Finds image files, and decodes them upright and with all their bits."""
+"""Finds image files, and decodes them upright and with all their bits.
+
+Every detector imports this, so Pillow is imported only once there is an image.
+"""
+
+from __future__ import annotations
 
 import os
 import sys
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+
+if TYPE_CHECKING:
+    from PIL import Image, ImageFile
+    from typing_extensions import TypeIs
 
 SUFFIXES = frozenset(
     f".{name}"
@@ -20,15 +28,20 @@ SUFFIXES = frozenset(
 _FOREIGN_SUFFIXES = frozenset((".heic", ".heif", ".jxl", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"))
 
 # What Pillow's decoders raise on a damaged file.
-_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, IndexError, Image.DecompressionBombError)
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, IndexError)
 _ORIENTATION = 0x0112  # The EXIF tag. From 5 on, its values swap the width and the height.
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
-Pixels = Image.Image | np.ndarray  # An 8-bit image in mode L or RGB, or a deeper one as an H×W×C array.
+Pixels: TypeAlias = "Image.Image | np.ndarray"  # An 8-bit image in mode L or RGB, or a deeper one as an H×W×C array.
 
 
 class UnreadableImageError(ValueError):
     """One image cannot be used, though others may be."""
+
+
+def is_pillow_image(value: object) -> TypeIs[Image.Image]:
+    """Nothing can be one before Pillow has been imported."""
+    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
 def image_paths(folder: Path) -> list[Path]:
@@ -50,17 +63,21 @@ def image_paths(folder: Path) -> list[Path]:
 
 def read_file(path: str | os.PathLike[str], least_area: float | None = None) -> tuple[Pixels, tuple[int, int]]:
     """The file's pixels, and its upright width and height. A JPEG may be decoded smaller, down to ``least_area``."""
+    from PIL import Image
+
     try:
         # Given a path, Pillow maps an uncompressed TIFF with the sides of the turned image, which scrambles it.
         with Path(path).open("rb") as file:
             return _decode(file, least_area)
-    except _DECODING_ERRORS as error:
+    except (*_DECODING_ERRORS, Image.DecompressionBombError) as error:
         cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
         raise UnreadableImageError(f"{path} cannot be read as an image: {cause}.") from error
 
 
 def pixels_of(image: Image.Image) -> Pixels:
     """The pixels of a Pillow image in any mode, upright."""
+    from PIL import Image, ImageOps
+
     if image.getexif().get(_ORIENTATION, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):
@@ -75,6 +92,8 @@ def pixels_of(image: Image.Image) -> Pixels:
 
 
 def _decode(file: BinaryIO, least_area: float | None) -> tuple[Pixels, tuple[int, int]]:
+    from PIL import Image
+
     image = Image.open(file)
     if _has_16_bit_colour(image):
         return _read_16_bit_colour(file)
@@ -89,7 +108,7 @@ def _decode(file: BinaryIO, least_area: float | None) -> tuple[Pixels, tuple[int
 
 def size_of(pixels: Pixels) -> tuple[int, int]:
     """The width and the height."""
-    return pixels.size if isinstance(pixels, Image.Image) else (pixels.shape[1], pixels.shape[0])
+    return pixels.size if is_pillow_image(pixels) else (pixels.shape[1], pixels.shape[0])
 
 
 def _raw_mode(tile: ImageFile._Tile) -> str:
@@ -103,6 +122,7 @@ def _has_16_bit_colour(image: ImageFile.ImageFile) -> bool:
 
 def _read_16_bit_colour(file: BinaryIO) -> tuple[Pixels, tuple[int, int]]:
     """Pillow keeps only the high byte of each colour. Told that the byte order is the other one, it keeps the low."""
+    from PIL import Image
 
     def swapped(tile: ImageFile._Tile) -> ImageFile._Tile:
         mode = _raw_mode(tile)[:-1] + _OTHER_BYTE_ORDER[_raw_mode(tile)[-1]]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from fastsvdd.inputs.image_files import Pixels, UnreadableImageError
 from fastsvdd.inputs.photographs import Photograph
@@ -50,6 +49,8 @@ class Levels:
 
 def resized(photograph: Photograph, levels: Levels | None, size: tuple[int, int], grey: bool = False) -> np.ndarray:
     """The whole photograph at that width and height, as float32 C×H×W. A grey one has a single channel."""
+    from PIL import Image
+
     pixels = photograph.pixels
     if isinstance(pixels, np.ndarray) and levels is None:
         pixels = _beside_8_bit_images(pixels, photograph.name)
@@ -71,6 +72,8 @@ def resized(photograph: Photograph, levels: Levels | None, size: tuple[int, int]
 
 def _beside_8_bit_images(values: np.ndarray, name: str) -> Pixels:
     """Deeper pixels, for a model that learned from 8 bits. Numbers from 0 to 1 stay as they are."""
+    from PIL import Image
+
     low, high = values.min(), values.max()
     if _is_16_bit(values):
         values = values >> 8
@@ -85,6 +88,8 @@ def _beside_8_bit_images(values: np.ndarray, name: str) -> Pixels:
 
 
 def _resized_plane(plane: np.ndarray, levels: Levels | None, size: tuple[int, int]) -> np.ndarray:
+    from PIL import Image
+
     values = np.divide(plane, _WHITE_16 if _is_16_bit(plane) else 1, dtype=np.result_type(plane.dtype, np.float32))
     image = Image.fromarray((values if levels is None else levels.applied(values)).astype(np.float32, copy=False))
     return np.asarray(image.resize(size, Image.Resampling.BICUBIC))

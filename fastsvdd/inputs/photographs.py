@@ -5,15 +5,25 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fastsvdd.inputs.image_files import Pixels, UnreadableImageError, image_paths, pixels_of, read_file, size_of
+from fastsvdd.inputs.image_files import (
+    Pixels,
+    UnreadableImageError,
+    image_paths,
+    is_pillow_image,
+    pixels_of,
+    read_file,
+    size_of,
+)
 from fastsvdd.inputs.rows import tensor_to_host
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 _CHANNELS = (1, 3, 4)  # Grey, colour, and colour with an opacity, which is ignored.
 _FORMS = "a folder, a path, a Pillow image, an H×W or H×W×C array, a list of those, or an N×C×H×W array"
@@ -27,7 +37,7 @@ class Photograph:
 
     @property
     def is_grey(self) -> bool:
-        return self.pixels.mode == "L" if isinstance(self.pixels, Image.Image) else self.pixels.shape[2] == 1
+        return self.pixels.mode == "L" if is_pillow_image(self.pixels) else self.pixels.shape[2] == 1
 
 
 class Photographs:
@@ -50,7 +60,7 @@ class Photographs:
         if isinstance(item, str | os.PathLike):
             pixels, size = read_file(item, least_area)
         else:
-            pixels = pixels_of(item) if isinstance(item, Image.Image) else _array_pixels(item, name)
+            pixels = pixels_of(item) if is_pillow_image(item) else _array_pixels(item, name)
             size = size_of(pixels)
         if not min(size):
             raise UnreadableImageError(f"{name} has no pixels.")
@@ -74,14 +84,18 @@ class Photographs:
         item = self.items[index]
         if isinstance(self.items, Dataset) and isinstance(item, tuple | list):
             item = item[0]  # Of (image, label).
-        return (_unread_path(item) or item) if isinstance(item, Image.Image) else item
+        return (_unread_path(item) or item) if is_pillow_image(item) else item
 
 
 def names_photographs(X: Any) -> bool:
     """Whether ``X`` can only be images: a folder, a path or a Pillow image, or a list of them."""
     first = X[0] if isinstance(X, list | tuple) and X else X
-    return isinstance(first, Photographs | os.PathLike | Image.Image) or (
-        isinstance(first, str) and (first is X or os.path.isfile(first))  # noqa: PTH113  Path raises on long text.
+    return (
+        isinstance(first, Photographs | os.PathLike)
+        or is_pillow_image(first)
+        or (
+            isinstance(first, str) and (first is X or os.path.isfile(first))  # noqa: PTH113  Path raises on long text.
+        )
     )
 
 
@@ -90,7 +104,7 @@ def _items_in(X: Any) -> Any:
         if not Path(X).exists():
             raise FileNotFoundError(f"There is no file or folder {os.fspath(X)!r}.")
         return image_paths(Path(X)) if Path(X).is_dir() else [X]
-    if isinstance(X, Image.Image):
+    if is_pillow_image(X):
         return [X]
     if isinstance(X, Tensor) or (isinstance(X, np.ndarray) and X.dtype.kind not in "OU"):
         return _images_in_array(X)
@@ -114,13 +128,15 @@ def _images_in_array(X: np.ndarray | Tensor) -> Sequence[Any] | np.ndarray | Ten
     return X
 
 
-def _unread_path(image: Image.Image) -> str | None:
+def _unread_path(image: "Image.Image") -> str | None:
     """The path of a file that Pillow has opened and not yet decoded, which it might scramble or cut to 8 bits."""
     unread = image.format in ("TIFF", "PNG") and getattr(image, "tile", None) and not image.tell()
     return getattr(image, "filename", None) if unread else None
 
 
 def _array_pixels(item: Any, name: str) -> Pixels:
+    from PIL import Image
+
     values = tensor_to_host(item) if isinstance(item, Tensor) else np.asarray(item)
     if values.dtype.kind not in "fiub":
         raise TypeError(f"{name} must be a path, a Pillow image or an array of numbers, but is {type(item).__name__}.")
