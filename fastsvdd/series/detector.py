@@ -15,7 +15,7 @@ from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.parameters import require_number
 from fastsvdd.series.incidents import Incident
 from fastsvdd.series.logs import LogFormat, runs_in
-from fastsvdd.series.method import FEWEST_ROWS, cautious_scores, learn_series
+from fastsvdd.series.method import FEWEST_ROWS, learn_series
 from fastsvdd.series.review import Review, rank_rows, recalibrated, review
 from fastsvdd.series.watch import Watch
 
@@ -168,8 +168,8 @@ class SeriesDetector(Detector):
             schema = schema.with_categories_of(log_format.channels_of(run, schema.names))
         rows = ArrayRows(np.concatenate([log_format.values_of(run, schema) for run in runs]))
         with self._training(NamedRows(rows, schema.names, schema.categories) if schema.names else rows) as training:
-            scorer, scores = learn_series(training, log_format, runs)
-            calibration = scorer.calibration(cautious_scores(scores), self.false_alarm_rate)
+            scorer, unseen, scores = learn_series(training, log_format, runs)
+            calibration = scorer.calibration(unseen, self.false_alarm_rate)
             # Each machine has a scale of its own, so the scorer does the scaling.
             model = Model(Preparation(training.schema, None, LinearScaling()), scorer, calibration)
         self._adopt(model, training)

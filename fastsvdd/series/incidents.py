@@ -9,7 +9,7 @@ import numpy as np
 from fastsvdd.series.logs import Stretch
 
 ANOMALY, MISSING = "anomaly", "missing data"
-QUIET_ROWS = 32  # An anomaly closes after so many rows without an alarm, so that a fault is not reported in pieces.
+QUIET_ROWS = 64  # An anomaly closes after so many rows without an alarm, so that a fault is not reported in pieces.
 _NORMAL_EDGE = 1.0  # The score, and the blame, at the edge of normal data.
 _BLAMED_SHARE = 0.7  # A channel is named if it has this share of the blame of the one most to blame,
 _CLEAR_BLAME = 3.0  # or if it alone has so many times the threshold.

@@ -48,6 +48,7 @@ class Lesson(NamedTuple):
     channel_of: Sequence[int]  # For each column.
     signals: int  # The columns after so many hold departures from a season, of which only the level is judged.
     longest_run: int
+    length: int  # The steps that have a value.
 
     def values(self, view: View) -> np.ndarray:
         """The values of a view that needs no centres."""
@@ -82,7 +83,7 @@ class _Signal:
     def __init__(self, lesson: Lesson, column: int) -> None:
         self._lesson, self._column, self._channel = lesson, column, lesson.channel_of[column]
         self._seen = lesson.steps[:, column][np.isfinite(lesson.steps[:, column])]
-        self._length = int(np.isfinite(lesson.steps).any(axis=1).sum())
+        self._length = lesson.length
         self._most_reach = min(lesson.longest_run, self._length // REACHES_TO_RANK)
         self._varies = len(self._seen) > 0 and np.ptp(self._seen) > _LEAST_SPREAD
         self._wanders = self._varies and self._remembers(self._view("level", 1))

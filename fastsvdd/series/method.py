@@ -36,8 +36,10 @@ _MARGIN, _MARGIN_POWER, _MARGIN_SHARE = 2.3, 0.6, 0.1
 _TAIL_OF_NOISE, _SHORTEST_TAIL = 0.55, 0.15
 
 
-def learn_series(training: Training, log_format: LogFormat, runs: list[Any]) -> tuple[SeriesScorer, np.ndarray]:
-    """The scorer, and each training row's score from views that have no centre which overlaps it."""
+def learn_series(
+    training: Training, log_format: LogFormat, runs: list[Any]
+) -> tuple[SeriesScorer, np.ndarray, np.ndarray]:
+    """The scorer, its calibration scores, and each training row's score without the centres that overlap it."""
     values, first = training.rows.host().astype(np.float64, copy=False), 0
     stretches: list[Stretch] = []
     for run in runs:
@@ -65,20 +67,28 @@ def learn_series(training: Training, log_format: LogFormat, runs: list[Any]) -> 
     lost = 0.0 if clock is None else _share_of_lost_rows(step_of_row)
     bridging = tuple(map(Bridging, bridges.tolist(), (_BRIDGED_SHARE + 2 * (is_empty + lost)).tolist()))
 
-    lesson = Lesson(steps, bridging, channel_of, rows.shape[1], longest_run)
+    lesson = Lesson(steps, bridging, channel_of, rows.shape[1], longest_run, int(np.isfinite(steps).any(axis=1).sum()))
     learned, held_out = learn_views(lesson, training.seed, training.verbose)
     views, scores = _with_lasting_gain(Views(learned, bridging, values.shape[1]), held_out, len(steps))
     by_row = np.empty(len(values))
     by_row[np.concatenate([stretch.rows for stretch in stretches])] = inside_scores(scores[step_of_row])
-    return SeriesScorer(log_format, signals, seasons, clock, views, silence), by_row
+    return (
+        SeriesScorer(log_format, signals, seasons, clock, views, silence),
+        _calibration_scores(scores[step_of_row]),
+        by_row,
+    )
 
 
-def cautious_scores(scores: np.ndarray) -> np.ndarray:
-    """The training rows' scores as calibration scores: with a margin, and thinned evenly if they are very many."""
-    falling, ranks = np.sort(scores)[::-1], np.arange(1, len(scores) + 1)
-    tail = np.clip(falling[len(scores) // 100] - falling[len(scores) // 2], _SHORTEST_TAIL, _TAIL_OF_NOISE)
+def _calibration_scores(scores: np.ndarray) -> np.ndarray:
+    """The training rows' scores with a margin, thinned evenly if they are very many.
+
+    Rows between the alarms of an incident count towards the rate. They count less among the highest scores, where one
+    burst, which may well be a fault, would otherwise use up the whole rate.
+    """
+    own, inside, ranks = np.sort(scores)[::-1], np.sort(inside_scores(scores))[::-1], np.arange(1, len(scores) + 1)
+    tail = np.clip(own[len(own) // 100] - own[len(own) // 2], _SHORTEST_TAIL, _TAIL_OF_NOISE)
     fading = np.maximum(1 - ranks / (_MARGIN_SHARE * len(scores)), 0)
-    falling = falling + _MARGIN * tail / _TAIL_OF_NOISE * fading / ranks**_MARGIN_POWER
+    falling = fading * (own + _MARGIN * tail / _TAIL_OF_NOISE / ranks**_MARGIN_POWER) + (1 - fading) * inside
     return falling[:: -(-len(scores) // _MOST_CALIBRATION_SCORES)]
 
 

@@ -23,7 +23,7 @@ _RELATION_WEIGHT = 0.3
 
 # A single bad point makes all its windows strange. It gets a score of its own, if it is the greatest surprise within
 # so many steps either way and beyond training's.
-_SPIKE_WEIGHT, _SPIKE_REACH, _LEAST_SPIKE = 3.0, 8, 1.3
+_SPIKE_WEIGHT, _SPIKE_REACH, _LEAST_SPIKE = 1.5, 8, 1.3
 
 
 def rank_steps(views: Views, steps: np.ndarray) -> np.ndarray:
