@@ -10,6 +10,8 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from benchmarks.tables import SEEDS, data_path, seeded_rows
 from fastsvdd import find_outliers
+from fastsvdd.outliers.columns import Table
+from fastsvdd.outliers.scores import distances, scores
 
 ROWS = 3000
 
@@ -31,16 +33,16 @@ def forest_scores(rows, seed=0):
 
 
 def our_scores(rows, seed):
-    found, scores = find_outliers(rows, top=len(rows), random_state=seed), np.empty(len(rows))
-    scores[[outlier.row for outlier in found]] = [outlier.score for outlier in found]
-    return scores
+    """The scores of ``find_outliers(rows, top=len(rows))``, without the time that reasons for every row take."""
+    table = Table.read(rows)
+    return scores(table, distances(table, np.random.default_rng(seed)))
 
 
 @pytest.mark.long
 def test_accuracy(compare):
     def study():
         return [
-            [[100 * measure(labels, scores) for measure in (roc_auc_score, average_precision_score)] for scores in both]
+            [[100 * measure(labels, each) for measure in (roc_auc_score, average_precision_score)] for each in both]
             for rows, labels, seed in unlabelled_tables()
             for both in [(our_scores(rows, seed), forest_scores(rows, seed))]
         ]

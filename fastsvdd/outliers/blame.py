@@ -39,7 +39,7 @@ def reasons_for(table: Table, rows: np.ndarray, normal: np.ndarray) -> list[Reas
             for row, (value, wanted) in zip(chosen.tolist(), pairs, strict=True):
                 reasons[row].append(Reason(column.name, value, wanted))
         cells[open_rows, columns], rarities[open_rows, columns], blamed[open_rows, columns] = expected, 0, True
-        open_rows = open_rows[(before - gains)[counts] > needed[open_rows]]
+        open_rows = open_rows[gains.minimum(before - gains)[counts] > needed[open_rows]]
         if not len(open_rows):
             break
     return reasons
