@@ -1,5 +1,6 @@
 """The command line, single rows, and loading."""
 
+import compileall
 import subprocess
 import sys
 from functools import partial
@@ -50,6 +51,7 @@ def test_help(compare):
 
 @pytest.mark.parametrize(("count", "target"), [(1000, 1), pytest.param(1_000_000, 5, marks=pytest.mark.long)])
 def test_scoring_a_csv(compare, tmp_path, count, target):
+    compileall.compile_dir(fastsvdd.__path__[0], quiet=1)  # As pip does when it installs us or the peer.
     rows = frame_of(20_000 + count, 20)
     pyarrow.csv.write_csv(pyarrow.table(rows[20_000:]), tmp_path / "rows.csv")
     rows[:20_000].to_csv(tmp_path / "train.csv", index=False)

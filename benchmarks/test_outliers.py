@@ -88,7 +88,7 @@ def test_expected_values(compare):
 
     ours, theirs = np.mean(results := compare.once(study), axis=0)
     work = "find_outliers, cells times 10 whose expected value beats the median"
-    compare.figure(work, f"{ours:.0%}", "80%", ours >= 0.8, "KNNImputer", f"{theirs:.0%}", f"of {len(results)} found")
+    compare.figure(work, f"{ours:.1%}", "80%", ours >= 0.8, "KNNImputer", f"{theirs:.1%}", f"of {len(results)} found")
 
 
 @pytest.mark.parametrize(("count", "target"), [(1000, None), pytest.param(1_000_000, 2, marks=pytest.mark.long)])

@@ -98,6 +98,8 @@ def decimal_mark(columns: Iterable[pa.Array]) -> str | None:
     """The mark that the text among these columns plainly has. Cells such as 1.500 and 1,500 show nothing."""
     samples = [sample_of(column) for column in columns if is_text(column)]
     cells = pa.concat_arrays([*samples, pa.array([], pa.large_string())])
+    if are_plain_numbers(cells):
+        return "." if (matches(cells, r"\.") & ~matches(cells, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")).any() else None
     cells = pc.replace_substring_regex(cells.filter(matches(cells, NUMBER_LIKE)), r"^\D*?([.,]?\d.*?)\D*$", r"\1")
     with_point, with_comma = (matches(cells, _spelling(mark)) for mark in ".,")
     points, commas = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()

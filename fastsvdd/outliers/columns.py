@@ -1,10 +1,11 @@
 """Turns a table as it comes into coordinates, in which one unit means about the same in every column."""
 
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -16,6 +17,7 @@ from fastsvdd.inputs.arrays import read_array
 from fastsvdd.inputs.categories import GAP_WORDS, key_of
 from fastsvdd.inputs.roles import Role
 
+T = TypeVar("T")
 DURATION = "duration"  # The role of the time between two time columns.
 
 _SAMPLE_ROWS = 16_384
@@ -25,6 +27,12 @@ _COMMON_SHARE, _MOST_COMMON = 0.03, 12  # Only such categories get a coordinate.
 _RARE_SHARE = 0.05  # A kind of cell is rare if it and all rarer kinds together make less than this share.
 _RARITY_UNITS = 0.8  # For each factor of e below that share. One typo in 6,000 rows is then like a value 5 units out.
 _FILLED, _EMPTY, _WORD = range(3)
+
+
+def in_threads(work: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """For NumPy's and Arrow's loops, which each run on one core."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        return list(threads.map(work, items))
 
 
 def _arrow_columns(X: Any) -> list[tuple[Any, pa.Array]]:
@@ -42,8 +50,8 @@ def _arrow_columns(X: Any) -> list[tuple[Any, pa.Array]]:
         raise ValueError(f"X must be a table of rows and columns, but has shape {values.shape}.")
     values = values if values.ndim == 2 else values[:, None]
     by_column = np.empty(values.shape[::-1], values.dtype)
-    for first in range(0, len(values), 1024):  # In blocks that fit the cache.
-        by_column[:, first : first + 1024] = values[first : first + 1024].T
+    blocks = (slice(first, first + 4096) for first in range(0, len(values), 4096))  # These fit the cache.
+    in_threads(lambda rows: np.copyto(by_column[:, rows], values[rows].T), blocks)
     return [(at, pa.array(column)) for at, column in enumerate(by_column)]
 
 
@@ -151,7 +159,7 @@ class Table:
             for part_name, part in roles.spread(str(name), column)
         ]
         mark = cells.decimal_mark(column for _, column in columns) or "."
-        return cls.of([(name, column, roles.role_of(str(name), column, mark)) for name, column in columns], mark)
+        return cls.of(in_threads(lambda each: (*each, roles.role_of(str(each[0]), each[1], mark)), columns), mark)
 
     @classmethod
     def of(cls, columns: list[tuple[Any, pa.Array, Role]], mark: str) -> "Table":
@@ -162,8 +170,7 @@ class Table:
                 return role.kind, (name, cells.TimeReader().read(column))
             return role.kind, CategoryColumn(name, column) if role.kind == roles.CATEGORY else None
 
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            found = list(threads.map(lambda each: read(*each), columns))
+        found = in_threads(lambda each: read(*each), columns)
         numbers, categories, times = (
             [column for kind, column in found if kind == wanted]
             for wanted in (roles.NUMBER, roles.CATEGORY, roles.TIME)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fastsvdd.ops.nearest import Centers
-from fastsvdd.outliers.columns import Table
+from fastsvdd.outliers.columns import NumberColumn, Table, in_threads
 
 # These were chosen on ADBench's and MacrOData's tables. The mean AUC is flat around them.
 _SAMPLE_ROWS = 768  # Of one model.
 _STRICT_SHARE, _LENIENT_SHARE = 0.65, 0.9  # Of its sample, that a model trusts.
-_STRICT_CENTERS, _LENIENT_CENTERS = 128, 256
+_STRICT_CENTERS, _LENIENT_CENTERS = 64, 256
 _LENIENT_EVERY = 4  # One model in so many is lenient.
 _GROUPS, _GROUP_ROWS = 8, 16  # A row's nearness to others is its mean distance to the nearest of each such group.
 _LARGEST_CLUSTER = 0.18  # Rows that lie apart are distrusted, unless more than this share of all rows lies with them.
@@ -111,7 +111,7 @@ def distances(table: Table, rng: np.random.Generator) -> np.ndarray:
     for first in range(0, count, size):
         rows = table.coordinates(slice(first, first + size)).contiguous()
         for model in models:
-            lengths = np.sqrt(model.centers.distances(measured(rows, model.metric).numpy()))
+            lengths = torch.from_numpy(model.centers.distances(measured(rows, model.metric).numpy())).sqrt_().numpy()
             own = model.seen[(model.seen >= first) & (model.seen < first + size)]
             lengths[own - first] = 0
             judges[own] -= 1
@@ -126,9 +126,7 @@ def distances(table: Table, rng: np.random.Generator) -> np.ndarray:
 def scores(table: Table, distances: np.ndarray) -> np.ndarray:
     """The distances, raised for rows that lie in the tails of many columns, as multiples of the median row's."""
     logarithms = np.log(distances + 0.2 * distances.mean() + 1e-9)
-    tails = np.zeros(len(table), np.float32)
-    for column in table.numbers:
-        tails += column.surprises()
+    tails = sum(in_threads(NumberColumn.surprises, table.numbers), np.zeros(len(table), np.float32))
     logarithms += _TAIL_WEIGHT * logarithms.std() / max(tails.std(), 1) * tails
     return np.exp(logarithms - np.median(logarithms))
 
