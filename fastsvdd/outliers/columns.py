@@ -159,7 +159,8 @@ class Table:
             for part_name, part in roles.spread(str(name), column)
         ]
         mark = cells.decimal_mark(column for _, column in columns) or "."
-        return cls.of(in_threads(lambda each: (*each, roles.role_of(str(each[0]), each[1], mark)), columns), mark)
+        found = in_threads(lambda each: roles.role_of(str(each[0]), each[1], mark), columns)
+        return cls.of([(name, column, role) for (name, column), role in zip(columns, found, strict=True)], mark)
 
     @classmethod
     def of(cls, columns: list[tuple[Any, pa.Array, Role]], mark: str) -> "Table":
