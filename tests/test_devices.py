@@ -11,7 +11,7 @@ from fastsvdd import ops
 from fastsvdd.runtime import values
 from tests.detectors import DETECTORS, SPHERES, every_detector, every_sphere
 from tests.stand_in_device import stand_in_device
-from tests.support import gaussian, run_python
+from tests.support import autocorrelated, gaussian, run_python
 
 GPU = torch.device("cuda", 1)  # Not the current one, so that a bare "cuda" anywhere mixes devices.
 ROWS, FRESH = (gaussian(600, 5, seed).astype(np.float32) for seed in (0, 1))
@@ -127,6 +127,15 @@ def test_defects_are_found_on_the_gpu_that_holds_the_images(backbone, determinis
         assert gpus.used == {GPU.index}
         scores = scores.cpu()
     np.testing.assert_allclose(scores, model.anomaly_score(PHOTOGRAPHS[20:]), rtol=0.1)
+
+
+def test_a_series_comes_to_the_host_once_and_its_results_go_back(gpus, deterministic):
+    healthy, log, model = autocorrelated(1500, 2), autocorrelated(600, 2, 1), fastsvdd.SeriesDetector()
+    log[300:330, 0] += 9
+    expected, on_gpu = fastsvdd.SeriesDetector().fit(healthy), there(healthy)
+    assert bytes_crossing(gpus, lambda: model.fit(on_gpu))[1] < 1.1 * healthy.nbytes
+    assert model.anomaly_score(there(log)).device == model.is_anomaly(there(log)).device == GPU
+    assert model.incidents(there(log)) == expected.incidents(log) != []
 
 
 def test_streams_and_known_anomalies_mix_no_devices(gpus, tmp_path):
