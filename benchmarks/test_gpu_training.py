@@ -1,11 +1,11 @@
 """Fits on a GPU, beside the least that any fit could take there."""
 
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import fastsvdd
 from benchmarks.comparison import median_seconds
@@ -20,12 +20,10 @@ def test_a_dense_training_step(compare):
     """Our step is the difference between a long fit and a short one, divided by the steps between them."""
     rows = torch.from_numpy(seeded_rows(100 * BATCH, 32, dtype=np.float32)).cuda()
     fits = {epochs: fastsvdd.DeepSVDD(epochs=epochs, batch_size=BATCH, false_alarm_rate=None) for epochs in (2, 22)}
-    layers = [layer for layer in fits[2].fit(rows).network_.modules() if isinstance(layer, nn.Linear)]
-    network = fastsvdd.nn.mlp(layers[0].in_features, [layer.out_features for layer in layers]).cuda()
-    batch, optimizer = (
-        rows.new_ones(BATCH, layers[0].in_features),
-        torch.optim.Adam(network.parameters(), capturable=True),
-    )
+    # The peer trains only the trained branch, which is less work than the whole network.
+    network = deepcopy(fits[2].fit(rows).network_.trained).cuda().requires_grad_()
+    batch = rows.new_ones(BATCH, network.linear_layers()[0].in_features - 1)  # The last input is a constant.
+    optimizer = torch.optim.Adam(network.parameters(), capturable=True)
 
     def step():
         optimizer.zero_grad()
