@@ -30,6 +30,7 @@ OURS = {
 }
 METHODS = {
     **OURS,
+    "DeepSVDD, 64-32": ours(fastsvdd.DeepSVDD, layers=(64, 32)),
     "DeepSVDD, default steps": OURS["DeepSVDD"],
     "cvxpy": ours(fastsvdd.OneClassSVM, nu=0.1, solver="cvxpy"),
     "scikit-learn OneClassSVM": lambda seed: ScikitLearn(svm.OneClassSVM(nu=0.1, cache_size=4000)),

@@ -12,6 +12,7 @@ LINES = pytest.StashKey[dict[str, list[Line]]]()  # By benchmark.
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="with --benchmark-only, also run the long benchmarks")
+    parser.addoption("--patience", type=float, help="the longest fit, in seconds, that a scaling study starts")
 
 
 def pytest_configure(config):

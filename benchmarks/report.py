@@ -11,9 +11,16 @@ from benchmarks.growth import crossing, exponent, series
 from benchmarks.results import recorded
 
 DOCS = Path(__file__).parent.parent / "docs"
-FIELDS = {"fit": "fit (s)", "scoring": "scoring 10,000 rows (s)", "memory": "peak memory (MB)", "size": "model (MB)"}
+FIELDS = {
+    "fit": "fit (s)",
+    "auc": "AUC",
+    "scoring": "scoring 10,000 rows (s)",
+    "memory": "peak memory (MB)",
+    "size": "model (MB)",
+}
 COLOURS = {
     "DeepSVDD": "tab:blue",
+    "DeepSVDD, 64-32": "tab:pink",
     "DeepSVDD, soft boundary": "tab:cyan",
     "DeepSVDD, default steps": "navy",
     "FastSVDD": "tab:green",
@@ -26,6 +33,7 @@ COLOURS = {
 TITLES = {
     "operators": "Operators",
     "deep_svdd": "DeepSVDD",
+    "deep_accuracy": "DeepSVDD on real data",
     "kernel_methods": "Kernel methods",
     "fast_svdd": "FastSVDD",
     "series": "Series",
@@ -45,14 +53,15 @@ def methods_in(results: list[dict]) -> list[str]:
     return list(dict.fromkeys(result["method"] for result in results))
 
 
+def line_style(name: str) -> dict:
+    dashes = "--" if name.startswith(("cvxpy", "scikit", "PyOD")) else "-"
+    return {"marker": "o", "markersize": 3, "linestyle": dashes, "color": COLOURS.get(name, "tab:gray"), "label": name}
+
+
 def draw_lines(ax, results: list[dict], axis: str, field: str) -> None:
     for name in methods_in(results):
         sizes, values = series(results, name, axis, field)
-        style = "--" if name.startswith(("cvxpy", "scikit", "PyOD")) else "-"
-        shown = values.clip(0.1) if field == "memory" else values
-        ax.plot(
-            sizes, shown, marker="o", markersize=3, linestyle=style, color=COLOURS.get(name, "tab:gray"), label=name
-        )
+        ax.plot(sizes, values.clip(0.1) if field == "memory" else values, **line_style(name))
     ax.set(xscale="log", xlabel=axis)
     ax.grid(alpha=0.25)
 
@@ -66,10 +75,11 @@ def saved(figure: Figure, name: str, caption: str) -> str:
 def growth(axis: str) -> list[str]:
     if not (results := recorded(axis)):
         return []
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    for ax, (field, label) in zip(figure.subplots(2, 2).flat, FIELDS.items(), strict=True):
+    figure = Figure(figsize=(12, 7), layout="constrained")
+    for place, (field, label) in enumerate(FIELDS.items(), 1):
+        ax = figure.add_subplot(2, 3, place)
         draw_lines(ax, results, axis, field)
-        ax.set(yscale="log", ylabel=label)
+        ax.set(yscale="linear" if field == "auc" else "log", ylabel=label)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     rows = []
     for name in methods_in(results):
@@ -95,15 +105,39 @@ def growth(axis: str) -> list[str]:
     ]
     parts = [
         f"## Growth with {axis}",
-        saved(figure, axis, f"Time, memory and size against {axis}"),
+        saved(figure, axis, f"Time, AUC, memory and size against {axis}"),
         table(header, rows),
     ]
     if axis == "rows":
         solvers = [name for name in ("cvxpy", "scikit-learn OneClassSVM", "OneClassSVM") if name in methods_in(results)]
-        pairs = [(ours, solver) for ours in ("DeepSVDD", "FastSVDD") for solver in solvers]
+        pairs = [(ours, solver) for ours in ("DeepSVDD, 64-32", "FastSVDD") for solver in solvers]
         crossings = [[*pair, *(crossing(results, *pair, field) for field in ("fit", "scoring"))] for pair in pairs]
         parts.append(table(["Method", "Against", "Fits faster", "Scores faster"], crossings))
     return parts
+
+
+def fit_time() -> list[str]:
+    if not (results := recorded("fit_time")):
+        return []
+    tables, rows = list(dict.fromkeys(result["table"] for result in results)), []
+    figure = Figure(figsize=(3.2 * len(tables), 3.8), layout="constrained")
+    for ax, title in zip(figure.subplots(1, len(tables), squeeze=False).flat, tables, strict=True):
+        own = [result for result in results if result["table"] == title]
+        ends = []
+        for name in methods_in(results):
+            course = [result for result in own if result["method"] == name]
+            ax.plot(*([result[field] for result in course] for field in ("fit", "auc")), **line_style(name))
+            ends.append(f"{course[-1]['auc']:.1f} in {format_seconds(course[-1]['fit'])} on {course[-1]['rows']:,}")
+        ax.set(xscale="log", xlabel="fit (s)", ylabel="AUC", title=title.partition("_")[2])
+        ax.grid(alpha=0.25)
+        rows.append([ax.get_title(), *ends])
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
+    return [
+        "## AUC against fit time",
+        "Along a line the training rows grow from 1,000, fourfold at each point. The table has each line's last point.",
+        saved(figure, "fit_time", "AUC against fit time on the largest tables"),
+        table(["Table", *methods_in(results)], rows),
+    ]
 
 
 def dimensions() -> list[str]:
@@ -158,5 +192,5 @@ if __name__ == "__main__":
         "[Performance](performance.md) gives the method and the findings. A ratio is the peer's time over ours."
     )
     parts = ["# Results", opening, f"Measured on: {recorded('machine')}.", *accuracy()]
-    parts += [*growth("rows"), *growth("columns"), *dimensions(), *targets()]
+    parts += [*fit_time(), *growth("rows"), *growth("columns"), *dimensions(), *targets()]
     (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")

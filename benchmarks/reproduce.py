@@ -180,12 +180,12 @@ class Trial:
         return fitted(max(2.0 ** np.arange(0.5, 5.5, 0.5), key=likelihood), train).anomaly_score(test)
 
 
-def run(name: str, methods: list[str], classes: list[int], seeds: int, folder: Path, **settings) -> list[dict]:
+def run(name: str, methods: list[str], classes: list[int], seeds: int, folder: Path, **settings) -> None:
     """``settings`` are the device, shorten and start of a ``Trial``. Each pair of the last two has its own log."""
     experiment, log = EXPERIMENTS[name], folder / f"{name}-{settings['start']}-{settings['shorten']}.jsonl"
     folder.mkdir(parents=True, exist_ok=True)
     log.touch()
-    results = [json.loads(line) for line in log.read_text().splitlines()]
+    results = read_log(log)
     train, train_labels, test, test_labels = read_images(name)
     for normal in classes:
         trial = Trial(experiment, train[train_labels == normal], test, test_labels != normal, **settings)
@@ -202,17 +202,26 @@ def run(name: str, methods: list[str], classes: list[int], seeds: int, folder: P
             print(f"{experiment.classes[normal]}, {method}, seed {seed}: {auc:.1f}", flush=True)
     print(table(experiment, results))
     draw_ends(test, [result for result in results if result["seed"] == 0], log.with_suffix(".png"))
-    return results
+
+
+def read_log(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def mean_auc(results: list[dict], method: str, classes: range) -> float | None:
+    """The mean over the classes of each one's mean over its seeds, if all of them were run."""
+    own = [result for result in results if result["method"] == method]
+    aucs = [[result["auc"] for result in own if result["normal"] == normal] for normal in classes]
+    return float(np.mean([np.mean(seeds) for seeds in aucs])) if all(aucs) else None
 
 
 def table(experiment: Experiment, results: list[dict]) -> str:
     """Each AUC, with the published one in brackets."""
 
     def cell(method: str, classes: range) -> str:
-        aucs = [result["auc"] for result in results if result["method"] == method and result["normal"] in classes]
+        mean = mean_auc(results, method, classes)
         published = np.mean([experiment.published[METHODS.index(method)][normal] for normal in classes])
-        complete = set(classes) <= {result["normal"] for result in results if result["method"] == method}
-        return f"{np.mean(aucs):.1f} ({published:.1f})" if complete else f"not run ({published:.1f})"
+        return f"{'not run' if mean is None else f'{mean:.1f}'} ({published:.1f})"
 
     rows = [(name, range(normal, normal + 1)) for normal, name in enumerate(experiment.classes)] + [("Mean", range(10))]
     lines = [

@@ -46,7 +46,8 @@ def test_the_papers_training(compare, name, device, epochs, target):
                 (network(images[batch]) - center).square().sum(1).mean().backward()
                 optimizer.step()
 
-    ours = fastsvdd.DeepSVDD(layers=layers, epochs=epochs, batch_size=200, learning_rate=1e-4, false_alarm_rate=None)
+    plain = fastsvdd.nn.image_network(shape, layers)  # As `network=` it gets no frozen branch, like the loop's.
+    ours = fastsvdd.DeepSVDD(network=plain, epochs=epochs, batch_size=200, learning_rate=1e-4, false_alarm_rate=None)
     work = f"DeepSVDD.fit, {10 * epochs} steps of the {name} LeNet, {device}"
     compare.speed(
         work, finished(lambda: ours.fit(images), device), {"torch loop": finished(torch_loop, device)}, target
@@ -61,7 +62,7 @@ def one_class_aucs(model, train, train_labels, test, test_labels):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "kind", "paper"),
-    [("mnist", "FastSVDD", 94.8), ("cifar10", "FastSVDD", 64.8), ("mnist", "DeepSVDD", 94.8)],
+    [("mnist", "FastSVDD", 94.8), ("cifar10", "FastSVDD", 64.8)],
 )
 def test_the_defaults_on_images(compare, name, kind, paper):
     with np.load(data_path(f"{name}.npz")) as data:

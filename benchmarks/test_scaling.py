@@ -9,18 +9,20 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import StandardScaler
 
 import fastsvdd
 from benchmarks.comparison import format_seconds, timed
 from benchmarks.growth import crossing, exponent, series
 from benchmarks.memory import peak_megabytes
 from benchmarks.methods import METHODS
-from benchmarks.results import record
+from benchmarks.results import record, recorded
 from benchmarks.tables import data_path, seeded_rows
 
 EPOCHS = 10
 SETTINGS = {
-    "DeepSVDD": {"epochs": EPOCHS, "layers": (64, 32)},
+    "DeepSVDD": {"epochs": EPOCHS},
+    "DeepSVDD, 64-32": {"epochs": EPOCHS},
     "DeepSVDD, soft boundary": {"epochs": EPOCHS, "layers": (64, 32)},
     "DeepSVDD, default steps": {},
     "FastSVDD": {},
@@ -33,6 +35,10 @@ SETTINGS = {
 SOLVERS = ("cvxpy", "scikit-learn OneClassSVM", "OneClassSVM")
 NEEDS = {"cvxpy": "cvxpy", "PyOD DeepSVDD": "pyod"}
 ROWS = (500, 1000, 2000, 5000, 20_000, 50_000, 200_000, 1_000_000, 10_000_000)
+DETECTS = 70  # A fit with a lower AUC meets no target, however quick it is.
+LARGEST = ("11_donors", "16_http", "33_skin", "8_celeba")
+TIMED = ("DeepSVDD", "KernelSVDD", "OneClassSVM", "scikit-learn OneClassSVM", "cvxpy")
+TESTED = 3000  # Normal rows, and at most as many anomalies.
 
 
 def with_anomalies(columns):
@@ -60,62 +66,87 @@ def measure(name, rows):
     }
 
 
-def sweep(compare, shapes, axis, patience):
-    """Each method goes on while its growth so far predicts a time within ``patience`` seconds."""
-    results, names = [], []
-    for name in SETTINGS:
-        if name in NEEDS and not importlib.util.find_spec(NEEDS[name]):
-            compare.figure(f"Scaling, {name}", "skipped: not installed")
-        else:
-            names.append(name)
-            METHODS[name](0, **SETTINGS[name]).fit(seeded_rows(200, 4))  # First-call costs.
+def sweep(name, shapes, axis, patience):
+    """The method goes on while its growth so far predicts a time within ``patience`` seconds.
+
+    Its results replace its earlier ones, so that the methods can be run one at a time.
+    """
+    pytest.importorskip(NEEDS.get(name, "fastsvdd"))
+    METHODS[name](0, **SETTINGS[name]).fit(seeded_rows(200, 4))  # First-call costs.
+    own, others = [], [result for result in recorded(axis) or [] if result["method"] != name]
     for count, columns in shapes:
-        rows = seeded_rows(count, columns, dtype=np.float32)
-        for name in names:
-            own = [result for result in results if result["method"] == name]
+        if own:
             power = max(1, exponent(*series(own[-2:], name, axis, "fit"))) if len(own) > 1 and axis == "rows" else 1
-            growth = rows.size / (own[-1]["rows"] * own[-1]["columns"]) if own else 0
-            if (
-                not own
-                or (own[-1]["fit"] + own[-1]["scoring"]) * growth**power < patience
-                or (axis == "columns" and own[-1]["fit"] < patience / 8)
-            ):
-                results.append(measure(name, rows))
-    return results
+            growth = count * columns / (own[-1]["rows"] * own[-1]["columns"]) if axis == "rows" else 8
+            if own[-1]["fit"] * growth**power + own[-1]["scoring"] > patience:
+                break
+        own.append(measure(name, seeded_rows(count, columns, dtype=np.float32)))
+        record(axis, sorted(others + own, key=lambda result: list(SETTINGS).index(result["method"])))
+    return own
 
 
-@pytest.mark.filterwarnings("ignore:The network has collapsed")
-def test_growth_with_rows(compare, request):
-    long = request.config.getoption("long")
+@pytest.mark.parametrize("name", SETTINGS)
+def test_growth_with_rows(compare, request, name):
+    long, is_judged = request.config.getoption("long"), name.startswith("DeepSVDD") and "epochs" in SETTINGS[name]
+    patience = request.config.getoption("patience") or (14 if not long else 600 if is_judged else 60)
     shapes = [(count, 10) for count in ROWS if long or count <= 200_000]
-    results = compare.once(lambda: sweep(compare, shapes, "rows", 60 if long else 14))
-    record("rows", results)
-    for name in dict.fromkeys(result["method"] for result in results):
-        last = [result for result in results if result["method"] == name][-1]
-        power, deep = (
-            exponent(*series(results, name, "rows", "fit")),
-            name.startswith("DeepSVDD") and "epochs" in SETTINGS[name],
-        )
-        work = f"{name}: fit time's growth, up to {last['rows']:,} rows ({format_seconds(last['fit'])})"
-        compare.figure(work, f"n^{power:.2f}", "n^1.1" * deep, power <= 1.1)
-    by_rows = {(result["method"], result["rows"]): result for result in results}
-    for solver in (name for name in SOLVERS if (name, ROWS[0]) in by_rows):
-        most = max(count for name, count in by_rows if name == solver)
-        ours, theirs = by_rows["DeepSVDD", most], by_rows[solver, most]
-        note = f"AUC {ours['auc']:.1f} and {theirs['auc']:.1f}; faster {crossing(results, 'DeepSVDD', solver)}"
-        compare.times(f"DeepSVDD.fit, {most:,}×10", ours["fit"], solver, theirs["fit"], None, note)
-        compare.times("The same models scoring 10,000 rows", ours["scoring"], solver, theirs["scoring"], None)
+    results = compare.once(lambda: sweep(name, shapes, "rows", patience))
+    last, power = results[-1], exponent(*series(results, name, "rows", "fit"))
+    work = f"{name}: fit time's growth, up to {last['rows']:,} rows"
+    note = f"{format_seconds(last['fit'])} for an AUC of {last['auc']:.1f}"
+    compare.figure(work, f"n^{power:.2f}", "n^1.1" * is_judged, power <= 1.1 and last["auc"] > DETECTS, note=note)
+    if is_judged:
+        aucs = np.array([result["auc"] for result in results if result["rows"] >= 20_000])
+        fall, course = (np.maximum.accumulate(aucs) - aucs).max(), ", ".join(f"{auc:.1f}" for auc in aucs)
+        compare.figure("The same, AUC's largest fall from 20,000 rows on", f"{fall:.1f}", "1", fall <= 1, note=course)
+        compare.figure("The same, the last AUC", f"{aucs[-1]:.1f}", "83", aucs[-1] >= 83)
+    ours = {result["rows"]: result for result in recorded("rows") if result["method"] == "DeepSVDD, 64-32"}
+    if name in SOLVERS and (deep := ours.get(last["rows"])):
+        faster = crossing(recorded("rows"), "DeepSVDD, 64-32", name)
+        note = f"AUC {deep['auc']:.1f} and {last['auc']:.1f}; faster {faster}"
+        compare.times(f"DeepSVDD.fit, 64-32, {last['rows']:,}×10", deep["fit"], name, last["fit"], None, note)
+        compare.times("The same models scoring 10,000 rows", deep["scoring"], name, last["scoring"], None)
 
 
 @pytest.mark.long
-def test_growth_with_columns(compare):
+@pytest.mark.parametrize("name", SETTINGS)
+def test_growth_with_columns(compare, request, name):
     shapes = [(2000, columns) for columns in (2, 16, 128, 784, 3072)]
-    results = compare.once(lambda: sweep(compare, shapes, "columns", 60))
-    record("columns", results)
-    for name in dict.fromkeys(result["method"] for result in results):
-        compare.figure(
-            f"{name}: fit time's growth with columns", f"d^{exponent(*series(results, name, 'columns', 'fit')):.2f}"
-        )
+    results = compare.once(lambda: sweep(name, shapes, "columns", request.config.getoption("patience") or 60))
+    last, power = results[-1], exponent(*series(results, name, "columns", "fit"))
+    note = f"{format_seconds(last['fit'])} for an AUC of {last['auc']:.1f}"
+    compare.figure(f"{name}: fit time's growth, up to {last['columns']:,} columns", f"d^{power:.2f}", note=note)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("table", LARGEST)
+def test_auc_against_fit_time(compare, request, table):
+    """Each method at its defaults, on ever more of a table's normal rows. Others test, beside anomalies."""
+    with np.load(data_path(f"adbench/{table}.npz")) as data:
+        order = np.random.default_rng(0).permutation(len(data["y"]))
+        rows, labels = data["X"][order].astype(np.float64), data["y"][order] == 1
+    normal, patience = rows[~labels], request.config.getoption("patience") or 60
+    scaler = StandardScaler().fit(normal[TESTED:])
+    train, test = (
+        scaler.transform(normal[TESTED:]),
+        scaler.transform(np.vstack([normal[:TESTED], rows[labels][:TESTED]])),
+    )
+
+    def course(name):
+        METHODS[name](0).fit(train[:100])  # First-call costs.
+        for count in sorted({min(count, len(train)) for count in (1000, 4000, 16_000, 64_000, 256_000, len(train))}):
+            model = METHODS[name](0)
+            fit, _ = timed(partial(model.fit, train[:count]))
+            scoring, scores = timed(partial(model.anomaly_score, test))
+            auc = 100 * roc_auc_score(np.arange(len(test)) >= TESTED, scores)
+            yield {"table": table, "method": name, "rows": count, "fit": fit, "scoring": scoring, "auc": auc}
+            if (fit + scoring) * (4 if name.startswith("Deep") else 16) > patience:
+                return
+
+    names = [name for name in TIMED if importlib.util.find_spec(NEEDS.get(name, "fastsvdd"))]
+    results = compare.once(lambda: [result for name in names for result in course(name)])
+    record("fit_time", [result for result in recorded("fit_time") or [] if result["table"] != table] + results)
 
 
 @pytest.mark.long

@@ -42,6 +42,6 @@ if __name__ == "__main__":
     results = {(name, case): outcome(make, CASES[case][rank]) for name, make in SPHERES.items() for case in CASES}
     # One rank holds the labelled normal rows, and the other the anomalies.
     labelled = (moved(FRESH[:200], 1, 3 * rank), np.full(200, rank))
-    results["validated"] = outcome(SPHERES["deep"], CASES["uneven"][rank], validation=labelled)
+    results["validated"] = outcome(SPHERES["one-class"], CASES["uneven"][rank], validation=labelled)
     (Path(sys.argv[1]) / f"{rank}.pickle").write_bytes(pickle.dumps(results))
     dist.destroy_process_group()

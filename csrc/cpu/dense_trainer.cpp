@@ -13,7 +13,7 @@ namespace fastsvdd::cpu {
 namespace {
 
 using Floats = Vector<float>;
-constexpr int64_t kProductsPerThread = 1 << 19;  // Of a forward pass.
+constexpr int64_t kProductsPerThread = 1 << 20;  // Of a forward pass. With fewer, sharing the weights costs more.
 
 // A layer in the layout of the products: inputs × outputs, padded with zeros that stay zero.
 struct Layer {

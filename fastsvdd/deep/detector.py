@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from fastsvdd.deep import method
-from fastsvdd.deep.networks import for_standardised_rows
+from fastsvdd.deep.copies import for_standardised_rows, without_redundant_copies
 from fastsvdd.deep.validation import read_labelled
 from fastsvdd.detector import Detector, SphereTransformer
 from fastsvdd.inputs.training import Training
@@ -153,6 +153,7 @@ class DeepSVDD(SphereTransformer, Detector):
         labelled = None if validation is None else read_labelled(validation, training.schema)
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
         preparation = Preparation.for_network(fitted, self.standardize, ranks=True, own_module=self.network is not None)
+        preparation = without_redundant_copies(preparation, fitted)
         unseen = PreparedRows(held, preparation)
         sphere = method.train(PreparedRows(fitted, preparation), unseen, known, labelled, settings)
         if rate is None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastsvdd import ops
 from fastsvdd.deep import collapse, networks
+from fastsvdd.deep.copies import count_copies
 from fastsvdd.deep.frozen import draw_branches
 from fastsvdd.deep.loop import Judge, Trainer, require_finite, run
 from fastsvdd.deep.native_trainer import NativeTrainer
@@ -28,7 +29,6 @@ from fastsvdd.nn.layers import BuiltInNetwork
 from fastsvdd.nn.loss import OBJECTIVES, SVDDLoss, center_from
 from fastsvdd.ops.native import CPU
 from fastsvdd.preparation.prepared import PreparedRows
-from fastsvdd.preparation.tables import TableScaling
 from fastsvdd.runtime.modules import outputs_of, private_copy, seeded
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
 from fastsvdd.runtime.progress import progress
@@ -124,9 +124,7 @@ class _Fit:
             self.layers, self.frozen_units = networks.sizes(rows.preparation.row_shape, settings.layers)
             self.network: Any = networks.built_in(rows.preparation, self.layers, self.frozen_units, self._generator)
             assert isinstance(self.network, BranchedNetwork)
-            scaling = rows.preparation.scaling
-            copies = len(scaling.ranked) if isinstance(scaling, TableScaling) else 0
-            draw_branches(self.network, self._sample.cpu(), copies, self._generator)
+            draw_branches(self.network, self._sample.cpu(), count_copies(rows.preparation), self._generator)
             if not settings.pretrain_epochs:
                 # What a random start adds to the outputs far from the rows, training would never take away.
                 nn.init.zeros_(self.network.trained.last_layer.weight)

@@ -1,4 +1,4 @@
-"""Chooses the network for a shape of input, and gives it the forms in which it is scored and shown."""
+"""Chooses the network for a shape of input, and readies it for scoring."""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +14,6 @@ from fastsvdd.nn.dense import DenseNetwork
 from fastsvdd.nn.layers import SLOPE, Stack, unbiased
 from fastsvdd.ops.dense import DenseScorer
 from fastsvdd.preparation.preparation import Preparation
-from fastsvdd.preparation.ranks import through_curves
-from fastsvdd.preparation.tables import TableScaling
 
 _DENSE_LAYERS = (512, 64)  # Wide and shallow detects best.
 _MOST_FIRST_WEIGHTS = 1 << 18  # With many columns the first layer is narrower, or Adam's state would leave the cache.
@@ -79,27 +77,6 @@ def packed(network: nn.Module, center: np.ndarray | None = None, gain: float = 0
         weights = [[rescaling.folded_into(first, constant), *others] for first, *others in weights]
     center = np.zeros(len(weights[0][-1])) if center is None else center
     return DenseScorer(constant, weights[0], SLOPE, center, gain, frozen=weights[1] if weights[1:] else ())
-
-
-class _RankCopies(nn.Module):
-    ranked: Tensor
-    curves: Tensor
-
-    def __init__(self, scaling: TableScaling) -> None:
-        super().__init__()
-        self.register_buffer("ranked", torch.tensor(scaling.ranked))
-        self.register_buffer("curves", torch.tensor(scaling.curves))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return torch.cat([rows, through_curves(rows.index_select(1, self.ranked), self.curves)], dim=1)
-
-
-def for_standardised_rows(network: nn.Module, preparation: Preparation) -> nn.Module:
-    """The network as a caller can pass it on: a caller's module gets no copies of columns, so it makes its own."""
-    scaling = preparation.scaling
-    if not (isinstance(network, BranchedNetwork) and isinstance(scaling, TableScaling) and len(scaling.ranked)):
-        return network
-    return BranchedNetwork(nn.Sequential(_RankCopies(scaling), network.front), network.trained, network.frozen).eval()
 
 
 def settle_batch_norm(network: nn.Module, inputs: Tensor, batch: int) -> None:
