@@ -99,7 +99,7 @@ def test_growth_with_rows(compare, request, name):
         aucs = np.array([result["auc"] for result in results if result["rows"] >= 20_000])
         fall, course = (np.maximum.accumulate(aucs) - aucs).max(), ", ".join(f"{auc:.1f}" for auc in aucs)
         compare.figure("The same, AUC's largest fall from 20,000 rows on", f"{fall:.1f}", "1", fall <= 1, note=course)
-        compare.figure("The same, the last AUC", f"{aucs[-1]:.1f}", "83", aucs[-1] >= 83)
+        compare.figure("The same, the last AUC", f"{aucs[-1]:.1f}", "83" * (last["rows"] == ROWS[-1]), aucs[-1] >= 83)
     ours = {result["rows"]: result for result in recorded("rows") if result["method"] == "DeepSVDD, 64-32"}
     if name in SOLVERS and (deep := ours.get(last["rows"])):
         faster = crossing(recorded("rows"), "DeepSVDD, 64-32", name)

@@ -95,6 +95,12 @@ def test_a_callers_network_stops_when_it_collapses_and_keeps_sound_weights():
     assert auc_of(model) > 0.85
 
 
+def test_a_callers_network_that_never_sees_its_input_is_reported():
+    dead = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Threshold(1e9, 0), nn.Linear(8, 4, bias=False))
+    with pytest.warns(UserWarning, match="always did"):
+        DeepSVDD(network=dead, epochs=1).fit(ROWS)
+
+
 def test_a_callers_sound_network_runs_all_its_epochs_in_silence():
     network = fastsvdd.nn.mlp(4, (64, 32), constant=3.0, generator=torch.Generator().manual_seed(0))
     with warnings.catch_warnings(action="error"):

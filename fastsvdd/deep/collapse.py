@@ -18,10 +18,10 @@ _NAMED = 5
 _PROBES = 256  # Rows of each kind, and a quarter as many if they are large.
 _LARGE_ROW = 2048  # Values.
 _FEWEST_STEPS_BETWEEN_LOOKS = 25  # Collapse takes ever longer, so later looks are a fifth of the steps so far apart.
-# On a dozen labelled tables the true AUC fell by ten points or more soon after the made-up one had fallen by this much.
+# A fall in the AUC on made-up anomalies. On a dozen labelled tables, the large losses of true AUC came after it.
 _COLLAPSING = 0.05
 _SOUND = 0.02  # Up to this fall is the noise of training.
-_SHRUNK = 0.01  # Until the outputs' variance is below this share of the first, a fall is only the network changing.
+_SHRUNK = 0.01  # Until the outputs' variance is below this share of its largest, a fall is only the network changing.
 _ROUNDING = 1e-10  # A variance below this share of the centre's squared length is float32's rounding.
 
 
@@ -56,20 +56,22 @@ class Guard(Judge):
     ) -> None:
         self._network, self._center, self._ranks, self._schedule = network, center, training.ranks, schedule
         self._probes = _normal_and_strange(sample, training.shared_generator())
-        self._first_variance, self._best, self._sound_step = 0.0, 0.0, 0
+        self._largest_variance, self._best, self._sound_step = 0.0, 0.0, 0
 
     def next_look(self, step: int) -> int:
         return step + max(_FEWEST_STEPS_BETWEEN_LOOKS, step // 5)
 
     def look(self, step: int) -> Verdict:
         separation, variance = self._ranks.gather(self._measure())[0]
-        if step == 0:
-            self._first_variance = variance
-        if step == 0 or variance > _SHRUNK * self._first_variance:
-            self._best = separation
-        self._best = max(self._best, separation)
-        is_constant = variance < _ROUNDING * float(self._center.square().sum()) <= self._first_variance
-        if is_constant or separation < self._best - _COLLAPSING:
+        self._largest_variance = max(self._largest_variance, variance)
+        has_shrunk = variance < _SHRUNK * self._largest_variance
+        self._best = max(self._best, separation) if has_shrunk else separation
+        is_constant = variance < _ROUNDING * float(self._center.square().sum())
+        if is_constant and not has_shrunk and step == self._schedule.total_steps and self._probes.var(1).any():
+            warn(
+                "The network maps all rows to one point, and always did, so its scores mean nothing. Check its layers."
+            )
+        if has_shrunk and (is_constant or separation < self._best - _COLLAPSING):
             warn(
                 f"The network began to collapse: its AUC against made-up anomalies fell from {100 * self._best:.0f} to "
                 f"{100 * separation:.0f}. Training stopped after {step:,} of {self._schedule.total_steps:,} steps, and "
