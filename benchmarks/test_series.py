@@ -1,6 +1,6 @@
 """SeriesDetector with its defaults, on the public series that docs/performance.md lists, and beside its peers.
 
-The defaults were chosen without every third series of each set, in the order of their names.
+The defaults were tuned without every third series of each set, in the order of their names, and checked on all.
 """
 
 from collections.abc import Iterator

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fastsvdd
 from tests.series_logs import CHANNELS, fleet, log, machine, missing, monitor, watched
 
 
@@ -80,6 +81,14 @@ def test_a_row_may_be_a_vector_or_a_pandas_row():
     values = frame[CHANNELS].to_numpy()
     assert watched(monitor().watch(), values) == monitor().incidents(values) != []
     assert watched(monitor("log").watch(), [row for _, row in frame.iterrows()]) == monitor("log").incidents(frame)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_row_of_one_channel_may_be_a_number():
+    series = pd.Series(machine(700)[:, 0], name="level")
+    series[650] = 9
+    model = fastsvdd.SeriesDetector().fit(series[:600])
+    assert watched(model.watch(), series[600:].tolist()) == model.incidents(series[600:]) != []
 
 
 def test_a_refused_call_leaves_the_watch_as_it_was():

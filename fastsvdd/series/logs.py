@@ -136,6 +136,8 @@ def runs_in(X: Any, schema: Schema | None = None) -> list[Any]:
             X.to_frame(name) if is_pandas_series(X) else np.asarray(X)[:, None] if not name else pa.table({name: X})
         ]
     values = read_array(np.reshape(X, 1) if np.isscalar(X) else X).host()
+    if values.ndim == 1 and schema is not None and schema.names and not is_row:  # A lone channel needs no name.
+        return [pa.table({schema.names[0]: values})]
     if values.ndim > 3:
         raise ValueError(
             f"X must be a vector, a table of steps and channels, or a list of such, but has shape {values.shape}."

@@ -34,6 +34,7 @@ _MOST_CALIBRATION_SCORES = 1 << 16
 # the median to the 99th percentile) is shorter than that of plain noise.
 _MARGIN, _MARGIN_POWER, _MARGIN_SHARE = 2.3, 0.6, 0.1
 _TAIL_OF_NOISE, _SHORTEST_TAIL = 0.55, 0.15
+_JOINED_SHARES = (0.01, 0.06)  # From the one rate to the other, the rows between alarms come to count in full.
 
 
 def learn_series(
@@ -82,13 +83,14 @@ def learn_series(
 def _calibration_scores(scores: np.ndarray) -> np.ndarray:
     """The training rows' scores with a margin, thinned evenly if they are very many.
 
-    Rows between the alarms of an incident count towards the rate. They count less among the highest scores, where one
+    Rows between the alarms of an incident count towards the rate. They do not among the highest scores, where one
     burst, which may well be a fault, would otherwise use up the whole rate.
     """
     own, inside, ranks = np.sort(scores)[::-1], np.sort(inside_scores(scores))[::-1], np.arange(1, len(scores) + 1)
     tail = np.clip(own[len(own) // 100] - own[len(own) // 2], _SHORTEST_TAIL, _TAIL_OF_NOISE)
     fading = np.maximum(1 - ranks / (_MARGIN_SHARE * len(scores)), 0)
-    falling = fading * (own + _MARGIN * tail / _TAIL_OF_NOISE / ranks**_MARGIN_POWER) + (1 - fading) * inside
+    falling = own + fading * _MARGIN * tail / _TAIL_OF_NOISE / ranks**_MARGIN_POWER
+    falling += np.interp(ranks / len(scores), _JOINED_SHARES, (0, 1)) * (inside - own)
     return falling[:: -(-len(scores) // _MOST_CALIBRATION_SCORES)]
 
 
