@@ -38,6 +38,7 @@ TITLES = {
     "fast_svdd": "FastSVDD",
     "series": "Series",
     "images": "Images",
+    "defects": "Defects",
     "accuracy": "Real tables",
     "deployment": "Deployment",
     "scaling": "Scaling",

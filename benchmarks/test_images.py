@@ -10,7 +10,9 @@ import fastsvdd
 from benchmarks.comparison import timed
 from benchmarks.devices import finished, needs_gpu
 from benchmarks.memory import peak_megabytes
+from benchmarks.remembering import remembering
 from benchmarks.tables import data_path
+from fastsvdd.backbones.vision_model import VisionModel
 
 NETWORKS = {"MNIST": ((1, 28, 28), (8, 4, 32)), "CIFAR-10": ((3, 32, 32), (32, 64, 128, 128))}
 
@@ -81,16 +83,10 @@ def test_a_pretrained_backbone(compare, name, target):
         images, labels, test, test_labels = (data[part] for part in ("x_train", "y_train", "x_test", "y_test"))
 
     def study():
-        # The frozen backbone is the same for every class, so each image goes through it once.
-        backbone = fastsvdd.FastSVDD(backbone=name, false_alarm_rate=None).fit(images[:2]).model_.scorer.features
         chosen = np.concatenate([np.flatnonzero(labels == label)[:150] for label in range(10)])
-        with torch.no_grad():
-            embedded = [
-                torch.cat([backbone(batch / 255) for batch in torch.from_numpy(part).split(10)]).numpy()
-                for part in (images[chosen], test[:500])
-            ]
-        head = fastsvdd.FastSVDD(backbone=nn.Identity(), random_state=0)
-        return np.mean(one_class_aucs(head, embedded[0], labels[chosen], embedded[1], test_labels[:500]))
+        model = fastsvdd.FastSVDD(backbone=name, random_state=0)
+        with remembering(VisionModel):
+            return np.mean(one_class_aucs(model, images[chosen], labels[chosen], test[:500], test_labels[:500]))
 
     auc = compare.once(study)
     compare.figure(

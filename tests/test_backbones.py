@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from fastsvdd.backbones.families import FAMILIES
 from fastsvdd.backbones.patch_network import PatchNetwork
 from fastsvdd.backbones.vision_model import VisionModel
 from fastsvdd.ops import native
+from fastsvdd.ops.frozen import FrozenBlock
 from tests.photographs import BACKBONES, part, write_backbone
 
 PHOTOGRAPHS = [Image.fromarray(np.dstack([part(seed), part(seed + 50)[::-1], 255 - part(seed)])) for seed in range(24)]
@@ -79,7 +81,7 @@ def test_a_familys_patches_are_its_hidden_states(kind, tmp_path):
         for ours, theirs in zip(each(as_floats(PHOTOGRAPHS[:2])), expected, strict=True):
             unit = functional.normalize(theirs - theirs.mean(-1, keepdim=True), dim=-1)
             assert (ours - unit).norm(dim=-1).max() < 0.05  # Bfloat16 needs that much.
-    assert len(getattr(network.model.config, "depths", [])) < 4  # A stage that is not used is not loaded.
+    assert len(network.settings.get("depths", [])) < 4  # A stage that is not used is not loaded.
 
 
 @heavy
@@ -137,7 +139,7 @@ def test_the_fixed_point_product_is_within_its_rounding(count, inputs, outputs, 
         (scale * rng.normal(size=(count, inputs))).astype("f"),
     )
     rows[:1], bias = scale * weight[0], (scale * rng.normal(size=outputs)).astype("f")  # The largest possible sum.
-    layer = native.module.FixedPointLinear(weight, bias)
+    layer = native.module.FixedPointLayer.linear((weight, bias))
     results = layer.apply(rows, 2)
     lengths = np.outer(np.linalg.norm(rows.astype(float), axis=1), np.linalg.norm(weight, axis=1))
     error = abs(results - (rows.astype(float) @ weight.T + bias))
@@ -146,6 +148,27 @@ def test_the_fixed_point_product_is_within_its_rounding(count, inputs, outputs, 
 
 
 def test_the_fixed_point_product_keeps_zero_and_nan():
-    layer = native.module.FixedPointLinear(np.ones((2, 3), "f"), None)
+    layer = native.module.FixedPointLayer.linear((np.ones((2, 3), "f"), None))
     results = layer.apply(np.array([[0, 0, 0], [1, np.nan, 0], [np.inf, 0, 0]], "f"), 1)
     np.testing.assert_array_equal(results, [[0, 0], [np.nan] * 2, [np.nan] * 2])
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.integers(1, 260), st.integers(1, 5), st.sampled_from([3, 16, 70]), st.integers(1, 99), st.integers(2, 5))
+def test_the_fused_block_is_torchs_encoder_layer(tokens, heads, head_width, hidden, threads):
+    torch.manual_seed(tokens)
+    width = heads * head_width
+    theirs = torch.nn.TransformerEncoderLayer(width, heads, hidden, 0, "gelu", batch_first=True, norm_first=True)
+    theirs.requires_grad_(False).linear1.weight.mul_(8)  # So that GELU's tails are reached.
+    attention = theirs.self_attn
+    parts = [theirs.norm1, attention, attention.out_proj, theirs.norm2, theirs.linear1, theirs.linear2]
+    layers = [[values.add_(0.1 * torch.randn_like(values)) for values in part.parameters(False)] for part in parts]
+    block, inputs = FrozenBlock(width, hidden, heads, 1e-5).requires_grad_(False), torch.randn(2, tokens, width)
+    for ours, values in zip(block.parameters(), chain(*layers), strict=True):
+        ours.copy_(values)
+    expected = theirs(inputs)
+    packed = native.module.FixedPointLayer.block([[part.numpy() for part in pair] for pair in layers], heads, 1e-5)
+    alone = packed.apply(inputs[0].numpy(), 1)
+    assert np.array_equal(packed.apply(inputs[0].numpy(), threads), alone)
+    assert np.linalg.norm(alone - expected[0].numpy()) < 2e-3 * expected[0].norm()
+    assert (block(inputs) - expected).norm() < 2e-3 * expected.norm()

@@ -1,5 +1,6 @@
 #include "cpu/fixed_point.h"
 
+#include <array>
 #include <optional>
 
 #include "bindings/arrays.h"
@@ -7,17 +8,51 @@
 namespace fastsvdd::bindings {
 namespace {
 
-std::unique_ptr<cpu::FixedPointLinear> make_layer(const Array<float>& weight, const std::optional<Array<float>>& bias) {
-  const Matrix<const float> matrix = matrix_of(weight);
-  require(matrix.rows > 0 && matrix.columns > 0 && matrix.columns <= cpu::FixedPointLinear::kMostInputs,
+using cpu::FixedPointLayer;
+using Weights = std::pair<Array<float>, std::optional<Array<float>>>;  // And their bias.
+
+cpu::Affine linear_of(const Weights& weights) {
+  const Matrix<const float> matrix = matrix_of(weights.first);
+  require(matrix.rows > 0 && matrix.columns > 0 && matrix.columns <= FixedPointLayer::kMostInputs,
           "a fixed-point layer needs an output, and from 1 to 1,048,576 inputs");
-  const float* offsets = bias ? vector_of(*bias, matrix.rows) : nullptr;
-  return with_isa([&](auto isa) { return cpu::make_fixed_point_linear<isa>(matrix, offsets); });
+  return {matrix, weights.second ? vector_of(*weights.second, matrix.rows) : nullptr};
 }
 
-Array<float> apply(const cpu::FixedPointLinear& layer, const Array<float>& rows, int threads) {
+cpu::Affine linear_of(const Weights& weights, int64_t outputs, int64_t inputs) {
+  const cpu::Affine layer = linear_of(weights);
+  require(layer.weight.rows == outputs && layer.weight.columns == inputs, "a block's layers do not fit together");
+  return layer;
+}
+
+cpu::Affine norm_of(const Weights& weights, int64_t width) {
+  require(weights.second.has_value(), "a layer norm needs a bias");
+  return {{vector_of(weights.first, width), 1, width}, vector_of(*weights.second, width)};
+}
+
+std::unique_ptr<FixedPointLayer> make_linear(const Weights& weights) {
+  return with_isa([&](auto isa) { return cpu::FixedPoint<isa>::linear(linear_of(weights)); });
+}
+
+// The layers are in the order of cpu::BlockWeights.
+std::unique_ptr<FixedPointLayer> make_block(const std::array<Weights, 6>& layers, int64_t heads, float epsilon) {
+  const cpu::Affine expand = linear_of(layers[4]);
+  const int64_t width = expand.weight.columns;
+  require(heads > 0 && width % heads == 0, "a block's width must be a multiple of its heads");
+  const cpu::BlockWeights weights{norm_of(layers[0], width),
+                                  linear_of(layers[1], 3 * width, width),
+                                  linear_of(layers[2], width, width),
+                                  norm_of(layers[3], width),
+                                  expand,
+                                  linear_of(layers[5], width, expand.weight.rows),
+                                  heads,
+                                  epsilon};
+  return with_isa([&](auto isa) { return cpu::FixedPoint<isa>::block(weights); });
+}
+
+Array<float> apply(const FixedPointLayer& layer, const Array<float>& rows, int threads) {
   const Matrix<const float> matrix = matrix_of(rows);
-  require(matrix.columns == layer.inputs(), "the rows do not fit the layer");
+  require(matrix.columns == layer.inputs() && matrix.rows <= FixedPointLayer::kMostInputs,
+          "the rows do not fit the layer");
   Array<float> results({matrix.rows, layer.outputs()});
   if (const Matrix<float> output{results.mutable_data(), matrix.rows, layer.outputs()}; matrix.rows > 0) {
     py::gil_scoped_release release;
@@ -29,7 +64,10 @@ Array<float> apply(const cpu::FixedPointLinear& layer, const Array<float>& rows,
 }  // namespace
 
 void bind_fixed_point(py::module_& module) {
-  py::class_<cpu::FixedPointLinear>(module, "FixedPointLinear").def(py::init(&make_layer)).def("apply", apply);
+  py::class_<FixedPointLayer>(module, "FixedPointLayer")
+      .def_static("linear", make_linear)
+      .def_static("block", make_block)
+      .def("apply", apply);
 }
 
 }  // namespace fastsvdd::bindings

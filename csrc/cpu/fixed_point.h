@@ -1,3 +1,4 @@
+// Frozen layers of a backbone, with their products in 16-bit integers: see fixed_point_product.h.
 #pragma once
 
 #include <memory>
@@ -8,24 +9,34 @@
 
 namespace fastsvdd::cpu {
 
-// A frozen linear layer that multiplies in 16-bit integers, of which AVX2 takes twice as many at once as of floats.
-//
-// Each row of the input and of the weights is scaled to a length just under 2¹⁵ and rounded. By Cauchy–Schwarz no sum
-// of their products can then leave 32 bits. A row's bits depend neither on its batch nor on the number of threads.
-class FixedPointLinear {
+// Any number of threads may apply one at once.
+class FixedPointLayer {
  public:
-  static constexpr int64_t kMostInputs = 1 << 20;  // Rounding lengthens a row by up to half the root of this.
+  static constexpr int64_t kMostInputs = 1 << 20;  // Of any one product, so that rounding cannot make it overflow.
 
-  virtual ~FixedPointLinear() = default;
+  virtual ~FixedPointLayer() = default;
   virtual int64_t inputs() const = 0;
   virtual int64_t outputs() const = 0;
-
-  // A row that is not finite gives NaN.
   virtual void apply(Matrix<const float> rows, Matrix<float> results, Context context) const = 0;
 };
 
-// `weight` is outputs × inputs. `bias` may be null.
+struct Affine {
+  Matrix<const float> weight;  // Outputs × inputs. A layer norm's is one row.
+  const float* bias;
+};
+
+// A transformer's block, on the tokens x of one image:
+//   x += merge(attention(queries, keys and values of attention_norm(x)));  x += contract(GELU(expand(dense_norm(x)))).
+struct BlockWeights {
+  Affine attention_norm, queries_keys_values, merge, dense_norm, expand, contract;
+  int64_t heads;
+  float epsilon;  // Of the layer norms.
+};
+
 template <Isa isa>
-std::unique_ptr<FixedPointLinear> make_fixed_point_linear(Matrix<const float> weight, const float* bias);
+struct FixedPoint {
+  static std::unique_ptr<FixedPointLayer> linear(Affine weights);  // The bias may be null.
+  static std::unique_ptr<FixedPointLayer> block(const BlockWeights& weights);
+};
 
 }  // namespace fastsvdd::cpu

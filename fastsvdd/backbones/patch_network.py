@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.backbones import checkpoints
+from fastsvdd.backbones.dinov2 import Dinov2
 from fastsvdd.backbones.families import FAMILIES, family_of
 from fastsvdd.backbones.preprocessing import normalised, preprocessing_for
-from fastsvdd.ops.frozen_linear import freeze_linear_layers, has_bfloat16
+from fastsvdd.ops.frozen import freeze_linear_layers, has_bfloat16
 from fastsvdd.storage.model_file import State
 
 # Shallow features show texture, and deep ones shape.
@@ -22,7 +23,7 @@ _SETTINGS_FOR_ALL_BLOCKS = ("out_features", "out_indices", "stage_names")
 
 
 class PatchNetwork(nn.Module):
-    """The first blocks of a transformers model. It takes N×C×H×W images from 0 to 1, in whole patches.
+    """The blocks of a pretrained model that describe patches. It takes N×C×H×W images from 0 to 1, in whole patches.
 
     For each of several depths it returns N×rows×columns×features. A patch's features have unit length.
     """
@@ -50,20 +51,25 @@ class PatchNetwork(nn.Module):
             depths = list(range(1, stages + 1))[-_STAGES_USED:]
             settings |= {"num_stages": stages} | {key: settings[key][:stages] for key in ("depths", "hidden_sizes")}
         preprocessing = preprocessing_for(checkpoints.read_processor(name))
-        return cls(checkpoints.read_network(name, settings, _UNUSED_WEIGHTS), settings, preprocessing, depths)
+        model: Any = checkpoints.read_network(name, settings, _UNUSED_WEIGHTS)
+        if Dinov2.suits(complete := checkpoints.settings_of(model.config)):
+            return cls(Dinov2.from_published(complete, checkpoints.weights_of(model)), complete, preprocessing, depths)
+        return cls(model, settings, preprocessing, depths)
 
     def state(self) -> State:
+        is_fused = isinstance(self.model, Dinov2)
         return {
             "config": json.dumps(self.settings),
             "preprocessing": self.preprocessing,
             "depths": self.depths,
-            "weights": checkpoints.weights_of(self.model),
+            "is_fused": is_fused,
+            "weights": dict(self.model.state_dict()) if is_fused else checkpoints.weights_of(self.model),
         }
 
     @classmethod
     def restore(cls, state: State) -> "PatchNetwork":
         settings = json.loads(state["config"])
-        model = checkpoints.restore_network(settings, state["weights"])
+        model = (Dinov2.restore if state["is_fused"] else checkpoints.restore_network)(settings, state["weights"])
         return cls(model, settings, state["preprocessing"], state["depths"])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,13 +78,17 @@ class PatchNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         grid = images.shape[2] // self.patch, images.shape[3] // self.patch
-        options = {"interpolate_pos_encoding": True} if self.family.interpolates_on_request else {}
-        pixels = normalised(images, self.preprocessing)
         halved = images.is_cpu and has_bfloat16() and not torch.compiler.is_compiling()
         with torch.autocast("cpu", torch.bfloat16, enabled=halved):
-            states = self.model(pixel_values=pixels, output_hidden_states=True, **options).hidden_states
+            states = self._hidden_states(normalised(images, self.preprocessing))
         parts = [self._on_grid(states[depth].float(), grid) for depth in self.depths]
         return [functional.normalize(part - part.mean(-1, keepdim=True), dim=-1) for part in parts]
+
+    def _hidden_states(self, pixels: Tensor) -> Any:
+        if isinstance(self.model, Dinov2):
+            return self.model(pixels)
+        options = {"interpolate_pos_encoding": True} if self.family.interpolates_on_request else {}
+        return self.model(pixel_values=pixels, output_hidden_states=True, **options).hidden_states
 
     def _on_grid(self, states: Tensor, grid: tuple[int, int]) -> Tensor:
         if self.family.patches == "tokens":

@@ -131,7 +131,8 @@ def _images_in_array(X: np.ndarray | Tensor) -> Sequence[Any] | np.ndarray | Ten
 def _unread_path(image: "Image.Image") -> str | None:
     """The path of a file that Pillow has opened and not yet decoded, which it might scramble or cut to 8 bits."""
     unread = image.format in ("TIFF", "PNG") and getattr(image, "tile", None) and not image.tell()
-    return getattr(image, "filename", None) if unread else None
+    path = getattr(image, "filename", None)
+    return path if unread and path and Path(path).is_file() else None
 
 
 def _array_pixels(item: Any, name: str) -> Pixels:

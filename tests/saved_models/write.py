@@ -1,5 +1,7 @@
 """Writes the models of the present file format, with their scores. It leaves the files that exist alone."""
 
+import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ import pandas as pd
 
 import fastsvdd
 from fastsvdd.storage.model_file import VERSION
+from tests.photographs import write_backbone
 
 
 def inputs(kind: str, seed: int):
@@ -28,10 +31,14 @@ def inputs(kind: str, seed: int):
 if __name__ == "__main__":
     folder = Path(__file__).parent / f"version_{VERSION}"
     folder.mkdir(exist_ok=True)
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "mlp_ratio": 1, "patch_size": 4, "image_size": 8}
+    os.chdir(tempfile.mkdtemp())
+    backbone = write_backbone(Path("backbone"), **sizes)
     models = {
         "deep-frame": fastsvdd.DeepSVDD("soft-boundary", layers=(8, 4), epochs=9, missing="impute").fit,
         "deep-images": fastsvdd.DeepSVDD(layers=(2, 4), epochs=2, standardize="contrast").fit,
         "deep-sequences": fastsvdd.DeepSVDD(layers=(2, 4), epochs=2).fit,
+        "defects-photographs": fastsvdd.DefectDetector(backbone, size=8).fit,
         "fast-frame": fastsvdd.FastSVDD(12, missing="impute").partial_fit,
         "fast-images": fastsvdd.FastSVDD(12).fit,
         "fast-sequences": fastsvdd.FastSVDD(12).fit,
