@@ -14,6 +14,7 @@ from fastsvdd.defects.memory import Memory, image_scores, joined
 from fastsvdd.defects.patches import describe, read_pixels, require_size, seen_size
 from fastsvdd.inputs.images import ImageRows
 from fastsvdd.inputs.rows import Rows
+from fastsvdd.ops.native import CPU
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.runtime.progress import progress
 from fastsvdd.runtime.torch_settings import cpu_by_default, full_precision
@@ -69,7 +70,10 @@ class DefectScorer(Scorer):
         require_size(state["size"])
         network = PatchNetwork.restore(state["network"])
         memories = [Memory.restore(state["memories"][str(depth)]) for depth in range(len(network.depths))]
-        return cls(network, state["size"], memories, preparation.schema.row_shape, state["suspects"])
+        scorer = cls(network, state["size"], memories, preparation.schema.row_shape, list(map(int, state["suspects"])))
+        patch = network.patch
+        scorer.inspect(torch.zeros(3, patch, patch), (patch, patch), CPU)  # This shows that the parts fit together.
+        return scorer
 
 
 class DefectModule(nn.Module):

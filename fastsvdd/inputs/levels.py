@@ -42,6 +42,12 @@ class Levels:
         margin = _HEADROOM * (high - low) if high > low else 1.0
         return cls(low - margin, high + margin)
 
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Levels":
+        if not -np.inf < (black := float(state["black"])) < (white := float(state["white"])) < np.inf:
+            raise ValueError(f"its images cannot range from {black} to {white}")
+        return cls(black, white)
+
     def applied(self, values: Any) -> Any:
         """An array or a tensor in the levels' units, on the scale from black to white."""
         return ((values - self.black) / (self.white - self.black)).clip(_DARKEST, _BRIGHTEST)

@@ -153,7 +153,7 @@ class Schema:
         if not all(isinstance(size, int) and size > 0 for size in shape) or not 0 < len(shape) < 4:
             raise ValueError(f"its rows cannot have shape {shape}")
         accepts, spare_column = Accepts(**state["accepts"]), bool(state["spare_column"])
-        levels = Levels(**state["levels"]) if state.get("levels") else None
+        levels = Levels.restore(state["levels"]) if state.get("levels") else None
         schema = cls(state["owner"], shape, accepts, state["names"], categories, spare_column, levels)
         if schema.names is not None and len(schema.names) != schema.channels:
             raise ValueError(f"it has {len(schema.names)} names for {schema.channels} columns")
