@@ -130,6 +130,8 @@ def fit_time() -> list[str]:
             ax.plot(*([result[field] for result in course] for field in ("fit", "auc")), **line_style(name))
             ends.append(f"{course[-1]['auc']:.1f} in {format_seconds(course[-1]['fit'])} on {course[-1]['rows']:,}")
         ax.set(xscale="log", xlabel="fit (s)", ylabel="AUC", title=title.partition("_")[2])
+        low, high = ax.get_ylim()
+        ax.set_ylim(min(low, high - 5), high + 0.2)  # A narrower axis would make a tie look like a gap.
         ax.grid(alpha=0.25)
         rows.append([ax.get_title(), *ends])
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
