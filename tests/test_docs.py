@@ -31,12 +31,13 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_a_pages_code_runs(page):
     pytest.importorskip("onnxruntime")
-    make_photographs(page)
-    exec("\n".join(BLOCK.findall(page.read_text())), {"__name__": "page"})
+    code = "\n".join(BLOCK.findall(page.read_text()))
+    make_photographs(code)
+    exec(code, {"__name__": "page"})
 
 
-def make_photographs(page):
-    if page.name == "defects.md":
+def make_photographs(text):
+    if "good/" in text:
         pytest.importorskip("transformers")
         write_folder(Path("good"), [part(seed) for seed in range(19)])
         write_folder(Path("today"), [part(19, spot=(60, 16, 76, 32))])
@@ -55,7 +56,7 @@ def make_input(path, seed):
     "page", [page for page in PAGES if COMMAND.search(page.read_text())], ids=lambda page: page.name
 )
 def test_a_pages_commands_run(page, tmp_path, monkeypatch, capfd):
-    make_photographs(page)
+    make_photographs(page.read_text())
     for seed, (piped, line) in enumerate(COMMAND.findall(page.read_text())):
         words = shlex.split(line, comments=True)
         outputs = {word for option, word in pairwise(words) if option in ("-o", "--plot", "--maps")}
