@@ -1,6 +1,5 @@
 """Turns the benchmarks' results into docs/results.md and its figures. Run ``python -m benchmarks.report``."""
 
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.comparison import format_seconds
 from benchmarks.growth import crossing, exponent, series
 from benchmarks.results import recorded
+from benchmarks.summary import details, overview, table
 
 DOCS = Path(__file__).parent.parent / "docs"
 FIELDS = {
@@ -30,24 +30,6 @@ COLOURS = {
     "cvxpy": "black",
     "scikit-learn OneClassSVM": "tab:brown",
 }
-TITLES = {
-    "operators": "Operators",
-    "deep_svdd": "DeepSVDD",
-    "deep_accuracy": "DeepSVDD on real data",
-    "kernel_methods": "Kernel methods",
-    "fast_svdd": "FastSVDD",
-    "series": "Series",
-    "images": "Images",
-    "defects": "Defects",
-    "accuracy": "Real tables",
-    "deployment": "Deployment",
-    "scaling": "Scaling",
-    "unusual_shapes": "Unusual shapes",
-}
-
-
-def table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def methods_in(results: list[dict]) -> list[str]:
@@ -166,34 +148,22 @@ def accuracy() -> list[str]:
     for name in methods_in(results):
         own = [result for result in results if result["method"] == name]
         auc, fit, scoring = (np.mean([result[field] for result in own]) for field in ("auc", "fit", "scoring"))
-        unseen = np.mean([result["auc"] for result in own if result["table"] in tables[2::3]])
-        rows.append([name, f"{auc:.1f}", f"{unseen:.1f}", format_seconds(fit), format_seconds(scoring)])
+        rows.append([name, f"{auc:.1f}", format_seconds(fit), format_seconds(scoring)])
         ax.plot(fit + scoring, auc, "o", color=COLOURS.get(name, "tab:gray"))
         offset, side = ((0, -13), "center") if name.startswith("Kernel") else ((5, 2), "left")
         ax.annotate(name, (fit + scoring, auc), offset, textcoords="offset points", fontsize=9, ha=side)
     ax.set(xscale="log", xlabel="seconds to fit and score a table", ylabel=f"mean AUC on {len(tables)} tables")
     ax.set_xlim(right=3 * ax.get_xlim()[1])
     ax.grid(alpha=0.25)
-    header = ["Method", "Mean AUC", "On the third kept out of tuning", "Mean fit", "Mean scoring"]
+    header = ["Method", "Mean AUC", "Mean fit", "Mean scoring"]
     return ["## Accuracy against time", saved(figure, "accuracy", "AUC against time"), table(header, rows)]
-
-
-def targets() -> list[str]:
-    def group(test: str) -> str:
-        return Path(test.split("::")[0]).stem.removeprefix("test_")
-
-    lines, parts = recorded("lines") or {}, []
-    for name, tests in groupby(sorted(lines, key=lambda test: list(TITLES).index(group(test))), group):
-        rows = [list(line.values()) for test in tests for line in lines[test]]
-        parts += [f"## {TITLES[name]}", table(["Work", "Ours", "Peer", "Theirs", "Ratio", "Target", "Note"], rows)]
-    return parts
 
 
 if __name__ == "__main__":
     opening = (
-        "Written by `python -m benchmarks.report`, from a run of `pytest --benchmark-only --long`. "
+        "Written by `python -m benchmarks.report`, from runs of `pytest --benchmark-only --long`. "
         "[Performance](performance.md) gives the method and the findings. A ratio is the peer's time over ours."
     )
-    parts = ["# Results", opening, f"Measured on: {recorded('machine')}.", *accuracy()]
-    parts += [*fit_time(), *growth("rows"), *growth("columns"), *dimensions(), *targets()]
+    parts = ["# Results", opening, f"Measured on: {recorded('machine')}.", *overview(), *accuracy()]
+    parts += [*fit_time(), *growth("rows"), *growth("columns"), *dimensions(), *details()]
     (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")

@@ -40,10 +40,20 @@ def is_headline(line: dict) -> bool:
     return line["work"].startswith(HEADLINES)
 
 
+def self_contained(lines: list[dict]) -> Iterator[dict]:
+    """The lines with "The same" spelled out, because they may be shown apart."""
+    subject = ""
+    for line in lines:
+        if not line["work"].startswith("The same"):
+            subject = line["work"].partition(":")[0]
+        yield line | {"work": line["work"].replace("The same", subject)}
+
+
 def lines_of(benchmark: str) -> Iterator[dict]:
     """The lines of one file of benchmarks. Of several peers for one work, only the fastest is kept."""
     for test, lines in (recorded("lines") or {}).items():
         if Path(test.split("::")[0]).stem == f"test_{benchmark}":
+            lines = list(self_contained(lines))
             fastest_first = sorted(lines, key=lambda line: float(line["ratio"].rstrip("×").replace(",", "") or 0))
             best = {(line["work"], line["ours"]): line for line in reversed(fastest_first)}
             yield from (line for line in lines if line is best[line["work"], line["ours"]] or is_missed(line))

@@ -13,7 +13,7 @@ from benchmarks.tables import contaminated, macrodata, splits
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 AUC_TARGETS = {"FastSVDD": 86.6, "KernelSVDD": 85.5, "KernelDensity": 85.5}
-COMPARED = [*OURS, "5 nearest neighbours", "Isolation forest", "LOF", "SGDOneClassSVM, Nyström", "PyOD DeepSVDD"]
+COMPARED = [*OURS, "5 nearest neighbours", "Isolation forest", "LOF", "SGDOneClassSVM, Nyström"]
 
 
 def trial(name, split, **settings):

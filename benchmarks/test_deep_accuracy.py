@@ -34,7 +34,7 @@ def test_adbench(compare):
         compare.figure(
             f"Mean AUC on ADBench, {name}", f"{mean:.2f}", str(target), mean >= target, "PyOD", f"{theirs[1]:.1f}"
         )
-        compare.times("The same, fitting and scoring a table", seconds, "PyOD", theirs[0], 8)
+        compare.times(f"{name}, fitting and scoring a table", seconds, "PyOD", theirs[0], 8)
 
 
 def test_macrodata(compare):

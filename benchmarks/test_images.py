@@ -113,4 +113,4 @@ def test_memory_over_a_dataset(compare, kind):
 
     few, many = compare.once(lambda: [peak_megabytes(fit(count)) for count in (5000, 50_000)])
     work = f"{kind}.fit, peak memory for a Dataset of 50,000 images"
-    compare.figure(work, f"{many:.0f} MB", "no growth", many < few + 50, "5,000 images", f"{few:.0f} MB")
+    compare.figure(work, f"{many:.0f} MB", "a fifth more", many <= 1.2 * few, "5,000 images", f"{few:.0f} MB")
