@@ -51,8 +51,9 @@ def test_a_default_fit_learns(objective):
 @pytest.mark.parametrize("objective", ["one-class", "soft-boundary"])
 def test_it_tells_one_digit_from_the_others(objective):
     images, digits = load_digits(return_X_y=True)
-    model = DeepSVDD(objective, random_state=0).fit(images[::2][digits[::2] == 3])
-    assert roc_auc_score(digits[1::2] != 3, model.anomaly_score(images[1::2])) > 0.95
+    models = [DeepSVDD(objective, random_state=0).fit(images[::2][digits[::2] == digit]) for digit in range(10)]
+    aucs = [roc_auc_score(digits[1::2] != digit, models[digit].anomaly_score(images[1::2])) for digit in range(10)]
+    assert np.mean(aucs) > 0.95
 
 
 def test_both_trainers_give_the_same_model():
