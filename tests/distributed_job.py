@@ -32,7 +32,7 @@ def outcome(make, shard, **arguments):
     )
     try:
         return model.fit(shard, **arguments)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, OSError, RuntimeError) as error:
         return str(error)
 
 

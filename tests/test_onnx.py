@@ -22,7 +22,8 @@ def session_of(model, folder, **options):
 def assert_agrees(session, model, rows, given=None):
     scores, flagged = session.run(["anomaly_score", "is_anomaly"], {"X": rows if given is None else given})
     expected = model.anomaly_score(rows)
-    np.testing.assert_allclose(scores, expected, rtol=1e-3, atol=1e-5 * np.abs(expected).max())
+    # A score within rounding of a boundary is set to 0, and the two sides may round differently.
+    np.testing.assert_allclose(scores, expected, rtol=1e-3, atol=1e-5 * np.abs(expected).max() + 3e-5)
     assert np.array_equal(flagged, model.is_anomaly(rows))
 
 

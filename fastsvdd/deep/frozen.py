@@ -13,6 +13,8 @@ _SPREAD = 0.3  # The deviation of each frozen output. On real tables 0.05 and 1 
 _BIAS = 0.2  # The deviation of a dense unit's bias, beside the deviation of 1 of its input.
 _ROWS_FOR_SPREAD = 256
 _COPY_WEIGHT = 0.5  # Of a column's rank copy, beside the column. More suits heavy tails, and less suits light ones.
+_QUIET = 0.3  # A column is turned down if its deviation is below this share of the largest,
+_QUIET_WEIGHT = 0.25  # but no further than to this weight.
 _FEATURE_RIDGE = 0.3  # As a share of the features' mean variance.
 
 
@@ -38,9 +40,15 @@ def draw_branches(network: BranchedNetwork, sample: Tensor, copies: int, generat
 
 
 def _learn_rescaling(rescaling: Rescaling, sample: Tensor, copies: int) -> None:
-    """The sample gets a mean of 0 and a mean variance of 1, standardised or not. Columns keep their relative scales."""
+    """The sample gets a mean of 0 and a mean variance of 1, standardised or not.
+
+    A column that varies far less than the others, such as a rare category's, is turned down. Its weights are hardly
+    ever trained, so the few normal rows that set it would otherwise raise the threshold above real faults.
+    """
     rescaling.mean.copy_(sample.mean(0, dtype=torch.float64))
-    rescaling.scale[sample.shape[1] - copies :] = _COPY_WEIGHT
+    deviations = sample.std(0, correction=0)
+    rescaling.scale.copy_((deviations / (_QUIET * float(deviations.max()) or 1.0)).clamp(_QUIET_WEIGHT, 1))
+    rescaling.scale[sample.shape[1] - copies :] *= _COPY_WEIGHT
     rescaling.scale /= float(rescaling(sample).double().square().mean().sqrt()) or 1.0
 
 
