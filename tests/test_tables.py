@@ -8,7 +8,7 @@ from tests.support import gaussian, moved
 
 
 @every_preparing_detector
-@pytest.mark.parametrize("columns", [10, 50])
+@pytest.mark.parametrize("columns", [5, 10, 50])
 def test_the_mean_row_is_normal(make, columns):
     rows = gaussian(1000, columns)
     assert not make().fit(rows).is_anomaly(rows.mean(axis=0, keepdims=True))

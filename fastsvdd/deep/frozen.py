@@ -10,7 +10,9 @@ from fastsvdd.nn.dense import DenseNetwork
 from fastsvdd.runtime.modules import outputs_of
 
 _SPREAD = 0.3  # The deviation of each frozen output. On real tables 0.05 and 1 both did a little worse.
-_BIAS = 0.2  # The deviation of a dense unit's bias, beside the deviation of 1 of its input.
+# The deviation of a dense unit's bias, beside the deviation of 1 of its input. With much less, the kinks crowd around
+# the mean row, which then looks strange.
+_BIAS = 0.5
 _ROWS_FOR_SPREAD = 256
 _COPY_WEIGHT = 0.5  # Of a column's rank copy, beside the column. More suits heavy tails, and less suits light ones.
 _QUIET = 0.3  # A column is turned down if its deviation is below this share of the largest,

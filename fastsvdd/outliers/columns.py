@@ -20,6 +20,7 @@ from fastsvdd.inputs.roles import Role
 T = TypeVar("T")
 DURATION = "duration"  # The role of the time between two time columns.
 
+_LARGEST = 1e250  # Sums of such values do not overflow.
 _SAMPLE_ROWS = 16_384
 _LINEAR_UNITS = 2  # Farther from the median than so many units, a column's scale turns logarithmic.
 _BINS_A_UNIT, _BINS = 32, 2048  # Of the histogram from which tail shares are read.
@@ -77,7 +78,7 @@ class NumberColumn:
         self.name, self._written, self._spelling = name, written, (mark, unit)
         values, words = cells.read_numbers(written, mark, unit)
         self.gaps = np.isnan(values)
-        finite = values if np.isfinite(values).all() else values[np.isfinite(values)]
+        finite = (values if np.isfinite(values).all() else values[np.isfinite(values)]).clip(-_LARGEST, _LARGEST)
         sample = finite[:: 1 + len(finite) // _SAMPLE_ROWS] if len(finite) else np.zeros(1)
         self._range = (finite.min(), finite.max()) if len(finite) else (0, 0)
         self.median = float(np.quantile(sample, 0.5, method="lower"))
@@ -86,7 +87,8 @@ class NumberColumn:
         share = max(len(deviations), 1) / len(sample)
         if not len(deviations):
             deviations = np.array([self._range[1] - self._range[0] or 1])
-        self.unit = float(np.minimum(deviations, np.quantile(deviations, 0.99, method="lower")).mean() * share**0.5)
+        usual = np.minimum(deviations, np.quantile(deviations, 0.99, method="lower")).mean()
+        self.unit = max(float(usual * share**0.5), 1 / _LARGEST)
 
         with np.errstate(over="ignore"):
             scaled = ((values - self.median) / (self.unit * _LINEAR_UNITS)).astype(np.float32).clip(-1e15, 1e15)
