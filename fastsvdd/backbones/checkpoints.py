@@ -74,6 +74,7 @@ def _load(kind: Any, source: str | None, config: Any, unused: tuple[str, ...], *
             dtype=torch.float32,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            use_kernels=False,  # Otherwise transformers may download compiled layers from the hub, and run them.
             **options,
         )
     network: nn.Module = getattr(model, "vision_model", model)

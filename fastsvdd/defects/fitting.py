@@ -30,6 +30,7 @@ _SUSPECTS_NAMED = 10
 
 # Where one photograph is all that there is, a second look at it is turned by this angle in radians, and enlarged.
 _TURN, _ZOOM = 0.05, 1.08
+_ANOTHER_PART = 1.9  # Other good bottles and commutators scored 1.3 to 2.1 times as much as such a look.
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ def _score_of_a_second_look(scorer: DefectScorer, descriptions: Descriptions) ->
     turn = torch.tensor([[1, -_TURN * height / width, 0], [_TURN * width / height, 1, 0]]) / _ZOOM
     grid = functional.affine_grid(turn[None], list(pixels.shape), align_corners=False)
     altered = functional.grid_sample(pixels, grid, "bicubic", "border", align_corners=False)[0]
-    return np.array([scorer.inspect(altered, (width, height), descriptions.device).score])
+    return np.array([_ANOTHER_PART * scorer.inspect(altered, (width, height), descriptions.device).score])
 
 
 def _warn_of(suspects: list[int], rows: ImageRows) -> None:
