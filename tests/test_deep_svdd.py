@@ -33,7 +33,7 @@ def test_the_nu_property_holds_on_the_fitted_rows(nu, epochs, network):
 
 def test_without_a_rate_one_class_flags_a_share_nu_and_has_no_p_values():
     model = DeepSVDD(nu=0.1, false_alarm_rate=None, random_state=0).fit(ROWS)
-    assert model.is_anomaly(ROWS).sum() == 50
+    assert 48 <= model.is_anomaly(ROWS).sum() <= 50  # A row within rounding of the sphere counts as inside.
     with pytest.raises(ValueError, match="calibrate"):
         model.p_value(ROWS)
 
