@@ -206,3 +206,11 @@ def test_too_few_rows_warn_at_fit_and_fail_at_calibrate(make):
     assert np.isfinite(model.threshold_)
     with pytest.raises(ValueError, match="at least 99 rows"):
         model.calibrate(FRESH[:98])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_that_share_the_boundary_are_not_flagged_together(seed):
+    """With a few dozen distinct rows, a quarter of the table lies on a one-class SVM's boundary."""
+    rng = np.random.default_rng(seed)
+    rows, fresh = np.split(rng.normal(size=(30, 6))[rng.integers(30, size=1500)], [500])
+    assert fastsvdd.OneClassSVM(nu=0.1, false_alarm_rate=0.05, random_state=0).fit(rows).is_anomaly(fresh).mean() < 0.1

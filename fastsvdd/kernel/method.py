@@ -43,12 +43,9 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
         machine, left_out = _solved_within_reach(solver, rows, table, twins, rate)
         fitted, held = (table.index.searchsorted(part.positions) for part in hold_out(training, rate, twins))
         second = replace(solver, kernel=machine.kernel).solve(table.subset(fitted))
-    # The second fit's heights are carried over to the whole model by their place relative to the boundary.
-    heights = _unseen_heights(second, table, held, rows.device)
-    if left_out is None:
-        heights = heights + (machine.level - second.level)
-    else:
-        heights = _higher_at_each_rank(left_out, heights * (machine.level / second.level))
+    heights = _carried_over(_unseen_heights(second, table, held, rows.device), second, machine)
+    if left_out is not None:
+        heights = _higher_at_each_rank(left_out, heights)
     return _with_input_recorded(machine, rows, table), machine.calibration(machine.scores_at(heights), rate)
 
 
@@ -78,6 +75,17 @@ def _solved_within_reach(
         "others that the threshold may flag nothing. Remove wild rows, or lower gamma."
     )
     return attempts[0]
+
+
+def _carried_over(heights: np.ndarray, source: Machine, target: Machine) -> np.ndarray:
+    """Heights under ``source`` as heights under ``target``, by their place relative to the boundary.
+
+    In a table with few distinct rows, many lie on the boundary. Only the solver's tolerance orders those, differently
+    in each fit, so they all count as the lowest of them.
+    """
+    moved = heights * (target.level / source.level) if target.kernel.is_local else heights + target.level - source.level
+    is_on_boundary = np.abs(heights - source.level) <= 2 * (source.level - source.lowest_inside)
+    return np.where(is_on_boundary, target.lowest_inside, moved)
 
 
 def _higher_at_each_rank(left_out: np.ndarray, held: np.ndarray) -> np.ndarray:
