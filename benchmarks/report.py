@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.comparison import format_seconds
 from benchmarks.growth import crossing, exponent, series
 from benchmarks.results import recorded
-from benchmarks.summary import details, overview, table
+from benchmarks.summary import sections, table
 
 DOCS = Path(__file__).parent.parent / "docs"
 FIELDS = {
@@ -150,7 +150,7 @@ def accuracy() -> list[str]:
         auc, fit, scoring = (np.mean([result[field] for result in own]) for field in ("auc", "fit", "scoring"))
         rows.append([name, f"{auc:.1f}", format_seconds(fit), format_seconds(scoring)])
         ax.plot(fit + scoring, auc, "o", color=COLOURS.get(name, "tab:gray"))
-        offset, side = ((0, -13), "center") if name.startswith("Kernel") else ((5, 2), "left")
+        offset, side = ((0, -13), "center") if name.startswith(("Kernel", "5 nearest")) else ((5, 2), "left")
         ax.annotate(name, (fit + scoring, auc), offset, textcoords="offset points", fontsize=9, ha=side)
     ax.set(xscale="log", xlabel="seconds to fit and score a table", ylabel=f"mean AUC on {len(tables)} tables")
     ax.set_xlim(right=3 * ax.get_xlim()[1])
@@ -164,6 +164,7 @@ if __name__ == "__main__":
         "Written by `python -m benchmarks.report`, from runs of `pytest --benchmark-only --long`. "
         "[Performance](performance.md) gives the method and the findings. A ratio is the peer's time over ours."
     )
-    parts = ["# Results", opening, f"Measured on: {recorded('machine')}.", *overview(), *accuracy()]
-    parts += [*fit_time(), *growth("rows"), *growth("columns"), *dimensions(), *details()]
+    overview, details = sections()
+    parts = ["# Results", opening, f"Measured on: {recorded('machine')}.", *overview, *accuracy()]
+    parts += [*fit_time(), *growth("rows"), *growth("columns"), *dimensions(), *details]
     (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")
