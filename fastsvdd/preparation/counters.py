@@ -25,10 +25,12 @@ def warn_of_counters(schema: Schema, rows: Rows) -> None:
     values = np.clip(rows.host(positions), -_LARGEST, _LARGEST).astype(np.float64)
     rising = (values[1:] > values[:-1]).sum(axis=0)
     falling = (values[1:] < values[:-1]).sum(axis=0)
-    for column in np.flatnonzero((rising >= _RISING * len(values)) & (falling <= _FALLING * len(values))):
-        if column in schema.categories:
-            continue
-        first = rows.host(slice(0, _FIRST_VALUES // rows.width + _FEWEST_ROWS))[:, column].astype(np.float64)
+    is_rising = (rising >= _RISING * len(values)) & (falling <= _FALLING * len(values))
+    if not (columns := [column for column in np.flatnonzero(is_rising) if column not in schema.categories]):
+        return
+    first_rows = rows.host(slice(0, _FIRST_VALUES // rows.width + _FEWEST_ROWS))
+    for column in columns:
+        first = first_rows[:, column].astype(np.float64)
         if counts_upward(first[~np.isnan(first)].clip(-_LARGEST, _LARGEST)):
             warn(
                 f"X's {schema.describe(int(column))} only counts upward, like an identifier or a time. Later rows "
