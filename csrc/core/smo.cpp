@@ -16,6 +16,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int64_t kCoarsening = 8;
 constexpr int64_t kFewestToCoarsen = 64;
 constexpr int64_t kFewestNewcomers = 64;
+constexpr double kFineShare = 1e-3;  // The tolerance for a sample of crowded rows, as a share of its mean weight.
 
 Selection all_of(const Indices& rows) { return {rows.data(), std::ssize(rows)}; }
 
@@ -49,6 +50,7 @@ class Solver {
         problem_(problem),
         settings_(settings),
         quick_(settings.float32_error > 0 ? Precision::float32 : Precision::float64),
+        capacity_(std::accumulate(problem.upper, problem.upper + problem.size, 0.0)),
         alpha_(problem.size),
         gradient_(problem.size),
         upper_(problem.size) {}
@@ -60,7 +62,9 @@ class Solver {
       alpha_ = gather(problem_.first_alpha, rows), gradient_ = gather(problem_.first_gradient, rows);
       upper_ = gather(problem_.upper, rows);
     } else {
-      start(rows);
+      const Indices order = gram_.order_if_crowded();
+      crowded_ = !order.empty();
+      start(crowded_ ? order : rows);
     }
     if (quick_ == Precision::float32) {
       optimise(rows, std::max(0.75 * settings_.tolerance, float32_noise(rows)), quick_);
@@ -77,53 +81,76 @@ class Solver {
   }
 
  private:
-  // Sets a feasible α on these rows, and its gradient. A rough solution on an eighth of them ranks them all, and the
-  // lowest go to their upper bounds. Few weights are then left to move.
+  // Sets a feasible α on these rows, and its gradient, from a solution on an eighth of them. Few weights are then left
+  // to move. Usually a rough solution ranks all rows, and the lowest go to their upper bounds. But among crowded rows
+  // the gradient is nearly level, and ranks nothing. Those come with neighbours together, and share their sampled row's
+  // weight.
   void start(const Indices& rows) {
+    Indices sample;
+    Doubles sampled_weights;
     if (std::ssize(rows) >= kFewestToCoarsen) {
-      Indices sample;
       for (int64_t at = 0; at + kCoarsening <= std::ssize(rows); at += kCoarsening) {
         sample.push_back(rows[at + random_() % kCoarsening]);
       }
       start(sample);
-      const double spread = extremes(sample).violation();
-      optimise(sample, std::max(settings_.tolerance, spread / 30), quick_);
+      const double goal = crowded_ ? kFineShare * problem_.total / sample.size() : extremes(sample).violation() / 30;
+      optimise(sample, std::max(settings_.tolerance, goal), quick_);
       steps_ = 0;
-      set_gradient(rows, sample, quick_);
-      // Each sampled row stands for eight, of which only one is itself.
-      for (int64_t row : sample)
-        gradient_[row] -= alpha_[row] * problem_.diagonal[row] * (kCoarsening - 1) / kCoarsening;
-    } else {
-      for (int64_t row : rows) gradient_[row] = problem_.linear[row];
+      if (crowded_) sampled_weights = gather(alpha_.data(), sample);
     }
-    fill_lowest(rows);
+    set_gradient(rows, sample, quick_);
+    // Each sampled row stands for eight, of which only one is itself.
+    for (int64_t row : sample) gradient_[row] -= alpha_[row] * problem_.diagonal[row] * (kCoarsening - 1) / kCoarsening;
+    empty(rows);
+    fill_lowest(rows, share_out(rows, sampled_weights));
     set_gradient(rows, rows, quick_);
   }
 
-  void fill_lowest(Indices rows) {
-    const double capacity = std::accumulate(problem_.upper, problem_.upper + problem_.size, 0.0);
-    double own_capacity = 0;
-    for (int64_t row : rows) own_capacity += problem_.upper[row];
-    const double widening = capacity / own_capacity;  // 1 for all rows.
+  // Takes all weight from these rows, and widens their bounds until they can hold as much as all rows.
+  void empty(const Indices& rows) {
+    double capacity = 0;
+    for (int64_t row : rows) capacity += problem_.upper[row];
+    const double widening = std::ssize(rows) == problem_.size ? 1 : capacity_ / capacity;
     for (int64_t row : rows) alpha_[row] = 0, upper_[row] = problem_.upper[row] * widening;
+  }
 
+  // Gives each weight to its eight rows, and to the next ones if those are full. Returns what is left of the total.
+  long double share_out(const Indices& rows, const Doubles& weights) {
+    long double left = problem_.total, owed = 0;
+    for (size_t at = 0; at < weights.size() * kCoarsening; ++at) {
+      if (at % kCoarsening == 0) owed += weights[at / kCoarsening];
+      const double share = fill(rows[at], owed);
+      owed -= share, left -= share;
+    }
+    return left;
+  }
+
+  // Adds up to `offered` to a row's weight, and returns how much. Rounding never leaves a weight just off a bound.
+  double fill(int64_t row, long double offered) {
+    const double before = alpha_[row];
+    if (offered <= dust()) return 0;
+    alpha_[row] = before + offered + dust() >= upper_[row] ? upper_[row] : static_cast<double>(before + offered);
+    return alpha_[row] - before;
+  }
+
+  double dust() const { return 1e-12 * problem_.total; }
+
+  void fill_lowest(Indices rows, long double left) {
     const auto lower = [&](int64_t a, int64_t b) { return std::pair(gradient_[a], a) < std::pair(gradient_[b], b); };
-    const int64_t batch = 16 + static_cast<int64_t>(problem_.total / capacity * rows.size());
-    const double dust = 1e-12 * problem_.total;
-    long double left = problem_.total;
-    for (auto next = rows.begin(), sorted = next; next != rows.end() && left > dust; ++next) {
+    const int64_t batch = 16 + static_cast<int64_t>(problem_.total / capacity_ * rows.size());
+    for (auto next = rows.begin(), sorted = next; next != rows.end() && left > dust(); ++next) {
       if (next == sorted) {  // Only the rows that are needed get sorted.
         sorted += std::min(rows.end() - next, std::max(batch, next - rows.begin()));
         std::nth_element(next, sorted, rows.end(), lower);
         std::sort(next, sorted, lower);
       }
-      alpha_[*next] = left + dust >= upper_[*next] ? upper_[*next] : static_cast<double>(left);
-      left -= alpha_[*next];
+      left -= fill(*next, left);
     }
   }
 
   // Optimises the weights of these rows, and keeps their gradients up to date.
   void optimise(const Indices& rows, double tolerance, Precision precision) {
+    const int64_t most_newcomers = crowded_ ? 4096 : 1024;  // A round costs less where the rows are crowded.
     int64_t newcomers = 0, freed = kFewestNewcomers / 2;
     double last_violation = kInfinity;
     for (Extremes ends; (ends = extremes(rows)).violation() > tolerance && steps_ < settings_.most_steps;) {
@@ -132,7 +159,7 @@ class Solver {
       // When progress is slow, the worst violators are near copies of each other, and one is as good as all. More
       // newcomers are then taken, from all over.
       const bool slow = ends.violation() > last_violation / 2;
-      newcomers = std::max({kFewestNewcomers, 4 * freed, slow ? std::min<int64_t>(2 * newcomers, 1024) : 0});
+      newcomers = std::max({kFewestNewcomers, 4 * freed, slow ? std::min(2 * newcomers, most_newcomers) : 0});
       last_violation = ends.violation();
       const Indices chosen = choose(rows, ends, newcomers, slow);
       const Doubles before = gather(alpha_.data(), chosen), upper = gather(upper_.data(), chosen);
@@ -159,16 +186,16 @@ class Solver {
   Indices choose(const Indices& rows, Extremes ends, int64_t newcomers, bool spread) const {
     Indices chosen, rising, falling;
     std::ranges::copy_if(rows, std::back_inserter(chosen), [&](int64_t row) { return is_free(row); });
-    const bool crowded = std::ssize(chosen) > settings_.largest_working_set * 7 / 8;
-    if (crowded) chosen.clear();
+    const bool compete = std::ssize(chosen) > settings_.largest_working_set * 7 / 8;
+    if (compete) chosen.clear();
     for (int64_t row : rows) {
-      if (!crowded && is_free(row)) continue;
+      if (!compete && is_free(row)) continue;
       if (alpha_[row] < upper_[row] && gradient_[row] < ends.falling) rising.push_back(row);
       if (alpha_[row] > 0 && gradient_[row] > ends.rising) falling.push_back(row);
     }
     const int64_t room = settings_.largest_working_set - std::ssize(chosen);
-    const int64_t each = std::max<int64_t>(1, (crowded ? room : std::min(room, newcomers)) / 2);
-    const int64_t worst = spread && !crowded ? divide_up(each, 4) : each;
+    const int64_t each = std::max<int64_t>(1, (compete ? room : std::min(room, newcomers)) / 2);
+    const int64_t worst = spread && !compete ? divide_up(each, 4) : each;
     thin_out(rising, each, worst, [&](int64_t row) { return gradient_[row]; });
     thin_out(falling, each, worst, [&](int64_t row) { return -gradient_[row]; });
     chosen.insert(chosen.end(), rising.begin(), rising.end());
@@ -246,6 +273,8 @@ class Solver {
   DualProblem problem_;
   const SolverSettings& settings_;
   Precision quick_;
+  bool crowded_ = false;
+  double capacity_;  // The sum of the upper bounds.
   Doubles alpha_, gradient_, upper_;
   int64_t steps_ = 0, rounds_ = 0;
   std::minstd_rand random_;

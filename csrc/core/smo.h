@@ -21,6 +21,9 @@ class Gram {
   // Optimises these rows' weights, and returns the number of steps.
   virtual int64_t optimise(Selection rows, WorkingSet set, Precision precision) = 0;
 
+  // All rows with neighbours together, if most have many near copies. Otherwise nothing.
+  virtual std::vector<int64_t> order_if_crowded() { return {}; }
+
   // How many entries take about a tenth of a second.
   virtual int64_t entries_between_polls() const = 0;
 };

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "cpu/kernel_grid.h"
 #include "cpu/kernel_tiles.h"
 #include "cpu/kernel_tree.h"
 #include "cpu/pages.h"
@@ -46,7 +47,7 @@ class PackedExpansion final : public KernelScorer {
 class TiledGram final : public Gram {
  public:
   TiledGram(Table table, KernelFunction function, const double* origin, Context context)
-      : table_(table), function_(function), origin_(origin), context_(context) {}
+      : table_(table), function_(function), origin_(origin), context_(context), grid_(table, function, origin) {}
 
   void multiply(Selection rows, Selection columns, const double* weights, Precision precision, double* sums) override {
     // A long pass comes in several calls with the same columns, which are packed once.
@@ -54,10 +55,14 @@ class TiledGram final : public Gram {
                       std::ranges::equal(last_.columns, std::span(columns.index, columns.count)) &&
                       std::ranges::equal(last_.weights, std::span(weights, columns.count));
     if (!same) {
+      const bool is_long = rows.count * columns.count >= entries_between_polls();  // More rows will follow.
       last_ = {{columns.index, columns.index + columns.count},
                {weights, weights + columns.count},
                precision,
-               Kernels<kIsa>::scorer({table_, columns, weights, function_, origin_, precision, false, true})};
+               grid_.if_quicker(is_long ? rows_of(table_) : rows.count, columns, weights, precision)};
+    }
+    if (!last_.scorer) {
+      last_.scorer = Kernels<kIsa>::scorer({table_, columns, weights, function_, origin_, precision, false, true});
     }
     last_.scorer->score(table_, rows, {}, sums, context_);
   }
@@ -73,6 +78,8 @@ class TiledGram final : public Gram {
       return optimise_working_set<T>(matrix, set);
     });
   }
+
+  std::vector<int64_t> order_if_crowded() override { return grid_.order_if_crowded(); }
 
   int64_t entries_between_polls() const override {
     const auto* sparse = std::get_if<SparseMatrix>(&table_);
@@ -109,6 +116,7 @@ class TiledGram final : public Gram {
   KernelFunction function_;
   const double* origin_;
   Context context_;
+  KernelGrid grid_;
   std::unique_ptr<void, Release> cache_;
   size_t cache_bytes_ = 0;
 };

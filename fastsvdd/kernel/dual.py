@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +32,11 @@ class Problem:
         """The size of the kernel's values, which a wild row does not change."""
         sizes = np.abs(self.diagonal)
         return 1.0 if self.kernel.is_local else float(np.median(sizes) or sizes.mean() or 1)
+
+    def on_rows(self, chosen: np.ndarray) -> "Problem":
+        """The problem in which only these rows have weight. It is not for a precomputed kernel."""
+        parts = {name: getattr(self, name)[chosen] for name in ("rows", "diagonal", "linear", "upper")}
+        return replace(self, **parts)
 
 
 @dataclass

@@ -21,6 +21,7 @@ from fastsvdd.ops import native
 from fastsvdd.ops.kernel import Expansion
 
 _FEWEST_ROWS = 30_000  # A whole pass over fewer takes no longer than making the projections.
+_FEWEST_COLUMNS = 3  # With fewer, the solver's own passes are quicker: see csrc/cpu/kernel_grid.h.
 _COARSENING = 8
 _ROUGH = 1e-5  # The sample's tolerance, as a share of the largest gradient. Its noise is far greater.
 _MOST_CANDIDATES = 0.7  # As a share of the rows.
@@ -36,12 +37,13 @@ def solve_screened(problem: Problem, effort: Effort) -> Solution:
         len(problem.upper) >= _FEWEST_ROWS
         and problem.kernel.is_local
         and isinstance(problem.rows, np.ndarray)
+        and problem.rows.shape[1] >= _FEWEST_COLUMNS
         and not native.on_gpu(effort.device)
     )
     if not suits or (chosen := _candidates(problem, effort)) is None:
         return solve_natively(problem, effort)
 
-    part = solve_natively(_on_rows(problem, chosen), effort)
+    part = solve_natively(problem.on_rows(chosen), effort)
     alpha, gradient, steps = np.zeros(len(problem.upper)), np.empty(len(problem.upper)), 0
     while True:
         moved = not np.array_equal(alpha[chosen], part.alpha)
@@ -50,7 +52,7 @@ def solve_screened(problem: Problem, effort: Effort) -> Solution:
             return Solution(alpha, gradient, steps, part.converged)
         chosen = np.sort(np.concatenate([chosen, doubtful]))
         remaining = replace(effort, most_steps=max(0, effort.most_steps - steps))
-        part = solve_natively(_on_rows(problem, chosen), remaining, (alpha[chosen], gradient[chosen]))
+        part = solve_natively(problem.on_rows(chosen), remaining, (alpha[chosen], gradient[chosen]))
 
 
 def _candidates(problem: Problem, effort: Effort) -> np.ndarray | None:
@@ -64,7 +66,7 @@ def _candidates(problem: Problem, effort: Effort) -> np.ndarray | None:
 
     random = np.random.default_rng(0)
     starts = np.arange(0, count - _COARSENING + 1, _COARSENING)
-    sample = _on_rows(problem, starts + random.integers(_COARSENING, size=len(starts)))
+    sample = problem.on_rows(starts + random.integers(_COARSENING, size=len(starts)))
     sample = replace(sample, upper=sample.upper * (capacity / sample.upper.sum()))
     rough = solve_screened(sample, replace(effort, tolerance=max(effort.tolerance, _ROUGH * problem.total)))
     projection = _projection(sample, rough.alpha, rough.gradient, min(expected / 2, _MOST_TERMS_TO_RANK))
@@ -100,11 +102,6 @@ def _prove_others(
     exact = _expansion(problem, alpha)
     gradient[doubtful] = _in_chunks(exact, terms, problem.rows[doubtful], effort)
     return doubtful
-
-
-def _on_rows(problem: Problem, chosen: np.ndarray) -> Problem:
-    parts = {name: getattr(problem, name)[chosen] for name in ("rows", "diagonal", "linear", "upper")}
-    return replace(problem, **parts)
 
 
 def _expansion(problem: Problem, alpha: np.ndarray) -> Expansion:

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
+from fastsvdd.kernel.copies import solve_without_copies
 from fastsvdd.kernel.dual import Effort, Problem, Solution, solve_with_cvxpy
 from fastsvdd.kernel.kernels import KERNELS, Kernel
 from fastsvdd.kernel.machine import Machine
-from fastsvdd.kernel.screening import solve_screened
 from fastsvdd.kernel.training_set import TrainingSet
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_number
 from fastsvdd.runtime.warning import warn
 
-SOLVERS = {"native": solve_screened, "cvxpy": solve_with_cvxpy}
+SOLVERS = {"native": solve_without_copies, "cvxpy": solve_with_cvxpy}
+_MOST_RESCORED = 8192  # Rows on the boundary. Scoring more could take longer than the solver did.
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,9 @@ class Solver:
             return machine
         # Scoring sums in another order. The rows nearest to the boundary show what that does to them.
         nearest = np.flatnonzero(can_rise & (heights <= rising + kernel.float32_error * abs(level)))
-        if kernel.float32_error and len(nearest):
+        if len(nearest) > _MOST_RESCORED:  # The heights are almost level, and the bound on that error serves instead.
+            lowest -= kernel.float32_error * abs(level)
+        elif kernel.float32_error and len(nearest):
             lowest = min(lowest, machine.heights(machine.placed(table.values[nearest], self.device)).min())
         return replace(
             machine, lowest_inside=float(lowest - abs(level) * (2.0**-22 if kernel.float32_error else 1e-12))
