@@ -70,7 +70,9 @@ def test_density_in_few_dimensions(compare):
     )
 
 
-def test_sparse_binary_fit(compare):
-    rows = sparse.csr_matrix(np.random.default_rng(0).random((1000, 1500)) < 0.02, dtype=np.float64)
+@pytest.mark.parametrize("form", ["CSR", "an array"])
+def test_sparse_binary_fit(compare, form):
+    rows = (np.random.default_rng(0).random((1000, 1500)) < 0.02).astype(np.float64)
+    rows = sparse.csr_matrix(rows) if form == "CSR" else rows
     ours, theirs = (partial(kind(nu=0.1).fit, rows) for kind in (fastsvdd.OneClassSVM, svm.OneClassSVM))
-    compare.speed("OneClassSVM.fit, 1,000×1,500 sparse binary", ours, {"scikit-learn": theirs}, 10)
+    compare.speed(f"OneClassSVM.fit, 1,000×1,500 sparse binary, as {form}", ours, {"scikit-learn": theirs}, 10)

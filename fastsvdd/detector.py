@@ -26,7 +26,7 @@ from fastsvdd.model import Device, Model, choose_device
 from fastsvdd.preparation.counters import warn_of_counters
 from fastsvdd.runtime.distributed import Group, ProcessGroup
 from fastsvdd.runtime.parameters import require_choice, require_number, seed_from
-from fastsvdd.runtime.torch_settings import cpu_by_default
+from fastsvdd.runtime.torch_settings import cpu_by_default, with_gradients
 from fastsvdd.runtime.values import read_only
 from fastsvdd.thresholds.splits import cross_fit
 
@@ -207,7 +207,7 @@ class Detector(OutlierMixin, BaseEstimator):
         """Reads and checks ``X``. If the block fails on one rank of a distributed fit, it fails on all."""
         device = self.device or (X.device if isinstance(X, Tensor) else None)
         ranks = ProcessGroup(device) if getattr(self, "distributed", False) else Group()
-        with ranks.together(), torch.inference_mode(False), torch.enable_grad(), cpu_by_default():
+        with ranks.together(), with_gradients(), cpu_by_default():
             require_choice("missing", self.missing, ("error", "impute"))
             if self.false_alarm_rate is not None:
                 require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)

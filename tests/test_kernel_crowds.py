@@ -1,14 +1,15 @@
-"""The solver on rows with copies or near copies, against the full matrix in float64."""
+"""The solver on rows that have much in common, against the full matrix in float64."""
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import sparse
 from scipy.spatial.distance import cdist
 
 import fastsvdd
-from fastsvdd.kernel import copies, solver
+from fastsvdd.kernel import copies, dual, solver
 from fastsvdd.kernel.dual import Effort, Problem
 from tests.support import gaussian
 from tests.test_kernel_screening import kernel_of
@@ -39,8 +40,6 @@ def test_crowded_rows_meet_the_tolerance(columns, gamma, nu, weighted):
 @pytest.mark.parametrize("wild", [[], [-40, 25, 25.1, 1e4, 1e100]])
 def test_sums_on_the_grid_are_as_exact_as_float64(columns, wild):
     rows = np.concatenate([gaussian(4000, columns), np.outer(wild, np.ones(columns))])
-    if wild:  # They leave the mean where it was.
-        rows = np.concatenate([rows[-1:], -rows[-1:], rows[:-1]])
     solution, gradient = solved(rows, 0.3, 0.4, False, 1e-5)
     np.testing.assert_allclose(solution.gradient, gradient, rtol=1e-12)
 
@@ -68,3 +67,28 @@ def test_a_level_boundary_flags_only_rows_at_their_bound(monkeypatch):
     flagged = np.flatnonzero(model.is_anomaly(rows))
     assert len(flagged) > 10
     assert np.isin(flagged, model.support_[np.isclose(model.dual_coef_[0], 1)]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("share", "is_sparse"), [(0.03, True), (0.5, False)])
+def test_a_table_of_mostly_usual_values_is_solved_as_a_sparse_one(dtype, share, is_sparse, monkeypatch):
+    kinds, solve = [], dual.solve_dual
+    monkeypatch.setattr(dual, "solve_dual", lambda *given: kinds.append(sparse.issparse(given[0])) or solve(*given))
+    unusual = np.random.default_rng(0).random((400, 150)) < share
+    rows = (unusual * gaussian(400, 150) + np.geomspace(1e-3, 1e12 if dtype is np.float64 else 1e4, 150)).astype(dtype)
+    rows[7] = np.median(rows, axis=0)
+    solved(rows, 1 / rows.var(axis=0, dtype=np.float64).sum(), 0.2, True, 1e-3)
+    assert kinds == [is_sparse]
+
+
+@pytest.mark.parametrize("wild", [1e20, 3e38])
+@pytest.mark.parametrize(
+    "model",
+    [fastsvdd.OneClassSVM(gamma=0.3), fastsvdd.KernelSVDD(random_state=0), fastsvdd.KernelDensity(random_state=0)],
+)
+def test_a_wild_row_counts_the_same_however_far_it_is(model, wild):
+    rows, margins = gaussian(400, 3), []
+    for value in (1e9, wild):
+        rows[0, 0] = value
+        margins.append(model.fit(rows).decision_function(gaussian(100, 3, 1)))
+    np.testing.assert_allclose(*margins, atol=1e-2 * np.ptp(margins[0]))

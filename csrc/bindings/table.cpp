@@ -1,8 +1,8 @@
-// Passes over a table's values: scaling, the check for NaN and infinity, and each row's fingerprint.
+// Passes over a table's values: scaling, moments, the check for NaN and infinity, and each row's fingerprint.
 #include <algorithm>
-#include <bit>
 
 #include "bindings/arrays.h"
+#include "cpu/table_passes.h"
 #include "cpu/table_scaler.h"
 
 namespace fastsvdd::bindings {
@@ -55,36 +55,45 @@ py::array standardise(const py::array& rows, const py::array& mean, const py::ar
   });
 }
 
-template <typename T>
-bool are_finite(const T* values, int64_t count) {
-  T total = 0;  // x − x is 0 for a finite x, and otherwise NaN.
-#pragma omp simd reduction(+ : total) simdlen(16)
-  for (int64_t at = 0; at < count; ++at) total += values[at] - values[at];
-  return total == 0;
+// Calls body(TablePasses<isa, T>{}, matrix).
+template <typename Body>
+auto with_passes(const py::array& rows, Body body) {
+  return with_matrix(rows, [&]<typename T>(Matrix<const T> matrix) {
+    return with_isa([&](auto isa) { return body(cpu::TablePasses<decltype(isa)::value, T>{}, matrix); });
+  });
 }
 
 // For a contiguous array of any shape.
 bool all_finite(const py::array& values) {
-  if (Array<float>::check_(values)) return are_finite(static_cast<const float*>(values.data()), values.size());
+  const auto check = [&]<typename T>(const T* data) {
+    return with_isa(
+        [&](auto isa) { return cpu::TablePasses<decltype(isa)::value, T>::all_finite(data, values.size()); });
+  };
+  if (Array<float>::check_(values)) return check(static_cast<const float*>(values.data()));
   require(Array<double>::check_(values), "a native call expected contiguous float32 or float64 values");
-  return are_finite(static_cast<const double*>(values.data()), values.size());
+  return check(static_cast<const double*>(values.data()));
 }
 
-// The formula is that of fastsvdd.ops.tables.fingerprints.
-Array<int64_t> fingerprints(const py::array& rows, const Array<int64_t>& multipliers) {
-  return with_matrix(rows, [&](auto matrix) {
-    const int64_t* factors = vector_of(multipliers, matrix.columns);
-    Array<int64_t> result(matrix.rows);
-    int64_t* prints = result.mutable_data();
-    for (int64_t row = 0; row < matrix.rows; ++row) {
-      uint64_t total = 0;
-      for (int64_t column = 0; column < matrix.columns; ++column) {
-        const auto bits = std::bit_cast<int64_t>(double{matrix[row][column]} + 0.0);
-        total += static_cast<uint64_t>(bits ^ (bits >> 32)) * static_cast<uint64_t>(factors[column]);
-      }
-      prints[row] = static_cast<int64_t>(total);
-    }
-    return result;
+Array<int64_t> fingerprints(const py::array& rows, const py::array& multipliers) {
+  return with_passes(rows, [&](auto passes, auto matrix) {
+    Array<int64_t> prints(matrix.rows);
+    passes.fingerprints(matrix, vector_of(exactly<int64_t>(multipliers), matrix.columns), prints.mutable_data());
+    return prints;
+  });
+}
+
+uint64_t digest(const py::array& rows, const py::array& multipliers) {
+  return with_passes(rows, [&](auto passes, auto matrix) {
+    return passes.digest(matrix, vector_of(exactly<int64_t>(multipliers), matrix.columns));
+  });
+}
+
+py::tuple moments(const py::array& rows, const py::array& shares) {
+  return with_passes(rows, [&](auto passes, auto matrix) {
+    Array<double> mean(matrix.columns), squares(matrix.rows);
+    passes.moments(matrix, vector_of(exactly<double>(shares), matrix.rows), mean.mutable_data(),
+                   squares.mutable_data());
+    return py::make_tuple(mean, squares);
   });
 }
 
@@ -96,6 +105,8 @@ void bind_table(py::module_& module) {
   module.def("standardise", standardise);
   module.def("all_finite", all_finite);
   module.def("fingerprints", fingerprints);
+  module.def("digest", digest);
+  module.def("moments", moments);
   py::class_<cpu::TableScaler>(module, "TableScaler").def(py::init(&make_scaler)).def("scale", scale);
 }
 

@@ -14,7 +14,7 @@ using Doubles = std::vector<double>;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int64_t kCoarsening = 8;
-constexpr int64_t kFewestToCoarsen = 64;
+constexpr int64_t kFewestToCoarsen = 256;
 constexpr int64_t kFewestNewcomers = 64;
 constexpr double kFineShare = 1e-3;  // The tolerance for a sample of crowded rows, as a share of its mean weight.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fastsvdd.ops.native import CPU
-from fastsvdd.ops.tables import all_finite, fingerprints
+from fastsvdd.ops.tables import all_finite, digest, fingerprints
 
 Selection = slice | np.ndarray
 ALL = slice(None)
@@ -57,13 +57,11 @@ class Rows:
 
     def survey(self) -> Survey:
         """Reads every value once."""
-        finite, digest = True, 0
+        finite, total = True, 0
         for chunk in self.chunks():
             values = self.stored(chunk)
-            prints = fingerprints(_in_float32(values))
-            # Without the shift, tables whose columns hold the same values in any order would have the same sum.
-            finite, digest = finite and is_finite(values), digest + int((prints ^ (prints >> 29)).sum())
-        return Survey(finite, digest % 2**64)
+            finite, total = finite and is_finite(values), total + digest(values)
+        return Survey(finite, total % 2**64)
 
     def chunks(self, size: int | None = None) -> Iterator[slice]:
         """Slices of ``size`` rows, or of a few megabytes, that cover all rows in order."""
@@ -206,17 +204,11 @@ def uploaded(values: np.ndarray, device: torch.device) -> Tensor:
     return as_tensor(as_floats(values)).to(device)
 
 
-def _in_float32(values: Any) -> Any:
-    """A table has one digest, whether it is held in float32 or in float64."""
-    with np.errstate(over="ignore"):
-        return values.float() if isinstance(values, Tensor) else values.astype(np.float32, copy=False)
-
-
 def is_finite(values: Any) -> bool:
     """Whether what ``Rows.stored`` returned holds neither NaN nor infinity."""
-    if isinstance(values, Tensor):
-        return bool(values.isfinite().all())
-    return all_finite(values if isinstance(values, np.ndarray) else values.data)
+    if isinstance(values, np.ndarray):
+        return all_finite(values)
+    return bool(values.isfinite().all()) if isinstance(values, Tensor) else all_finite(values.data)
 
 
 def refuse_grey_bytes(eight_bit: bool, shape: tuple[int, ...]) -> None:

@@ -38,4 +38,4 @@ class SparseRows(Rows):
 
 def is_sparse(X: Any) -> bool:
     """SciPy is slow to import, and whoever has a sparse matrix has imported it."""
-    return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(X))
+    return type(X) is not np.ndarray and "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(X))

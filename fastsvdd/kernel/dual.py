@@ -7,13 +7,18 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from fastsvdd.kernel.kernels import Kernel
+from fastsvdd.ops import native
 from fastsvdd.ops.kernel import SolverSettings, Table, solve_dual
 from fastsvdd.runtime.extras import require
 
 MOST_ROWS_FOR_CVXPY = 5000
 _SMALL = 1e-3  # Smaller kernel values are magnified, because the native solver takes no curvature below 1e-12.
+# A dense table is solved sooner as a sparse one if it is at least so large, and at most this share of it is unusual.
+_FEWEST_SPARSE_ROWS, _FEWEST_SPARSE_COLUMNS, _MOST_UNUSUAL = 256, 128, 0.06
+_SAMPLED_ROWS = 15
 
 
 @dataclass
@@ -30,8 +35,10 @@ class Problem:
     @cached_property
     def usual_value(self) -> float:
         """The size of the kernel's values, which a wild row does not change."""
+        if self.kernel.is_local:
+            return 1.0
         sizes = np.abs(self.diagonal)
-        return 1.0 if self.kernel.is_local else float(np.median(sizes) or sizes.mean() or 1)
+        return float(np.median(sizes) or sizes.mean() or 1)
 
     def on_rows(self, chosen: np.ndarray) -> "Problem":
         """The problem in which only these rows have weight. It is not for a precomputed kernel."""
@@ -66,13 +73,34 @@ def solve_natively(problem: Problem, effort: Effort, start: tuple[np.ndarray, np
         rows, function, factor = kernel.magnified(
             rows, min(1 / problem.usual_value, 1e200 / (np.abs(problem.diagonal).max() + 1e-100))
         )
-    settings = SolverSettings(effort.tolerance * factor, kernel.float32_error, largest_working_set, effort.most_steps)
+    error = kernel.float32_error
+    if error and (differences := _sparse_differences(rows, effort.device)) is not None:
+        rows, error = differences, 0.0  # Sparse rows have float64 kernel values.
+    settings = SolverSettings(effort.tolerance * factor, error, largest_working_set, effort.most_steps)
     first = [] if start is None else [start[0], start[1] * factor]
     vectors = np.array([problem.linear * factor, problem.upper, problem.diagonal * factor, *first])
     alpha, gradient, violation, steps = solve_dual(
         rows, function, origin, vectors, problem.total, settings, effort.poll, effort.device
     )
     return Solution(alpha, gradient / factor, steps, violation <= settings.tolerance)
+
+
+def _sparse_differences(rows: np.ndarray, device: torch.device) -> Table | None:
+    """The rows less each column's usual value, if that leaves a sparse matrix. A Gaussian kernel sees no difference."""
+    count, columns = rows.shape
+    if columns < _FEWEST_SPARSE_COLUMNS or count < _FEWEST_SPARSE_ROWS or native.on_gpu(device):
+        return None
+    sample = rows[:: count // _SAMPLED_ROWS]
+    usual = np.sort(sample, axis=0)[len(sample) // 2]
+    if np.count_nonzero(sample != usual) > _MOST_UNUSUAL * sample.size:
+        return None
+    is_unusual = rows != usual
+    if np.count_nonzero(is_unusual) > _MOST_UNUSUAL * rows.size:
+        return None
+    places = np.flatnonzero(is_unusual)
+    positions, starts = places % columns, places.searchsorted(np.arange(count + 1) * columns)
+    values = np.subtract(rows.take(places), usual[positions], dtype=np.float64)
+    return sparse.csr_matrix((values, positions, starts), rows.shape)
 
 
 def solve_with_cvxpy(problem: Problem, effort: Effort) -> Solution:

@@ -21,6 +21,7 @@ from fastsvdd.storage.model_file import State, require_array
 Sums = Callable[..., np.ndarray]  # From rows, and for a Gaussian's logarithm the ranges to leave out, to their sums.
 
 _FARTHEST_IN_FLOAT32 = 2.0**20  # γ‖x − mean‖². Beyond it, float32 coordinates blur a ten-thousandth of a bandwidth.
+_ROWS_FOR_MEDIAN = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +37,9 @@ class Kernel(Value):
 
     def diagonal(self, rows: Table) -> np.ndarray:
         """k(x, x) for each row."""
-        base = self.function.gamma * squared_norms(rows) + self.function.coef0
-        return np.tanh(base) if self.function.kind == "sigmoid" else base**self.function.degree
+        with np.errstate(over="ignore"):
+            base = self.function.gamma * squared_norms(rows) + self.function.coef0
+            return np.tanh(base) if self.function.kind == "sigmoid" else base**self.function.degree
 
     def solver_rows(self, table: TrainingSet) -> Table:
         """What the solver takes: the rows, or the matrix of their kernel values."""
@@ -103,10 +105,13 @@ class Gaussian(Kernel):
     @classmethod
     def of(cls, gamma: float, table: TrainingSet, in_float64: bool = False) -> "Gaussian":
         """Its values are float32, unless these rows need more."""
-        reach, error = gamma * table.squared_deviations.max(), 0.0
-        if not (in_float64 or is_sparse(table.values) or reach > _FARTHEST_IN_FLOAT32):
+        reach, origin, error = gamma * table.squared_deviations.max(), table.mean, 0.0
+        if reach > _FARTHEST_IN_FLOAT32 and not is_sparse(table.values):
+            # A wild row can draw the mean so far off that subtracting it would round all other rows to one point.
+            origin = np.median(table.values[:: 1 + len(table) // _ROWS_FOR_MEDIAN], axis=0).astype(np.float64)
+        elif not (in_float64 or is_sparse(table.values)):
             error = 2.0**-23 * (8 + math.sqrt(len(table.mean)) * min(reach, 16) / 2 + 4 * math.sqrt(reach))
-        return cls(KernelFunction("rbf", gamma), table.mean, error)
+        return cls(KernelFunction("rbf", gamma), origin, error)
 
     def diagonal(self, rows: Table) -> np.ndarray:
         return np.ones(rows.shape[0])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fastsvdd.inputs.sparse import SparseRows, is_sparse
+from fastsvdd.inputs.sparse import is_sparse
 from fastsvdd.kernel.density import Density, left_out_log_sums
 from fastsvdd.kernel.dual import MOST_ROWS_FOR_CVXPY
 from fastsvdd.kernel.kernels import CallableKernel, Gaussian, Kernel, Linear, Precomputed
@@ -38,7 +38,7 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
         solver = Solver(_chosen_kernel(rows, table, settings, is_sphere), settings, is_sphere, rows.device, advance)
         if (rate := settings.false_alarm_rate) is None:
             machine = solver.solve(table)
-            return _with_input_recorded(machine, rows, table), machine.own_boundary()
+            return _with_given_rows(machine, rows, table), machine.own_boundary()
         twins = find_twins(training)
         machine, left_out = _solved_within_reach(solver, rows, table, twins, rate)
         fitted, held = (table.index.searchsorted(part.positions) for part in hold_out(training, rate, twins))
@@ -46,7 +46,7 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
     heights = _carried_over(_unseen_heights(second, table, held, rows.device), second, machine)
     if left_out is not None:
         heights = _higher_at_each_rank(left_out, heights)
-    return _with_input_recorded(machine, rows, table), machine.calibration(machine.scores_at(heights), rate)
+    return _with_given_rows(machine, rows, table), machine.calibration(machine.scores_at(heights), rate)
 
 
 def _solved_within_reach(
@@ -131,18 +131,14 @@ def _gamma(table: TrainingSet, settings: Settings) -> float:
     return 1 / spread if spread > 1e-300 else 1.0
 
 
-def _with_input_recorded(machine: Machine, rows: PreparedRows, table: TrainingSet) -> Machine:
-    """Adds what the detectors report of the caller's own rows."""
-    source, preparation, given = rows.training.rows, rows.preparation, None
-    if preparation.encoding is not None or preparation.linear.mean is not None:
-        chosen = np.searchsorted(table.index, machine.support)
-        given = (
-            source.stored(chosen)
-            if machine.takes_sparse
-            else source.host(chosen).reshape(len(chosen), -1).astype(np.float64)
-        )
-    shape = (rows.training.given or len(source), *source.shape[1:])
-    return replace(machine, shape_fit=shape, sparse_input=isinstance(source, SparseRows), given_rows=given)
+def _with_given_rows(machine: Machine, rows: PreparedRows, table: TrainingSet) -> Machine:
+    """Adds the support rows as the caller gave them, if they were changed by their preparation."""
+    if rows.preparation.encoding is None and not table.is_standardised:
+        return machine
+    source, chosen = rows.training.rows, np.searchsorted(table.index, machine.support)
+    if machine.takes_sparse:
+        return replace(machine, given_rows=source.stored(chosen))
+    return replace(machine, given_rows=source.host(chosen).reshape(len(chosen), -1).astype(np.float64))
 
 
 def _unseen_heights(machine: Machine, table: TrainingSet, held: np.ndarray, device: torch.device) -> np.ndarray:

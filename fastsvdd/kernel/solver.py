@@ -18,7 +18,7 @@ from fastsvdd.runtime.parameters import require_choice, require_integer, require
 from fastsvdd.runtime.warning import warn
 
 SOLVERS = {"native": solve_without_copies, "cvxpy": solve_with_cvxpy}
-_MOST_RESCORED = 8192  # Rows on the boundary. Scoring more could take longer than the solver did.
+_MOST_RESCORED = 8192  # Rows on the boundary. With more, it is level, and scoring them could outlast the solver.
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,13 @@ class Solver:
 
     def _problem(self, table: TrainingSet) -> Problem:
         rows, nu = self.kernel.solver_rows(table), self.settings.nu
-        with np.errstate(over="ignore"):
-            diagonal = self.kernel.solver_diagonal(table, rows)
+        count, diagonal = len(table), self.kernel.solver_diagonal(table, rows)
         # The scale of `tol`. Weights raise it as in LIBSVM, but only as far as float64 can follow.
-        total = max(1.0, nu * min(max(table.weights.sum(), len(table)), 1000 * len(table)))
-        if not np.abs(diagonal).max() < 1e300 / total:
+        total = max(1.0, nu * min(max(table.total_weight, count), 1000 * count))
+        if not self.kernel.is_local and not np.abs(diagonal).max() < 1e300 / total:
             raise ValueError("The kernel's values overflow. Scale X down, or lower gamma or degree.")
-        linear = -total / 2 * diagonal if self.is_sphere and not self.kernel.is_local else np.zeros(len(table))
-        return Problem(rows, self.kernel, diagonal, linear, total * (np.clip(table.shares, 1e-300, 2 * nu) / nu), total)
+        linear = -total / 2 * diagonal if self.is_sphere and not self.kernel.is_local else np.zeros(count)
+        return Problem(rows, self.kernel, diagonal, linear, total * (table.shares.clip(1e-300, 2 * nu) / nu), total)
 
     def _sharpened(self, problem: Problem, effort: Effort, solution: Solution) -> Solution:
         """Solves again, more tightly, if the boundary is so low that ``tol`` cannot tell the rows apart."""
@@ -116,12 +115,12 @@ class Solver:
 
     def _machine(self, table: TrainingSet, problem: Problem, solution: Solution) -> Machine:
         alpha, heights, kernel = solution.alpha, solution.gradient / problem.total, self.kernel
-        support, can_rise = np.flatnonzero(alpha), alpha < problem.upper
+        support, can_rise = alpha.nonzero()[0], alpha < problem.upper
         weights, free = alpha[support] / problem.total, support[can_rise[support]]
-        center_norm = float((weights * (heights - problem.linear / problem.total)[support]).sum())
+        center_norm = float((weights * (solution.gradient - problem.linear)[support]).sum()) / problem.total
         rising = heights.min(where=can_rise, initial=np.inf)
         if len(free):
-            level = heights[free].mean()
+            level = heights[free].sum() / len(free)
         elif (
             self.is_sphere
         ):  # Any height from the support's highest up to `rising` is optimal. This is the least radius.
@@ -130,7 +129,10 @@ class Solver:
             level = heights[support].max() if rising == math.inf else (heights[support].max() + rising) / 2
 
         lowest, size = min(level, rising), 0.0
-        if not kernel.is_local:  # By Cauchy and Schwarz, these bound the terms that cancel in each row's height.
+        if kernel.is_local:  # Scoring sums in another order, which may lower a row by this much.
+            rounding = (kernel.float32_error or 1e-12) * abs(level)
+            lowest -= rounding
+        else:  # By Cauchy and Schwarz, these bound the terms that cancel in each row's height.
             lengths = np.sqrt(np.abs(problem.diagonal))
             sizes = lengths * (weights @ lengths[support] + self.is_sphere * lengths)
             size = float(max(sizes[free].max(initial=0), sizes[np.abs(heights - level).argmin()]))
@@ -145,19 +147,18 @@ class Solver:
             level=float(level),
             lowest_inside=float(lowest),
             center_norm=center_norm,
-            libsvm_total=float(self.settings.nu * table.weights.sum()),
+            libsvm_total=float(self.settings.nu * table.total_weight),
             size=size,
             steps=solution.steps,
             converged=solution.converged,
+            shape_fit=table.given_shape,
+            sparse_input=table.given_sparse,
         )
-        if not kernel.is_local:
+        if not kernel.float32_error or rounding * problem.total <= self.settings.tol / 8:
             return machine
-        # Scoring sums in another order. The rows nearest to the boundary show what that does to them.
-        nearest = np.flatnonzero(can_rise & (heights <= rising + kernel.float32_error * abs(level)))
-        if len(nearest) > _MOST_RESCORED:  # The heights are almost level, and the bound on that error serves instead.
-            lowest -= kernel.float32_error * abs(level)
-        elif kernel.float32_error and len(nearest):
-            lowest = min(lowest, machine.heights(machine.placed(table.values[nearest], self.device)).min())
-        return replace(
-            machine, lowest_inside=float(lowest - abs(level) * (2.0**-22 if kernel.float32_error else 1e-12))
-        )
+        # That bound would move the boundary visibly. The rows nearest to it show what scoring really does to them.
+        nearest = np.flatnonzero(can_rise & (heights <= rising + rounding))
+        if len(nearest) > _MOST_RESCORED:
+            return machine
+        scored = machine.heights(machine.placed(table.values[nearest], self.device)) if len(nearest) else np.empty(0)
+        return replace(machine, lowest_inside=float(scored.min(initial=min(level, rising)) - 2.0**-22 * abs(level)))

@@ -2,16 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from fastsvdd.inputs.sparse import SparseRows, is_sparse
 from fastsvdd.ops.kernel import Table
+from fastsvdd.ops.tables import all_finite, moments
 from fastsvdd.preparation.prepared import PreparedRows
 
 _DENSE_ENOUGH = 0.25  # A sparse matrix with a larger share of its cells filled is quicker as a dense one.
-_VALUES_IN_CACHE = 1 << 16
 
 
 @dataclass
@@ -20,6 +19,13 @@ class TrainingSet:
     weights: np.ndarray  # All above 0.
     index: np.ndarray  # Of each row among the caller's.
     is_standardised: bool = False
+    given_shape: tuple[int, ...] = ()  # Of the caller's X.
+    given_sparse: bool = False
+
+    def __post_init__(self) -> None:
+        self.total_weight = float(self.weights.sum())
+        self.shares = self.weights / self.total_weight
+        self.mean, self._squares = (_sparse_moments if is_sparse(self.values) else moments)(self.values, self.shares)
 
     @classmethod
     def of(cls, prepared: PreparedRows) -> "TrainingSet":
@@ -27,7 +33,9 @@ class TrainingSet:
         stays_sparse = isinstance(rows, SparseRows) and rows.matrix.nnz <= _DENSE_ENOUGH * len(rows) * rows.width
         values, _ = prepared.preparation.prepare(rows.stored() if stays_sparse else rows.host())
         weights = np.ones(len(rows)) if training.weights is None else training.weights
-        return cls(values, weights, training.positions, prepared.preparation.linear.mean is not None)
+        is_standardised = prepared.preparation.linear.mean is not None
+        shape = (training.given or len(rows), *rows.shape[1:])
+        return cls(values, weights, training.positions, is_standardised, shape, isinstance(rows, SparseRows))
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -47,35 +55,16 @@ class TrainingSet:
         values, mean = (rows.data, self.mean[rows.indices]) if is_sparse(rows) else (rows, self.mean)
         variance_of_the_others = (count - np.square(values - mean) * (count / (count - 1))) / (count - 1)
         # A value that seems to hold more than all of the variance was clipped, and so had no such say.
-        values[:] = mean + (values - mean) / np.sqrt(
-            np.where(variance_of_the_others > 0, variance_of_the_others.clip(0.1), 1)
-        )
+        stretch = 1 / np.sqrt(np.where(variance_of_the_others > 0, variance_of_the_others.clip(0.1), 1))
+        values += (values - mean) * (stretch - 1)  # In this form, a mean far from the rows rounds nothing away.
         return rows
 
-    @cached_property
-    def shares(self) -> np.ndarray:
-        return self.weights / self.weights.sum()
-
-    @cached_property
-    def mean(self) -> np.ndarray:
-        if is_sparse(self.values):
-            return self.values.T @ self.shares
-        # Not through BLAS, whose idle threads would spin against the solver's.
-        return np.einsum("i,ij->j", self.shares, self.values)
-
-    @cached_property
+    @property
     def squared_deviations(self) -> np.ndarray:
         """‖x − mean‖² for each row."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            if is_sparse(self.values):
-                squares = squared_norms(self.values) - 2 * (self.values @ self.mean) + np.square(self.mean).sum()
-            else:
-                size = max(1, _VALUES_IN_CACHE // self.values.shape[1])
-                parts = (self.values[at : at + size] - self.mean for at in range(0, len(self), size))
-                squares = np.concatenate([squared_norms(part) for part in parts])
-        if not np.isfinite(squares).all():
+        if not all_finite(self._squares):
             raise ValueError("X's values are too large: their squares overflow. Scale them down.")
-        return squares
+        return self._squares
 
     def variance(self, tame: bool = False) -> float:
         """The sum of the columns' variances, and 0 if that is only the mean's rounding.
@@ -86,7 +75,14 @@ class TrainingSet:
         if tame and len(self) >= 20 and (usual := np.sort(squares)[len(self) * 9 // 10 - 1]) < squares.max() / 100:
             return self.subset(np.flatnonzero(squares <= 100 * usual)).variance() or self.variance()
         variance = float((self.shares * squares).sum())
-        return variance if math.sqrt(max(variance, 0)) > 1e-15 * len(self) ** 0.5 * math.hypot(*self.mean) else 0.0
+        rounding = 1e-15 * len(self) ** 0.5 * math.hypot(*self.mean.tolist())
+        return variance if math.sqrt(max(variance, 0)) > rounding else 0.0
+
+
+def _sparse_moments(rows: Table, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = rows.T @ shares
+        return mean, squared_norms(rows) - 2 * (rows @ mean) + np.square(mean).sum()
 
 
 def squared_norms(rows: Table) -> np.ndarray:

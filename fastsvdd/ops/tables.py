@@ -16,6 +16,8 @@ LARGEST_EXCESS: float = native.module.largest_excess
 TableScaler: Any = native.module.TableScaler  # csrc/cpu/table_scaler.h describes it.
 standardise: Callable[..., np.ndarray] = native.module.standardise  # (rows − mean) × inverse_scale, in float64.
 all_finite: Callable[[np.ndarray], bool] = native.module.all_finite  # For contiguous float32 or float64 values.
+# From rows and their shares, which sum to 1, to the mean row and each row's squared distance from it.
+moments: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] = native.module.moments
 
 
 def fingerprints(rows: Any) -> Any:
@@ -33,6 +35,17 @@ def fingerprints(rows: Any) -> Any:
         return (_folded(bits) * multipliers).sum(1)
     terms = _folded((rows.data.astype(np.float64) + 0.0).view(np.int64)) * _multipliers(rows.indices)
     return np.diff(np.concatenate([[0], terms.cumsum()])[rows.indptr])
+
+
+def digest(rows: Any) -> int:
+    """A sum of the rows' hashes, of which the lowest 64 bits count. It is the same in float32 as in float64."""
+    if isinstance(rows, np.ndarray):
+        matrix = rows.reshape(len(rows), -1)
+        return int(native.module.digest(matrix, _column_multipliers(matrix.shape[1])))
+    with np.errstate(over="ignore"):
+        prints = fingerprints(rows.float() if isinstance(rows, Tensor) else rows.astype(np.float32))
+    # Without the shift, tables whose columns hold the same values in any order would have the same sum.
+    return int((prints ^ (prints >> 29)).sum())
 
 
 def fingerprint_terms(matrix: np.ndarray) -> np.ndarray:

@@ -20,7 +20,8 @@ def require_number(name: str, value: Any, low: float, high: float = math.inf, en
 
 
 def require_integer(name: str, value: Any, low: int, high: float = math.inf) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not low <= int(value) <= high:
+    is_integer = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not is_integer or not low <= int(value) <= high:
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be an integer {bounds}, but is {value!r}.")
 

@@ -10,8 +10,7 @@ DELAY_SECONDS = 1.5
 @contextmanager
 def progress(description: str, total: int | None, verbose: bool | None) -> Iterator[Callable[[int], object]]:
     """Yields a function that adds to the work done. Unless ``verbose`` decides, slow work on a terminal gets a bar."""
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    if not (on_terminal if verbose is None else verbose):
+    if not (sys.stderr is not None and sys.stderr.isatty() if verbose is None else verbose):
         yield lambda done: None
         return
     from tqdm import tqdm

@@ -31,6 +31,12 @@ def overriding(owner: Any, name: str, value: Any, harmless: Any = None) -> Itera
                 setattr(owner, name, _ORIGINALS.pop(key))
 
 
+def with_gradients() -> AbstractContextManager[Any]:
+    """Undoes a caller's ``torch.no_grad`` or ``torch.inference_mode``. Leaving the second turns gradients on too."""
+    are_off = torch.is_inference_mode_enabled() or not torch.is_grad_enabled()
+    return torch.inference_mode(False) if are_off else nullcontext()
+
+
 def cpu_by_default() -> AbstractContextManager[Any]:
     """Makes new tensors on the CPU unless a device is named, whatever ``torch.set_default_device`` was told."""
     # A default device is a function mode, and entering one slows every torch call in the block.
