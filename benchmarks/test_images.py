@@ -1,5 +1,7 @@
 """Images: the paper's training step, and accuracy without and with a pretrained backbone."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,9 @@ from benchmarks.memory import peak_megabytes
 from benchmarks.remembering import remembering
 from benchmarks.tables import data_path
 from fastsvdd.backbones.vision_model import VisionModel
+from fastsvdd.ops.frozen import has_bfloat16
 
+TUNED = "torch loop in our layout and precision"
 NETWORKS = {"MNIST": ((1, 28, 28), (8, 4, 32)), "CIFAR-10": ((3, 32, 32), (32, 64, 128, 128))}
 
 
@@ -30,7 +34,7 @@ def plain_lenet(shape, layers):
     ("name", "device", "epochs", "target"),
     [
         ("MNIST", "cpu", 20, 2),
-        pytest.param("CIFAR-10", "cpu", 4, None, marks=pytest.mark.long),
+        pytest.param("CIFAR-10", "cpu", 4, 1.5, marks=pytest.mark.long),
         pytest.param("MNIST", "cuda", 150, 5, marks=needs_gpu),
         pytest.param("CIFAR-10", "cuda", 150, 2, marks=needs_gpu),
     ],
@@ -39,21 +43,25 @@ def test_the_papers_training(compare, name, device, epochs, target):
     shape, layers = NETWORKS[name]
     images = torch.rand(2000, *shape, generator=torch.Generator().manual_seed(0)).to(device)
 
-    def torch_loop():
-        network, center = plain_lenet(shape, layers).to(device), torch.full((layers[-1],), 0.1, device=device)
+    def torch_loop(layout=torch.contiguous_format, halved=False):
+        network = plain_lenet(shape, layers).to(device, memory_format=layout)
         optimizer = torch.optim.Adam(network.parameters(), 1e-4, weight_decay=1e-6, fused=True)
+        center = torch.full((layers[-1],), 0.1, device=device)
         for _ in range(epochs):
             for batch in torch.randperm(len(images), device=device).split(200):
                 optimizer.zero_grad()
-                (network(images[batch]) - center).square().sum(1).mean().backward()
+                with torch.autocast(device, torch.bfloat16, enabled=halved):
+                    outputs = network(images[batch])
+                (outputs - center).square().sum(1).mean().backward()
                 optimizer.step()
 
+    peers = {"torch loop": finished(torch_loop, device)}
+    if (name, device) == ("CIFAR-10", "cpu"):
+        peers[TUNED] = partial(torch_loop, torch.channels_last, has_bfloat16())
     plain = fastsvdd.nn.image_network(shape, layers)  # As `network=` it gets no frozen branch, like the loop's.
     ours = fastsvdd.DeepSVDD(network=plain, epochs=epochs, batch_size=200, learning_rate=1e-4, false_alarm_rate=None)
     work = f"DeepSVDD.fit, {10 * epochs} steps of the {name} LeNet, {device}"
-    compare.speed(
-        work, finished(lambda: ours.fit(images), device), {"torch loop": finished(torch_loop, device)}, target
-    )
+    compare.speed(work, finished(lambda: ours.fit(images), device), peers, {"torch loop": target, TUNED: 1})
 
 
 def one_class_aucs(model, train, train_labels, test, test_labels):

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from fastsvdd.nn import cifar10_lenet, image_network, mlp, mnist_lenet, sequence_network
+from fastsvdd.deep.networks import settle_batch_norm
+from fastsvdd.nn import blocks, cifar10_lenet, image_network, mlp, mnist_lenet, sequence_network
 
 
 def generator():
@@ -24,12 +25,56 @@ def assert_trains_like_float64(network, images):
         torch.testing.assert_close(fused.double(), plain.double(), rtol=0, atol=2e-4 * plain.abs().max().item())
 
 
-@pytest.mark.parametrize(("shape", "layers", "count"), [((1, 28, 28), (8, 4, 32), 20), ((3, 9, 7), (5, 1, 6), 33)])
-def test_fused_blocks_match_torch(shape, layers, count):
-    images = torch.rand(count, *shape, generator=generator())
+@pytest.fixture(autouse=True)
+def in_float32(monkeypatch):
+    monkeypatch.setattr(blocks, "has_bfloat16", lambda: False)
+
+
+WIDE = (3, 12, 10), (32, 40, 4, 6)  # A fused block, a wide one, and a fused one again.
+
+
+@pytest.mark.parametrize(("shape", "layers"), [((1, 28, 28), (8, 4, 32)), ((3, 9, 7), (5, 1, 6)), WIDE])
+def test_fused_blocks_match_torch(shape, layers):
+    images = torch.rand(21, *shape, generator=generator())
     network = image_network(shape, layers, generator=generator())
     assert "Convolve" in str(graph_of(copy.deepcopy(network)(images).grad_fn))
     assert_trains_like_float64(network, images)
+
+
+@pytest.mark.parametrize("count", [1, 17, 350])
+@pytest.mark.parametrize(("shape", "layers"), [((1, 28, 28), (8, 4, 32)), WIDE])
+def test_settled_statistics_and_the_outputs_under_them_match_torch(shape, layers, count):
+    images = torch.rand(350, *shape, generator=generator())
+    network = image_network(shape, layers, generator=generator())
+    reference = copy.deepcopy(network).double()
+    settle_batch_norm(network, images, 100)
+    settle_batch_norm(reference, images.double(), 100)
+    with torch.no_grad():
+        results = [[own(images[:count].to(own[-1].weight)), *own.buffers()] for own in (network, reference)]
+    for fused, plain in zip(*results, strict=True):
+        torch.testing.assert_close(fused.double(), plain.double(), rtol=0, atol=2e-5 * plain.abs().max().item())
+
+
+def test_gradients_under_fixed_statistics_match_torch():
+    network = mnist_lenet(generator=generator()).eval()
+    assert_trains_like_float64(network, torch.rand(20, 1, 28, 28, generator=generator()))
+
+
+def test_only_a_wide_blocks_training_step_is_in_bfloat16(monkeypatch):
+    images = torch.rand(16, *WIDE[0], generator=generator())
+
+    def outputs_and_gradient(has_bfloat16):
+        monkeypatch.setattr(blocks, "has_bfloat16", lambda: has_bfloat16)
+        network = image_network(*WIDE, generator=generator())
+        settle_batch_norm(network, images, 16)
+        scored = network(images)
+        (network.train()(images) - 0.3).square().sum().backward()
+        return scored, torch.cat([weight.grad.flatten() for weight in network.parameters()])
+
+    (scored, gradient), (exact_scored, exact) = outputs_and_gradient(True), outputs_and_gradient(False)
+    assert torch.equal(scored, exact_scored)
+    assert not torch.equal(gradient, exact)
+    assert torch.cosine_similarity(gradient, exact, 0) > 0.99
 
 
 def test_a_fused_decoder_matches_torch():

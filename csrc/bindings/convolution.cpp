@@ -30,6 +30,10 @@ void weight_gradient(ImageFields input, ImageFields gradient, Address parts, int
   });
 }
 
+void measure(ImageFields input, NormFields norm, int threads) {
+  with_isa([&](auto isa) { cpu::Convolution<isa>::measure(images_of(input), norm_of(norm), {threads}); });
+}
+
 void normalise(ImageFields input, NormFields norm, ImageFields output, int threads) {
   with_isa([&](auto isa) {
     cpu::Convolution<isa>::normalise(images_of(input), norm_of(norm), images_of(output), {threads});
@@ -50,6 +54,7 @@ void bind_convolution(py::module_& module) {
   module.attr("lanes") = with_isa([](auto isa) { return cpu::Convolution<isa>::lanes(); });
   module.def("convolve", convolve, WithoutGil());
   module.def("weight_gradient", weight_gradient, WithoutGil());
+  module.def("channel_moments", measure, WithoutGil());
   module.def("normalise", normalise, WithoutGil());
   module.def("normalise_backward", normalise_backward, WithoutGil());
 }

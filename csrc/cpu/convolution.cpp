@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/padded_matrix.h"
+#include "cpu/pages.h"
 #include "cpu/parallel.h"
 #include "cpu/product.h"
 #include "cpu/vector_math.h"
@@ -19,6 +20,10 @@ constexpr int64_t kVectorsPerThread = 1 << 15;
 int64_t pixels(LaneImages images) { return images.height * images.width; }
 float* plane(LaneImages images, int64_t group, int64_t channel) {
   return images.data + (group * images.channels + channel) * pixels(images) * kStep;
+}
+
+void expect_writes(float* data, LaneImages shape) {
+  prefer_huge_pages(data, shape.groups * shape.channels * pixels(shape) * kStep * sizeof(float));
 }
 
 // One group's images inside a border of zeros.
@@ -167,6 +172,7 @@ int Convolution<isa>::lanes() {
 
 template <Isa isa>
 void Convolution<isa>::convolve(LaneImages input, const float* weights, LaneImages output, Context context) {
+  expect_writes(output.data, output);
   each_bordered(input, output.channels, context, [&](int64_t group, Bordered bordered) {
     const int64_t filter = input.channels * kTaps;
     int64_t at = 0;
@@ -193,9 +199,8 @@ void Convolution<isa>::weight_gradient(LaneImages input, LaneImages gradient, fl
   });
 }
 
-// Normalising and the activation both keep order, so pooling goes first and they see a quarter of the pixels.
 template <Isa isa>
-void Convolution<isa>::normalise(LaneImages input, Normalisation norm, LaneImages output, Context context) {
+void Convolution<isa>::measure(LaneImages input, Normalisation norm, Context context) {
   // Sums are about one of the channel's values, so that the variance does not cancel.
   const auto origin = [=](int64_t channel) { return plane(input, 0, channel)[pixels(input) / 2 * kStep]; };
   const auto means = channel_means(input, norm, norm.images * pixels(input), context, [=](int64_t channel, int64_t at) {
@@ -206,6 +211,11 @@ void Convolution<isa>::normalise(LaneImages input, Normalisation norm, LaneImage
     const auto [first, second] = means[channel];
     norm.mean[channel] = origin(channel) + first, norm.variance[channel] = std::max(second - first * first, 0.0);
   }
+}
+
+// Normalising and the activation both keep order, so pooling goes first and they see a quarter of the pixels.
+template <Isa isa>
+void Convolution<isa>::normalise(LaneImages input, Normalisation norm, LaneImages output, Context context) {
   each_plane(input, norm.images, context, [=](int64_t group, int64_t channel, Floats real) {
     const float *from = plane(input, group, channel), mean = norm.mean[channel];
     const Floats scale = real / std::sqrt(norm.variance[channel] + norm.epsilon);
@@ -220,6 +230,7 @@ void Convolution<isa>::normalise(LaneImages input, Normalisation norm, LaneImage
 template <Isa isa>
 void Convolution<isa>::normalise_backward(LaneImages input, Normalisation norm, LaneImages output,
                                           const float* output_gradient, float* input_gradient, Context context) {
+  expect_writes(input_gradient, input);
   const auto passed = [=](int64_t at) {
     return load(output_gradient + at) * (load(output.data + at) > 0 ? 1.0f : norm.slope);
   };

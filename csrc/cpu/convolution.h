@@ -1,4 +1,4 @@
-// The layers of a narrow convolutional network in training.
+// The layers of a narrow convolutional network.
 //
 // With few channels, vectors along the channels or along a row of pixels stay half empty. Here each lane of a vector
 // belongs to another image, so every shape runs at full width. Lanes past the last image hold 0.
@@ -33,9 +33,12 @@ struct Convolution {
   // Writes each group's part of the weights' gradient.
   static void weight_gradient(LaneImages input, LaneImages output_gradient, float* parts, Context context);
 
-  // Also writes the batch's mean and variance.
+  // Writes the batch's mean and variance into `norm`.
+  static void measure(LaneImages input, Normalisation norm, Context context);
+
   static void normalise(LaneImages input, Normalisation norm, LaneImages output, Context context);
 
+  // For a `norm` that `measure` took from this input.
   static void normalise_backward(LaneImages input, Normalisation norm, LaneImages output, const float* output_gradient,
                                  float* input_gradient, Context context);
 };

@@ -1,11 +1,16 @@
-"""The paper's convolutional block, and a stack of them that trains through fused layers where it can."""
+"""The paper's convolutional block, and a stack of them that runs through fused layers where it can."""
+
+import math
+from itertools import groupby
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.nn.layers import SLOPE, unbiased
-from fastsvdd.ops.convolution import LANES, Convolve, Normalise, doubled, from_lanes, to_lanes
+from fastsvdd.ops.convolution import LANES, Convolve, Normalise, channel_moments, doubled, from_lanes, to_lanes
+from fastsvdd.ops.frozen import has_bfloat16
 from fastsvdd.ops.registry import unobserved
 
 Shape = tuple[int, int, int]  # Channels, height and width.
@@ -13,6 +18,7 @@ Shape = tuple[int, int, int]  # Channels, height and width.
 # Beyond these a group of images leaves the cache, and torch's own convolution is as good or better.
 _MOST_FUSED_PIXELS = 64 * 64
 _MOST_FUSED_FILTERS = 32 * 32
+_MOST_SCORED_VALUES = 1 << 20  # In one layer at a time, so that the next layer finds them in the cache.
 
 
 class Block(nn.Module):
@@ -31,35 +37,52 @@ class Block(nn.Module):
         self.norm = None if bare else nn.BatchNorm2d(gives[0], eps=1e-4, affine=False, device="cpu")
 
     def forward(self, images: Tensor) -> Tensor:
-        images = self.convolution(functional.interpolate(images, self.gives[1:]) if self.grows else images)
+        images = self._convolved(functional.interpolate(images, self.gives[1:]) if self.grows else images)
         if self.norm is None:
             return images
-        images = self.norm(images)
-        if self.pools:
-            images = functional.max_pool2d(images, [min(2, side) for side in self.takes[1:]])
+        # Fixed statistics keep the order of the pixels, so then pooling goes first and leaves a quarter of them.
+        images = self._pooled(self.norm(images)) if self.norm.training else self.norm(self._pooled(images))
         return functional.leaky_relu(images, SLOPE)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.takes[0] * self.gives[0] > _MOST_FUSED_FILTERS
 
     def can_fuse(self) -> bool:
         weight = self.convolution.weight
         return (
             min(self.takes[1:]) > 1
             and (not self.grows or self.gives[1:] == (2 * self.takes[1], 2 * self.takes[2]))
-            and (self.norm is None or (self.norm.training and self.norm.momentum is not None))
+            and (self.norm is None or self.norm.training or not torch.is_grad_enabled())
             and (weight.dtype, weight.is_cpu) == (torch.float32, True)
             and self.takes[1] * self.takes[2] <= _MOST_FUSED_PIXELS
-            and self.takes[0] * self.gives[0] <= _MOST_FUSED_FILTERS
+            and not self.is_wide
         )
 
     def fused(self, images: Tensor, count: int) -> Tensor:
         images = Convolve.apply(doubled(images) if self.grows else images, self.convolution.weight)
-        if self.norm is None:
+        if (norm := self.norm) is None:
             return images
-        values = count * images.shape[2] * images.shape[3]
-        images, (mean, variance) = Normalise.apply(images, count, self.norm.eps, SLOPE, self.pools)
-        self.norm.get_buffer("running_mean").lerp_(mean, self.norm.momentum or 0)
-        self.norm.get_buffer("running_var").lerp_(variance * (values / (values - 1)), self.norm.momentum or 0)
-        self.norm.get_buffer("num_batches_tracked").add_(1)
-        return images
+        mean, variance = norm.get_buffer("running_mean"), norm.get_buffer("running_var")
+        moments = channel_moments(images, count) if norm.training else torch.stack([mean, variance])
+        if norm.training:  # The running statistics move as torch's would.
+            values, batches = count * images.shape[2] * images.shape[3], norm.get_buffer("num_batches_tracked").add_(1)
+            share = 1 / int(batches) if norm.momentum is None else norm.momentum
+            mean.lerp_(moments[0], share)
+            variance.lerp_(moments[1] * (values / (values - 1)), share)
+        normalised: Tensor = Normalise.apply(images, moments, count, norm.eps, SLOPE, self.pools)
+        return normalised
+
+    def _convolved(self, images: Tensor) -> Tensor:
+        """A wide block learns in bfloat16 on a processor that has it. Statistics and scores stay in float32."""
+        is_learning = self.training and torch.is_grad_enabled()
+        if not (self.is_wide and is_learning and _is_plain(images) and has_bfloat16()):
+            return cast(Tensor, self.convolution(images))
+        with torch.autocast("cpu", torch.bfloat16):
+            return cast(Tensor, self.convolution(images)).float()
+
+    def _pooled(self, images: Tensor) -> Tensor:
+        return functional.max_pool2d(images, [min(2, side) for side in self.takes[1:]]) if self.pools else images
 
 
 class Blocks(nn.Module):
@@ -70,13 +93,26 @@ class Blocks(nn.Module):
         self.blocks = nn.Sequential(*blocks)
 
     def forward(self, images: Tensor) -> Tensor:
-        blocks = [block for block in self.blocks if isinstance(block, Block)]
-        plain = self.training and unobserved((images,)) and images.is_cpu and images.dtype == torch.float32
-        if not (
-            plain and len(images) >= LANES and images.shape[1:] == self.shapes[0] and all(map(Block.can_fuse, blocks))
-        ):
-            return self.blocks(images)
-        lanes = to_lanes(images)
-        for block in blocks:
-            lanes = block.fused(lanes, len(images))
-        return from_lanes(lanes, len(images))
+        if not (_is_plain(images) and images.shape[1:] == self.shapes[0]):
+            return cast(Tensor, self.blocks(images))
+        if any(layer.training for layer in self.modules()):
+            return self._on_cpu(images)
+        # Without batch statistics the images do not depend on each other.
+        largest = max(math.prod(shape) for shape in self.shapes) * 4  # Before pooling.
+        groups = max(4, _MOST_SCORED_VALUES // largest // LANES)
+        return torch.cat([self._on_cpu(part) for part in images.split(groups * LANES)])
+
+    def _on_cpu(self, images: Tensor) -> Tensor:
+        """Narrow blocks run fused. The others get the channels-last layout, in which torch pools ten times as fast."""
+        count = len(images)
+        for is_fused, blocks in groupby(cast(list[Block], self.blocks), lambda b: count >= LANES and b.can_fuse()):
+            images = to_lanes(images) if is_fused else images.to(memory_format=torch.channels_last)
+            for block in blocks:
+                images = block.fused(images, count) if is_fused else block(images)
+            images = from_lanes(images, count) if is_fused else images
+        return images
+
+
+def _is_plain(images: Tensor) -> bool:
+    """Whether these are float32 images on the CPU, which no exporter or compiler is watching."""
+    return unobserved((images,)) and images.is_cpu and images.dtype == torch.float32

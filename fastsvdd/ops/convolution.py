@@ -1,4 +1,4 @@
-"""Layers for training narrow convolutional networks on the CPU. csrc/cpu/convolution.h explains their layout."""
+"""Layers for narrow convolutional networks on the CPU. csrc/cpu/convolution.h explains their layout."""
 
 from typing import Any
 
@@ -19,7 +19,8 @@ def to_lanes(images: Tensor) -> Tensor:
 
 
 def from_lanes(images: Tensor, count: int) -> Tensor:
-    return images.flatten(1, 3).transpose(1, 2).reshape(-1, *images.shape[1:4])[:count]
+    """N×C×H×W, in torch's channels-last layout."""
+    return images.permute(0, 4, 2, 3, 1).flatten(0, 1)[:count].permute(0, 3, 1, 2)
 
 
 def doubled(images: Tensor) -> Tensor:
@@ -57,29 +58,41 @@ class Convolve(torch.autograd.Function):
         return _convolve(upstream, weight.flip(2, 3).transpose(0, 1)) if ctx.needs_input_grad[0] else None, parts.sum(0)
 
 
+def channel_moments(images: Tensor, count: int) -> Tensor:
+    """A row of each channel's mean, and a row of its variance."""
+    moments = images.new_empty(2, images.shape[1])
+    native.module.channel_moments(_fields(images), _norm_fields(moments, count, 0, 0), torch.get_num_threads())
+    return moments
+
+
+def _norm_fields(moments: Tensor, count: int, epsilon: float, slope: float) -> tuple[float, ...]:
+    return count, epsilon, slope, *(native.address(row, "moments", torch.float32, row.shape) for row in moments)
+
+
 class Normalise(torch.autograd.Function):
-    """Batch norm, a leaky ReLU and optionally 2×2 max pooling. It also returns each channel's mean and variance."""
+    """Batch norm, a leaky ReLU and optionally 2×2 max pooling.
+
+    The gradient takes ``moments`` to be the ``channel_moments`` of these images.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, images: Tensor, count: int, epsilon: float, slope: float, pool: bool
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, images: Tensor, moments: Tensor, count: int, epsilon: float, slope: float, pool: bool
+    ) -> Tensor:
         groups, channels, height, width, _ = images.shape
         output = images.new_empty(groups, channels, height // (1 + pool), width // (1 + pool), LANES)
-        moments = images.new_empty(2, channels)
         ctx.settings = count, epsilon, slope
-        norm = (*ctx.settings, *(row.data_ptr() for row in moments))
+        norm = _norm_fields(moments, *ctx.settings)
         native.module.normalise(_fields(images), norm, _fields(output), torch.get_num_threads())
         ctx.save_for_backward(images, output, moments)
-        ctx.mark_non_differentiable(moments)
-        return output, moments
+        return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (images, output, moments), upstream = ctx.saved_tensors, upstream.contiguous()
-        norm, gradient = (*ctx.settings, *(row.data_ptr() for row in moments)), torch.empty_like(images)
+        norm, gradient = _norm_fields(moments, *ctx.settings), torch.empty_like(images)
         native.module.normalise_backward(
             _fields(images), norm, _fields(output), _fields(upstream)[0], gradient.data_ptr(), torch.get_num_threads()
         )
-        return gradient, None, None, None, None
+        return gradient, None, None, None, None, None
