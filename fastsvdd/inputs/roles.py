@@ -23,6 +23,7 @@ _IDENTIFYING_WORDS = {"id", "uuid", "guid", "key", "index", "idx", "no", "nr", "
 _DOCUMENTS = {"order", "invoice", "ticket", "transaction", "receipt", "serial", "row"}
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "epoch", "month", "period", "at"}
 _CODE = r"^(0\d{3,}|\d{16,})$"  # As a number it would lose its first zeros or its last digits.
+_LEAST_DATE = 1e7  # A date that is written as one number has at least eight digits.
 _DATE_DIGITS = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d\d){0,3}$"
 _MONTH_DIGITS = r"^(19|20)\d\d(0[1-9]|1[0-2])$"
 _DAY_COUNT = r"^[34]\d{4}([.,]\d+)?$"  # A spreadsheet's days since 1900, from 1982 to 2036.
@@ -71,6 +72,8 @@ def role_of(name: str, column: pa.Array, mark: str | None = None) -> Role:
         return Role(NESTED)
     if not (cells.is_text(column) or cells.is_numeric(column) or pa.types.is_dictionary(kind)):
         return Role("binary")
+    if pa.types.is_floating(kind) and not _TIME_WORDS.intersection(words) and _are_below(column, _LEAST_DATE):
+        return _role_of_numbers(name, words, column, ".", "")  # No spelling could say otherwise, and text is slow.
     if not len(sample := cells.sample_of(column)):
         return Role(EMPTY)
     plain = cells.are_plain_numbers(sample)
@@ -104,6 +107,12 @@ def _is_named_as_identifier(words: list[str]) -> bool:
     if not words or words == ["unnamed"]:  # pandas writes its index without a name, and reads that as "Unnamed: 0".
         return True
     return words[-1] in _IDENTIFYING_WORDS or words[0] == "id" or (len(words) == 1 and words[0] in _DOCUMENTS)
+
+
+def _are_below(column: pa.Array, bound: float) -> bool:
+    """Whether the column starts with some numbers, and none of them reaches the bound."""
+    values = column[:_MOST_ROWS].to_numpy(zero_copy_only=False)
+    return bool(np.fmax.reduce(values) < bound)
 
 
 def _are_times(sample: pa.Array, words: list[str], plain: bool) -> bool:

@@ -22,6 +22,7 @@ DURATION = "duration"  # The role of the time between two time columns.
 
 _LARGEST = 1e250  # Sums of such values do not overflow.
 _SAMPLE_ROWS = 16_384
+_FEWEST_THREADED_ROWS = 16_384  # On fewer, the threads only wait for each other's turn in the interpreter.
 _LINEAR_UNITS = 2  # Farther from the median than so many units, a column's scale turns logarithmic.
 _BINS_A_UNIT, _BINS = 32, 2048  # Of the histogram from which tail shares are read.
 _COMMON_SHARE, _MOST_COMMON = 0.03, 12  # Only such categories get a coordinate. The others count by their rarity.
@@ -30,10 +31,18 @@ _RARITY_UNITS = 0.8  # For each factor of e below that share. One typo in 6,000 
 _FILLED, _EMPTY, _WORD = range(3)
 
 
-def in_threads(work: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """For NumPy's and Arrow's loops, which each run on one core."""
+def in_threads(work: Callable[[Any], T], items: Iterable[Any], rows: int) -> list[T]:
+    """For NumPy's and Arrow's loops over so many rows, which each run on one core."""
+    if rows < _FEWEST_THREADED_ROWS:
+        return list(map(work, items))
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         return list(threads.map(work, items))
+
+
+def _lower_quantile(values: np.ndarray, share: float) -> float:
+    """``np.quantile`` takes longer to read its arguments than a short column takes to sort."""
+    place = int(share * (len(values) - 1))
+    return float(np.partition(values, place)[place])
 
 
 def _arrow_columns(X: Any) -> list[tuple[Any, pa.Array]]:
@@ -52,7 +61,7 @@ def _arrow_columns(X: Any) -> list[tuple[Any, pa.Array]]:
     values = values if values.ndim == 2 else values[:, None]
     by_column = np.empty(values.shape[::-1], values.dtype)
     blocks = (slice(first, first + 4096) for first in range(0, len(values), 4096))  # These fit the cache.
-    in_threads(lambda rows: np.copyto(by_column[:, rows], values[rows].T), blocks)
+    in_threads(lambda rows: np.copyto(by_column[:, rows], values[rows].T), blocks, len(values))
     return [(at, pa.array(column)) for at, column in enumerate(by_column)]
 
 
@@ -81,13 +90,13 @@ class NumberColumn:
         finite = (values if np.isfinite(values).all() else values[np.isfinite(values)]).clip(-_LARGEST, _LARGEST)
         sample = finite[:: 1 + len(finite) // _SAMPLE_ROWS] if len(finite) else np.zeros(1)
         self._range = (finite.min(), finite.max()) if len(finite) else (0, 0)
-        self.median = float(np.quantile(sample, 0.5, method="lower"))
+        self.median = _lower_quantile(sample, 0.5)
         # Wild values are cut off. With the root, a column that is mostly one value is scaled as by its deviation.
         deviations = np.abs(sample[sample != self.median] - self.median)
         share = max(len(deviations), 1) / len(sample)
         if not len(deviations):
             deviations = np.array([self._range[1] - self._range[0] or 1])
-        usual = np.minimum(deviations, np.quantile(deviations, 0.99, method="lower")).mean()
+        usual = np.minimum(deviations, _lower_quantile(deviations, 0.99)).mean()
         self.unit = max(float(usual * share**0.5), 1 / _LARGEST)
 
         with np.errstate(over="ignore"):
@@ -161,7 +170,7 @@ class Table:
             for part_name, part in roles.spread(str(name), column)
         ]
         mark = cells.decimal_mark(column for _, column in columns) or "."
-        found = in_threads(lambda each: roles.role_of(str(each[0]), each[1], mark), columns)
+        found = in_threads(lambda each: roles.role_of(str(each[0]), each[1], mark), columns, _length(columns))
         return cls.of([(name, column, role) for (name, column), role in zip(columns, found, strict=True)], mark)
 
     @classmethod
@@ -173,7 +182,7 @@ class Table:
                 return role.kind, (name, cells.TimeReader().read(column))
             return role.kind, CategoryColumn(name, column) if role.kind == roles.CATEGORY else None
 
-        found = in_threads(lambda each: read(*each), columns)
+        found = in_threads(lambda each: read(*each), columns, _length(columns))
         numbers, categories, times = (
             [column for kind, column in found if kind == wanted]
             for wanted in (roles.NUMBER, roles.CATEGORY, roles.TIME)
@@ -197,6 +206,10 @@ class Table:
         parts = [column.coordinates[rows] for column in self.numbers]
         parts += [column.kinds[rows] == kind for column in self.categories for kind in range(column.common)]
         return torch.from_numpy(np.array(parts or [0 * self.columns[0].kinds[rows]], np.float32)).T
+
+
+def _length(columns: list[Any]) -> int:
+    return len(columns[0][1]) if columns else 0
 
 
 def _durations(times: list[tuple[Any, np.ndarray]]) -> list[NumberColumn]:

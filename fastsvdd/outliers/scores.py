@@ -26,16 +26,23 @@ _MODEL_CELLS = 1 << 24  # Small tables can afford more models, and so get steadi
 _CHUNK_CELLS = 1 << 18
 
 
+def _covariance(rows: Tensor) -> Tensor | None:
+    """None if the rows are too few for their columns to show any directions."""
+    if len(rows) < rows.shape[1] + 10:
+        return None
+    centred = rows - rows.mean(0)
+    covariance = (centred.T @ centred).double() / len(rows)
+    covariance.diagonal().clamp_(min=_LEAST_VARIANCE)
+    return covariance
+
+
 def whitening(rows: Tensor) -> Tensor:
     """A symmetric matrix that evens out the rows' spread over all directions, and keeps their total variance.
 
-    Too few rows for their columns show no directions, and then it is a vector of ones.
+    If the rows show no directions, it is a vector of ones.
     """
-    if len(rows) < rows.shape[1] + 10:
+    if (covariance := _covariance(rows)) is None:
         return rows.new_ones(rows.shape[1])
-    centred = (rows - rows.mean(0)).double()
-    covariance = centred.T @ centred / len(rows)
-    covariance.diagonal().clamp_(min=_LEAST_VARIANCE)
     variances, directions = torch.linalg.eigh(covariance)
     stretch = (variances + _RIDGE * variances.mean()).rsqrt()
     stretch *= (variances.sum() / (variances * stretch.square()).sum()).sqrt()
@@ -52,8 +59,12 @@ def _lowest(values: Tensor, share: float) -> Tensor:
 
 
 def _from_middle(sample: Tensor, trusted: Tensor, shape: Tensor) -> Tensor:
-    """Each row's distance from the trusted rows' mean, in a metric that is whitened for the rows of ``shape``."""
-    return measured(sample - sample[trusted].mean(0), whitening(shape)).norm(dim=1)
+    """Each row's distance from the trusted rows' mean, up to a factor, under the ``whitening`` of ``shape``."""
+    offsets = sample - sample[trusted].mean(0)
+    if (covariance := _covariance(shape)) is not None:  # For lengths, a triangular factor does as well, and is quicker.
+        covariance.diagonal().add_(_RIDGE * covariance.diagonal().mean())
+        offsets = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance).float(), offsets.T, upper=False).T
+    return offsets.norm(dim=1)
 
 
 def _bulk(sample: Tensor) -> Tensor:
@@ -126,7 +137,7 @@ def distances(table: Table, rng: np.random.Generator) -> np.ndarray:
 def scores(table: Table, distances: np.ndarray) -> np.ndarray:
     """The distances, raised for rows that lie in the tails of many columns, as multiples of the median row's."""
     logarithms = np.log(distances + 0.2 * distances.mean() + 1e-9)
-    tails = sum(in_threads(NumberColumn.surprises, table.numbers), np.zeros(len(table), np.float32))
+    tails = sum(in_threads(NumberColumn.surprises, table.numbers, len(table)), np.zeros(len(table), np.float32))
     logarithms += _TAIL_WEIGHT * logarithms.std() / max(tails.std(), 1) * tails
     return np.exp(logarithms - np.median(logarithms))
 
