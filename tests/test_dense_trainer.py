@@ -31,7 +31,14 @@ def train(network, rows, centers, batches, nu):
 @pytest.mark.parametrize("nu", [0, 0.001, 0.25, 1])
 @pytest.mark.parametrize(
     ("columns", "layers", "batch"),
-    [(32, (128, 64, 32), 128), (1, (1,), 1), (7, (19, 70, 3), 37), (131, (150, 65), 101)],
+    [
+        (32, (128, 64, 32), 128),
+        (1, (1,), 1),
+        (7, (19, 70, 3), 37),
+        (131, (150, 65), 101),
+        (9, (5,), 20),
+        (3, (300, 20, 9, 4), 50),
+    ],
 )
 def test_it_matches_torch_step_for_step(columns, layers, batch, nu):
     network, rows, centers, batches = problem(columns, layers, batch)
@@ -50,13 +57,16 @@ def test_it_matches_torch_step_for_step(columns, layers, batch, nu):
         torch.testing.assert_close(weight.double(), expected, rtol=0, atol=1e-4)
 
 
-def test_the_number_of_threads_changes_no_bit():
+@pytest.mark.parametrize("nu", [0, 0.25])
+@pytest.mark.parametrize(("columns", "layers"), [(131, (150, 65)), (5, (40, 300, 250, 7)), (900, (80,))])
+def test_the_number_of_threads_changes_no_bit(columns, layers, nu):
     results = []
     for count in (1, 2, 3):
         with threads(count):
-            results.append(train(*problem(131, (150, 65), 101), 0.25)[1][0])
-    assert torch.equal(results[0], results[1])
-    assert torch.equal(results[0], results[2])
+            losses, weights = train(*problem(columns, layers, 101), nu)
+        results.append([torch.from_numpy(losses), *weights])
+    assert all(map(torch.equal, results[0], results[1]))
+    assert all(map(torch.equal, results[0], results[2]))
 
 
 def test_an_index_past_the_rows_never_reaches_the_loops():

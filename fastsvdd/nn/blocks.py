@@ -15,9 +15,8 @@ from fastsvdd.ops.registry import unobserved
 
 Shape = tuple[int, int, int]  # Channels, height and width.
 
-# Beyond these a group of images leaves the cache, and torch's own convolution is as good or better.
-_MOST_FUSED_PIXELS = 64 * 64
-_MOST_FUSED_FILTERS = 32 * 32
+_MOST_FUSED_PIXELS = 512 * 512  # The fused layers add up a whole image in float32, which loses digits beyond this.
+_MOST_FUSED_FILTERS = 32 * 32  # With more, torch's own convolution is quicker.
 _MOST_SCORED_VALUES = 1 << 20  # In one layer at a time, so that the next layer finds them in the cache.
 
 
