@@ -10,6 +10,7 @@ from torch import nn
 
 import fastsvdd
 from fastsvdd import DeepSVDD
+from fastsvdd.deep import method
 from tests.support import gaussian, moved
 
 ROWS = gaussian(500, 6)
@@ -43,9 +44,18 @@ def test_a_default_fit_learns(objective):
     untrained, model = (DeepSVDD(objective, epochs=epochs, random_state=0).fit(ROWS) for epochs in (0, None))
     assert not torch.equal(untrained.network_.trained[1].weight, model.network_.trained[1].weight)
     assert model.loss_curve_[-1] < model.loss_curve_[0] / 10
-    assert all(map(torch.equal, untrained.network_.frozen.parameters(), model.network_.frozen.parameters()))
-    assert np.abs(model.center_[:-1]).min() >= 0.1
-    assert np.array_equal(model.center_, untrained.center_)
+    assert torch.equal(untrained.network_.frozen[1].weight, model.network_.frozen[1].weight)
+    assert np.abs(untrained.center_[:-1]).min() >= 0.1
+
+
+def test_the_outputs_are_whitened_and_keep_their_loss():
+    settings = {"epochs": 20, "false_alarm_rate": None, "random_state": 0}
+    start = DeepSVDD(layers=(64, 8), **settings | {"epochs": 0}).fit(ROWS).network_
+    models = DeepSVDD(layers=(64, 8), **settings).fit(ROWS), DeepSVDD(network=start, **settings).fit(ROWS)
+    whitened, plain = ((model.transform(ROWS) - model.center_)[:, :-1] for model in models)
+    variances = np.linalg.eigvalsh(plain.T @ plain)
+    shares = variances / (variances + 0.03 * variances.mean())
+    np.testing.assert_allclose(np.linalg.eigvalsh(whitened.T @ whitened), shares * variances.sum() / shares.sum(), 1e-2)
 
 
 @pytest.mark.parametrize("objective", ["one-class", "soft-boundary"])
@@ -56,7 +66,8 @@ def test_it_tells_one_digit_from_the_others(objective):
     assert np.mean(aucs) > 0.95
 
 
-def test_both_trainers_give_the_same_model():
+def test_both_trainers_give_the_same_model(monkeypatch):
+    monkeypatch.setattr(method, "with_whitened_outputs", lambda network, center, outputs: (network, center))
     settings = {"epochs": 3, "learning_rate_drop": 0.5, "random_state": 0}
     start = DeepSVDD(layers=(16, 8), epochs=0, random_state=0).fit(ROWS).network_
     native, through_torch = (
@@ -82,6 +93,17 @@ def test_a_callers_network_is_left_alone_and_scores_repeat():
     assert torch.equal(torch.get_rng_state(), generator)
     assert np.array_equal(first.anomaly_score(ROWS), second.anomaly_score(ROWS))
     np.testing.assert_allclose(first.anomaly_score(ROWS[:1]), first.anomaly_score(ROWS)[:1], rtol=1e-4)
+
+
+def test_a_callers_network_may_be_channels_last(tmp_path):
+    images = gaussian(60, 72).reshape(-1, 2, 6, 6)
+    plain = nn.Sequential(nn.Conv2d(2, 4, 3, bias=False), nn.ReLU(), nn.Flatten(), nn.Linear(64, 8, bias=False))
+    networks = plain, copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    first, second = (DeepSVDD(network=network, epochs=3, random_state=0).fit(images) for network in networks)
+    assert second.network_[0].weight.is_contiguous(memory_format=torch.channels_last)
+    second.save(tmp_path / "model.svdd")
+    loaded = fastsvdd.load(tmp_path / "model.svdd", network=plain)
+    np.testing.assert_allclose(loaded.anomaly_score(images), first.anomaly_score(images), rtol=1e-3)
 
 
 def test_a_callers_network_takes_imputed_rows_at_their_own_width():

@@ -70,6 +70,12 @@ def test_the_fitted_network_takes_standardised_rows_and_is_phi():
     np.testing.assert_allclose(outputs, model.transform(ROWS)[:, :-1], atol=1e-3)
 
 
+def test_a_narrow_network_finds_broken_relations_among_few_columns():
+    aucs = [auc_of(DeepSVDD(layers=(64, 32), epochs=10, random_state=seed).fit(ROWS)) for seed in range(3)]
+    distances = np.square(np.linalg.solve(np.linalg.cholesky(np.cov(ROWS.T)), TEST.T)).sum(axis=0)
+    assert np.mean(aucs) > roc_auc_score(LABELS, distances) - 0.03  # For Gaussian rows, Mahalanobis's is the best.
+
+
 def test_a_value_too_small_for_a_heavy_tail_is_found():
     rows = np.column_stack([np.exp(2 * gaussian(2000, 1)), gaussian(2000, 2, 1)])
     scores = DeepSVDD(random_state=0).fit(rows).anomaly_score([[0.5, 0, 0], [1e-5, 0, 0]])

@@ -22,7 +22,7 @@ using Floats = Vector<float>;
 using Losses = Loss<kIsa, float>;
 // The fewest products of a forward pass that are worth a thread: in the slices, and in the later layers, where threads
 // exchange much more.
-constexpr int64_t kSlicedProductsPerThread = 1 << 18, kLaterProductsPerThread = 1 << 21;
+constexpr int64_t kSlicedProductsPerThread = 1 << 15, kLaterProductsPerThread = 1 << 21;
 constexpr int64_t kNarrowestSlice = 32;
 constexpr int64_t kProductsPerSum = 96;  // A slice computes at least so many products for each sum that it hands over.
 
@@ -103,8 +103,8 @@ struct Slice {
 
 std::vector<Slice> slices_of(const TrainedLayer& first, const TrainedLayer& second, int64_t batch) {
   const int64_t inputs = first.weights.columns, units = first.weights.rows, outputs = second.weights.rows;
-  int64_t width = kNarrowestSlice;
-  while (width * (inputs + outputs) < kProductsPerSum * outputs) width *= 2;
+  int64_t width = kNarrowestSlice;  // It stays narrow enough for two slices.
+  while (width * (inputs + outputs) < kProductsPerSum * outputs && 2 * width < units) width *= 2;
   std::vector<Slice> slices;
   for (int64_t begin = 0; begin < units; begin += width) {
     const int64_t end = std::min(begin + width, units);

@@ -1,9 +1,11 @@
 """Draws the first weights of a built-in network, to suit a sample of its rows."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastsvdd.deep.whitening import whitening
 from fastsvdd.fast.features import Features
 from fastsvdd.nn.branched import BranchedNetwork, Rescaling
 from fastsvdd.nn.dense import DenseNetwork
@@ -17,6 +19,9 @@ _ROWS_FOR_SPREAD = 256
 _COPY_WEIGHT = 0.5  # Of a column's rank copy, beside the column. More suits heavy tails, and less suits light ones.
 _QUIET = 0.3  # A column is turned down if its deviation is below this share of the largest,
 _QUIET_WEIGHT = 0.25  # but no further than to this weight.
+_STRETCH = 0.3  # A direction is scaled by its variance to minus this power. Full whitening would be 0.5.
+_STRETCHED_COLUMNS = 12, 18  # It fades out between these. On real tables with more, it lost about a point of AUC.
+_INPUT_RIDGE = 0.05  # Beside a mean variance of 1.
 _FEATURE_RIDGE = 0.3  # As a share of the features' mean variance.
 
 
@@ -27,13 +32,15 @@ def draw_branches(network: BranchedNetwork, sample: Tensor, copies: int, generat
     weight = last.get_parameter("weight").normal_(generator=generator)
     if isinstance(network.front, Rescaling):
         _learn_rescaling(network.front, sample, copies)
+        stretch = _towards_relations(network.front(sample), sample.shape[1] - copies)
         for branch in (network.trained, network.frozen):
             assert isinstance(branch, DenseNetwork)
-            _draw_units(branch, generator)
+            _draw_units(branch, stretch, generator)
     else:
         assert isinstance(first, Features)
         first.draw(sample, generator)
-        weight.copy_(_towards_rare_features(weight, outputs_of(first, sample)))
+        features = outputs_of(first, sample)  # Whitening favours the combinations in which normal rows vary least.
+        weight.copy_(weight.double() @ whitening(features - features.mean(0), _FEATURE_RIDGE))
     spread_out = sample[:: -(-len(sample) // _ROWS_FOR_SPREAD)]
     outputs = outputs_of(nn.Sequential(network.front, network.frozen), spread_out)
     spread = float((outputs - outputs.mean(0)).square().mean().sqrt())
@@ -54,16 +61,23 @@ def _learn_rescaling(rescaling: Rescaling, sample: Tensor, copies: int) -> None:
     rescaling.scale /= float(rescaling(sample).double().square().mean().sqrt()) or 1.0
 
 
-def _draw_units(branch: DenseNetwork, generator: torch.Generator) -> None:
+def _towards_relations(inputs: Tensor, columns: int) -> Tensor | None:
+    """A matrix that stretches the directions in which the rows vary least, and keeps their total variance.
+
+    Among a few columns those directions are relations that a fault breaks. Among many they are mostly noise, so the
+    stretch fades as the columns grow, and is then None.
+    """
+    if not (power := float(np.interp(columns, _STRETCHED_COLUMNS, (_STRETCH, 0)))):
+        return None
+    variances, directions = torch.linalg.eigh((inputs.T @ inputs / len(inputs)).double())
+    factors = (variances.clamp_(min=0) + _INPUT_RIDGE) ** -power
+    factors /= float((variances * factors.square()).mean().sqrt()) or 1.0
+    return ((directions * factors) @ directions.T).float()
+
+
+def _draw_units(branch: DenseNetwork, stretch: Tensor | None, generator: torch.Generator) -> None:
     """Each first unit looks along a random direction, and has its kink near the middle of the rows."""
     weight = branch.linear_layers()[0].weight.normal_(generator=generator)
-    weight[:, :-1] = functional.normalize(weight[:, :-1])
+    directions = functional.normalize(weight[:, :-1])
+    weight[:, :-1] = directions if stretch is None else directions @ stretch
     weight[:, -1] *= _BIAS / branch.get_buffer("0.value")
-
-
-def _towards_rare_features(weight: Tensor, features: Tensor) -> Tensor:
-    """The weights that read whitened features, and so favour the combinations in which normal rows vary least."""
-    centred = features - features.mean(0)
-    scatter = (centred.T @ centred).double()
-    scatter = scatter / (float(scatter.diagonal().mean()) or 1.0) + _FEATURE_RIDGE * torch.eye(len(scatter))
-    return torch.linalg.solve_triangular(torch.linalg.cholesky(scatter), weight.double(), upper=False, left=False)

@@ -22,6 +22,7 @@ from fastsvdd.deep.schedule import Schedule
 from fastsvdd.deep.scorer import DeepSphere
 from fastsvdd.deep.torch_trainer import TorchTrainer
 from fastsvdd.deep.validation import Labelled, Validation
+from fastsvdd.deep.whitening import with_whitened_outputs
 from fastsvdd.inputs.rows import Rows
 from fastsvdd.nn.branched import BranchedNetwork, trained_branch
 from fastsvdd.nn.dense import DenseNetwork
@@ -90,7 +91,7 @@ def train(
     with generators, repeatable, precision:
         fit = _Fit(rows, unseen, settings)
         fit.train(anomalies, labelled)
-        gain = fit.gain()
+        gain = fit.gain(fit.network, fit.center)
 
     sphere = DeepSphere(
         np.pad(fit.center.numpy(force=True), (0, 1)).astype(np.float64),
@@ -119,7 +120,7 @@ class _Fit:
         self._sample, self._probes = rows.sample(), unseen.sample()
         self._generator = torch.Generator().manual_seed(rows.training.seed)
         self.layers: tuple[int, ...] | None = None
-        self.frozen_units = 0
+        self.frozen_units, self._whitens = 0, settings.network is None
         if settings.network is None:
             self.layers, self.frozen_units = networks.sizes(rows.preparation.row_shape, settings.layers)
             self.network: Any = networks.built_in(rows.preparation, self.layers, self.frozen_units, self._generator)
@@ -142,7 +143,7 @@ class _Fit:
                 self._pretrain(pretraining, advance)
             if most_steps or settings.network is None:
                 self._settle()
-            self.center = center_from(self._outputs()(self._sample))
+            self.center = center_from(self._outputs(self.network)(self._sample))
             judges: list[Judge] = []
             if any(ranks.gather(labelled is not None)):
                 self.validation = Validation(self._scores, self._rows, labelled, schedule.steps_per_epoch)
@@ -154,9 +155,10 @@ class _Fit:
         self.network.zero_grad()
         if schedule.epochs:
             self._settle()
+            self.network, self.center = self._finished()
 
-    def gain(self) -> float:
-        distances = ops.squared_distance(self._outputs()(self._probes), self.center).numpy(force=True)
+    def gain(self, network: nn.Module, center: Tensor) -> float:
+        distances = ops.squared_distance(self._outputs(network)(self._probes), center).numpy(force=True)
         require_finite(np.median(distances))
         return excess_gain(distances)
 
@@ -183,6 +185,7 @@ class _Fit:
             training.schema.require_finite(anomalies)
             mine.append(self._rows.as_scored(rows=anomalies)[0].cpu())
         if known := training.ranks.total(mine):
+            self._whitens = False  # That would shrink the very direction in which the anomalies are pushed out.
             batch = batch_for(self.network, torch.cat(known).to(training.device))
             weights = (settings.anomaly_weight, training.total, settings.batch_size)
             objective = Repulsion(Compactness(branch, loss), batch, *weights, training.shared_generator())
@@ -203,13 +206,20 @@ class _Fit:
     def _settle(self) -> None:
         networks.settle_batch_norm(self.network, self._sample, self._settings.batch_size)
 
-    def _outputs(self) -> Callable[[Tensor], Tensor]:
-        """φ under the present weights."""
-        packed = networks.packed(self.network) if self._is_native else None
-        return packed.outputs if packed else partial(outputs_of, self.network.eval())
+    def _outputs(self, network: nn.Module) -> Callable[[Tensor], Tensor]:
+        """φ under the network's present weights."""
+        packed = networks.packed(network) if self._is_native else None
+        return packed.outputs if packed else partial(outputs_of, network.eval())
+
+    def _finished(self) -> tuple[nn.Module, Tensor]:
+        """The network and the centre of the model, if training ended now."""
+        if not self._whitens:
+            return self.network, self.center
+        return with_whitened_outputs(self.network, self.center, self._outputs(self.network)(self._sample))
 
     def _scores(self, values: Tensor, excess: Tensor) -> np.ndarray:
         """The scores that the model would give these prepared rows if training ended now, without the radius."""
         self._settle()
-        distances = ops.squared_distance(self._outputs()(values), self.center).double()
-        return (distances + (self.gain() * excess).square()).numpy(force=True)
+        network, center = self._finished()
+        distances = ops.squared_distance(self._outputs(network)(values), center).double()
+        return (distances + (self.gain(network, center) * excess).square()).numpy(force=True)
