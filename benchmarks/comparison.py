@@ -1,9 +1,12 @@
 """Times our code and its peers in one run, by one method."""
 
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass
+from functools import partial
 from typing import Any
 
 Work = Callable[[], Any]
@@ -25,6 +28,11 @@ def timed(work: Work) -> tuple[float, Any]:
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
+
+
+def python(*arguments: Any, **options: Any) -> Work:
+    """The work of a new Python process with these arguments."""
+    return partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True, text=True, **options)
 
 
 def median_seconds(works: dict[str, Work], budget: float = 1.0) -> dict[str, float]:

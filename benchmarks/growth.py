@@ -17,9 +17,9 @@ def exponent(sizes: np.ndarray, values: np.ndarray) -> float:
     return float(np.polyfit(np.log(sizes[-3:]), np.log(values[-3:]), 1)[0]) if len(sizes) > 1 else float("nan")
 
 
-def crossing(results: list[dict], method: str, other: str, field: str = "fit") -> str:
-    """From which measured number of rows on the method is the faster."""
-    (sizes, ours), (_, theirs) = (series(results, name, "rows", field) for name in (method, other))
+def crossing(results: list[dict], method: str, other: str) -> str:
+    """From which measured number of rows on the method fits faster."""
+    (sizes, ours), (_, theirs) = (series(results, name, "rows", "fit") for name in (method, other))
     count = min(len(ours), len(theirs))
     slower = np.flatnonzero(ours[:count] >= theirs[:count])
     if not len(slower):

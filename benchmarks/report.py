@@ -64,39 +64,28 @@ def growth(axis: str) -> list[str]:
         draw_lines(ax, results, axis, field)
         ax.set(yscale="linear" if field == "auc" else "log", ylabel=label)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    parts = [f"## Growth with {axis}", saved(figure, axis, f"Time, AUC, memory and size against {axis}")]
+    return [*parts, ends_of_growth(results), crossings(results)] if axis == "rows" else parts
+
+
+def ends_of_growth(results: list[dict]) -> str:
     rows = []
     for name in methods_in(results):
         last = [result for result in results if result["method"] == name][-1]
-        powers = [f"{exponent(*series(results, name, axis, field)):.2f}" for field in ("fit", "scoring", "size")]
-        figures = [
-            format_seconds(last["fit"]),
-            format_seconds(last["scoring"]),
-            f"{last['memory']:.0f} MB",
-            f"{last['auc']:.1f}",
-        ]
-        rows.append([name, *powers, f"{last[axis]:,}", *figures])
-    header = [
-        "Method",
-        "Exponent of fit",
-        "of scoring",
-        "of size",
-        f"Most {axis}",
-        "Fit there",
-        "Scoring",
-        "Memory",
-        "AUC",
+        power = exponent(*series(results, name, "rows", "fit"))
+        times = map(format_seconds, (last["fit"], last["scoring"]))
+        rows.append(
+            [name, f"n^{power:.2f}", f"{last['rows']:,}", f"{last['auc']:.1f}", *times, f"{last['memory']:.0f} MB"]
+        )
+    return table(["Method", "Fit time's growth", "Most rows", "AUC there", "Fit", "Scoring 10,000", "Memory"], rows)
+
+
+def crossings(results: list[dict]) -> str:
+    solvers = [name for name in ("cvxpy", "scikit-learn OneClassSVM", "OneClassSVM") if name in methods_in(results)]
+    rows = [
+        [ours, *(crossing(results, ours, solver) for solver in solvers)] for ours in ("DeepSVDD, 64-32", "FastSVDD")
     ]
-    parts = [
-        f"## Growth with {axis}",
-        saved(figure, axis, f"Time, AUC, memory and size against {axis}"),
-        table(header, rows),
-    ]
-    if axis == "rows":
-        solvers = [name for name in ("cvxpy", "scikit-learn OneClassSVM", "OneClassSVM") if name in methods_in(results)]
-        pairs = [(ours, solver) for ours in ("DeepSVDD, 64-32", "FastSVDD") for solver in solvers]
-        crossings = [[*pair, *(crossing(results, *pair, field) for field in ("fit", "scoring"))] for pair in pairs]
-        parts.append(table(["Method", "Against", "Fits faster", "Scores faster"], crossings))
-    return parts
+    return table(["Fits faster than", *solvers], rows)
 
 
 def fit_time() -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler, scale
@@ -79,6 +80,10 @@ def seeded_rows(count: int, columns: int, seed: int = 0, dtype: type = np.float6
         signal = centres[rng.integers(5, size=len(part))] + rng.normal(size=(len(part), factors)) @ mixing
         part[:] = (signal + 0.3 * rng.normal(size=part.shape)) / 1.4
     return rows
+
+
+def frame_of(count: int, columns: int) -> pd.DataFrame:
+    return pd.DataFrame(seeded_rows(count, columns).round(4)).add_prefix("sensor_")
 
 
 def contaminated(split: Split, share: float = 0.05) -> Split:

@@ -46,9 +46,9 @@ def test_macrodata(compare):
     compare.figure(work, f"{ours.mean():.1f}", "1.5 above", lead >= 1.5, names[1], f"{theirs.mean():.1f}", note)
 
 
-@pytest.mark.parametrize(("factor", "every"), [(10, 1), (50, 4)])
-def test_more_steps(compare, factor, every):
-    """One seed, on every table or every fourth. No rows are held out, so that an epoch's steps are known."""
+@pytest.mark.parametrize("factor", [10, 50])
+def test_more_steps(compare, factor):
+    """One seed. No rows are held out, so that an epoch's steps are known."""
 
     def both(split):
         default = METHODS["DeepSVDD"](0, false_alarm_rate=None).fit(split.train)
@@ -58,7 +58,7 @@ def test_more_steps(compare, factor, every):
             "DeepSVDD", split, epochs=epochs, false_alarm_rate=None
         )
 
-    results = compare.once(lambda: {split.name: both(split) for split in list(splits(seeds=(0,)))[::every]})
+    results = compare.once(lambda: {split.name: both(split) for split in splits(seeds=(0,))})
     changes = {name: longer - default for name, (default, longer) in results.items()}
     mean, worst = np.mean([*changes.values()]), min(changes, key=changes.get)
     work = f"DeepSVDD at {factor} times the default steps, {len(changes)} ADBench tables"

@@ -12,10 +12,10 @@ import pytest
 from sklearn import neighbors
 
 import fastsvdd
-from benchmarks.comparison import timed
+from benchmarks.comparison import python, timed
 from benchmarks.methods import METHODS, OURS
 from benchmarks.peers import ScikitLearn
-from benchmarks.tables import seeded_rows
+from benchmarks.tables import frame_of, seeded_rows
 
 PANDAS_SCRIPT = """
 import pickle, sys
@@ -33,14 +33,6 @@ import fastsvdd
 fastsvdd.load(sys.argv[1]).anomaly_score([[0.0] * 10])
 print(middle - start, time.perf_counter() - middle)
 """
-
-
-def python(*arguments, **options):
-    return partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True, text=True, **options)
-
-
-def frame_of(count, columns):
-    return pd.DataFrame(seeded_rows(count, columns).round(4)).add_prefix("sensor_")
 
 
 def test_help(compare):
