@@ -15,6 +15,7 @@ from torch import nn
 import fastsvdd
 from fastsvdd import DeepSVDD
 from fastsvdd.deep.validation import auc
+from fastsvdd.thresholds.calibration import no_lower_than
 from tests.support import gaussian, moved, torch_scores
 
 
@@ -164,3 +165,9 @@ def test_bad_validation_is_named(validation, message):
 def test_the_auc_is_scikit_learns(normal, strange):
     expected = roc_auc_score([0] * len(normal) + [1] * len(strange), normal + strange)
     assert auc(np.array(normal), np.array(strange)) == pytest.approx(expected)
+
+
+def test_held_out_scores_are_raised_only_where_they_are_clearly_below_the_fitted_rows():
+    own, unseen = gaussian(2, 1000)
+    assert np.abs(no_lower_than(own, unseen) - np.sort(unseen)).mean() < 1e-3
+    assert 0.05 <= (own > np.quantile(no_lower_than(own, unseen - 3), 0.95)).mean() < 0.08

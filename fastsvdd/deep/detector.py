@@ -16,7 +16,10 @@ from fastsvdd.model import Device, Model
 from fastsvdd.preparation.preparation import Preparation
 from fastsvdd.preparation.prepared import PreparedRows
 from fastsvdd.runtime.values import read_only
-from fastsvdd.thresholds.splits import hold_out
+from fastsvdd.thresholds.calibration import no_lower_than
+from fastsvdd.thresholds.splits import hold_out, thinned
+
+_OWN_ROWS = 512  # Of the fitted rows, whose scores set a floor under the threshold.
 
 
 class DeepSVDD(SphereTransformer, Detector):
@@ -158,7 +161,9 @@ class DeepSVDD(SphereTransformer, Detector):
         sphere = method.train(PreparedRows(fitted, preparation), unseen, known, labelled, settings)
         if rate is None:
             return Model(preparation, sphere, sphere.own_boundary())
-        return Model(preparation, sphere, sphere.calibration(training.ranks.join(unseen.scores(sphere)), rate))
+        own = PreparedRows(fitted.subset(thinned(np.arange(len(fitted)), _OWN_ROWS)), preparation)
+        scores = no_lower_than(*(training.ranks.join(rows.scores(sphere)) for rows in (own, unseen)))
+        return Model(preparation, sphere, sphere.calibration(scores, rate))
 
     @property
     def network_(self) -> nn.Module:

@@ -72,6 +72,18 @@ class Calibration:
         return cls(float(state["threshold"]), state["rate"], require_array(state, "scores", (None,)))
 
 
+def no_lower_than(own: np.ndarray, unseen: np.ndarray) -> np.ndarray:
+    """The unseen scores, sorted, and raised where they lie clearly below those of the model's own rows.
+
+    Rows that are held out can lack what makes the fitted ones score high, such as their categories. Fresh rows may be
+    of either kind, so the threshold must pass both. Two standard errors of each quantile are put down to chance.
+    """
+    shares = (np.arange(len(unseen)) + 0.5) / len(unseen)
+    errors = np.sqrt(shares * (1 - shares) * (1 / len(unseen) + 1 / len(own)))
+    places = np.floor((shares - 2 * errors) * len(own)).astype(np.int64) - 1
+    return np.maximum(np.sort(unseen), np.where(places < 0, -np.inf, np.sort(own)[places.clip(0)]))
+
+
 def alarms_allowed(scores: int, rate: float) -> int:
     """⌊rate × (m + 1)⌋ for m scores. A fresh score beats the k-th largest of them with probability k/(m + 1)."""
     return min(scores, int(native.module.whole_share(scores + 1, rate)))
