@@ -111,7 +111,8 @@ class Detector(OutlierMixin, BaseEstimator):
         Parameters
         ----------
         X_normal : rows, optional
-            Normal rows that the model did not fit. Without them, it uses the calibration scores that it holds.
+            Normal rows, or healthy logs, that the model did not fit. Without them, it uses the calibration scores
+            that it holds.
         false_alarm_rate : float in (0, 1), optional
             The default is the rate in force, or 5% if there is none.
         """
@@ -121,9 +122,7 @@ class Detector(OutlierMixin, BaseEstimator):
             return self
         if isinstance(X_normal, float):
             raise TypeError(f"calibrate takes rows first. For a new rate, pass false_alarm_rate={X_normal}.")
-        rows = model.read(X_normal)
-        scores = model.scores(rows, self.device, self.verbose)
-        self.model_ = model.calibrated(scores, false_alarm_rate, rows.survey().digest)
+        self.model_ = self._calibrated(model, X_normal, false_alarm_rate)
         return self
 
     def explain(self, X: Any) -> Values:
@@ -189,6 +188,10 @@ class Detector(OutlierMixin, BaseEstimator):
     def _learn(self, training: Training) -> Model:
         """Prepares the rows, runs the method and calibrates. It must not change ``self``."""
         raise NotImplementedError
+
+    def _calibrated(self, model: Model, X: Any, rate: float | None) -> Model:
+        rows = model.read(X)
+        return model.calibrated(model.scores(rows, self.device, self.verbose), rate, rows.survey().digest)
 
     @property
     def _accepts(self) -> Accepts:

@@ -212,3 +212,8 @@ def test_windows_are_described_as_their_formulas_say(window, seed, end):
         described = view.describe(steps, bridging, ends)
         assert np.allclose(described[0], coordinates, atol=1e-5)
         assert np.isnan(described[1]).all()  # That window would begin before the series.
+
+
+def test_a_rate_in_the_place_of_logs_is_named():
+    with pytest.raises(TypeError, match="takes rows first"):
+        monitor().calibrate(0.02)

@@ -135,21 +135,6 @@ class SeriesDetector(Detector):
         squares = self._review(X).blame.astype(np.float64) ** 2 + np.finfo(np.float32).tiny
         return like(X, squares / squares.sum(axis=1, keepdims=True))
 
-    def calibrate(self, X_normal: Any = None, false_alarm_rate: float | None = None) -> Self:
-        """Sets the threshold anew, without a new fit.
-
-        Parameters
-        ----------
-        X_normal : logs, optional
-            Healthy logs that the model did not fit. Without them, it uses the calibration scores that it holds.
-        false_alarm_rate : float in (0, 1), optional
-            The default is the rate in force.
-        """
-        if X_normal is None:
-            return super().calibrate(None, false_alarm_rate)
-        self.model_ = recalibrated(self._fitted(), X_normal, false_alarm_rate, self.verbose)
-        return self
-
     def to_onnx(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
         """Raises an error that says why this model has no ONNX form."""
         self._scorer.module()
@@ -157,6 +142,9 @@ class SeriesDetector(Detector):
     @property
     def _accepts(self) -> Accepts:
         return Accepts(gaps=True)
+
+    def _calibrated(self, model: Model, X: Any, rate: float | None) -> Model:
+        return recalibrated(model, X, rate, self.verbose)
 
     def _fit(self, X: Any) -> tuple[Model, np.ndarray]:
         require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
