@@ -166,7 +166,8 @@ class Solver {
       Doubles alpha = before, gradient = gather(gradient_.data(), chosen);
       for (double& value : gradient) value -= ends.rising / 2 + ends.falling / 2;
       const int64_t size = std::ssize(chosen), most = std::min(settings_.most_steps - steps_, 100 * size + 2000);
-      const double goal = std::max(0.5 * tolerance, ends.violation() / 300);
+      // On a small working set, more steps cost less than another round.
+      const double goal = std::max(0.5 * tolerance, ends.violation() / (size <= 256 ? 3000 : 300));
       steps_ += gram_.optimise(
           all_of(chosen),
           {size, alpha.data(), upper.data(), gradient.data(), goal, std::min(most, (int64_t{1} << 28) / size)},

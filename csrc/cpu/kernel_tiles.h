@@ -87,8 +87,7 @@ class KernelTiles {
   void sweep(const Table& table, Selection queries, Context context, Step step, Finish finish) const {
     if (queries.count == 0) return;
     const int threads = threads_for(queries.count * padded() * (pairs_.depth() + 16), kProductsPerThread, context);
-    const int64_t height =
-        std::min({kQueriesAtOnce, queries.count, round_up(divide_up(queries.count, threads), kTileRows)});
+    const int64_t height = even_tile(queries.count, kQueriesAtOnce, kTileRows, threads);
     std::deque<typename Pairs::Tile> tiles;
     for (int thread = 0; thread < threads; ++thread) tiles.emplace_back(pairs_, height);
     PaddedMatrix<T> scratch(threads * height, kWidth);

@@ -239,8 +239,7 @@ class PackedCenters final : public NearestCenter {
       if (rows.count == 0) return;
       const int threads =
           threads_for(rows.count * (centers_.count() + 16) * (queries.columns + 16), kProductsPerThread, context);
-      const int64_t height =
-          std::min({kQueriesAtOnce, rows.count, round_up(divide_up(rows.count, threads), kTileRows)});
+      const int64_t height = even_tile(rows.count, kQueriesAtOnce, kTileRows, threads);
       std::vector<Sweep<Directions, From, T>> sweeps;
       for (int thread = 0; thread < threads; ++thread) {
         sweeps.push_back({centers_, lazy.get(centers_), {queries, excluded, results}, height, most_measured});

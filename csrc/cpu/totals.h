@@ -16,6 +16,9 @@ struct WideTotal {
     Vector<T, kLanes<double>> pieces[sizeof(double) / sizeof(T)];
     std::memcpy(pieces, &part, sizeof part);
     if constexpr (sizeof(T) == 4) pieces[0] += pieces[1];
+#if FASTSVDD_VECTOR_BYTES == 32  // GCC would convert each half on its own, through memory.
+    if constexpr (sizeof(T) == 4) return void(lanes += _mm256_cvtps_pd(pieces[0]));
+#endif
     lanes += __builtin_convertvector(pieces[0], Vector<double>);
   }
   void scale(double factor) { lanes *= factor; }

@@ -10,6 +10,10 @@ namespace fastsvdd::cpu::inline FASTSVDD_ISA {
 
 template <typename V>
 FASTSVDD_INLINE V larger(V a, V b) {
+#if FASTSVDD_VECTOR_BYTES == 32  // Where one side is a constant, GCC would compare and blend.
+  if constexpr (std::is_same_v<V, Vector<float>>) return _mm256_max_ps(a, b);
+  if constexpr (std::is_same_v<V, Vector<double>>) return _mm256_max_pd(a, b);
+#endif
   return a > b ? a : b;
 }
 

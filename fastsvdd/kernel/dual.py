@@ -12,6 +12,7 @@ from scipy import sparse
 from fastsvdd.kernel.kernels import Kernel
 from fastsvdd.ops import native
 from fastsvdd.ops.kernel import SolverSettings, Table, solve_dual
+from fastsvdd.ops.tables import differences
 from fastsvdd.runtime.extras import require
 
 MOST_ROWS_FOR_CVXPY = 5000
@@ -74,8 +75,8 @@ def solve_natively(problem: Problem, effort: Effort, start: tuple[np.ndarray, np
             rows, min(1 / problem.usual_value, 1e200 / (np.abs(problem.diagonal).max() + 1e-100))
         )
     error = kernel.float32_error
-    if error and (differences := _sparse_differences(rows, effort.device)) is not None:
-        rows, error = differences, 0.0  # Sparse rows have float64 kernel values.
+    if error and (unusual := _sparse_differences(rows, effort.device)) is not None:
+        rows, error = unusual, 0.0  # Sparse rows have float64 kernel values.
     settings = SolverSettings(effort.tolerance * factor, error, largest_working_set, effort.most_steps)
     first = [] if start is None else [start[0], start[1] * factor]
     vectors = np.array([problem.linear * factor, problem.upper, problem.diagonal * factor, *first])
@@ -91,16 +92,9 @@ def _sparse_differences(rows: np.ndarray, device: torch.device) -> Table | None:
     if columns < _FEWEST_SPARSE_COLUMNS or count < _FEWEST_SPARSE_ROWS or native.on_gpu(device):
         return None
     sample = rows[:: count // _SAMPLED_ROWS]
-    usual = np.sort(sample, axis=0)[len(sample) // 2]
-    if np.count_nonzero(sample != usual) > _MOST_UNUSUAL * sample.size:
-        return None
-    is_unusual = rows != usual
-    if np.count_nonzero(is_unusual) > _MOST_UNUSUAL * rows.size:
-        return None
-    places = np.flatnonzero(is_unusual)
-    positions, starts = places % columns, places.searchsorted(np.arange(count + 1) * columns)
-    values = np.subtract(rows.take(places), usual[positions], dtype=np.float64)
-    return sparse.csr_matrix((values, positions, starts), rows.shape)
+    usual = np.sort(sample, axis=0)[len(sample) // 2].copy()
+    parts = differences(rows, usual, int(_MOST_UNUSUAL * rows.size))
+    return None if parts is None else sparse.csr_matrix(parts, rows.shape)
 
 
 def solve_with_cvxpy(problem: Problem, effort: Effort) -> Solution:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,10 +48,9 @@ class Group:
         """The sum of the lower ranks' counts: where this rank's part of a joined array begins."""
         return sum(self.gather(count)[: self.rank])
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> AbstractContextManager[None]:
         """A block that fails on every rank if it fails on one."""
-        yield
+        return nullcontext()
 
 
 class PeerError(RuntimeError):
