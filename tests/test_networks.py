@@ -60,6 +60,18 @@ def test_gradients_under_fixed_statistics_match_torch():
     assert_trains_like_float64(network, torch.rand(20, 1, 28, 28, generator=generator()))
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_hooks_and_replaced_layers_are_not_bypassed(training):
+    images, seen = torch.rand(400, 1, 28, 28, generator=generator()), []
+    hooked, changed = (mnist_lenet(generator=generator()).train(training) for _ in range(2))
+    hooked[0].blocks[0].convolution.register_forward_hook(lambda layer, inputs, output: seen.append(len(output)))
+    changed[0].blocks[1].norm = nn.BatchNorm2d(4, eps=1e-4).train(training)
+    with torch.no_grad():
+        changed[0].blocks[1].norm.weight.fill_(3)
+        torch.testing.assert_close(changed(images), 3 * hooked(images), rtol=0, atol=1e-4)
+    assert seen == [400]
+
+
 def test_only_a_wide_blocks_training_step_is_in_bfloat16(monkeypatch):
     images = torch.rand(16, *WIDE[0], generator=generator())
 

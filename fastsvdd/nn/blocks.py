@@ -51,8 +51,9 @@ class Block(nn.Module):
         weight = self.convolution.weight
         return (
             min(self.takes[1:]) > 1
+            and (weight.shape[2:], self.convolution.padding_mode) == ((5, 5), "zeros")
             and (not self.grows or self.gives[1:] == (2 * self.takes[1], 2 * self.takes[2]))
-            and (self.norm is None or self.norm.training or not torch.is_grad_enabled())
+            and ((self.norm or self).training or not torch.is_grad_enabled())
             and (weight.dtype, weight.is_cpu) == (torch.float32, True)
             and self.takes[1] * self.takes[2] <= _MOST_FUSED_PIXELS
             and not self.is_wide
@@ -92,9 +93,9 @@ class Blocks(nn.Module):
         self.blocks = nn.Sequential(*blocks)
 
     def forward(self, images: Tensor) -> Tensor:
-        if not (_is_plain(images) and images.shape[1:] == self.shapes[0]):
+        if not (_is_plain(images) and images.shape[1:] == self.shapes[0] and all(map(_is_as_built, self.modules()))):
             return cast(Tensor, self.blocks(images))
-        if any(layer.training for layer in self.modules()):
+        if torch.is_grad_enabled() or any(layer.training for layer in self.modules()):
             return self._on_cpu(images)
         # Without batch statistics the images do not depend on each other.
         largest = max(math.prod(shape) for shape in self.shapes) * 4  # Before pooling.
@@ -110,6 +111,16 @@ class Blocks(nn.Module):
                 images = block.fused(images, count) if is_fused else block(images)
             images = from_lanes(images, count) if is_fused else images
         return images
+
+
+def _is_as_built(layer: nn.Module) -> bool:
+    """The quick routes go round the layers' own ``forward``, so they suit no layer that is hooked or replaced."""
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    if type(layer) is nn.Conv2d:
+        return not any(hooks) and layer.bias is None and layer.stride == layer.dilation == (1, 1)
+    if type(layer) is nn.BatchNorm2d:
+        return not any(hooks) and not layer.affine and layer.track_running_stats
+    return type(layer) is Blocks or (type(layer) in (Block, nn.Sequential) and not any(hooks))
 
 
 def _is_plain(images: Tensor) -> bool:
