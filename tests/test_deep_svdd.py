@@ -178,3 +178,19 @@ def test_a_callers_network_loads_into_a_new_instance(tmp_path):
         fastsvdd.load(tmp_path / "model.svdd", network=nn.Linear(6, 8))
     loaded = fastsvdd.load(tmp_path / "model.svdd", network=own_network())
     assert np.array_equal(loaded.anomaly_score(ROWS), model.anomaly_score(ROWS))
+
+
+@pytest.mark.parametrize("kind", [DeepSVDD, fastsvdd.FastSVDD])
+@pytest.mark.parametrize(("scale", "offset"), [(1e6, 1.7e12), (1e13, 0), (1, 1e9)])
+def test_unscaled_values_that_float32_loses_are_refused(kind, scale, offset):
+    rows = ROWS * scale + offset
+    with pytest.raises(ValueError, match=r"standardize=False .* loses the differences"):
+        kind(standardize=False).fit(rows)
+    assert kind(random_state=0).fit(rows).is_anomaly(rows[:50] + 6 * scale).all()
+
+
+@pytest.mark.filterwarnings("ignore:A false alarm rate")
+@pytest.mark.parametrize("seed", range(3))
+def test_two_rows_are_enough_to_flag_a_far_one(seed):
+    rows = gaussian(2, 3, seed)
+    assert DeepSVDD(random_state=0).fit(rows).is_anomaly(rows + 1e6).all()

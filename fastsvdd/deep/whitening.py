@@ -9,6 +9,7 @@ from fastsvdd.nn.branched import BranchedNetwork
 
 # As a share of the mean variance. On real tables the AUC rises as this falls to about 0.03, and is level below.
 _RIDGE = 0.03
+_ALIKE = 1e-6  # Rows whose outputs differ by less than this share of the loss show no directions.
 _MOST_OUTPUTS = 1024  # The sample has at most twice as many rows, and shows too little of more directions.
 
 
@@ -26,11 +27,12 @@ def with_whitened_outputs(network: BranchedNetwork, center: Tensor, outputs: Ten
 
     Training leaves most of its error in a few directions. There it would hide the faults that show in the others.
     """
-    offsets = (outputs - center).cpu()
-    if len(center) > _MOST_OUTPUTS or not 0 < (loss := float(offsets.double().square().sum())) < torch.inf:
+    offsets = (outputs - center).cpu().double()
+    loss, spread = float(offsets.square().sum()), float((offsets - offsets[0]).square().sum())
+    if len(center) > _MOST_OUTPUTS or not _ALIKE * loss < spread < torch.inf:
         return network, center
     matrix = whitening(offsets, _RIDGE)
-    matrix *= (loss / (offsets.double() @ matrix.T).square().sum()).sqrt()
+    matrix *= (loss / (offsets @ matrix.T).square().sum()).sqrt()
     whitened, matrix = copy.deepcopy(network), matrix.to(center.device)
     for branch in (whitened.trained, whitened.frozen):
         *_, last = branch.parameters()

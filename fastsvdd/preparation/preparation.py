@@ -16,7 +16,7 @@ from fastsvdd.preparation.channels import ChannelScaling
 from fastsvdd.preparation.columns import measure, sample_size
 from fastsvdd.preparation.encoding import Encoding
 from fastsvdd.preparation.linear import LinearScaling
-from fastsvdd.preparation.tables import TableScaling
+from fastsvdd.preparation.tables import TableScaling, require_float32_to_hold
 from fastsvdd.runtime.progress import progress
 from fastsvdd.runtime.values import Value
 from fastsvdd.storage.model_file import State, require_array
@@ -53,6 +53,8 @@ class Preparation(Value):
         if len(encoded.rows.shape) == 2:
             sample = encoded.pooled_sample(sample_size(width))
             columns = measure(sample[:, : width - marks], encoded)
+            if not standardize:
+                require_float32_to_hold(columns)
             table = TableScaling.of(columns, marks, bool(standardize))
             scaling: Scaling = table.with_ranks(columns) if ranks and standardize and not own_module else table
             typical = np.concatenate([columns.mean, sample[:, width - marks :].mean(axis=0, dtype=np.float64)])

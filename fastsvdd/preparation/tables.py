@@ -18,6 +18,7 @@ from fastsvdd.storage.model_file import State, require_array
 _VECTORS = ("mean", "inverse_scale", "low", "high", "inverse_unit", "clip_low", "clip_high")
 _OF_AN_INDICATOR = (0, INDICATOR_SCALE, -np.inf, np.inf, 1, -np.inf, np.inf)
 _OF_THE_SURPRISE = (0, 0, 0, 0, 1, -np.inf, np.inf)  # The network does not see it, and all of it is excess.
+_MOST_OFFSET = 2**22  # So many deviations from 0, float32 rounds a value by up to a quarter of a deviation.
 _MOST_RANKED = 256  # Wider tables are embeddings or pixels, for which copies would only double the time.
 
 
@@ -90,6 +91,16 @@ class TableScaling(Value):
     @cached_property
     def _native(self) -> Any:
         return TableScaler(np.array([getattr(self, name) for name in _VECTORS]), self.ranked, self.curves)
+
+
+def require_float32_to_hold(columns: Columns) -> None:
+    """Refuses columns that are not to be standardised, if a network could not tell their rows apart."""
+    sizes = np.where(columns.deviation > 0, np.abs(columns.mean) + columns.deviation, 0)
+    if (size := sizes.max(initial=0)) > min(LARGEST_SCALED, _MOST_OFFSET * np.linalg.norm(columns.deviation)):
+        raise ValueError(
+            f"With standardize=False a network gets X in float32, which loses the differences among values of about "
+            f"{size:.2g}. Subtract each column's mean and scale it down, or pass standardize=True."
+        )
 
 
 class TableModule(Constants):
