@@ -240,7 +240,7 @@ class Detector(OutlierMixin, BaseEstimator):
 
     def _settings(self, kind: type[T]) -> T:
         """A method's settings, from the parameters of the same names. Building them checks them."""
-        return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})  # type: ignore[arg-type]
+        return kind(**{name: getattr(self, name) for name in _field_names(kind)})  # type: ignore[arg-type]
 
     def _adopt(self, model: Model, training: Training) -> Self:
         """Records where the model came from, and makes it this detector's."""
@@ -297,6 +297,11 @@ def like(X: Any, values: Values) -> Values:
     if type(X) is np.ndarray or not isinstance(X, Tensor):
         return values
     return values if isinstance(values, Tensor) else torch.from_numpy(values).to(X.device)
+
+
+@cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)]
 
 
 def _own_name(kind: Any) -> str:

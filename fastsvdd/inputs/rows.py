@@ -66,7 +66,8 @@ class Rows:
     def chunks(self, size: int | None = None) -> Iterator[slice]:
         """Slices of ``size`` rows, or of a few megabytes, that cover all rows in order."""
         size = size or max(1, CHUNK_VALUES // self.width)
-        return (slice(start, min(start + size, len(self))) for start in range(0, len(self), size))
+        count = len(self)
+        return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
     def subset(self, index: np.ndarray) -> "Rows":
         """Some of the rows, without copying them."""

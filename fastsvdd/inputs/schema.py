@@ -78,7 +78,8 @@ class Schema:
         if not layouts:
             raise ValueError(f"X has no rows (0 sample(s), shape={shape}): there is nothing to fit.")
         row_shape, names = layouts[0]
-        if other := next((layout for layout in layouts if layout != layouts[0]), None):
+        if layouts.count(layouts[0]) < len(layouts):
+            other = next(layout for layout in layouts if layout != layouts[0])
             raise ValueError(f"The processes' columns differ: {names or row_shape} and {other[1] or other[0]}.")
 
         text = text_columns(X) if rows is None and shape[0] and accepts.categories else {}

@@ -33,11 +33,13 @@ class Problem:
     upper: np.ndarray
     total: float
 
-    @cached_property
+    @property
     def usual_value(self) -> float:
         """The size of the kernel's values, which a wild row does not change."""
-        if self.kernel.is_local:
-            return 1.0
+        return 1.0 if self.kernel.is_local else self._usual_diagonal
+
+    @cached_property
+    def _usual_diagonal(self) -> float:
         sizes = np.abs(self.diagonal)
         return float(np.median(sizes) or sizes.mean() or 1)
 

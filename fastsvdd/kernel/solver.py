@@ -92,6 +92,8 @@ class Solver:
 
     def _sharpened(self, problem: Problem, effort: Effort, solution: Solution) -> Solution:
         """Solves again, more tightly, if the boundary is so low that ``tol`` cannot tell the rows apart."""
+        if self.kernel.is_local and problem.total >= 20 * effort.tolerance * len(problem.upper):
+            return solution  # Some weight is at least the mean, and a row's gradient is at least its own weight.
         highest = solution.gradient[solution.alpha > 0].max()
         if abs(highest) >= 20 * effort.tolerance or (self.is_sphere and not self.kernel.is_local):
             return solution
