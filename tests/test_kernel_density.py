@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 from sklearn.datasets import load_digits
 
+import fastsvdd
 from fastsvdd import KernelDensity
 from tests.support import gaussian
 
@@ -65,3 +66,10 @@ def test_by_default_each_column_has_its_own_bandwidth_and_densities_keep_their_u
 def test_a_rate_is_needed():
     with pytest.raises(ValueError, match="no ν-boundary"):
         KernelDensity(false_alarm_rate=None).fit(gaussian(50, 2))
+
+
+@pytest.mark.parametrize("kind", [fastsvdd.KernelDensity, fastsvdd.KernelSVDD])
+def test_a_wild_training_value_does_not_shift_the_blame(kind):
+    rows = np.random.default_rng(1).normal(size=(500, 3))
+    rows[5, 1] = 3e38
+    assert kind(random_state=0).fit(rows).explain(6 * np.eye(3)).diagonal().min() > 0.8

@@ -44,8 +44,8 @@ def draw_branches(network: BranchedNetwork, sample: Tensor, copies: int, generat
     spread_out = sample[:: -(-len(sample) // _ROWS_FOR_SPREAD)]
     outputs = outputs_of(nn.Sequential(network.front, network.frozen), spread_out)
     spread = float((outputs - outputs.mean(0)).square().mean().sqrt())
-    # Rows that are all alike have no spread but that of rounding.
-    weight *= _SPREAD / max(spread, 1e-3 * float(outputs.abs().mean()), 1e-3)
+    size = max(float(outputs.abs().mean()), 1e-3)
+    weight *= _SPREAD / (spread if spread > 1e-3 * size else size)  # Rows that are all alike spread only by rounding.
 
 
 def _learn_rescaling(rescaling: Rescaling, sample: Tensor, copies: int) -> None:

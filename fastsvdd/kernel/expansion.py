@@ -54,8 +54,15 @@ class KernelScorer(Scorer):
         return is_sparse(self.rows)
 
     def typical(self, preparation: Preparation) -> np.ndarray:
-        scaling = preparation.linear
-        return self.mean if scaling.inverse_scale is None else self.mean / scaling.inverse_scale + scaling.mean
+        scaling, middle = preparation.linear, self.once("middle", self._middle)
+        return middle if scaling.inverse_scale is None else middle / scaling.inverse_scale + scaling.mean
+
+    def _middle(self) -> np.ndarray:
+        """The mean, and the kept rows' median in a column where a wild value has dragged the mean away from them."""
+        if not isinstance(self.rows, np.ndarray):
+            return self.mean
+        low, median, high = np.quantile(self.rows[:: 1 + len(self.rows) // 1024], [0.1, 0.5, 0.9], 0, method="nearest")
+        return np.where((low < high) & (np.abs(self.mean - median) > high - low), median, self.mean)
 
     def rows_per_chunk(self, width: int, on_gpu: bool = False) -> int:
         if on_gpu:  # It takes many rows to fill a card.
