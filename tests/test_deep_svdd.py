@@ -186,6 +186,8 @@ def test_unscaled_values_that_float32_loses_are_refused(kind, scale, offset):
     rows = ROWS * scale + offset
     with pytest.raises(ValueError, match=r"standardize=False .* loses the differences"):
         kind(standardize=False).fit(rows)
+    with pytest.raises(ValueError, match="loses the differences"):
+        kind(standardize=False).fit(rows.reshape(-1, 10, 2))
     assert kind(random_state=0).fit(rows).is_anomaly(rows[:50] + 6 * scale).all()
 
 

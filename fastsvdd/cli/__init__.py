@@ -19,10 +19,11 @@ METHODS = {
     "defects": "DefectDetector",
     "series": "SeriesDetector",
 }
-_DATA = (
+_TABLES = (
     "CSV or TSV (also compressed, or - for standard input), JSON lines, Parquet, Excel, .npy or .npz; "
-    "several such files or a folder of them; or images or a folder of them"
+    "several such files or a folder of them"
 )
+_DATA = f"{_TABLES}; or images or a folder of them"
 
 
 def say(message: str) -> None:
@@ -101,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     for each in (score, calibrate, incidents):
         each.add_argument("model", metavar="MODEL", help="a saved model")
     for each in (outliers, fit, score, incidents):
-        each.add_argument("data", metavar="DATA", nargs="+", help=_DATA)
+        each.add_argument("data", metavar="DATA", nargs="+", help=_DATA if each in (fit, score) else _TABLES)
     calibrate.add_argument(
         "data", metavar="DATA", nargs="*", help=f"fresh normal rows, without which only the rate changes: {_DATA}"
     )

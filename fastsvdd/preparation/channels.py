@@ -11,7 +11,7 @@ from fastsvdd.inputs.training import Training
 from fastsvdd.ops.native import CPU
 from fastsvdd.ops.tables import LARGEST_SCALED
 from fastsvdd.preparation.columns import measure
-from fastsvdd.preparation.tables import TableScaling
+from fastsvdd.preparation.tables import TableScaling, require_float32_to_hold
 from fastsvdd.runtime.values import Value
 from fastsvdd.storage.model_file import State
 
@@ -38,7 +38,10 @@ class ChannelScaling(Value):
     def learn(cls, training: Training, sample: np.ndarray, marks: int, standardize: bool | str) -> "ChannelScaling":
         batch, numeric = as_tensor(sample), sample.shape[channel_axis(sample.ndim)] - marks
         # The range comes from each row's extremes, so that spikes which are rare in time but normal are inside it.
-        values = TableScaling.of(measure(torch.cat(_extremes(batch))[:, :numeric].numpy()), marks, standardize=False)
+        extremes = measure(torch.cat(_extremes(batch))[:, :numeric].numpy())
+        if not standardize:
+            require_float32_to_hold(extremes)
+        values = TableScaling.of(extremes, marks, standardize=False)
         mean, inverse_scale = values.mean.copy(), values.inverse_scale.copy()
         if standardize == "contrast":
             least, most = _contrast_range(training)
