@@ -235,7 +235,8 @@ def table(experiment: Experiment, results: list[dict]) -> str:
 def draw_ends(test: np.ndarray, results: list[dict], path: Path) -> None:
     """Each class's most normal and most anomalous test images, by the last of METHODS that was run."""
     method = max((result["method"] for result in results), key=METHODS.index)
-    ends = np.array([result["ends"] for result in results if result["method"] == method])
+    by_class = sorted((result["normal"], result["ends"]) for result in results if result["method"] == method)
+    ends = np.array([own for _, own in by_class])
     figure = Figure(figsize=(9, 4.8), layout="constrained")
     for axes, part, title in zip(figure.subplots(1, 2), np.hsplit(ends, 2), ("normal", "anomalous"), strict=True):
         rows, columns, channels, height, width = test[part].shape

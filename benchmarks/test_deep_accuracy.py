@@ -41,7 +41,7 @@ def test_macrodata(compare):
     names = ("DeepSVDD", "5 nearest neighbours")
     ours, theirs = np.transpose(compare.once(lambda: [[auc(name, split) for name in names] for split in macrodata()]))
     lead, unseen = (ours - theirs).mean(), (ours - theirs)[2::3].mean()
-    note = f"{lead:+.1f}; {unseen:+.1f} on the third kept out of tuning"
+    note = f"{lead:+.1f}; {unseen:+.1f} on every third table"
     work = "Mean AUC on MacrOData, DeepSVDD"
     compare.figure(work, f"{ours.mean():.1f}", "1.5 above", lead >= 1.5, names[1], f"{theirs.mean():.1f}", note)
 
