@@ -13,11 +13,24 @@ HEADLINES = (
     "find_outliers, mean AUC",
     "VUS-PR, 103 series",
     "DefectDetector, mean image AUC",
-    "OneClassSVM.fit, 50,000×10 (donors)",
+    "OneClassSVM.fit, 20,000×10",
     "DeepSVDD.fit, 20,000×10",
     "FastSVDD scoring, 2,000 rows",
     "Fit 20,000 rows, score 200,000",
     "DefectDetector.fit",
+)
+# Lines that repeat another line or page, or that only serve tuning.
+LEFT_OUT = (
+    "Import, load and a first score, DeepSVDD",
+    "Import, load and a first score, KernelSVDD",
+    "The paper's recipe",
+    "Pixel AUC, commutator",
+    "Pixel AUC, magnetic_tile",
+    "DefectDetector, the map",
+    "watch.update, one row of 8 channels, frame",
+    "The nearest of 4,096",
+    "OneClassSVM.fit, 1,000×1,500 sparse binary, as an array",
+    "fastsvdd --help",
 )
 # Each section's title, and the benchmark files that fill it.
 SECTIONS = {
@@ -67,6 +80,7 @@ def lines_by_file() -> dict[str, list[dict]]:
         fastest_first = sorted(lines, key=lambda line: float(line["ratio"].rstrip("×").replace(",", "") or 0))
         best = {(line["work"], line["ours"]): line for line in reversed(fastest_first)}
         kept = [line for line in lines if line is best[line["work"], line["ours"]] or is_missed(line)]
+        kept = [line for line in kept if not line["work"].startswith(LEFT_OUT)]
         files.setdefault(Path(test.split("::")[0]).stem.removeprefix("test_"), []).extend(kept)
     return files
 
