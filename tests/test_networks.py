@@ -72,6 +72,14 @@ def test_hooks_and_replaced_layers_are_not_bypassed(training):
     assert seen == [400]
 
 
+def test_a_replaced_norm_that_reverses_the_pixels_order_comes_before_pooling():
+    block, images = mnist_lenet(generator=generator())[0].blocks[0], torch.rand(2, 1, 28, 28, generator=generator())
+    block.norm = nn.BatchNorm2d(8).eval()
+    nn.init.constant_(block.norm.weight, -1)
+    expected = nn.Sequential(block.convolution, block.norm, nn.LeakyReLU(), nn.MaxPool2d(2))(images)
+    torch.testing.assert_close(block(images), expected)
+
+
 def test_only_a_wide_blocks_training_step_is_in_bfloat16(monkeypatch):
     images = torch.rand(16, *WIDE[0], generator=generator())
 

@@ -40,7 +40,8 @@ class Block(nn.Module):
         if self.norm is None:
             return images
         # Fixed statistics keep the order of the pixels, so then pooling goes first and leaves a quarter of them.
-        images = self._pooled(self.norm(images)) if self.norm.training else self.norm(self._pooled(images))
+        pools_first = not self.norm.training and _is_as_built(self.norm)
+        images = self.norm(self._pooled(images)) if pools_first else self._pooled(self.norm(images))
         return functional.leaky_relu(images, SLOPE)
 
     @property
