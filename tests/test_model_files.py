@@ -1,6 +1,7 @@
 """Saving and loading, the files of every released format, and damaged files."""
 
 import errno
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -13,8 +14,9 @@ from scipy import sparse
 
 import fastsvdd
 from fastsvdd.storage import model_file
+from tests.command_line import table
 from tests.detectors import every_detector
-from tests.saved_models.write import inputs
+from tests.saved_models.write import WATCHED_ROWS, export_text, incident_rows, inputs
 from tests.support import gaussian
 
 SAVED = sorted((Path(__file__).parent / "saved_models").glob("*/*.svdd"))
@@ -45,13 +47,36 @@ def test_a_released_model_explains_and_saves_again_with_the_same_scores(path, tm
     assert sum(shares.sum() for shares in model.explain(rows)) == pytest.approx(len(rows))
 
 
-@pytest.mark.parametrize("name", ["stream-table", "fast-frame", "window-sequences"])
+@pytest.mark.parametrize("name", ["stream-table", "fast-frame", "window-sequences", "stream-rows"])
 def test_a_released_stream_goes_on(name):
     model = fastsvdd.load(next(path for path in SAVED if path.stem == name))
     before, rows = model.model_.scorer.stream, inputs(name.split("-")[1], 0)
     stream = model.partial_fit(rows).model_.scorer.stream
     assert stream.seen == before.seen + len(before.waiting) + len(rows)
-    assert len(stream.rows) > len(before.rows)
+    assert stream.positions[-1] >= before.seen
+    assert len(stream.rows) >= len(before.rows) + (not model.half_life)
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in SAVED if path.stem == "series-fleet"], ids=lambda path: path.parent.name
+)
+def test_a_released_series_model_keeps_its_alarm_score_and_its_watch_goes_on(path):
+    model, log, recorded = fastsvdd.load(path), inputs("fleet", 1), json.loads(path.with_suffix(".json").read_text())
+    np.testing.assert_allclose(model.alarm_score(log), recorded["alarm_score"], rtol=1e-3, atol=1e-4)
+    watch = model.watch(resume=path.with_suffix(".watch"))
+    assert watch.rows_seen == WATCHED_ROWS
+    assert watch.open_incidents
+    assert incident_rows(watch.update(log[WATCHED_ROWS:]) + watch.close()) == recorded["later_incidents"]
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in SAVED if path.stem == "command-export"], ids=lambda path: path.parent.name
+)
+def test_a_released_model_of_the_command_still_knows_its_units_and_decimal_commas(path, run):
+    # Without the header and the other rows, only the model can say what "1.500" means.
+    Path("one.csv").write_text(export_text(1).splitlines()[1].replace(" €", "") + "\n", encoding="utf-8")
+    scored = table(run(["score", str(path), "one.csv"]))
+    assert scored.anomaly_score[0] == pytest.approx(np.loadtxt(path.with_suffix(".txt"))[1], rel=1e-3)
 
 
 def test_the_present_format_has_saved_models():
