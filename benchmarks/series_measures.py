@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastsvdd.series.incidents import ANOMALY, Incident, runs_of
+from fastsvdd.methods.series.incidents import ANOMALY, Incident, runs_of
 
 CUTS = 250
 GRACE_ROWS = 30  # An incident that begins so soon after a fault still catches it.

@@ -16,8 +16,8 @@ from benchmarks.comparison import median_seconds, timed
 from benchmarks.remembering import remembering
 from benchmarks.tables import data_path
 from fastsvdd import DefectDetector
-from fastsvdd.backbones.patch_network import PatchNetwork
-from fastsvdd.inputs.image_files import image_paths
+from fastsvdd.data.image_files import image_paths
+from fastsvdd.methods.backbones.patch_network import PatchNetwork
 
 pytestmark = pytest.mark.long
 

@@ -10,8 +10,8 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from benchmarks.tables import SEEDS, data_path, seeded_rows
 from fastsvdd import find_outliers
-from fastsvdd.outliers.columns import Table
-from fastsvdd.outliers.scores import distances, scores
+from fastsvdd.methods.outliers.columns import Table
+from fastsvdd.methods.outliers.scores import distances, scores
 
 ROWS = 3000
 

@@ -8,18 +8,18 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that importing the package does not wait for torch.
 _SUBMODULES = ("nn", "ops", "plot")
 _HOMES = {
-    "DeepSVDD": "deep.detector",
-    "DefectDetector": "defects.detector",
-    "FastSVDD": "fast.detector",
-    "KernelDensity": "kernel.kde",
-    "KernelSVDD": "kernel.svdd",
-    "OneClassSVM": "kernel.svm",
-    "SeriesDetector": "series.detector",
-    "auc_scorer": "scoring",
-    "find_outliers": "outliers.find",
+    "DeepSVDD": "methods.deep.detector",
+    "DefectDetector": "methods.defects.detector",
+    "FastSVDD": "methods.fast.detector",
+    "KernelDensity": "methods.kernel.kde",
+    "KernelSVDD": "methods.kernel.svdd",
+    "OneClassSVM": "methods.kernel.svm",
+    "SeriesDetector": "methods.series.detector",
+    "auc_scorer": "core.detector",
+    "find_outliers": "methods.outliers.find",
     "info": "ops.native",
-    "load": "storage.loading",
-    "sliding_windows": "inputs.windows",
+    "load": "core.loading",
+    "sliding_windows": "data.windows",
 }
 __all__ = [
     "DeepSVDD",
@@ -41,18 +41,18 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fastsvdd import nn, ops, plot
-    from fastsvdd.deep.detector import DeepSVDD
-    from fastsvdd.defects.detector import DefectDetector
-    from fastsvdd.fast.detector import FastSVDD
-    from fastsvdd.inputs.windows import sliding_windows
-    from fastsvdd.kernel.kde import KernelDensity
-    from fastsvdd.kernel.svdd import KernelSVDD
-    from fastsvdd.kernel.svm import OneClassSVM
+    from fastsvdd.core.detector import auc_scorer
+    from fastsvdd.core.loading import load
+    from fastsvdd.data.windows import sliding_windows
+    from fastsvdd.methods.deep.detector import DeepSVDD
+    from fastsvdd.methods.defects.detector import DefectDetector
+    from fastsvdd.methods.fast.detector import FastSVDD
+    from fastsvdd.methods.kernel.kde import KernelDensity
+    from fastsvdd.methods.kernel.svdd import KernelSVDD
+    from fastsvdd.methods.kernel.svm import OneClassSVM
+    from fastsvdd.methods.outliers.find import find_outliers
+    from fastsvdd.methods.series.detector import SeriesDetector
     from fastsvdd.ops.native import info
-    from fastsvdd.outliers.find import find_outliers
-    from fastsvdd.scoring import auc_scorer
-    from fastsvdd.series.detector import SeriesDetector
-    from fastsvdd.storage.loading import load
 
 
 def __getattr__(name: str) -> object:

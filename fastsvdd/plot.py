@@ -6,13 +6,13 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from torch import Tensor
 
-from fastsvdd.expectation import reasons_at
-from fastsvdd.inputs.frames import is_frame
-from fastsvdd.inputs.rows import tensor_to_host
-from fastsvdd.runtime.extras import require
+from fastsvdd.core.reasons import reasons_at
+from fastsvdd.data.frames import is_frame
+from fastsvdd.data.rows import tensor_to_host
+from fastsvdd.runtime.reporting import require
 
 if TYPE_CHECKING:  # The command draws scores without scikit-learn.
-    from fastsvdd.detector import Detector
+    from fastsvdd.core.detector import Detector
 
 __all__ = ["boundary", "explanation", "incidents", "loss_curve", "scores"]
 
@@ -91,8 +91,8 @@ def _shorten_above(ax: Any, low: float, threshold: float, high: float) -> None:
 
 def incidents(model: "Detector", X: Any, *, figure: Any = None) -> Any:
     """For a ``SeriesDetector``: the channels to blame over time, with the incidents shaded. It returns the figure."""
-    from fastsvdd.series.picture import draw_incidents
-    from fastsvdd.series.review import review
+    from fastsvdd.methods.series.picture import draw_incidents
+    from fastsvdd.methods.series.review import review
 
     if not hasattr(model, "incidents"):
         raise TypeError(f"Only a SeriesDetector has incidents, and this is a {type(model).__name__}.")

@@ -6,10 +6,10 @@ import numpy as np
 
 from fastsvdd.cli.info import describe_threshold
 from fastsvdd.cli.judging import judge_for
-from fastsvdd.cli.reading.formats import files_in
 from fastsvdd.cli.writing import require_apart
-from fastsvdd.model import Model
-from fastsvdd.storage.loading import read_model
+from fastsvdd.core.loading import read_model
+from fastsvdd.core.model import Model
+from fastsvdd.data.formats import files_in
 
 
 def run(options: Namespace) -> None:

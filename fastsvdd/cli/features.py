@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from fastsvdd.cli import say
-from fastsvdd.cli.reading.source import Batch, Layout, Source, listed
-from fastsvdd.inputs import cells, roles
-from fastsvdd.inputs.categories import key_of
+from fastsvdd.data import cells, roles
+from fastsvdd.data.categories import key_of
+from fastsvdd.data.sources import Batch, Layout, Source, listed
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "anomaly": 1, "0": 0, "false": 0, "no": 0, "normal": 0}
 _FEW_WORDS = 10  # More words than this, if they also outnumber a batch's numbers, show another kind of column.

@@ -15,20 +15,19 @@ from fastsvdd.cli import METHODS
 from fastsvdd.cli.features import distinct_keys, read_labels
 from fastsvdd.cli.info import describe_threshold
 from fastsvdd.cli.judging import OBSTACLES, obstacles_in, windows_without
-from fastsvdd.cli.reading.source import listed
 from fastsvdd.cli.tables import Tables
 from fastsvdd.cli.timeline import Timeline
 from fastsvdd.cli.writing import require_apart
-from fastsvdd.detector import Detector
-from fastsvdd.inputs.arrays import read_array
-from fastsvdd.inputs.images import ImageRows
-from fastsvdd.inputs.photographs import Photographs
-from fastsvdd.inputs.rows import ArrayRows, Rows
-from fastsvdd.inputs.schema import Accepts, NamedRows, Schema
-from fastsvdd.inputs.training import AnyOrder
-from fastsvdd.inputs.windows import sliding_windows
+from fastsvdd.core.calibration import DEFAULT_RATE
+from fastsvdd.core.detector import Detector
+from fastsvdd.data.images import ImageRows
+from fastsvdd.data.photographs import Photographs
+from fastsvdd.data.rows import ArrayRows, Rows, read_array
+from fastsvdd.data.schema import Accepts, NamedRows, Schema
+from fastsvdd.data.sources import listed
+from fastsvdd.data.training import AnyOrder
+from fastsvdd.data.windows import sliding_windows
 from fastsvdd.runtime.distributed import Group
-from fastsvdd.thresholds.calibration import DEFAULT_RATE
 
 
 class _Lesson(NamedTuple):

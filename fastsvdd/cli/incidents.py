@@ -8,18 +8,18 @@ from pathlib import Path
 import pyarrow as pa
 
 from fastsvdd.cli import say
-from fastsvdd.cli.reading.formats import files_in
-from fastsvdd.cli.reading.source import Batch
 from fastsvdd.cli.series import SeriesJudge
 from fastsvdd.cli.writing import Write, require_apart, table_writer
-from fastsvdd.runtime.extras import require
-from fastsvdd.series.incidents import ANOMALY, MISSING, Incident
-from fastsvdd.series.picture import draw_incidents
-from fastsvdd.series.review import Review, review
-from fastsvdd.series.scorer import SeriesScorer
-from fastsvdd.series.watch import Watch
-from fastsvdd.storage.files import replacing
-from fastsvdd.storage.loading import read_model
+from fastsvdd.core.loading import read_model
+from fastsvdd.data.formats import files_in
+from fastsvdd.data.sources import Batch
+from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
+from fastsvdd.methods.series.picture import draw_incidents
+from fastsvdd.methods.series.review import Review, review
+from fastsvdd.methods.series.scorer import SeriesScorer
+from fastsvdd.methods.series.watch import Watch
+from fastsvdd.runtime.files import replacing
+from fastsvdd.runtime.reporting import require
 
 _FIELDS = ["kind", "series", "start", "end", "channels", "peak", "first", "last", "raised"]
 

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from fastsvdd import info, load
-from fastsvdd.cli.reading.source import listed
-from fastsvdd.model import Model
+from fastsvdd.core.model import Model
+from fastsvdd.data.sources import listed
 
 
 def describe_threshold(model: Model) -> str:

@@ -12,16 +12,15 @@ import pyarrow as pa
 
 from fastsvdd.cli.features import Features, read_labels
 from fastsvdd.cli.photographs import Inspector, Maps, Reasons
-from fastsvdd.cli.reading.formats import read_source
-from fastsvdd.cli.reading.source import Batch, Layout
-from fastsvdd.cli.reading.text import is_pipe
 from fastsvdd.cli.timeline import Timeline
-from fastsvdd.inputs.arrays import read_array
-from fastsvdd.inputs.frames import read_frame
-from fastsvdd.inputs.photographs import Photographs
-from fastsvdd.inputs.rows import ArrayRows, Rows
-from fastsvdd.inputs.windows import sliding_windows
-from fastsvdd.model import Model
+from fastsvdd.core.model import Model
+from fastsvdd.data.formats import read_source
+from fastsvdd.data.frames import read_frame
+from fastsvdd.data.photographs import Photographs
+from fastsvdd.data.rows import ArrayRows, Rows, read_array
+from fastsvdd.data.sources import Batch, Layout
+from fastsvdd.data.text import is_pipe
+from fastsvdd.data.windows import sliding_windows
 
 T = TypeVar("T")
 

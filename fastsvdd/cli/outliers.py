@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from fastsvdd.cli import say
-from fastsvdd.cli.reading.source import joined_column, listed
 from fastsvdd.cli.tables import Tables
 from fastsvdd.cli.writing import beside, require_apart, table_writer
-from fastsvdd.inputs import cells
-from fastsvdd.inputs.roles import NUMBER, Role
-from fastsvdd.outliers.columns import DURATION, Table
-from fastsvdd.outliers.find import DEFAULT_RATE, Outliers, outliers_in
+from fastsvdd.data import cells
+from fastsvdd.data.roles import NUMBER, Role
+from fastsvdd.data.sources import joined_column, listed
+from fastsvdd.methods.outliers.columns import DURATION, Table
+from fastsvdd.methods.outliers.find import DEFAULT_RATE, Outliers, outliers_in
 
 _SHOWN = 20  # A terminal gets so many of the flagged rows, unless --top asks for another number.
 _RESULTS = ["anomaly_score", "p_value", "reasons"]

@@ -11,16 +11,16 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from fastsvdd.cli import say
-from fastsvdd.cli.reading.source import Source
-from fastsvdd.inputs.image_files import UnreadableImageError
-from fastsvdd.inputs.images import ImageRows
-from fastsvdd.inputs.photographs import Photographs
-from fastsvdd.model import Model, choose_device
-from fastsvdd.runtime.progress import progress
-from fastsvdd.storage.files import replacing
+from fastsvdd.core.model import Model, choose_device
+from fastsvdd.data.image_files import UnreadableImageError
+from fastsvdd.data.images import ImageRows
+from fastsvdd.data.photographs import Photographs
+from fastsvdd.data.sources import Source
+from fastsvdd.runtime.files import replacing
+from fastsvdd.runtime.reporting import progress
 
 if TYPE_CHECKING:
-    from fastsvdd.defects.scorer import DefectScorer
+    from fastsvdd.methods.defects.scorer import DefectScorer
 
 Reasons = list[tuple[str, str]]  # The top_reason and the reason of each flagged photograph.
 
@@ -82,7 +82,7 @@ class Inspector:
         return self._rows.subset(positions[~np.isnan(scores)]), scores, reasons
 
     def _find_defects(self, position: int, reasons: Reasons) -> float:
-        from fastsvdd.defects.pictures import picture
+        from fastsvdd.methods.defects.pictures import picture
 
         scorer, threshold = cast("DefectScorer", self._model.scorer), self._model.calibration.threshold
         finding = scorer.finding(self._rows, position, self._device)

@@ -11,18 +11,18 @@ import pyarrow as pa
 
 from fastsvdd.cli.judging import OBSTACLES, Judge, Judged, judge_for, layout_of
 from fastsvdd.cli.photographs import Maps
-from fastsvdd.cli.reading.formats import files_in, read_source
-from fastsvdd.cli.reading.source import Source
-from fastsvdd.cli.reading.text import is_pipe
 from fastsvdd.cli.summary import Summary
 from fastsvdd.cli.writing import beside, is_parquet, require_apart, table_writer
-from fastsvdd.expectation import reasons_at
-from fastsvdd.inputs import cells, roles
-from fastsvdd.inputs.rows import ArrayRows
-from fastsvdd.model import Model
-from fastsvdd.runtime.extras import require
-from fastsvdd.storage.files import replacing
-from fastsvdd.storage.loading import read_model
+from fastsvdd.core.loading import read_model
+from fastsvdd.core.model import Model
+from fastsvdd.core.reasons import reasons_at
+from fastsvdd.data import cells, roles
+from fastsvdd.data.formats import files_in, read_source
+from fastsvdd.data.rows import ArrayRows
+from fastsvdd.data.sources import Source
+from fastsvdd.data.text import is_pipe
+from fastsvdd.runtime.files import replacing
+from fastsvdd.runtime.reporting import require
 
 _ADDED = [*roles.RESULTS, "reason"]
 

@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 
 from fastsvdd.cli import say
 from fastsvdd.cli.judging import Judge, Judged, layout_of
-from fastsvdd.cli.reading.source import Batch, Layout, Source, listed
 from fastsvdd.cli.tables import Tables
-from fastsvdd.inputs.frames import read_frame
-from fastsvdd.inputs.rows import ArrayRows
-from fastsvdd.series.columns import INDEX
-from fastsvdd.series.incidents import runs_of
-from fastsvdd.series.review import rank_rows, review
-from fastsvdd.series.scorer import SeriesScorer
-from fastsvdd.series.times import holds_times
+from fastsvdd.data.frames import read_frame
+from fastsvdd.data.rows import ArrayRows
+from fastsvdd.data.sources import Batch, Layout, Source, listed
+from fastsvdd.methods.series.columns import INDEX
+from fastsvdd.methods.series.incidents import runs_of
+from fastsvdd.methods.series.review import rank_rows, review
+from fastsvdd.methods.series.scorer import SeriesScorer
+from fastsvdd.methods.series.times import holds_times
 
 _HUGE = 1e300  # An infinite reading counts as this, so that it raises an incident and does not stop a pager.
 

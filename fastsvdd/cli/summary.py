@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from fastsvdd import plot
 from fastsvdd.cli import say
 from fastsvdd.cli.judging import OBSTACLES, Judged
-from fastsvdd.model import Model
+from fastsvdd.core.model import Model
 
 _SHIFT_FACTOR, _SHIFT_DEVIATIONS = 3, 5  # A shift has so many times the alarms asked for, and so far more than chance.
 _BLAMED_SHARE = 0.1  # A column is named if it is the top reason of this share of the flagged rows.

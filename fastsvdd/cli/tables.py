@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from fastsvdd.cli.features import Features, role_in
-from fastsvdd.cli.reading.formats import files_in, read_source
-from fastsvdd.cli.reading.source import Batch, Layout, Source, joined_column, listed
-from fastsvdd.inputs import cells
-from fastsvdd.inputs.roles import CATEGORY, IDENTIFIER, NESTED, NUMBER, RESULT, Role, name_key
+from fastsvdd.data import cells
+from fastsvdd.data.formats import files_in, read_source
+from fastsvdd.data.roles import CATEGORY, IDENTIFIER, NESTED, NUMBER, RESULT, Role, name_key
+from fastsvdd.data.sources import Batch, Layout, Source, joined_column, listed
 
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 

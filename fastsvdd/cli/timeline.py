@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from fastsvdd.cli import say
 from fastsvdd.cli.features import distinct_keys, role_in
-from fastsvdd.cli.reading.source import Batch, Source
-from fastsvdd.inputs import cells
-from fastsvdd.inputs.roles import CATEGORY, NUMBER, TIME
+from fastsvdd.data import cells
+from fastsvdd.data.roles import CATEGORY, NUMBER, TIME
+from fastsvdd.data.sources import Batch, Source
 
 _ROWS_READ, _FEWEST_ROWS = 5000, 30  # Of a file, to learn its columns' roles and whether it mixes series.
 _CALENDAR = re.compile(r"(?i)day|dow|hour|month|quarter|season|shift|phase|step")  # These take turns in one series.

@@ -11,9 +11,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsvdd.inputs.cells import as_text, is_numeric
-from fastsvdd.inputs.roles import RESULTS
-from fastsvdd.storage.files import replacing
+from fastsvdd.data.cells import as_text, is_numeric
+from fastsvdd.data.roles import RESULTS
+from fastsvdd.runtime.files import replacing
 
 Write = Callable[[list[pa.Array], Collection[int]], None]  # Columns, and which are known to hold only numbers.
 

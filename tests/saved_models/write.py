@@ -10,7 +10,7 @@ import pandas as pd
 
 import fastsvdd
 from fastsvdd.cli import main
-from fastsvdd.storage.model_file import VERSION
+from fastsvdd.runtime.files import VERSION
 from tests.photographs import write_backbone
 
 WATCHED_ROWS = 305  # The saved watch has seen so many rows of the faulty fleet, and has an incident open.

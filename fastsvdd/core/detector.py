@@ -1,0 +1,342 @@
+"""The base class of every detector: scikit-learn's conventions around one fitted ``Model``."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from sklearn import get_config
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import roc_auc_score
+from sklearn.utils import Tags
+from torch import Tensor
+
+import fastsvdd
+from fastsvdd.core.model import Device, Model, choose_device
+from fastsvdd.core.splits import cross_fit
+from fastsvdd.data.counters import warn_of_counters
+from fastsvdd.data.frames import is_frame, with_columns_of
+from fastsvdd.data.rows import SparseRows
+from fastsvdd.data.schema import Accepts, Schema
+from fastsvdd.data.training import AnyOrder, Training, read_groups, read_weights
+from fastsvdd.runtime.distributed import Group, ProcessGroup
+from fastsvdd.runtime.parameters import require_choice, require_number, seed_from
+from fastsvdd.runtime.torch_settings import cpu_by_default, with_gradients
+from fastsvdd.runtime.values import read_only
+
+T = TypeVar("T")
+_PLAIN = frozenset((int, float, bool, str, type(None)))
+Values = np.ndarray | Tensor  # A tensor on X's device if X is a tensor, and otherwise an array.
+
+
+class Detector(OutlierMixin, BaseEstimator):
+    """A detector holds its parameters and, after ``fit``, one immutable ``model_``. A subclass supplies ``_learn``.
+
+    Each call reads ``model_`` once, and each change replaces it in one assignment. So threads may score while another
+    fits, and a fit that fails or is interrupted leaves the old model.
+    """
+
+    model_: Model
+    false_alarm_rate: float | None
+    missing: str
+    device: Device
+    random_state: Any
+    verbose: bool | None
+
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None) -> Self:
+        """Learns from normal rows.
+
+        Parameters
+        ----------
+        X : array, tensor, or pandas, polars or Arrow table
+            The normal rows.
+        y : ignored
+        groups : array of shape (n,), optional
+            A label for each row, such as its customer or machine. Calibration leaves each group out whole, so that the
+            false alarm rate holds for new groups.
+        """
+        with self._training(X, groups) as training:
+            model = self._learn(training)
+        return self._adopt(model, training)
+
+    def fit_predict(self, X: Any, y: Any = None, **options: Any) -> Values:
+        """Fits, and returns −1 for the rows of ``X`` that a model which has not seen them flags, and 1 for the others.
+
+        A model finds its own rows normal, so this flags more of them than ``fit(X).predict(X)`` does. With
+        ``false_alarm_rate=None`` the two are the same. ``options`` are those of ``fit``.
+        """
+        inspect.signature(self.fit).bind(X, y, **options)  # Which refuses what `fit` would.
+        if not self._predicts_by_folds:
+            return self.fit(X, y, **options).predict(X)
+        groups, sample_weight = options.pop("groups", None), options.pop("sample_weight", None)
+
+        def flagged_by(model: Model, rows: Any) -> np.ndarray:
+            return model.scores(rows, self.device) > model.calibration.threshold if len(rows) else np.empty(0, bool)
+
+        def judge(rest: Training, held: Training) -> np.ndarray:
+            return flagged_by(self._learn(rest, **options), held.rows)
+
+        with self._training(X, groups, sample_weight, fewest_rows=3) as training:
+            model = self._learn(training, **options)
+            # Rows of weight 0 are in no fold, and the model has not seen them.
+            flagged = np.zeros(len(training), bool) if training.index is None else flagged_by(model, model.read(X))
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # The fit above has given them.
+                for held, flags in cross_fit(training, judge):
+                    flagged[training.positions[held]] = flags
+        self._adopt(model, training)
+        return like(X, np.where(flagged, -1, 1))
+
+    def anomaly_score(self, X: Any) -> Values:
+        """Returns each row's score. Higher is stranger."""
+        return like(X, self._fitted().scores(X, self.device, self.verbose))
+
+    def is_anomaly(self, X: Any) -> Values:
+        """Returns whether each row's score is above ``threshold_``."""
+        return like(X, self._fitted().flags(X, self.device, self.verbose))
+
+    def p_value(self, X: Any) -> Values:
+        """Returns, for each row, the chance that a normal row scores at least as high: its conformal p-value."""
+        model = self._fitted()
+        return like(X, model.calibration.p_values(model.scores(X, self.device, self.verbose)))
+
+    def calibrate(self, X_normal: Any = None, false_alarm_rate: float | None = None) -> Self:
+        """Sets the threshold anew, without a new fit.
+
+        Parameters
+        ----------
+        X_normal : rows, optional
+            Normal rows, or healthy logs, that the model did not fit. Without them, it uses the calibration scores
+            that it holds.
+        false_alarm_rate : float in (0, 1), optional
+            The default is the rate in force, or 5% if there is none.
+        """
+        model = self._fitted()
+        if X_normal is None:
+            self.model_ = model.at_rate(false_alarm_rate)
+            return self
+        if isinstance(X_normal, float):
+            raise TypeError(f"calibrate takes rows first. For a new rate, pass false_alarm_rate={X_normal}.")
+        self.model_ = self._calibrated(model, X_normal, false_alarm_rate)
+        return self
+
+    def explain(self, X: Any) -> Values:
+        """Returns each value's share in its row's score, in the shape of ``X``. A row's shares sum to 1.
+
+        Where scikit-learn's ``set_output`` or ``transform_output`` asks for frames, a frame's shares come as one.
+        """
+        shares = self._fitted().explain(X, self.device, self.verbose)
+        library = getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
+        return like(X, shares) if library == "default" or not is_frame(X) else with_columns_of(X, shares, library)
+
+    def score_samples(self, X: Any) -> Values:
+        """Returns minus the anomaly score, as in scikit-learn."""
+        return -self.anomaly_score(X)
+
+    def decision_function(self, X: Any) -> Values:
+        """Returns ``score_samples(X) - offset_``, which is negative for an anomaly."""
+        return like(X, self._margins(X))
+
+    def predict(self, X: Any) -> Values:
+        """Returns −1 for an anomaly and 1 for a normal row."""
+        return like(X, np.where(self._fitted().flags(X, self.device, self.verbose), -1, 1))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model to ``path``, for ``fastsvdd.load``. If that fails, an older file there survives."""
+        self._fitted().save(path)
+
+    def to_onnx(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
+        """Writes the whole model to ``path`` as an ONNX graph, from ``X`` to ``anomaly_score`` and ``is_anomaly``.
+
+        ``dtype`` is that of the input: by default "float64", and "float32" for images. A category is given as its
+        position in the graph's metadata ``categories``, or as −1 if it is not there.
+        """
+        self._fitted().to_onnx(path, dtype)
+
+    @property
+    def threshold_(self) -> float:
+        return self._fitted().calibration.threshold
+
+    @property
+    def offset_(self) -> Any:
+        return -self.threshold_
+
+    @property
+    def false_alarm_rate_(self) -> float | None:
+        return self._fitted().calibration.rate
+
+    @property
+    def n_features_in_(self) -> int:
+        return self._fitted().schema.channels
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if (names := self._fitted().schema.names) is None:
+            raise AttributeError(f"This {type(self).__name__} was fitted without feature names.")
+        return np.array(names, dtype=object)
+
+    # What a subclass supplies.
+
+    _fewest_rows = 2
+    _warns_of_counters = True
+
+    def _learn(self, training: Training) -> Model:
+        """Prepares the rows, runs the method and calibrates. It must not change ``self``."""
+        raise NotImplementedError
+
+    def _calibrated(self, model: Model, X: Any, rate: float | None) -> Model:
+        rows = model.read(X)
+        return model.calibrated(model.scores(rows, self.device, self.verbose), rate, rows.survey().digest)
+
+    @property
+    def _accepts(self) -> Accepts:
+        return Accepts(gaps=self.missing == "impute", sequences_and_images=True)
+
+    @property
+    def _predicts_by_folds(self) -> bool:
+        return self.false_alarm_rate is not None
+
+    # The steps that every fit shares.
+
+    @contextmanager
+    def _training(
+        self, X: Any, groups: Any = None, sample_weight: Any = None, fewest_rows: int | None = None
+    ) -> Iterator[Training]:
+        """Reads and checks ``X``. If the block fails on one rank of a distributed fit, it fails on all."""
+        device = self.device or (X.device if isinstance(X, Tensor) else None)
+        ranks = ProcessGroup(device) if getattr(self, "distributed", False) else Group()
+        with ranks.together(), with_gradients(), cpu_by_default():
+            require_choice("missing", self.missing, ("error", "impute"))
+            if self.false_alarm_rate is not None:
+                require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
+            any_order = isinstance(X, AnyOrder)
+            schema, rows = Schema.learn(_own_name(type(self)), X.frame if any_order else X, self._accepts, ranks)
+            digest = schema.checked_digest(rows)
+            training = Training(
+                schema,
+                rows,
+                ranks.total(len(rows)),
+                ranks,
+                choose_device(self.device, rows),
+                ranks.gather(seed_from(self.random_state))[0],
+                self.verbose,
+                ranks.total(digest) % 2**64,
+                read_groups(groups, len(rows), ranks),
+                None if sample_weight is None else read_weights(sample_weight, len(rows)),
+                any_order=any_order,
+            )
+            if training.weights is not None and not training.weights.all():
+                training = training.subset(np.flatnonzero(training.weights))
+            if training.total < (fewest := fewest_rows or self._fewest_rows):
+                raise ValueError(f"{schema.owner} needs at least {fewest} rows, but X has {training.total} sample.")
+            if self._warns_of_counters and not isinstance(rows, SparseRows):
+                warn_of_counters(schema, rows)
+            yield training
+
+    def _settings(self, kind: type[T]) -> T:
+        """A method's settings, from the parameters of the same names. Building them checks them."""
+        return kind(**{name: getattr(self, name) for name in _field_names(kind)})  # type: ignore[arg-type]
+
+    def _adopt(self, model: Model, training: Training) -> Self:
+        """Records where the model came from, and makes it this detector's."""
+        model.calibration.warn_if_short(training.total, training.groups)
+        parameters, modules = {}, {}
+        for name in _saved_parameters(model.schema.owner):
+            if type(value := getattr(self, name)) in _PLAIN:
+                parameters[name] = value
+            elif isinstance(value, torch.nn.Module):
+                modules[name] = type(value).__name__
+            else:
+                parameters[name] = _recorded(value)
+        self.model_ = replace(model, parameters=parameters, modules=modules, digest=training.digest)
+        return self
+
+    def _fitted(self) -> Model:
+        try:
+            return self.model_
+        except AttributeError:
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.") from None
+
+    @property
+    def _scorer(self) -> Any:
+        return self._fitted().scorer
+
+    def _margins(self, X: Any) -> np.ndarray:
+        model = self._fitted()
+        return model.calibration.threshold - model.scores(X, self.device, self.verbose)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan, tags.input_tags.sparse = self._accepts.gaps, self._accepts.sparse
+        return tags
+
+
+class SphereTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
+    """Adds ``transform`` to a detector whose score is a squared distance from ``center_``."""
+
+    def transform(self: Any, X: Any) -> Values:
+        """Returns φ(x) for each row: the point whose squared distance from ``center_`` gives the score."""
+        return like(X, self._fitted().points(X, self.device, self.verbose))
+
+    @property
+    def center_(self: Any) -> np.ndarray:
+        return read_only(self._scorer.center)
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.center_)
+
+
+def like(X: Any, values: Values) -> Values:
+    """The values as a tensor on ``X``'s device if ``X`` is a tensor."""
+    if type(X) is np.ndarray or not isinstance(X, Tensor):
+        return values
+    return values if isinstance(values, Tensor) else torch.from_numpy(values).to(X.device)
+
+
+@cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
+def _own_name(kind: Any) -> str:
+    """The name of the package's class that a caller's subclass derives from."""
+    return next(base.__name__ for base in kind.__mro__ if base.__module__.startswith("fastsvdd."))
+
+
+@cache
+def _saved_parameters(detector: str) -> list[str]:
+    own = getattr(fastsvdd, detector)
+    return [name for name in own._get_param_names() if name != "device"]
+
+
+def _recorded(value: Any) -> Any:
+    """A parameter as a file can hold it, and as no later change of the caller's can reach it."""
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else tuple(value) if isinstance(value, list) else value
+
+
+def auc_scorer(estimator: Any, X: Any, y: Any) -> float:
+    """Returns the area under the ROC curve. Pass it as ``scoring=``, where ``"roc_auc"`` would pick the worst model.
+
+    Parameters
+    ----------
+    estimator : fitted detector, or a pipeline that ends in one
+    X : rows
+    y : array of shape (n,)
+        1 or true for an anomaly, and 0 or false for a normal row.
+    """
+    labels = np.asarray(y)
+    if not np.isin(labels, (0, 1)).all():
+        raise ValueError(
+            "auc_scorer needs labels of 1 or true for an anomaly and 0 or false for a normal row. For scikit-learn's "
+            "−1 and 1, use scoring='roc_auc'."
+        )
+    return float(roc_auc_score(labels == 1, np.clip(-np.asarray(estimator.score_samples(X)), -1e300, 1e300)))

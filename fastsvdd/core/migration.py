@@ -1,0 +1,144 @@
+"""Rewrites the contents of an older model file as the present format has them. Scores stay the same."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastsvdd.runtime.files import State
+
+_KERNEL_METHODS = ("KernelDensity", "KernelSVDD", "OneClassSVM")
+_SURPRISE = 1000.0  # In format 1, of every unseen value and of every gap in a column that had none.
+
+
+def migrated(state: State, version: int) -> State:
+    return _from_version_1(state) if version == 1 else state
+
+
+def _from_version_1(old: State) -> State:
+    detector, parameters, fitted = old["detector"], old["parameters"], old["fitted"]
+    is_kernel = detector in _KERNEL_METHODS
+    accepts = {
+        "gaps": parameters.get("missing") == "impute",
+        "categories": not is_kernel,
+        "sparse": is_kernel,
+        "sequences_and_images": not is_kernel,
+    }
+    spare_column = detector == "KernelSVDD" and parameters["kernel"] == "precomputed"
+    preparation: State = {
+        "schema": {**old["schema"], "owner": detector, "accepts": accepts, "spare_column": spare_column}
+    }
+    if is_kernel:
+        parameters = {**parameters, "standardize": False}  # So that a new fit would be like the saved one.
+        preparation |= {"encoding": None, "kind": "LinearScaling", "scaling": {"mean": None}, "shown": None}
+        scorer = _kernel_scorer(detector, fitted)
+    else:
+        preparation |= _network_preparation(old)
+        scorer = _fast_scorer(old) if detector == "FastSVDD" else _deep_scorer(old)
+    return {
+        "preparation": preparation,
+        "scorer": scorer,
+        "calibration": {"threshold": old["threshold"], "rate": old["false_alarm_rate"], "scores": old["calibration"]},
+        "parameters": parameters,
+        "modules": old["modules"],
+        "digest": None,
+        "notes": {},
+    }
+
+
+def _network_preparation(old: State) -> State:
+    fitted, dimensions = old["fitted"], len(old["schema"]["row_shape"])
+    if dimensions == 1:
+        scaling = _table_scaling(fitted["scaling"], "", fitted.get("features", {}).get("copies"))
+    else:
+        scaling = {name: _table_scaling(fitted["scaling"], f"{name}.") for name in ("values", "roughness")}
+        # A backbone took images as they were, unless it was a DeepSVDD's network.
+        is_frozen = (
+            fitted.get("vision_model")
+            or old["modules"].get("backbone", "ConvolutionalNetwork") != "ConvolutionalNetwork"
+        )
+        scaling["contrast"] = old["parameters"]["standardize"] == "contrast" and not is_frozen
+    return {
+        "encoding": fitted["encoding"] and _encoding(**fitted["encoding"]),
+        "kind": "TableScaling" if dimensions == 1 else "ChannelScaling",
+        "scaling": scaling,
+        "typical": fitted["typical"],
+        "shown": True if old["modules"] else None,
+    }
+
+
+def _table_scaling(vectors: State, prefix: str, copies: torch.Tensor | None = None) -> State:
+    """Each of FastSVDD's logarithmic ``copies`` (column, origin, rate) is a curve with one knot."""
+    column, origin, rate = np.empty((3, 0), np.float32) if copies is None else copies.numpy().T
+    curves = np.array([np.zeros_like(rate), np.ones_like(rate), rate, rate, origin])
+    arrays = {name.removeprefix(prefix): value.numpy() for name, value in vectors.items() if name.startswith(prefix)}
+    return {**arrays, "ranked": column.astype(np.int64), "curves": curves}
+
+
+def _encoding(levels: np.ndarray, fill: np.ndarray, had_gaps: np.ndarray) -> State:
+    numeric, categorical = np.flatnonzero(levels < 0), np.flatnonzero(levels >= 0)
+    counts = levels[categorical].clip(0, 256)
+    return {
+        "numeric": numeric,
+        "fill": fill[numeric],
+        "indicated": categorical.repeat(counts),
+        "codes": np.concatenate([[], *map(np.arange, counts)]),
+        "gappy": np.flatnonzero(had_gaps),
+        "categorical": categorical,
+        "levels": counts,
+        "surprises": np.concatenate([[], *([_SURPRISE] + [0] * count for count in counts)]),
+        "gap_surprises": np.where(had_gaps, 0, _SURPRISE),
+    }
+
+
+def _deep_scorer(old: State) -> State:
+    parameters, fitted = old["parameters"], old["fitted"]
+    layers, is_table = parameters["layers"], np.ndim(fitted["typical"]) == 1
+    if layers is None and is_table and not old["modules"]:
+        layers = [len(fitted["network"][name]) for name in ("1.weight", "3.weight")]
+    added = {"frozen_units": 0, "validation_curve": np.empty(0), "is_soft": parameters["objective"] == "soft-boundary"}
+    return {**fitted, **added, "layers": layers}
+
+
+def _fast_scorer(old: State) -> State:
+    from fastsvdd.methods.fast.stream import LEARNED, SET_ASIDE, far_limit
+
+    fitted, stream, scores = old["fitted"], old["fitted"]["stream"], old["calibration"]
+    features = {name: value for name, value in fitted["features"].items() if name not in ("copies", "units.copies")}
+    if fitted["encoding"] is not None and old["modules"]:  # The module stood second, behind one that hid the marks.
+        features = {name.replace("backbone.1.", "backbone.", 1): value for name, value in features.items()}
+    if vision_model := fitted["vision_model"]:
+        weights = {name.removeprefix("backbone.model."): value for name, value in features.items()}
+        fitted = {**fitted, "vision_model": {**vision_model, "weights": weights}}
+    nothing = np.empty(0, np.int64)
+    added: dict[str, Any] = {
+        "status": np.where(stream["learned"], LEARNED, SET_ASIDE),
+        "held": stream["rows"][:0],
+        "held_positions": nothing,
+        "disturbed": nothing,
+        "is_whole": len(stream["rows"]) == stream["seen"],
+        "is_grouped": False,
+        "seed": fitted["seed"],
+        "limit": math.inf if scores is None else far_limit(scores, old["false_alarm_rate"]),
+        "credit": 1,
+        "usual_stretch": 1,  # It is not known, so only rows out of range can show that the scaling is outgrown.
+        "usual_excess": fitted["usual_excess"],
+    }
+    stream = {name: value for name, value in stream.items() if name != "learned"} | added
+    return {**fitted, "features": features, "units": old["parameters"]["width"], "stream": stream}
+
+
+def _kernel_scorer(detector: str, fitted: State) -> State:
+    function, mean = fitted["kernel"], fitted["mean"]
+    is_centred = detector == "KernelSVDD" and function["kind"] == "linear" and not isinstance(fitted["rows"], dict)
+    kernel = {
+        **function,
+        "origin": mean if function["kind"] == "rbf" or is_centred else np.zeros_like(mean),
+        "float32_error": fitted["float32_error"],
+        "constant_diagonal": fitted.get("diagonal"),
+    }
+    if detector == "KernelDensity":
+        return {**fitted, "kernel": kernel, "log_volume": len(mean) / 2 * math.log(math.pi / function["gamma"])}
+    own = {"is_sphere": detector == "KernelSVDD", "converged": not fitted["status"], "given_rows": None}
+    return {"shape_fit": (), "sparse_input": False, **fitted, **own, "kernel": kernel}

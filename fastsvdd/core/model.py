@@ -1,0 +1,111 @@
+"""A fitted model. It needs no scikit-learn, and never reads a detector's parameters."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+import fastsvdd
+from fastsvdd.core import export
+from fastsvdd.core.calibration import Calibration
+from fastsvdd.core.explanation import explain
+from fastsvdd.core.scorer import Scorer, Sphere
+from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.rows import Rows
+from fastsvdd.data.schema import Schema
+from fastsvdd.ops.native import CPU, require_device
+from fastsvdd.runtime import files
+from fastsvdd.runtime.distributed import own_gpu
+
+Device = str | torch.device | None
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """rows ─ ``preparation`` → prepared rows ─ ``scorer`` → scores ─ ``calibration`` → alarms and p-values
+
+    Nothing in it changes: a new threshold or more rows make a new model. Where a method takes ``X``, it also takes the
+    rows that ``read`` returned. The fields after the first three only record where the model came from.
+    """
+
+    preparation: Preparation
+    scorer: Scorer
+    calibration: Calibration
+    parameters: dict[str, Any] = field(default_factory=dict)  # Of the detector, as they were at the fit.
+    modules: dict[str, str] = field(default_factory=dict)  # The class names of the caller's own modules among them.
+    digest: int | None = None  # Of the training rows: see `Rows.survey`.
+    notes: dict[str, Any] = field(default_factory=dict)  # JSON values that the file keeps for the command line.
+
+    @property
+    def schema(self) -> Schema:
+        return self.preparation.schema
+
+    def read(self, X: Any) -> Rows:
+        """Checks that ``X`` has the training data's columns, and returns it as numbers and category codes."""
+        return self.preparation.schema.read(X)
+
+    def scores(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
+        rows = self.preparation.schema.read(X)
+        return self.scorer.score_rows(rows, self.preparation, choose_device(device, rows), verbose)
+
+    def flags(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
+        """Whether each row's score is above the threshold."""
+        rows, threshold = self.preparation.schema.read(X), self.calibration.threshold
+        return self.scorer.flag_rows(rows, self.preparation, choose_device(device, rows), verbose, threshold)
+
+    def explain(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
+        rows = self.read(X)
+        place, size = choose_device(device, rows), self.scorer.rows_per_explained_chunk(rows.width)
+        return self.preparation.map(
+            rows, lambda values: explain(values, self.preparation, self.scorer, place), size, verbose=verbose
+        )
+
+    def points(self, X: Any, device: Device = None, verbose: bool | None = False) -> Any:
+        """φ(x), for a scorer that is a sphere. It is a tensor if the rows are on the GPU that computes it."""
+        rows, sphere, prepare = self.read(X), self.scorer, self.preparation.prepare
+        assert isinstance(sphere, Sphere)
+        place, size = choose_device(device, rows), sphere.rows_per_chunk(rows.width)
+        if place == rows.device != CPU and len(rows):
+            return sphere.on_gpu(lambda module: module.points, rows, self.preparation, place, verbose)
+        read = None if place == CPU else lambda chunk: rows.tensor(chunk, place)
+        return self.preparation.map(rows, lambda values: sphere.points(*prepare(values)), size, read, verbose)
+
+    def calibrated(self, scores: np.ndarray, rate: float | None = None, digest: int | None = None) -> Self:
+        """This model with a threshold from the scores of fresh normal rows, whose ``digest`` shows that they are."""
+        if digest is not None and digest == self.digest:
+            raise ValueError(
+                "These are the model's training rows, which look more normal to it than fresh rows do. To change only "
+                "the rate, call calibrate(false_alarm_rate=...) without rows. Otherwise pass fresh normal rows."
+            )
+        return replace(self, calibration=self.scorer.calibration(scores, self.calibration.rate_for(len(scores), rate)))
+
+    def at_rate(self, rate: float | None) -> Self:
+        """This model with the threshold that its own calibration scores give for another rate."""
+        scores = self.calibration.require_scores()
+        return replace(self, calibration=Calibration.of(scores, self.calibration.rate_for(len(scores), rate)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the file that ``fastsvdd.storage.loading.read_model`` opens. docs/model-files.md describes it."""
+        parts = {
+            "written_by": fastsvdd.__version__,
+            "preparation": self.preparation.state(),
+            "scorer": self.scorer.state(),
+            "calibration": vars(self.calibration),
+        }
+        files.write(path, vars(self) | parts)
+
+    def to_onnx(self, path: str | os.PathLike[str], dtype: str | None = None) -> None:
+        export.write_onnx(path, self.preparation, self.scorer, self.calibration.threshold, dtype)
+
+
+def choose_device(device: Device, rows: Rows) -> torch.device:
+    """The device that was asked for, or else the one that holds the rows."""
+    chosen = rows.device if device is None else torch.device(device)
+    if chosen is CPU or chosen.type == "cpu":
+        return CPU
+    if chosen.type == "cuda" and chosen.index is None and torch.cuda.device_count():
+        chosen = own_gpu()
+    require_device(chosen)
+    return chosen

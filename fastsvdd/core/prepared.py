@@ -1,0 +1,62 @@
+"""Training rows as a method sees them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsvdd.core.scorer import Scorer
+from fastsvdd.data.preparation import Preparation, network_sample_size
+from fastsvdd.data.rows import ALL, Rows, Selection, as_tensor
+from fastsvdd.data.training import Training
+from fastsvdd.ops.native import CPU
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedRows:
+    """Rows are prepared as they are read, so a table that is larger than memory stays where it is."""
+
+    training: Training
+    preparation: Preparation
+
+    def __len__(self) -> int:
+        return len(self.training)
+
+    @property
+    def device(self) -> torch.device:
+        return self.training.device
+
+    def subset(self, chosen: np.ndarray) -> "PreparedRows":
+        """The rows at these positions. Every rank must call it."""
+        return replace(self, training=self.training.subset(chosen))
+
+    def inputs(self, selection: Selection = ALL) -> Tensor:
+        """What a network learns from: the scaled values, clipped, on the device of the fit."""
+        return self._prepare(self.training.rows, selection, clipped=True)[0]
+
+    def as_scored(self, selection: Selection = ALL, rows: Rows | None = None) -> tuple[Tensor, Tensor]:
+        """The scaled values without clipping, and each row's excess. ``rows`` may be other than the training rows."""
+        return self._prepare(self.training.rows if rows is None else rows, selection, clipped=False)
+
+    def sample(self) -> Tensor:
+        """The ``inputs`` of up to a few thousand rows, the same on every rank."""
+        values = self.training.pooled_sample(network_sample_size(self.training.rows.width))
+        return as_tensor(self.preparation.prepare(values, clipped=True)[0]).to(self.device)
+
+    def scores(self, scorer: Scorer) -> np.ndarray:
+        return scorer.score_rows(self.training.rows, self.preparation, self.device, self.training.verbose)
+
+    def joined_scores(self, scorer: Scorer) -> Tensor:
+        """Every rank's scores. Those of a fit on one GPU stay there."""
+        training = self.training
+        if self.device == CPU or training.ranks.size > 1:
+            return torch.from_numpy(training.ranks.join(self.scores(scorer)))
+        scores = scorer.on_gpu(lambda module: module, training.rows, self.preparation, self.device, training.verbose)
+        return scores.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+    def _prepare(self, rows: Rows, selection: Selection, clipped: bool) -> tuple[Tensor, Tensor]:
+        if self.device != CPU:
+            return self.preparation.prepare(rows.tensor(selection, self.device), clipped)
+        values, excess = self.preparation.prepare(rows.host(selection), clipped)
+        return torch.from_numpy(values), torch.from_numpy(excess)

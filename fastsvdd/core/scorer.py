@@ -1,0 +1,210 @@
+"""The second part of a fitted model: what a method has learned."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastsvdd.core.calibration import Calibration
+from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.rows import CHUNK_VALUES, Rows, SparseRows
+from fastsvdd.ops import native
+from fastsvdd.ops.dense import DenseScorer
+from fastsvdd.runtime.files import State
+from fastsvdd.runtime.torch_settings import cpu_by_default, full_precision
+from fastsvdd.runtime.values import Value
+
+_MOST_ROWS_AT_ONCE = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer(Value):
+    """Turns prepared rows into scores. A method supplies ``module``, ``rounding`` and ``restore``.
+
+    The module's ``forward`` takes the pair that ``Preparation.prepare`` returns, and gives float64 scores.
+    """
+
+    def scores(self, values: Any, excess: Any) -> np.ndarray:
+        """Scores prepared rows, which are arrays or a GPU's tensors. A method with native code overrides this."""
+        scores = self.through_torch(lambda module: module, values, excess).numpy(force=True)
+        return np.nan_to_num(scores, nan=np.inf, posinf=np.inf)  # Finite rows give NaN only by overflowing.
+
+    def rounding(self, scores: np.ndarray) -> np.ndarray:
+        """How much another batch size or device may add to each score. It must not fall as scores rise."""
+        raise NotImplementedError
+
+    @classmethod
+    def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> Self:
+        """The way back from ``state``. ``modules`` are the caller's own, by the name of their parameter."""
+        raise NotImplementedError
+
+    @property
+    def runs_on_gpu(self) -> bool:
+        return True
+
+    @property
+    def takes_sparse(self) -> bool:
+        """Whether ``scores`` takes a CSR matrix. Otherwise sparse rows are made dense, a chunk at a time."""
+        return False
+
+    def typical(self, preparation: Preparation) -> np.ndarray:
+        """The encoded row from which ``explain`` measures."""
+        assert preparation.typical is not None
+        return preparation.typical
+
+    def rows_per_chunk(self, width: int, on_gpu: bool = False) -> int:
+        """How many rows of so many values to score at once: few enough for Ctrl-C to act within a second."""
+        return max(1, min(_MOST_ROWS_AT_ONCE, 4 * CHUNK_VALUES // width)) * (8 if on_gpu else 1)
+
+    def rows_per_explained_chunk(self, width: int) -> int:
+        """The backward pass keeps what scoring throws away, so it takes smaller chunks."""
+        return max(1, self.rows_per_chunk(width) // 16)
+
+    def score_rows(
+        self, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None
+    ) -> np.ndarray:
+        """Prepares and scores rows. Those that are not on the device are copied there in chunks."""
+        on_gpu = native.on_gpu(device) and self.runs_on_gpu
+        if rows.shape[0] == 1 and not on_gpu:  # A service scores single rows, and then every microsecond counts.
+            return self.scores(*preparation.prepare(preparation.checked(rows, rows.host())))
+        read, width = None, rows.width
+        if on_gpu:
+            read = lambda chunk: rows.tensor(chunk, device)  # noqa: E731
+        elif isinstance(rows, SparseRows) and self.takes_sparse:
+            read, width = rows.stored, 1 + rows.matrix.nnz // len(rows)
+        size = self.rows_per_chunk(max(width, preparation.encoding.width if preparation.encoding else 1), on_gpu)
+        return preparation.map(rows, lambda values: self.scores(*preparation.prepare(values)), size, read, verbose)
+
+    def flag_rows(
+        self, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None, threshold: float
+    ) -> np.ndarray:
+        """Whether each row's score is above the threshold. A method that can tell without the score overrides this."""
+        return self.score_rows(rows, preparation, device, verbose) > threshold
+
+    def on_gpu(
+        self, part: Any, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None
+    ) -> Tensor:
+        """``through_torch`` for one or more rows that are not yet prepared. The result stays on the GPU."""
+        return preparation.map(
+            rows,
+            lambda values: self.through_torch(part, *preparation.prepare(values)),
+            self.rows_per_chunk(rows.width, on_gpu=True),
+            lambda chunk: rows.tensor(chunk, device),
+            verbose,
+        )
+
+    def calibration(self, unseen_scores: np.ndarray, rate: float) -> Calibration:
+        """The calibration from scores of normal rows that this scorer has not learned."""
+        scores = np.minimum(np.maximum(unseen_scores, -1e300, dtype=np.float64), 1e300)
+        # With the margin for rounding, ties fall on the normal side of thresholds and p-values in any batch.
+        return Calibration.of(scores + self.rounding(scores), rate)
+
+    def through_torch(self, part: Any, values: Any, excess: Any) -> Tensor:
+        """Applies ``part(self.module())`` to prepared rows, on their device and without gradients."""
+        if not isinstance(values, Tensor):
+            values, excess = torch.from_numpy(values), torch.from_numpy(excess)
+        with torch.no_grad(), cpu_by_default(), full_precision(values.device):
+            return part(self.module_on(values.device))(values, excess)
+
+
+class Boundary(torch.nn.Module):
+    """d − R², and exactly 0 within ``margin`` of it: rounding never moves a row on the sphere to the outside."""
+
+    def __init__(self, radius_squared: float, margin: float) -> None:
+        super().__init__()
+        self.radius_squared, self.margin = float(radius_squared), float(margin)
+
+    def forward(self, distances: Tensor) -> Tensor:
+        scores = distances - distances.new_tensor(self.radius_squared)
+        return torch.where(scores.abs() > self.margin, scores, scores - scores.detach())  # The gradient stays.
+
+    def on_host(self, distances: np.ndarray) -> np.ndarray:
+        scores = distances - self.radius_squared
+        scores[np.abs(scores) <= self.margin] = 0
+        return scores
+
+
+Number = TypeVar("Number", float, np.ndarray)
+
+_ROUNDING = 1e-5  # Relative, and some tens of times what float32 sums in another order were seen to differ by.
+
+
+@dataclass(frozen=True, eq=False)
+class Sphere(Scorer):
+    """φ is ``mapping`` of the scaled row, and one more coordinate: ``gain`` times the row's excess."""
+
+    center: np.ndarray  # Its last coordinate is 0.
+    gain: float
+
+    def mapping(self) -> nn.Module:
+        raise NotImplementedError
+
+    def pack(self) -> DenseScorer | None:
+        """The native form of a dense mapping, and None for any other."""
+        raise NotImplementedError
+
+    @property
+    def rounding_length(self) -> float:
+        """The length of the vectors whose float32 rounding enters φ − c."""
+        raise NotImplementedError
+
+    @property
+    def boundary(self) -> Boundary | None:
+        """If scores are relative to the sphere's radius."""
+        return None
+
+    def scores(self, values: Any, excess: Any) -> np.ndarray:
+        if type(values) is not np.ndarray or (packed := self._packed) is None:
+            return super().scores(values, excess)
+        distances = packed.scores(values, excess)
+        return distances if (boundary := self.boundary) is None else boundary.on_host(distances)
+
+    def points(self, values: Any, excess: Any) -> np.ndarray:
+        """φ of prepared rows."""
+        if type(values) is np.ndarray and self._packed is not None:
+            return self._packed.points(values, excess)
+        return self.through_torch(lambda module: module.points, values, excess).numpy(force=True)
+
+    def margin(self, distances: Number) -> Number:
+        """How much rounding may add to squared distances."""
+        margin: Number = (distances**0.5 + _ROUNDING * self.rounding_length) ** 2 * (1 + _ROUNDING) - distances
+        return margin
+
+    def rounding(self, scores: np.ndarray) -> np.ndarray:
+        return self.margin((scores + (self.boundary.radius_squared if self.boundary else 0)).clip(0))
+
+    def module(self) -> nn.Module:
+        return _SphereModule(self)
+
+    @cached_property
+    def _packed(self) -> DenseScorer | None:
+        return self.pack()
+
+
+class _SphereModule(nn.Module):
+    center: Tensor
+
+    def __init__(self, sphere: Sphere) -> None:
+        super().__init__()
+        self.mapping, self.gain, self.boundary = sphere.mapping(), sphere.gain, sphere.boundary or nn.Identity()
+        self.register_buffer("center", torch.tensor(sphere.center, dtype=torch.float64))
+
+    def points(self, values: Tensor, excess: Tensor) -> Tensor:
+        points = self.mapping(values).reshape(values.shape[0], -1)
+        return torch.cat([points.double(), self.gain * excess[:, None]], dim=1)
+
+    def forward(self, values: Tensor, excess: Tensor) -> Tensor:
+        scores: Tensor = self.boundary((self.points(values, excess) - self.center).square().sum(1))
+        return scores
+
+
+def excess_gain(distances: np.ndarray) -> float:
+    """The factor that lets a clear excess raise an alarm by itself, given normal rows' squared distances without it.
+
+    A row one unit out gets the squared coordinate (2 log 2)² ≈ 2 times the distance that only 1% of those rows pass.
+    """
+    return 2 * math.sqrt(max(float(np.sort(distances)[int(0.99 * (len(distances) - 1))]), 1e-6))

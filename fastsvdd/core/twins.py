@@ -1,0 +1,138 @@
+"""Finds a row's twins: the rest of its group, its copies, and its neighbours in time.
+
+A row that is scored by a model which has seen its twin looks more normal than a fresh row would, so calibration leaves
+twins out together.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from fastsvdd.data.rows import CHUNK_VALUES, ArrayRows, Rows, SparseRows
+from fastsvdd.data.training import Training
+from fastsvdd.ops.tables import fingerprint_terms, fingerprints
+
+_MOST_COPIES = (4, 32)  # The bounds of the number of equal rows that can still be one observation.
+_PATTERNS_TO_JUDGE = 20  # With fewer distinct rows, their counts may share a factor by chance.
+_LIKE_CHANCE = 0.1  # Ties are by chance if it explains at least this share of the distinct rows that have any.
+_LARGEST = 1e30  # Far below overflow, whatever is squared or summed.
+_LONGEST_LAG = 512
+_ANCHORS = 512
+_NEAR = 0.75  # Rows are near copies while they differ by less than this share of what rows far apart do.
+
+
+class Twins(NamedTuple):
+    families: np.ndarray | None  # Rows with one number go together, on any rank. None if every row is alone.
+    number: int  # Of families. They are numbered from 0: copies in the order of their first rows.
+    lag: int  # The rows within so many places of a row go with it too.
+
+
+def find_twins(training: Training, find_copies: bool = True) -> Twins:
+    if training.groups is not None:
+        known = np.unique(training.ranks.join(np.unique(training.groups)))
+        return Twins(np.searchsorted(known, training.groups), len(known), 0)
+    families, count = _copies(training) if find_copies else (None, training.total)
+    return Twins(families, count, neighbour_lag(training.rows, training.sampler))
+
+
+def _copies(training: Training) -> tuple[np.ndarray | None, int]:
+    """Numbers the rows so that one observation that was stored several times has one number."""
+    own = training.rows.fingerprints()
+    if isinstance(own, Tensor) and training.ranks.size == 1 and len(own.unique()) == len(own):
+        return None, len(own)  # Nothing had to leave the GPU.
+    prints = training.ranks.join(own.numpy(force=True) if isinstance(own, Tensor) else own)
+    ordered = np.sort(prints)
+    if (ordered[1:] != ordered[:-1]).all():
+        return None, len(prints)
+    _, first, pattern, counts = np.unique(prints, return_index=True, return_inverse=True, return_counts=True)
+    repeats = np.gcd.reduce(counts) if len(counts) >= _PATTERNS_TO_JUDGE else 1  # Above 1 if the table was repeated.
+    if _ties_by_chance(training, len(counts)) > _LIKE_CHANCE * (counts > repeats).mean():
+        most = repeats  # Fresh rows will tie as well.
+    else:  # A row with far more copies than the others is a real mode.
+        most = max(repeats, np.clip(2 * np.quantile(counts, 0.9), *_MOST_COPIES))
+    if most == 1:
+        return None, len(prints)
+    leaders = np.where(counts[pattern] <= most, first[pattern], np.arange(len(prints)))
+    numbers = np.cumsum(leaders == np.arange(len(prints))) - 1
+    start = training.ranks.before(len(training))
+    return numbers[leaders[start : start + len(training)]], int(numbers[-1]) + 1
+
+
+def _ties_by_chance(training: Training, patterns: int) -> float:
+    """About how many of so many distinct rows would equal a given one by chance.
+
+    Rows that tie by chance are coarse enough to agree in single columns, and often in all columns but one.
+    """
+    sample = training.pooled_sample(max(16, min(4096, CHUNK_VALUES // training.rows.width)))
+    sample = np.nan_to_num(sample.reshape(len(sample), -1), nan=-_LARGEST).clip(-_LARGEST, _LARGEST)
+    prints, first = np.unique(fingerprints(sample), return_index=True)
+    if (pairs := len(first) * (len(first) - 1) / 2) < 1:
+        return np.inf
+    ordered = np.sort(sample[first], axis=0)
+    steps = np.diff(ordered, axis=0)
+    finest = steps.min(axis=0, where=steps > 0, initial=np.inf)
+    neighbours = ((steps > 0) & (steps < 1.5 * finest)).sum(axis=0)  # On the column's grid, if it has one.
+    in_one = np.maximum(_equal_pairs(ordered), (neighbours - 1) / 2).clip(0) / pairs
+    in_the_rest = _equal_pairs(np.sort(prints[:, None] - fingerprint_terms(sample[first]), axis=0)) / pairs
+    # The first estimate holds however the columns depend on each other, unless one follows from the others.
+    return float(patterns * max((in_the_rest * in_one / (1 - in_one).clip(0.1)).max(), in_one.prod()))
+
+
+def _equal_pairs(ordered: np.ndarray) -> np.ndarray:
+    """How many pairs of rows are equal in each sorted column."""
+    places = np.arange(1, len(ordered))[:, None]
+    return (places - np.maximum.accumulate(places * (ordered[1:] != ordered[:-1]), axis=0)).sum(axis=0)
+
+
+def neighbour_lag(rows: Rows, rng: np.random.Generator) -> int:
+    """How many rows on each side of a row are its twins: 0 unless the rows follow each other in time."""
+    lag = _near_copies(_projected(rows) if isinstance(rows, SparseRows) else rows, rng)
+    return lag if len(rows.shape) != 3 or len(rows) < 2 else min(max(lag, _overlapping(rows)), len(rows) // 10)
+
+
+def _projected(rows: SparseRows) -> Rows:
+    """A few random sums of each sparse row's values. Rows that are alike stay alike, at a cost that ignores zeros."""
+    matrix, buckets = rows.matrix, 4099
+    folded = type(matrix)((matrix.data, matrix.indices % buckets, matrix.indptr), (len(rows), buckets))
+    return ArrayRows(folded @ np.random.default_rng(0).normal(size=(buckets, 8)))
+
+
+def _overlapping(windows: Rows) -> int:
+    """How many windows it takes to move on by a whole window."""
+    first, second = windows.host(np.array([0, 1]))
+    length = len(first)
+    strides = (stride for stride in range(1, length) if np.array_equal(first[stride:], second[:-stride], True))
+    return -(-length // next(strides, length))
+
+
+def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
+    """The distance in rows at which neighbours stop being alike.
+
+    Rows a few places apart are compared with rows a fortieth of the table apart, and not with random ones. In a table
+    that is merely sorted, both differ alike in every column but the sorted one, which is ignored.
+    """
+    farthest = min(len(rows) // 40, _LONGEST_LAG)
+    if farthest < 2:
+        return 0
+    count = min(_ANCHORS, len(rows) - farthest, max(64, CHUNK_VALUES // 4 // rows.width))
+    anchors = np.sort(rng.choice(len(rows) - farthest, count, replace=False))
+
+    def read(lag: int) -> np.ndarray:
+        # An empty cell stays NaN, and is passed over.
+        return np.clip(rows.host(anchors + lag).reshape(count, -1), -_LARGEST, _LARGEST).astype(np.float64)
+
+    values = read(0)
+    steps = np.diff(values, axis=0)
+    deviations = np.sort(np.fmax(np.abs(values - values[rng.permutation(count)]), 0), axis=0)
+    spread = np.where(deviations[count * 9 // 10] > 0, deviations[count * 9 // 10], deviations[-1])
+    varied = (steps > 0).any(axis=0) & (steps < 0).any(axis=0) & (spread > 0)
+
+    def difference(lag: int) -> float:
+        changes = np.minimum(np.abs(read(lag) - values), spread)[:, varied] / spread[varied]
+        return float(np.square(np.fmax(changes, 0)).sum())
+
+    near, lag = _NEAR * difference(farthest), 1
+    while lag < farthest and difference(lag) < near:
+        lag += 1 + lag // 4
+    return min(lag, farthest) - 1

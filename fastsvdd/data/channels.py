@@ -1,0 +1,141 @@
+"""Scales images and sequences for a network. Each channel is treated as a table's column is."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastsvdd.data.columns import measure
+from fastsvdd.data.rows import ArrayRows, as_table, as_tensor, channel_axis
+from fastsvdd.data.scaling import TableScaling, require_float32_to_hold
+from fastsvdd.data.training import Training
+from fastsvdd.ops.native import CPU
+from fastsvdd.ops.tables import LARGEST_SCALED
+from fastsvdd.runtime.files import State
+from fastsvdd.runtime.values import Value
+
+_MOST_POSITIONS = 1 << 16  # Pixels or time steps behind a channel's mean and deviation.
+_LEAST_ROUGHNESS_RANGE = 0.5  # Of its logarithm, for a channel that is always equally rough, as a constant is.
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelScaling(Value):
+    """``values`` standardises each channel, and knows the range of its extremes.
+
+    For sequences, ``roughness`` knows the range of each channel's ``log_roughness``. A sensor that is stuck at a normal
+    level is in range everywhere else.
+
+    With ``contrast``, each image first loses its own mean and mean absolute deviation, as in the paper, and the
+    training images then span [0, 1].
+    """
+
+    values: TableScaling
+    roughness: TableScaling | None
+    contrast: bool
+
+    @classmethod
+    def learn(cls, training: Training, sample: np.ndarray, marks: int, standardize: bool | str) -> "ChannelScaling":
+        batch, numeric = as_tensor(sample), sample.shape[channel_axis(sample.ndim)] - marks
+        # The range comes from each row's extremes, so that spikes which are rare in time but normal are inside it.
+        extremes = measure(torch.cat(_extremes(batch))[:, :numeric].numpy())
+        if not standardize:
+            require_float32_to_hold(extremes)
+        values = TableScaling.of(extremes, marks, standardize=False)
+        mean, inverse_scale = values.mean.copy(), values.inverse_scale.copy()
+        if standardize == "contrast":
+            least, most = _contrast_range(training)
+            mean[:], inverse_scale[:] = least, 1 / (most - least) if most > least else 0
+        elif standardize:
+            table = ArrayRows(as_table(sample)[:, :numeric])
+            table_sample = table.host(table.sample(_MOST_POSITIONS, training.shared_generator()))
+            clipped = table_sample.clip(values.clip_low[:numeric], values.clip_high[:numeric])
+            mean[:numeric], deviations = clipped.mean(axis=0), clipped.std(axis=0)
+            inverse_scale[:numeric] = 1 / np.where(deviations > 2.0**-50 * np.abs(mean[:numeric]), deviations, np.inf)
+        scaling = cls(replace(values, mean=mean, inverse_scale=inverse_scale), None, standardize == "contrast")
+        if sample.ndim != 3:
+            return scaling
+        rough = measure(log_roughness(scaling.module()(batch, clipped=True)[0])[:, :numeric].numpy())
+        extra = (_LEAST_ROUGHNESS_RANGE - rough.unit).clip(0)
+        rough = rough._replace(low=rough.low - extra, high=rough.high + extra, unit=rough.unit + extra)
+        roughness = TableScaling.of(rough, marks)
+        roughness.low[numeric:], roughness.high[numeric:] = -np.inf, np.inf  # Marks come and go as they please.
+        return replace(scaling, roughness=roughness)
+
+    def with_colours_alike(self) -> "ChannelScaling":
+        """Gives red, green and blue one mean and one scale, so that grey stays grey."""
+        mean, inverse_scale = self.values.mean.copy(), self.values.inverse_scale.copy()
+        mean[:3], inverse_scale[:3] = mean[:3].mean(), np.median(inverse_scale[:3])
+        return replace(self, values=replace(self.values, mean=mean, inverse_scale=inverse_scale))
+
+    def unclipped(self) -> "ChannelScaling":
+        return replace(self, values=self.values.unclipped())
+
+    @classmethod
+    def restore(cls, state: State, shape: tuple[int, ...]) -> "ChannelScaling":
+        channels = (shape[channel_axis(len(shape) + 1) - 1],)
+        roughness = TableScaling.restore(state["roughness"], channels) if len(shape) == 2 else None
+        return cls(TableScaling.restore(state["values"], channels), roughness, bool(state["contrast"]))
+
+    def prepare(self, rows: np.ndarray, clipped: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        scaled, excess = self.module_on(CPU)(as_tensor(rows), clipped)
+        return scaled.numpy(), excess.numpy()
+
+    def module(self) -> "ChannelModule":
+        return ChannelModule(self)
+
+
+class ChannelModule(nn.Module):
+    def __init__(self, scaling: ChannelScaling) -> None:
+        super().__init__()
+        self.values, self.contrast = scaling.values.module(), scaling.contrast
+        self.roughness = None if scaling.roughness is None else scaling.roughness.module()
+
+    def forward(self, rows: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor]:
+        """Returns the scaled rows in float32, and each one's excess. Rows that are clipped for training have none."""
+        if clipped:
+            rows = rows.clamp(_along_channels(self.values.clip_low, rows), _along_channels(self.values.clip_high, rows))
+            return self._scaled(rows), rows.new_zeros(len(rows), dtype=torch.float64)
+        scaled, (least, most) = self._scaled(rows), _extremes(rows)
+        excess = torch.maximum(self.values.excess(least), self.values.excess(most))
+        return scaled, excess if self.roughness is None else excess + self.roughness.excess(log_roughness(scaled))
+
+    def stuck(self, sequences: Tensor) -> Tensor:
+        """For each sequence and channel, whether it is far smoother than any in training."""
+        assert self.roughness is not None
+        return log_roughness(self._scaled(sequences)) < self.roughness.low
+
+    def _scaled(self, rows: Tensor) -> Tensor:
+        rows = _without_contrast(rows) if self.contrast else rows
+        mean, factor = _along_channels(self.values.mean, rows), _along_channels(self.values.inverse_scale, rows)
+        return ((rows - mean) * factor).clamp(-LARGEST_SCALED, LARGEST_SCALED).float()
+
+
+def log_roughness(sequences: Tensor) -> Tensor:
+    """The logarithm of the spread of each channel's first differences. Two steps are too few to have one."""
+    if sequences.shape[1] < 3:
+        return torch.zeros_like(sequences[:, 0])
+    steps = sequences[:, 1:] - sequences[:, :-1]
+    return ((steps - steps.mean(1, keepdim=True)).square().mean(1) + 1e-12).log() / 2
+
+
+def _extremes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    positions = (1,) if rows.dim() == 3 else (2, 3)
+    return rows.amin(positions), rows.amax(positions)
+
+
+def _along_channels(vector: Tensor, rows: Tensor) -> Tensor:
+    return (vector if rows.dim() == 3 else vector[:, None, None]).to(rows.dtype)
+
+
+def _without_contrast(images: Tensor) -> Tensor:
+    images = images.clamp(-LARGEST_SCALED, LARGEST_SCALED).float()
+    images = images - images.mean((1, 2, 3), keepdim=True)
+    return images / images.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-6)
+
+
+def _contrast_range(training: Training) -> tuple[float, float]:
+    rows = training.rows
+    ends = [_without_contrast(rows.tensor(chunk, rows.device)).aminmax() for chunk in rows.chunks()]
+    everyones = training.ranks.join(np.array([float(end) for pair in ends for end in pair]))
+    return everyones.min(), everyones.max()

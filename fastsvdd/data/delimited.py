@@ -1,0 +1,174 @@
+"""CSV and its relatives. Arrow splits them into cells, all of which stay text."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from fastsvdd.data.cells import matches
+from fastsvdd.data.header import TOP_ROWS, find_header, without_empty_rows
+from fastsvdd.data.sources import Batch, Layout, Source
+from fastsvdd.data.text import LONGEST_LINE
+
+_SEPARATORS = ",;\t|"
+_QUOTED = re.compile(r'(?<![^\n,;\t|])"(?:[^"]|"")*+"')  # A quotation mark counts only at the start of a cell.
+_TOP_CHARACTERS = 1 << 16
+
+
+def read_delimited(
+    name: str, pieces: Iterator[str], separator: str | None, header: bool | None, usual: Layout
+) -> Source:
+    """It reads only as far as the first row of data, so that a live pipe's first row need not wait for others."""
+    if separator is not None and (len(separator := separator.replace("\\t", "\t")) != 1 or not separator.isascii()):
+        raise ValueError(f"--separator must be one ASCII character, but is {separator!r}.")
+    text, top = "", None
+    for piece in chain(pieces, [""]):
+        text += piece
+        if lines := _top_lines(text):
+            chosen = separator or _separator_in(lines, usual)
+            splitter = _Splitter(name, chosen, lines)
+            top = without_empty_rows(splitter.split(text))
+            names, start = find_header(name, top, header, usual, more_to_come=bool(piece))
+            if start < len(top):
+                break
+    else:
+        if top is not None:
+            splitter.finish()
+        raise ValueError(f"{name} has a header but no rows." if top else f"{name} is empty.")
+    if start and not any(names) and len(names) == 2 and matches(top.columns[1][start:].drop_null(), r"^\d+$").all():
+        raise ValueError(
+            f"{name} is either one column with decimal commas, or two without a header. "
+            "Pass --separator ';' or add a header."
+        )
+
+    def batches(first: Batch) -> Iterator[Batch]:
+        yield first
+        yield from filter(len, (without_empty_rows(splitter.split(piece)) for piece in pieces))
+        splitter.finish()
+
+    # A file whose commas separate its cells plainly differs from a training file with decimal commas.
+    decimal = None if chosen == "," != usual.separator and usual.decimal == "," and len(names) > 1 else usual.decimal
+    return Source(name, names, batches(top[start:]), "line", chosen, usual_decimal=decimal)
+
+
+def _top_lines(text: str) -> list[str]:
+    """The first lines that hold something, with each quoted cell as one letter."""
+    top = text[: max(_TOP_CHARACTERS, len(text) - len(text.split("\n", TOP_ROWS)[-1]))]
+    lines = _QUOTED.sub("x", top).split("\n")[:-1]
+    return [line for line in lines if line.strip(_SEPARATORS + " ")][:TOP_ROWS]
+
+
+def _usual_count(lines: list[str], separator: str) -> tuple[int, int]:
+    """How many lines have the commonest number of separators, and that number."""
+    counts = Counter(line.count(separator) for line in lines)
+    return max((lines_with_it, count) for count, lines_with_it in counts.items())
+
+
+def _separator_in(lines: list[str], usual: Layout) -> str:
+    """The separator that most lines have equally often."""
+    if usual.separator and _usual_count(lines, usual.separator)[1] + 1 == len(usual.names) > 1:
+        return usual.separator
+    # Beside tabs or semicolons, a comma between digits is a decimal mark.
+    lines = [
+        re.sub(r"(?<=\d),(?=\d)", ".", line) if re.search(r"\d[;\t|]|[;\t|]-?\d", line) else line for line in lines
+    ]
+    fits = {separator: fit for separator in _SEPARATORS if (fit := _usual_count(lines, separator))[1]}
+    if len(usual.names) == 1 and usual.decimal == "," and not any(re.search(r"[^\d\n],|,\D", line) for line in lines):
+        fits.pop(",", None)
+    return max(fits, key=fits.__getitem__, default=";")
+
+
+class _Splitter:
+    """Splits one piece of text after another into rows, and counts their lines."""
+
+    def __init__(self, name: str, separator: str, top_lines: list[str]) -> None:
+        self._name, self._separator, self._before = name, separator, 0
+        self._unfinished = b""  # A row that a piece has cut off inside a quoted cell.
+        self._width = _usual_count(top_lines, separator)[1] + 1
+        # Lines may end in a separator that the header lacks, or the other way round.
+        full = [line for line in top_lines if line.count(separator) + 1 == self._width]
+        self._fewest = max(self._width - 1, *(line.rstrip(separator + " ").count(separator) + 1 for line in full))
+
+    def split(self, text: str) -> Batch:
+        data, self._unfinished = self._unfinished + text.encode(), b""
+        if b'"' not in data:
+            batch = self._rows(data)
+            batch.lines += self._before
+            self._before += len(batch)
+            return batch
+        # This ending is a row of its own, or else it closes an open quotation. Either way the last row is left out.
+        batch = self._rows(data + b'x"' + self._separator.encode() * (self._width - 1) + b"\n")
+        if len(batch) != data.count(b"\n") + 1:
+            spans = 1 + np.sum(
+                [pc.count_substring(column, "\n").fill_null(0).to_numpy() for column in batch.columns], 0
+            )
+            batch.lines, lines = np.cumsum(spans) - spans + 1, data.split(b"\n")
+            for row in np.flatnonzero(spans[:-1] > 1):
+                self._require_closed(lines[batch.lines[row] - 1 : batch.lines[row + 1] - 1], batch.lines[row])
+            self._unfinished = b"\n".join(lines[batch.lines[-1] - 1 :])
+        batch.lines += self._before
+        self._before = batch.lines[-1] - 1
+        if len(self._unfinished) > LONGEST_LINE:
+            self.finish()
+        return batch[:-1]
+
+    def finish(self) -> None:
+        if self._unfinished:
+            raise ValueError(f"{self._name}, line {self._before + 1}: a quotation mark is never closed.")
+
+    def _require_closed(self, lines: list[bytes], first: int) -> None:
+        """A stray quotation mark would swallow the rows up to the next one."""
+        separator = re.escape(self._separator).encode()
+        cell = rb'(?:"(?:[^"]|"")*+" *|(?!")[^\n%b]*+)' % separator
+        if not re.fullmatch(b"%b(?:%b%b)*+" % (cell, separator, cell), b"\n".join(lines)):
+            raise ValueError(f"{self._name}, line {self._before + first}: a quotation mark is out of place.")
+
+    def _rows(self, data: bytes) -> Batch:
+        """All rows, numbered from 1. Cells beyond the usual number are kept in the last one."""
+        uneven = defaultdict(list)
+
+        def set_aside(row: Any) -> str:
+            uneven[row.actual_columns].append(row)
+            return "skip"
+
+        even = Batch.numbered(self._cells(data, self._width, set_aside), 0)
+        if not uneven:
+            return even
+        parts = []
+        for width, rows in uneven.items():
+            columns = self._cells("".join(f"{row.text}\n" for row in rows).encode(), width)
+            broken = np.full(len(rows), width < self._fewest)
+            columns += [pa.nulls(len(rows), pa.large_string())] * (self._width - width)
+            if extra := columns[self._width :]:
+                broken = np.any([matches(column, r"\S") for column in extra], axis=0)
+                last, bar = columns[self._width - 1], pa.scalar(" | ", pa.large_string())
+                merged = pc.binary_join_element_wise(last, *extra, bar, null_handling="replace")
+                columns[self._width - 1 :] = [pc.if_else(broken, merged, last)]
+            parts.append(Batch(columns, np.array([row.number for row in rows]), broken))
+        taken = np.concatenate([part.lines for part in parts])
+        even.lines = np.delete(np.arange(len(even) + len(taken)), taken - 1) + 1
+        batch = Batch.joined([even, *parts])
+        return batch[np.argsort(batch.lines)]
+
+    def _cells(self, data: bytes, width: int, on_uneven: Any = None) -> list[pa.Array]:
+        names = [str(at) for at in range(width)]
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+            pyarrow.csv.ParseOptions(
+                delimiter=self._separator, ignore_empty_lines=False, invalid_row_handler=on_uneven
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.large_string()),
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
+        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]

@@ -1,0 +1,244 @@
+"""Turns categories and empty cells into finite numbers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsvdd.data.rows import ALL, Rows, Selection, as_table, channel_axis, from_table
+from fastsvdd.data.schema import Schema
+from fastsvdd.data.training import Training
+from fastsvdd.ops.native import CPU
+from fastsvdd.ops.tables import all_finite
+from fastsvdd.runtime.files import State, require_array
+from fastsvdd.runtime.values import Constants, Value
+
+MOST_INDICATORS = 256  # For one column.
+_FEWEST_ROWS = 5  # A value with fewer rows has no indicator: nothing can be learned about what goes with it.
+_RARE = 0.005  # A value has a surprise of 1 if at most this share of the rows has a value as rare.
+_COMMON = 0.1  # It has none if more than this share has.
+_UNHEARD_OF = 1000.0  # The surprise of a new value in a column where every value was seen more than once.
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding(Value):
+    """The encoded columns are, in order:
+
+    1. the numeric columns, with gaps filled by the column's median;
+    2. an indicator for each category that is not very rare;
+    3. an indicator for each column that had gaps in training;
+    4. the row's surprise, which says how rare its categories and gaps are. It counts as a distance outside the
+       training range, so a surprise of 1 is about enough for an alarm.
+
+    All but the first kind are called marks. The channels of images and sequences are encoded in the same way.
+    """
+
+    numeric: np.ndarray  # The input columns that hold numbers,
+    fill: np.ndarray  # and what stands in for a gap in each.
+    indicated: np.ndarray  # The input column of each category's indicator,
+    codes: np.ndarray  # and the category's code.
+    gappy: np.ndarray  # The input column of each gap's indicator.
+    categorical: np.ndarray  # The input columns that hold codes,
+    levels: np.ndarray  # how many each had in training,
+    starts: np.ndarray  # and where its part of `surprises` begins.
+    surprises: np.ndarray  # For each such column in turn: that of an unseen value, and then that of each code.
+    gap_surprises: np.ndarray  # For each input column.
+
+    @classmethod
+    def learn(cls, training: Training, every_value: bool) -> "Encoding | None":
+        """Returns None if the rows need no encoding. With ``every_value``, rare categories have indicators too."""
+        schema = training.schema
+        if not (schema.accepts.gaps or schema.categories or training.any_order):
+            return None
+        sample = as_table(training.pooled_sample(max(16, 4096 * schema.channels // training.rows.width)))
+        order = _order_by_contents(sample) if training.any_order else np.arange(schema.channels)
+        is_categorical = np.isin(order, list(schema.categories))
+        numeric, categorical = order[~is_categorical], order[is_categorical]
+        levels = np.array([len(schema.categories[column]) for column in categorical], np.int64)
+        starts = np.cumsum(levels + 1) - levels - 1
+        counts, gaps, some_value = _count(training, categorical, starts, int((levels + 1).sum()))
+
+        cells = training.total * training.rows.width // schema.channels
+        by_column = [counts[start : start + level + 1] for start, level in zip(starts, levels, strict=True)]
+        codes = [_worth_indicating(each[1:], every_value) for each in by_column]
+        medians = torch.tensor(sample[:, numeric]).nanmedian(dim=0).values.numpy() if len(numeric) else np.empty(0)
+        return cls(
+            numeric,
+            np.where(np.isnan(medians), some_value[numeric], medians),
+            categorical.repeat([len(each) for each in codes]),
+            np.concatenate([[], *codes]),
+            order[gaps[order] > 0],
+            categorical,
+            levels,
+            starts,
+            np.concatenate([[], *(_surprise(each, cells) for each in by_column)]),
+            _surprise(gaps, cells),
+        )
+
+    @classmethod
+    def restore(cls, state: State, schema: Schema) -> "Encoding":
+        def columns(name: str) -> np.ndarray:
+            positions = require_array(state, name, (None,), np.int64)
+            if not np.isin(positions, np.arange(schema.channels)).all():
+                raise ValueError(f"its encoding's {name!r} names a column that does not exist")
+            return positions
+
+        numeric, indicated, categorical = columns("numeric"), columns("indicated"), columns("categorical")
+        levels = require_array(state, "levels", categorical.shape, np.int64).clip(0)
+        return cls(
+            numeric,
+            require_array(state, "fill", numeric.shape),
+            indicated,
+            require_array(state, "codes", indicated.shape),
+            columns("gappy"),
+            categorical,
+            levels,
+            np.cumsum(levels + 1) - levels - 1,
+            require_array(state, "surprises", (int((levels + 1).sum()),)),
+            require_array(state, "gap_surprises", (schema.channels,)),
+        )
+
+    def accepting(self, schema: Schema, table: np.ndarray) -> "Encoding":
+        """This encoding, with no surprise and no indicator for new categories and gaps that recur in these rows."""
+        levels, parts = np.array([len(schema.categories[column]) for column in self.categorical], np.int64), []
+        for column, start, known, level in zip(self.categorical, self.starts, self.levels, levels, strict=True):
+            part = np.concatenate(
+                [self.surprises[start : start + known + 1], [self.surprises[start]] * (level - known)]
+            )
+            codes = table[table[:, column] >= 0, column].astype(np.int64)
+            parts.append(np.where(np.bincount(codes + 1, minlength=level + 1) < _FEWEST_ROWS, part, 0))
+        gap_surprises = np.where(np.isnan(table).sum(axis=0) < _FEWEST_ROWS, self.gap_surprises, 0)
+        starts, surprises = np.cumsum(levels + 1) - levels - 1, np.concatenate([[], *parts])
+        return replace(self, levels=levels, starts=starts, surprises=surprises, gap_surprises=gap_surprises)
+
+    @property
+    def width(self) -> int:
+        return len(self.numeric) + len(self.indicated) + len(self.gappy) + 1
+
+    def row_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        axis = channel_axis(len(shape) + 1) - 1
+        return (*shape[:axis], self.width, *shape[axis + 1 :])
+
+    def encode(self, batch: np.ndarray) -> np.ndarray:
+        values = as_table(batch)
+        if not len(self.categorical) and all_finite(batch):  # The usual case, and far quicker.
+            table = np.zeros((len(values), self.width))
+            table[:, : len(self.numeric)] = values.take(self.numeric, axis=1)
+        else:
+            table = np.ascontiguousarray(_encoded(np, values.astype(np.float64, copy=False), vars(self)))
+        return table if batch.ndim == 2 else from_table(table, batch.shape)
+
+    def encoded(self, training: Training) -> Training:
+        return replace(training, rows=_EncodedRows(training.rows, self))
+
+    def surprise(self, batch: np.ndarray) -> np.ndarray:
+        """Each cell's part in its row's surprise, as a table."""
+        of_gaps, of_categories = _surprises(np, as_table(batch), vars(self))
+        of_gaps[:, self.categorical] += of_categories
+        return of_gaps
+
+    def by_input_column(self, contributions: Tensor, batch: np.ndarray) -> Tensor:
+        """Adds up the encoded columns' contributions to a score by the input column behind them."""
+        parts, surprises = torch.from_numpy(as_table(contributions.numpy())), torch.from_numpy(self.surprise(batch))
+        total = surprises.sum(1, keepdim=True)
+        # A surprise enters a score by its logarithm, whose slope understates it by about that logarithm.
+        shared = parts[:, -1:] * total.log1p().clamp(min=1) * surprises / total.clamp(min=1e-300)
+        sources = torch.from_numpy(np.concatenate([self.numeric, self.indicated, self.gappy]))
+        return torch.from_numpy(from_table(shared.index_add(1, sources, parts[:, :-1]).numpy(), batch.shape))
+
+    def module(self) -> torch.nn.Module:
+        return _EncodingModule(self)
+
+
+def _order_by_contents(sample: np.ndarray) -> np.ndarray:
+    """An order of the columns that depends neither on their names nor on their places."""
+    columns = np.nan_to_num(sample.T).clip(-1e100, 1e100)
+    return np.array(sorted(range(len(columns)), key=lambda at: (columns[at].sum(), columns[at].tobytes())))
+
+
+def _count(training: Training, categorical: np.ndarray, starts: np.ndarray, slots: int) -> list[np.ndarray]:
+    """How often each code occurs, each column's gaps, and one value of each column in case a sample misses them all."""
+    counts, gaps = np.zeros(slots, np.int64), np.zeros(training.schema.channels, np.int64)
+    some_value = np.full(len(gaps), np.nan)
+    for chunk in training.rows.chunks():
+        if training.rows.device != CPU:  # Only frames have categories, so a GPU's rows are all numbers.
+            batch = training.rows.stored(chunk)
+            cells = batch.movedim(channel_axis(batch.dim()), -1).flatten(0, -2)
+            gaps += cells.isnan().sum(0).numpy(force=True)
+            highest = cells.nan_to_num(-torch.inf).amax(0).numpy(force=True)
+            values = np.where(highest > -np.inf, highest, np.nan)[None]
+        else:
+            values = as_table(training.rows.host(chunk))
+            codes = values[:, categorical]
+            counts += np.bincount((codes + starts + 1)[codes >= 0].astype(np.int64), minlength=slots)
+            gaps += np.isnan(values).sum(axis=0)
+        some_value = np.fmax(some_value, np.fmax.reduce(values)) if np.isnan(some_value).any() else some_value
+    ranks = training.ranks
+    return [ranks.total(counts), ranks.total(gaps), np.nan_to_num(np.fmax.reduce(ranks.gather(some_value)))]
+
+
+def _worth_indicating(counts: np.ndarray, every_value: bool) -> np.ndarray:
+    commonest = np.argsort(-counts, kind="stable")[:MOST_INDICATORS]
+    return np.sort(
+        commonest if every_value else commonest[counts[commonest] >= min(_FEWEST_ROWS, counts.max(initial=0))]
+    )
+
+
+def _surprise(counts: np.ndarray, rows: int) -> np.ndarray:
+    """The surprise of values that were seen so many times, from the share of the rows that have one as rare.
+
+    A value that was never seen is about as likely as all those that were seen once (Good and Turing).
+    """
+    ordered = np.sort(counts)
+    as_rare = np.concatenate([[0], ordered.cumsum()])[np.searchsorted(ordered, counts.clip(1), "right")] / rows
+    surprise = np.where(as_rare > _COMMON, 0, _RARE / as_rare.clip(_RARE / _UNHEARD_OF))
+    return np.where(counts > 0, surprise.clip(max=1), np.where(as_rare > 0, surprise, _UNHEARD_OF))
+
+
+def _encoded(library: Any, values: Any, encoding: Mapping[str, Any]) -> Any:
+    """The encoding of a float64 table, in ``library``: NumPy, or torch for a GPU or an exported graph."""
+    numbers, one = values[:, encoding["numeric"]], library.ones_like(values[:, :1])
+    parts: list[Any] = [
+        library.where(library.isnan(numbers), encoding["fill"], numbers),
+        one * (values[:, encoding["indicated"]] == encoding["codes"]),
+        one * library.isnan(values[:, encoding["gappy"]]),
+        sum(part.sum(1)[:, None] for part in _surprises(library, values, encoding) if part.shape[1]),
+    ]
+    return library.concatenate([part for part in parts if part.shape[1]], 1)
+
+
+def _surprises(library: Any, values: Any, encoding: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Those of the gaps in every column, and those of the values in the categorical columns."""
+    codes = values[:, encoding["categorical"]]
+    slots = library.where((codes >= 0) & (codes < encoding["levels"]), codes + 1, library.zeros_like(codes))
+    slots = slots.long() if isinstance(slots, Tensor) else slots.astype(np.int64)
+    of_categories = encoding["surprises"][slots + encoding["starts"]]
+    return library.isnan(values) * encoding["gap_surprises"], ~library.isnan(codes) * of_categories
+
+
+class _EncodingModule(Constants):
+    def forward(self, batch: Tensor) -> Tensor:
+        axis = channel_axis(batch.dim())
+        channels_last = batch.double().movedim(axis, -1)
+        table = _encoded(torch, channels_last.flatten(0, -2), dict(self.named_buffers(remove_duplicate=False)))
+        return table.reshape(*channels_last.shape[:-1], table.shape[1]).movedim(-1, axis)
+
+
+class _EncodedRows(Rows):
+    """Rows that are encoded as they are read."""
+
+    def __init__(self, rows: Rows, encoding: Encoding) -> None:
+        self._rows, self._encoding = rows, encoding
+        self.shape, self.in_memory = (len(rows), *encoding.row_shape(rows.shape[1:])), rows.in_memory
+        self.device = rows.device
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return self._encoding.encode(self._rows.host(selection))
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        if device == CPU:
+            return super().tensor(selection)
+        return self._encoding.module_on(device)(self._rows.tensor(selection, device))

@@ -1,0 +1,161 @@
+"""Finds the files that DATA stands for, and chooses each one's reader. The shortest readers are here too."""
+
+import json
+import re
+import zipfile
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from fastsvdd.data.delimited import read_delimited
+from fastsvdd.data.image_files import SUFFIXES as IMAGE_SUFFIXES
+from fastsvdd.data.photographs import Photographs
+from fastsvdd.data.sources import BATCH_VALUES, Batch, Layout, Source, listed, parts_in
+from fastsvdd.data.text import LONGEST_LINE, UNPACKERS, is_pipe, pieces_of
+
+_SHEETS, _PARQUET, _ARRAYS = (".xlsx", ".xlsm"), (".parquet", ".pq"), (".npy", ".npz")
+_JSON = (".json", ".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", *_SHEETS, *_PARQUET, *_ARRAYS, *UNPACKERS)
+
+
+def files_in(data: list[str]) -> list[str]:
+    """Each argument, or the tables below it in the order of their paths. A folder of images stays as it is."""
+    return [file for path in data for file in (_tables_in(Path(path)) if Path(path).is_dir() else []) or [path]]
+
+
+def _tables_in(folder: Path) -> list[str]:
+    """The list is empty if they are few beside the other files, as a list of labels is beside images."""
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not any(part.startswith((".", "_", "~$")) for part in path.relative_to(folder).parts)
+    ]
+    tables = [str(path) for path in files if path.suffix.lower() in _TABLES]
+    others = [path for path in files if path.suffix.lower() not in (*_TABLES, ".txt", ".md", ".json", ".svdd", "")]
+    if not tables and not others:
+        raise ValueError(f"{folder} holds neither images nor tables ({', '.join(_TABLES)}).")
+    return tables if len(tables) >= len(others) else []
+
+
+def read_source(
+    path: str,
+    options: Namespace,
+    usual: Layout | None = None,
+    live: bool = False,
+) -> Source:
+    """Opens one of ``files_in``.
+
+    ``usual`` is a model's. With ``live``, a pipe's rows are handed on as they come.
+    """
+    usual, suffix = usual or Layout(), Path(path).suffix.lower()
+    if Path(path).is_dir() or suffix in IMAGE_SUFFIXES:
+        return read_images(path)
+    if suffix in (".xls", ".ods"):
+        raise ValueError(f"{path} is in a format that fastsvdd does not read. Save it as .xlsx or .csv.")
+    try:
+        if suffix in _SHEETS:
+            from fastsvdd.data.sheets import read_sheet
+
+            return read_sheet(path, options.sheet, options.header, options.decimal, usual)
+        if suffix in (*_PARQUET, *_ARRAYS):
+            source = _read_parquet(path) if suffix in _PARQUET else _read_arrays(path)
+            return replace(source, decimal=options.decimal, usual_decimal=usual.decimal)
+    except (zipfile.BadZipFile, pa.ArrowInvalid, KeyError, SyntaxError, EOFError) as error:
+        raise ValueError(f"{path} is not a whole {suffix} file: {error}") from error
+
+    name, live = "standard input" if path == "-" else path, live and is_pipe(path)
+    pieces = pieces_of(path, name, options.encoding, live)
+    first = next(pieces, "")
+    if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', first):
+        return replace(_read_json(name, first + "".join(pieces)), decimal=options.decimal)
+    source = read_delimited(name, chain([first] if first else [], pieces), options.separator, options.header, usual)
+    return replace(source, decimal=options.decimal, live=live)
+
+
+def _read_json(name: str, text: str) -> Source:
+    """An object on each line, or one list of objects."""
+    import pyarrow.json
+
+    try:
+        if text.lstrip().startswith("["):
+            text = "\n".join(map(json.dumps, json.loads(text)))
+        table = pyarrow.json.read_json(pa.py_buffer(text.encode()), pyarrow.json.ReadOptions(block_size=LONGEST_LINE))
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be read as JSON with an object for each row: {error}") from error
+    batch = Batch.numbered([column.combine_chunks() for column in table.columns], 0)
+    return Source(name, table.column_names, iter([batch]), parts=parts_in(table.column_names, batch))
+
+
+def _read_parquet(path: str) -> Source:
+    """Folders such as ``plant=north`` on its path add a column each, as a partitioned table means them to."""
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(path, pre_buffer=False)
+    names = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
+    if not file.metadata.num_rows or not names:
+        raise ValueError(f"{path} has no rows.")
+    parts = (unquote(folder).partition("=") for folder in Path(path).parts[:-1])
+    keys = {key: value for key, _, value in parts if value and key not in names}
+
+    def batches() -> Iterator[Batch]:
+        before = 0
+        for part in file.iter_batches(max(1, BATCH_VALUES // len(names))):
+            columns = [each.cast(pa.large_string()) if each.type == pa.string_view() else each for each in part.columns]
+            for value in keys.values():
+                known = None if value == "__HIVE_DEFAULT_PARTITION__" else value
+                columns.append(pa.repeat(pa.scalar(known, pa.large_string()), len(part)))
+            yield Batch.numbered(columns, before)
+            before += len(part)
+
+    first, header = next(rest := batches()), [*names, *keys]
+    return Source(path, header, chain([first], rest), parts=parts_in(header, first))
+
+
+def _read_arrays(path: str) -> Source:
+    """An .npz holds the data as its only array of several dimensions or as X. Its other vectors become columns."""
+    try:
+        loaded: Any = np.load(path, mmap_mode="r")
+        arrays = {"X": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged, or holds Python objects and not plain arrays.") from error
+    candidates = (
+        [name for name in arrays if name.lower() == "x"]
+        or [name for name in arrays if arrays[name].ndim > 1]
+        or [*arrays]
+    )
+    if len(candidates) != 1:
+        raise ValueError(f"{path} holds the arrays {listed(candidates)}. Name the one to read X.")
+    data = arrays.pop(candidates[0])
+    if data.dtype.kind not in "fiub" or not data.ndim or not data.size:
+        raise ValueError(f"{path} must hold rows of numbers, but holds {data.dtype} with shape {data.shape}.")
+    beside = {name: values for name, values in arrays.items() if values.shape == (len(data),)}
+    columns = [*(data.reshape(len(data), -1).T if data.ndim < 3 else [np.arange(len(data))]), *beside.values()]
+    size = max(1, BATCH_VALUES * len(data) // data.size)
+
+    def part(column: np.ndarray, first: int) -> pa.Array:
+        return pa.array(column[first : first + size].astype(column.dtype.newbyteorder("=")), from_pandas=True)
+
+    batches = (
+        Batch.numbered([part(column, first) for column in columns], first) for first in range(0, len(data), size)
+    )
+    header = [*([""] * (len(columns) - len(beside)) if data.ndim < 3 else ["index"]), *beside]
+    return Source(path, header, batches, beside=len(beside), stack=data if data.ndim > 2 else None)
+
+
+_IMAGES_AT_ONCE = 64
+
+
+def read_images(path: str) -> Source:
+    """Each image is a row, whose one column is its path below the folder."""
+    photographs, folder = Photographs(path), Path(path) if Path(path).is_dir() else Path(path).parent
+    names = pa.array([str(Path(each).relative_to(folder)) for each in photographs.items], pa.large_string())
+    firsts = range(0, len(names), _IMAGES_AT_ONCE)
+    batches = (Batch.numbered([names[first : first + _IMAGES_AT_ONCE]], first) for first in firsts)
+    return Source(path, ["file"], batches, "image", stack=photographs)

@@ -1,0 +1,198 @@
+"""The first part of a fitted model: what it knows of its input's columns, categories, gaps and scales."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from fastsvdd.data.channels import ChannelScaling
+from fastsvdd.data.columns import LinearScaling, measure, sample_size
+from fastsvdd.data.encoding import Encoding
+from fastsvdd.data.rows import CHUNK_VALUES, Rows, SparseRows, channel_axis
+from fastsvdd.data.scaling import TableScaling, require_float32_to_hold
+from fastsvdd.data.schema import Schema
+from fastsvdd.data.training import Training
+from fastsvdd.ops.tables import all_finite
+from fastsvdd.runtime.files import State, require_array
+from fastsvdd.runtime.reporting import progress
+from fastsvdd.runtime.values import Value
+
+Scaling = TableScaling | ChannelScaling | LinearScaling
+_SCALINGS: dict[str, Any] = {kind.__name__: kind for kind in (TableScaling, ChannelScaling, LinearScaling)}
+
+
+@dataclass(frozen=True, eq=False)
+class Preparation(Value):
+    """Rows are read by ``schema``, made finite numbers by ``encoding``, and then scaled.
+
+    Prepared rows are a pair: the scaled values and, for a network, each row's excess over the training range.
+    """
+
+    schema: Schema
+    encoding: Encoding | None
+    scaling: Scaling
+    typical: np.ndarray | None = None  # The mean encoded row, from which `explain` measures. A kernel has its own.
+    shown: int | None = None  # How many leading columns a caller's own module gets, if that is not all of them.
+
+    @classmethod
+    def for_network(
+        cls, training: Training, standardize: bool | str, *, ranks: bool = False, own_module: bool = False
+    ) -> "Preparation":
+        """With ``ranks``, each numeric column of a standardised table has a second copy: its Gaussian rank.
+
+        A caller's ``own_module`` has a fixed number of inputs: the numeric columns, and one for every category.
+        """
+        if standardize == "contrast" and len(training.rows.shape) != 4:
+            raise ValueError(f"standardize='contrast' is for N×C×H×W images, but X has shape {training.rows.shape}.")
+        encoding, encoded, marks = _encode(training, own_module)
+        width = encoded.rows.width
+        if len(encoded.rows.shape) == 2:
+            sample = encoded.pooled_sample(sample_size(width))
+            columns = measure(sample[:, : width - marks], encoded)
+            if not standardize:
+                require_float32_to_hold(columns)
+            table = TableScaling.of(columns, marks, bool(standardize))
+            scaling: Scaling = table.with_ranks(columns) if ranks and standardize and not own_module else table
+            typical = np.concatenate([columns.mean, sample[:, width - marks :].mean(axis=0, dtype=np.float64)])
+        else:
+            sample = encoded.pooled_sample(network_sample_size(width))
+            scaling = ChannelScaling.learn(encoded, sample, marks, standardize)
+            ends = (scaling.values.clip_low, scaling.values.clip_high)
+            low, high = (end if sample.ndim == 3 else end[:, None, None] for end in ends)
+            typical = sample.clip(low, high).mean(axis=0)
+        shown = len(encoding.numeric) + len(encoding.indicated) if encoding and own_module else None
+        return cls(training.schema, encoding, scaling, typical, shown)
+
+    @classmethod
+    def for_kernel(cls, training: Training, standardize: bool) -> "Preparation":
+        encoding, encoded, marks = _encode(training, every_value=False)
+        return cls(training.schema, encoding, LinearScaling.learn(encoded, marks) if standardize else LinearScaling())
+
+    @property
+    def linear(self) -> LinearScaling:
+        """The scaling of a preparation that is for a kernel."""
+        assert isinstance(self.scaling, LinearScaling)
+        return self.scaling
+
+    @property
+    def encoded_shape(self) -> tuple[int, ...]:
+        return _encoded_shape(self.schema, self.encoding)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of a prepared row."""
+        shape = list(self.encoded_shape)
+        if isinstance(self.scaling, LinearScaling):
+            return (int(np.prod(shape)),)
+        axis = channel_axis(len(shape) + 1) - 1
+        copies = len(self.scaling.ranked) if isinstance(self.scaling, TableScaling) else 0
+        shape[axis] = shape[axis] + copies if self.shown is None else self.shown
+        return tuple(shape)
+
+    def unclipped(self) -> "Preparation":
+        """This preparation, for a method that wild training values cannot harm."""
+        return self if isinstance(self.scaling, LinearScaling) else replace(self, scaling=self.scaling.unclipped())
+
+    def accepting(self, table: np.ndarray) -> "Preparation":
+        """This preparation of a table for a network, under which rows like these are no longer out of range."""
+        assert isinstance(self.scaling, TableScaling)
+        if self.encoding is None:
+            return replace(self, scaling=self.scaling.widened(table))
+        numeric = self.encoding.encode(table)[:, : len(self.encoding.numeric)]
+        return replace(
+            self, encoding=self.encoding.accepting(self.schema, table), scaling=self.scaling.widened(numeric)
+        )
+
+    def prepare(self, values: Any, clipped: bool = False) -> tuple[Any, Any]:
+        """Prepares an array or a CSR matrix natively, or a tensor on its device. Training rows are ``clipped``."""
+        if type(values) is not np.ndarray and isinstance(values, Tensor):
+            return self.module_on(values.device)(values, clipped)
+        prepared = self.scaling.prepare(values if self.encoding is None else self.encoding.encode(values), clipped)
+        if self.shown is None:
+            return prepared
+        return prepared[0].take(range(self.shown), axis=channel_axis(values.ndim)), prepared[1]
+
+    def map(
+        self,
+        rows: Rows,
+        compute: Callable[[Any], Any],
+        size: int,
+        read: Callable[[slice], Any] | None = None,
+        verbose: bool | None = False,
+    ) -> Any:
+        """Joins ``compute`` of each chunk of ``size`` rows, once the chunk is known to hold no forbidden value.
+
+        ``read`` gives a chunk in another form than an array on the host. The parts are arrays or tensors.
+        """
+        if read is not None:
+            self.schema.require_finite(rows)
+        read = read or (lambda chunk: self.checked(rows, rows.host(chunk)))
+        if len(rows) <= size:
+            return compute(read(slice(None))) if len(rows) else np.empty(0)
+        result: Any = None
+        with progress("scoring", len(rows), verbose) as advance:
+            for chunk in rows.chunks(size):
+                part = compute(read(chunk))
+                if result is None:
+                    shape = len(rows), *part.shape[1:]
+                    result = part.new_empty(shape) if isinstance(part, Tensor) else np.empty(shape, part.dtype)
+                result[chunk] = part
+                advance(len(part))
+        return result
+
+    def checked(self, rows: Rows, values: np.ndarray) -> np.ndarray:
+        """Returns these values of ``rows``, or raises an error that says where the first forbidden one is."""
+        if not all_finite(values) and (not self.schema.accepts.gaps or np.isinf(values).any()):
+            self.schema.require_finite(rows)
+        return values
+
+    def module(self) -> "PreparationModule":
+        return PreparationModule(self)
+
+    def state(self) -> State:
+        return {**super().state(), "schema": self.schema.state(), "kind": type(self.scaling).__name__}
+
+    @classmethod
+    def restore(cls, state: State) -> "Preparation":
+        schema = Schema.restore(state["schema"])
+        encoding = None if state["encoding"] is None else Encoding.restore(state["encoding"], schema)
+        shape = _encoded_shape(schema, encoding)
+        scaling = _SCALINGS[state["kind"]].restore(state["scaling"], shape)
+        typical = None if isinstance(scaling, LinearScaling) else require_array(state, "typical", shape)
+        shown = None if state["shown"] is None or encoding is None else len(encoding.numeric) + len(encoding.indicated)
+        return cls(schema, encoding, scaling, typical, shown)
+
+
+class PreparationModule(nn.Module):
+    def __init__(self, preparation: Preparation) -> None:
+        super().__init__()
+        self.encoding = nn.Identity() if preparation.encoding is None else preparation.encoding.module()
+        self.scaling, self.shown = preparation.scaling.module(), preparation.shown
+
+    def forward(self, rows: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor | None]:
+        return self.scale(self.encoding(rows), clipped)
+
+    def scale(self, encoded: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor | None]:
+        scaled, excess = self.scaling(encoded, clipped)
+        return scaled if self.shown is None else scaled.narrow(channel_axis(scaled.dim()), 0, self.shown), excess
+
+
+def network_sample_size(width: int) -> int:
+    """Enough rows for a network's mean output or a percentile, in a few megabytes if they are narrow."""
+    return min(2048, max(64, 4 * CHUNK_VALUES // width))
+
+
+def _encode(training: Training, every_value: bool) -> tuple[Encoding | None, Training, int]:
+    """Returns the encoding, the encoded rows, and the number of marks at the end of each."""
+    if training.schema.accepts.gaps and isinstance(training.rows, SparseRows):
+        raise ValueError("missing='impute' needs dense rows, but X is sparse. Fill its gaps, or pass X.toarray().")
+    encoding = Encoding.learn(training, every_value)
+    if encoding is None:
+        return None, training, 0
+    return encoding, encoding.encoded(training), encoding.width - len(encoding.numeric)
+
+
+def _encoded_shape(schema: Schema, encoding: Encoding | None) -> tuple[int, ...]:
+    return schema.row_shape if encoding is None else encoding.row_shape(schema.row_shape)

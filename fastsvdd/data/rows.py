@@ -1,0 +1,312 @@
+"""Numeric rows that are read a piece at a time, wherever they are kept."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fastsvdd.ops.native import CPU
+from fastsvdd.ops.tables import all_finite, digest, fingerprints
+
+Selection = slice | np.ndarray
+ALL = slice(None)
+CHUNK_VALUES = 1 << 19  # A few megabytes, which stay in the processor's cache.
+_BRIGHTEST = 255
+
+
+class Survey(NamedTuple):
+    finite: bool
+    digest: int  # The sum of the rows' hashes modulo 2⁶⁴, so neither their order nor their batches change it.
+
+
+class Rows:
+    """Rows that can be read in any order. What is read may be the caller's own memory: never write to it."""
+
+    shape: tuple[int, ...]
+    device: torch.device = CPU
+    in_memory = True  # False if the rows may be more than memory holds, so that nothing keeps a copy of them.
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def width(self) -> int:
+        """The number of values in a row."""
+        return math.prod(self.shape[1:])
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        """The selected rows as a C-contiguous float32 or float64 array."""
+        raise NotImplementedError
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        """The selected rows as a contiguous float32 or float64 tensor."""
+        return as_tensor(self.host(selection)).to(device)
+
+    def stored(self, selection: Selection = ALL) -> Any:
+        """The selected rows where they are: an array, a tensor on its GPU, or a sparse matrix."""
+        return self.host(selection)
+
+    def fingerprints(self) -> Any:
+        """A hash of each row, as a tensor if the rows are on a GPU. Equal rows have equal hashes."""
+        parts = [fingerprints(self.stored(chunk)) for chunk in self.chunks()] or [np.empty(0, np.int64)]
+        return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
+
+    def survey(self) -> Survey:
+        """Reads every value once."""
+        finite, total = True, 0
+        for chunk in self.chunks():
+            values = self.stored(chunk)
+            finite, total = finite and is_finite(values), total + digest(values)
+        return Survey(finite, total % 2**64)
+
+    def chunks(self, size: int | None = None) -> Iterator[slice]:
+        """Slices of ``size`` rows, or of a few megabytes, that cover all rows in order."""
+        size = size or max(1, CHUNK_VALUES // self.width)
+        count = len(self)
+        return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+    def subset(self, index: np.ndarray) -> "Rows":
+        """Some of the rows, without copying them."""
+        return SubsetRows(self, index)
+
+    def after(self, earlier: np.ndarray) -> "Rows":
+        """``earlier`` and then these rows, without copying them."""
+        return JoinedRows(earlier, self) if len(earlier) else self
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The sorted indices of ``count`` random rows, or of all rows if there are no more."""
+        if count >= len(self):
+            return np.arange(len(self))
+        return np.sort(rng.choice(len(self), count, replace=False, shuffle=False))
+
+
+class ArrayRows(Rows):
+    """An array or a memory map of any real dtype and layout."""
+
+    def __init__(self, values: np.ndarray, in_memory: bool = True) -> None:
+        self.values = values
+        self.shape = values.shape
+        self.in_memory = in_memory
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return as_floats(self.values[selection])
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        return uploaded(self.values[selection], device)
+
+
+class DeviceRows(Rows):
+    """A tensor on a GPU."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.shape = tuple(values.shape)
+        self.device = values.device
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return self.tensor(selection).numpy()
+
+    def stored(self, selection: Selection = ALL) -> Tensor:
+        return self.tensor(selection, self.device)
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        return as_float_tensor(self.values[selection].to(device))
+
+
+class DatasetRows(Rows):
+    """A map-style torch dataset. Of an item that is a tuple, such as (row, label), the first part is the row."""
+
+    in_memory = False
+
+    def __init__(self, dataset: Dataset[Any]) -> None:
+        if not hasattr(dataset, "__len__"):
+            raise TypeError("A Dataset needs a length and indexing, because its rows are read more than once.")
+        self._dataset = dataset
+        length = len(dataset)
+        self.shape = (length, *self._item(0).shape) if length else (0, 0)
+        if length:
+            refuse_grey_bytes(self._item(0).dtype == np.uint8, self.shape)
+
+    def _item(self, index: int) -> np.ndarray:
+        item = self._dataset[index]
+        if isinstance(item, tuple | list) and np.ndim(item[0]):
+            item = item[0]
+        return tensor_to_host(item) if isinstance(item, Tensor) else np.asarray(item)
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return as_floats(self._items(selection))
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        return uploaded(self._items(selection), device)
+
+    def _items(self, selection: Selection) -> np.ndarray:
+        indices = range(len(self))[selection] if isinstance(selection, slice) else selection.tolist()
+        items = [self._item(index) for index in indices]
+        for index, item in zip(indices, items, strict=True):
+            if item.shape != self.shape[1:]:
+                raise ValueError(
+                    f"Item {index} of the Dataset has shape {item.shape}, but item 0 has {self.shape[1:]}."
+                )
+        return np.stack(items) if items else np.empty((0, *self.shape[1:]))
+
+
+class SubsetRows(Rows):
+    def __init__(self, rows: Rows, index: np.ndarray) -> None:
+        self._rows = rows
+        self._index = index
+        self.shape = (len(index), *rows.shape[1:])
+        self.device, self.in_memory = rows.device, rows.in_memory
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return self._rows.host(self._index[selection])
+
+    def stored(self, selection: Selection = ALL) -> Any:
+        return self._rows.stored(self._index[selection])
+
+    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+        return self._rows.tensor(self._index[selection], device)
+
+
+class JoinedRows(Rows):
+    def __init__(self, earlier: np.ndarray, rows: Rows) -> None:
+        self._earlier, self._rows = earlier, rows
+        self.shape, self.in_memory = (len(earlier) + len(rows), *rows.shape[1:]), rows.in_memory
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        index = np.arange(*selection.indices(len(self))) if isinstance(selection, slice) else selection
+        values, early = np.empty((len(index), *self.shape[1:])), index < len(self._earlier)
+        values[early], values[~early] = self._earlier[index[early]], self._rows.host(index[~early] - len(self._earlier))
+        return values
+
+
+def as_floats(values: np.ndarray) -> np.ndarray:
+    """A contiguous array: float32 if it was that or narrower, and otherwise float64. 8-bit images become 0 to 1."""
+    if values.ndim == 4 and values.dtype == np.uint8:
+        return np.divide(values, _BRIGHTEST, dtype=np.float32, order="C")
+    return np.ascontiguousarray(values, np.float32 if values.dtype.char in "ef" else np.float64)
+
+
+def as_float_tensor(values: Tensor) -> Tensor:
+    """``as_floats`` for a tensor, on its own device."""
+    if values.dim() == 4 and values.dtype == torch.uint8:
+        return values.to(torch.float32, memory_format=torch.contiguous_format).div_(_BRIGHTEST)
+    single = values.is_floating_point() and values.dtype != torch.float64
+    return values.to(torch.float32 if single else torch.float64).contiguous()
+
+
+def uploaded(values: np.ndarray, device: torch.device) -> Tensor:
+    """``as_floats`` on a device. Bytes cross to a GPU as they are, which is a quarter of the size of floats or less."""
+    if device != CPU and values.dtype == np.uint8:
+        return as_float_tensor(as_tensor(np.ascontiguousarray(values)).to(device))
+    return as_tensor(as_floats(values)).to(device)
+
+
+def is_finite(values: Any) -> bool:
+    """Whether what ``Rows.stored`` returned holds neither NaN nor infinity."""
+    if isinstance(values, np.ndarray):
+        return all_finite(values)
+    return bool(values.isfinite().all()) if isinstance(values, Tensor) else all_finite(values.data)
+
+
+def refuse_grey_bytes(eight_bit: bool, shape: tuple[int, ...]) -> None:
+    if eight_bit and len(shape) == 3:
+        raise ValueError(
+            f"X has shape {tuple(shape)}, and three dimensions mean sequences (N×T×C), but it holds 8-bit values. "
+            "Grey images need a channel axis: X[:, None]. If these are sequences, convert them to floats."
+        )
+
+
+def channel_axis(dimensions: int) -> int:
+    """Where a batch has its columns or channels: N×C, N×T×C or N×C×H×W."""
+    return 2 if dimensions == 3 else 1
+
+
+def as_table(values: np.ndarray) -> np.ndarray:
+    """A batch with a column for each channel, and a row for each of its rows, time steps or pixels."""
+    axis = channel_axis(values.ndim)
+    return values if values.ndim == 2 else np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
+
+
+def from_table(table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The way back from ``as_table`` of a batch of that shape. The number of channels may have changed."""
+    axis = channel_axis(len(shape))
+    batch = table.reshape(*shape[:axis], *shape[axis + 1 :], table.shape[1])
+    return np.ascontiguousarray(np.moveaxis(batch, -1, axis))
+
+
+def as_tensor(values: np.ndarray) -> Tensor:
+    """A tensor over the array's memory, or over a copy if it is read-only, which torch cannot express."""
+    return torch.from_numpy(values if values.flags.writeable else values.copy())
+
+
+def tensor_to_host(values: Tensor) -> np.ndarray:
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+class SparseRows(Rows):
+    """``matrix`` is a float64 CSR matrix without repeated entries. ``host`` makes a part of it dense."""
+
+    def __init__(self, matrix: Any) -> None:
+        from scipy import sparse
+
+        if matrix.ndim != 2 or matrix.dtype.kind == "c":
+            raise ValueError(f"A sparse X must be a real matrix, but is {matrix.dtype} with shape {matrix.shape}.")
+        self.matrix = sparse.csr_matrix(matrix, dtype=np.float64, copy=True)
+        self.matrix.check_format()
+        self.matrix.sum_duplicates()
+        self.shape = matrix.shape
+
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        return self.matrix[selection].toarray()
+
+    def stored(self, selection: Selection = ALL) -> Any:
+        return self.matrix[selection]
+
+    def chunks(self, size: int | None = None) -> Iterator[slice]:
+        """By default, chunks of a few megabytes as they are stored, which may be far more when they are dense."""
+        return super().chunks(size or max(1, CHUNK_VALUES * len(self) // max(1, self.matrix.nnz)))
+
+    def subset(self, index: np.ndarray) -> Rows:
+        return SparseRows(self.matrix[index])
+
+
+def is_sparse(X: Any) -> bool:
+    """SciPy is slow to import, and whoever has a sparse matrix has imported it."""
+    return type(X) is not np.ndarray and "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(X))
+
+
+def read_array(X: Any) -> Rows:
+    """Rows over ``X``, which is copied only if it is not yet numeric."""
+    if type(X) is np.ndarray and X.dtype.kind == "f":  # The usual case.
+        return ArrayRows(X)
+    if isinstance(X, Rows):
+        return X
+    if isinstance(X, Tensor):
+        if X.is_complex() or X.layout != torch.strided:
+            raise TypeError(f"X must be a dense tensor of real numbers, but is {X.dtype} with layout {X.layout}.")
+        if X.is_cuda:
+            refuse_grey_bytes(X.dtype == torch.uint8, X.shape)
+            return DeviceRows(X.detach())
+        X = tensor_to_host(X)
+    elif isinstance(X, Dataset):
+        return DatasetRows(X)
+    elif is_sparse(X):
+        return SparseRows(X)
+    elif isinstance(X, np.ma.MaskedArray):
+        X = np.ma.filled(X.astype(np.float64), np.nan)
+
+    if isinstance(X, np.ndarray):
+        if X.dtype.kind in "fiub":
+            refuse_grey_bytes(X.ndim == 3 and X.dtype == np.uint8, X.shape)
+            return ArrayRows(np.asarray(X), not isinstance(X, np.memmap))
+        if X.dtype.kind in "mM":
+            raise TypeError(f"X holds dates or durations ({X.dtype}). Turn them into numbers, such as the hour of day.")
+    from sklearn.utils import check_array  # Only here, because importing it takes most of a second.
+
+    checks = {"ensure_all_finite": False, "ensure_2d": False, "ensure_min_samples": 0, "ensure_min_features": 0}
+    return ArrayRows(check_array(X, dtype=np.float64, allow_nd=True, input_name="X", **checks))

@@ -1,0 +1,170 @@
+"""Scales a table for a network, and measures how far each row lies outside the training range."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsvdd.data.columns import INDICATOR_SCALE, Columns
+from fastsvdd.ops import native
+from fastsvdd.ops.tables import LARGEST_EXCESS, LARGEST_SCALED, TableScaler
+from fastsvdd.runtime.files import State, require_array
+from fastsvdd.runtime.values import Constants, Value
+
+_VECTORS = ("mean", "inverse_scale", "low", "high", "inverse_unit", "clip_low", "clip_high")
+_OF_AN_INDICATOR = (0, INDICATOR_SCALE, -np.inf, np.inf, 1, -np.inf, np.inf)
+_OF_THE_SURPRISE = (0, 0, 0, 0, 1, -np.inf, np.inf)  # The network does not see it, and all of it is excess.
+_MOST_OFFSET = 2**22  # So many deviations from 0, float32 rounds a value by up to a quarter of a deviation.
+_MOST_RANKED = 256  # Wider tables are embeddings or pixels, for which copies would only double the time.
+
+
+@dataclass(frozen=True, eq=False)
+class TableScaling(Value):
+    """A scaled row is the standardised columns in float32, and then a copy of the ``ranked`` ones through ``curves``.
+
+    Its *excess* is log(1 + its distance outside the range from ``low`` to ``high``). The vectors are those of
+    ``Columns``. csrc/cpu/table_scaler.h is the native form of ``TableModule``.
+    """
+
+    mean: np.ndarray
+    inverse_scale: np.ndarray  # 0 for a constant column, which only the excess watches.
+    low: np.ndarray
+    high: np.ndarray
+    inverse_unit: np.ndarray
+    clip_low: np.ndarray
+    clip_high: np.ndarray
+    ranked: np.ndarray
+    curves: np.ndarray
+
+    @classmethod
+    def of(cls, columns: Columns, marks: int = 0, standardize: bool = True) -> "TableScaling":
+        """The scaling of these numeric columns, followed by so many marks of an ``Encoding``."""
+        inverse = np.divide(1, columns.deviation, out=np.zeros_like(columns.mean), where=columns.deviation > 0)
+        standard = (columns.mean, inverse) if standardize else (np.zeros_like(inverse), np.ones_like(inverse))
+        vectors = np.array(
+            [*standard, columns.low, columns.high, 1 / columns.unit, columns.clip_low, columns.clip_high]
+        )
+        if marks:
+            indicator = _OF_AN_INDICATOR if standardize else (0, 1, *_OF_AN_INDICATOR[2:])
+            vectors = np.column_stack([vectors, np.transpose([indicator] * (marks - 1) + [_OF_THE_SURPRISE])])
+        return cls(**dict(zip(_VECTORS, vectors, strict=True)), ranked=np.empty(0, np.int64), curves=NO_CURVES)
+
+    def with_ranks(self, columns: Columns) -> "TableScaling":
+        """This scaling with a second copy of each numeric column, on which a heavy tail hides nothing."""
+        if not 0 < (count := len(columns.ordered)) <= _MOST_RANKED:
+            return self
+        standard = (columns.ordered - self.mean[:count, None]) * self.inverse_scale[:count, None]
+        rough = replace(self, ranked=np.arange(count), curves=rank_curves(standard))
+        sample = np.zeros((standard.shape[1], len(self.mean)))
+        sample[:, :count] = columns.ordered.T
+        copies = rough.prepare(sample)[0][:, -count:]
+        return replace(rough, curves=resized(rough.curves, copies, standard.std(axis=1)))
+
+    def widened(self, numeric: np.ndarray) -> "TableScaling":
+        """This scaling, with ranges that also hold all but the wildest of these values of the leading columns."""
+        least, most = np.quantile(numeric, [0.02, 0.98], axis=0, method="nearest")
+        padding = (0, len(self.mean) - len(least))
+        low = np.pad(2 * least - most, padding, constant_values=np.inf)
+        high = np.pad(2 * most - least, padding, constant_values=-np.inf)
+        ends = {name: np.minimum(getattr(self, name), low) for name in ("low", "clip_low")}
+        return replace(self, **ends, **{name: np.maximum(getattr(self, name), high) for name in ("high", "clip_high")})
+
+    def unclipped(self) -> "TableScaling":
+        return replace(self, clip_low=np.full_like(self.mean, -np.inf), clip_high=np.full_like(self.mean, np.inf))
+
+    @classmethod
+    def restore(cls, state: State, shape: tuple[int, ...]) -> "TableScaling":
+        vectors = {name: require_array(state, name, shape) for name in _VECTORS}
+        ranked = require_array(state, "ranked", (None,), np.int64)
+        return cls(**vectors, ranked=ranked, curves=require_array(state, "curves", (None, len(ranked)), np.float32))
+
+    def prepare(self, rows: np.ndarray, clipped: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        return self._native.scale(rows, clipped, native.threads())
+
+    def module(self) -> "TableModule":
+        return TableModule(self)
+
+    @cached_property
+    def _native(self) -> Any:
+        return TableScaler(np.array([getattr(self, name) for name in _VECTORS]), self.ranked, self.curves)
+
+
+def require_float32_to_hold(columns: Columns) -> None:
+    """Refuses columns that are not to be standardised, if a network could not tell their rows apart."""
+    sizes = np.where(columns.deviation > 0, np.abs(columns.mean) + columns.deviation, 0)
+    if (size := sizes.max(initial=0)) > min(LARGEST_SCALED, _MOST_OFFSET * np.linalg.norm(columns.deviation)):
+        raise ValueError(
+            f"With standardize=False a network gets X in float32, which loses the differences among values of about "
+            f"{size:.2g}. Subtract each column's mean and scale it down, or pass standardize=True."
+        )
+
+
+class TableModule(Constants):
+    def forward(self, rows: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor]:
+        rows = rows.double().clamp(self.clip_low, self.clip_high) if clipped else rows.double()
+        scaled = ((rows - self.mean) * self.inverse_scale).clamp(-LARGEST_EXCESS, LARGEST_EXCESS)
+        # Dividing, where a clamp would do, leaves the column a gradient for `explain`.
+        scaled = (scaled / (scaled.detach().abs() / LARGEST_SCALED).clamp(min=1)).float()
+        if len(self.ranked):
+            scaled = torch.cat([scaled, through_curves(scaled.index_select(1, self.ranked), self.curves)], dim=1)
+        return scaled, self.excess(rows)
+
+    def excess(self, rows: Tensor) -> Tensor:
+        beyond = (torch.maximum(self.low - rows, rows - self.high) * self.inverse_unit).clamp(0, LARGEST_EXCESS)
+        return (torch.linalg.vector_norm(beyond, dim=1) + 1).log()
+
+
+_BASE, _TAIL_GAIN, _LOW_RATE, _HIGH_RATE, _KNOTS = range(5)
+NO_CURVES = np.empty((_KNOTS + 1, 0), np.float32)
+
+_CUTS = np.array([NormalDist().cdf(z) for z in np.linspace(-2.6, 2.6, 11)])  # Between the bins, as shares of the rows.
+_HEAVY = 4  # A Gaussian's kurtosis is 3. Below this, ranks would only close the empty space between clusters.
+_FEWEST_ROWS = 5  # A knot is the mean of a bin of at least so many values, so a model file gives none of them away.
+_NARROWEST = 1e-5  # In deviations. Float32 cannot tell nearer knots apart.
+
+
+def rank_curves(ordered: np.ndarray) -> np.ndarray:
+    """The curves of standardised columns, each given as a sorted row."""
+    count = ordered.shape[1]
+    starts = np.unique([0, *(_CUTS * count // _FEWEST_ROWS * _FEWEST_ROWS)]).astype(np.int64)
+    starts = starts[: max(1, np.searchsorted(starts, count - _FEWEST_ROWS, "right"))]
+    knots = np.add.reduceat(ordered, starts, axis=1) / np.diff([*starts, count])
+    places = [row.searchsorted([at - _NARROWEST, at + _NARROWEST]) for row, at in zip(ordered, knots, strict=True)]
+    heights = torch.special.ndtri(torch.from_numpy((np.mean(places, axis=1) + 0.5) / (count + 1))).numpy()
+
+    squares = np.square(ordered)
+    is_heavy = np.einsum("ij,ij->i", squares, squares) * count > _HEAVY * np.square(squares.sum(axis=1))
+    heights = np.where(is_heavy[:, None], heights, knots)
+
+    widths = np.diff(knots)
+    slopes = np.where(widths > _NARROWEST, np.diff(heights) / widths.clip(_NARROWEST), 0)
+    rising = np.pad(slopes, ((0, 0), (0, 1)))  # Each tail begins with the slope of the nearest piece that has one.
+    low, high = (part[np.arange(len(part)), (part > 0).argmax(axis=1)] for part in (rising, rising[:, ::-1]))
+    return np.vstack([heights[:, 0], np.ones(len(knots)), low, high, knots.T, slopes.T]).astype(np.float32, order="C")
+
+
+def resized(curves: np.ndarray, copies: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+    """The curves, shifted and stretched so that what gave ``copies`` gives a mean of 0 and these deviations."""
+    factors = deviations / copies.std(axis=0, dtype=np.float64).clip(1e-6)
+    curves = curves.copy()
+    curves[_BASE] -= copies.mean(axis=0, dtype=np.float64)
+    curves[[_BASE, _TAIL_GAIN, *range(_slopes_start(curves), len(curves))]] *= factors
+    return curves
+
+
+def _slopes_start(curves: np.ndarray | Tensor) -> int:
+    return (len(curves) + _KNOTS + 1) // 2
+
+
+def through_curves(values: Tensor, curves: Tensor) -> Tensor:
+    knots, slopes = curves[_KNOTS : _slopes_start(curves)], curves[_slopes_start(curves) :]
+    below = ((knots[0] - values) * curves[_LOW_RATE]).relu()
+    above = ((values - knots[-1]) * curves[_HIGH_RATE]).relu()
+    result = curves[_BASE] + curves[_TAIL_GAIN] * ((above + 1).log() - (below + 1).log())
+    if not len(slopes):
+        return result
+    return result + ((values[:, None] - knots[:-1]).relu().minimum(knots[1:] - knots[:-1]) * slopes).sum(1)

@@ -1,0 +1,120 @@
+"""What one call of ``fit`` learns from."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastsvdd.data.frames import is_frame
+from fastsvdd.data.rows import ALL, Rows, Selection, tensor_to_host
+from fastsvdd.data.schema import Schema
+from fastsvdd.runtime.distributed import Group
+
+_GOLDEN_STEP = (5**0.5 - 1) / 2
+
+
+class AnyOrder(NamedTuple):
+    """``fit(AnyOrder(frame))`` gives the same scores in whatever order the frame has its columns."""
+
+    frame: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """This rank's finite rows, what came with them, and where to compute."""
+
+    schema: Schema
+    rows: Rows
+    total: int  # The rows of all ranks.
+    ranks: Group
+    device: torch.device
+    seed: int  # The same on every rank.
+    verbose: bool | None
+    digest: int | None = None  # Of all ranks' rows: see `Rows.survey`.
+    groups: np.ndarray | None = None  # A number for each row's group, counted over all ranks.
+    weights: np.ndarray | None = None  # All above 0.
+    index: np.ndarray | None = None  # Each row's position in X, if these are not all of its rows.
+    given: int | None = None  # How many rows X had, if these are not all of them.
+    any_order: bool = False
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def sampler(self) -> np.random.Generator:
+        """For choosing among this rank's rows."""
+        return np.random.default_rng([self.seed, 1 + self.ranks.rank])
+
+    def shared_generator(self) -> np.random.Generator:
+        """A new generator whose draws are the same on every rank."""
+        return np.random.default_rng([self.seed, 0])
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Each row's position in X."""
+        return np.arange(len(self)) if self.index is None else self.index
+
+    def subset(self, chosen: np.ndarray) -> "Training":
+        """The rows at these positions. Every rank must call it."""
+        groups, weights = (None if values is None else values[chosen] for values in (self.groups, self.weights))
+        index, given = chosen if self.index is None else self.index[chosen], self.given or len(self)
+        rows, total = self.rows.subset(chosen), self.ranks.total(len(chosen))
+        return replace(self, rows=rows, total=total, groups=groups, weights=weights, index=index, given=given)
+
+    def share_of(self, count: int) -> int:
+        """This rank's part of so many rows, in proportion to its own."""
+        return -(-count * len(self) // self.total)
+
+    def spread(self, count: int) -> np.ndarray:
+        """The positions of this rank's share of ``count`` rows, spread evenly and the same for every seed."""
+        share = min(len(self), self.share_of(count))
+        bounds = np.arange(share + 1) * len(self) // max(1, share)
+        return bounds[:-1] + (np.diff(bounds) * evenly_spread(np.arange(share))).astype(np.int64)
+
+    def pooled_sample(self, count: int) -> np.ndarray:
+        """About ``count`` rows from all ranks. Every rank gets the same array."""
+        return self.ranks.join(self.rows.host(self.sample_positions(count)))
+
+    def sample_positions(self, count: int) -> Selection:
+        """This rank's part of such a sample. A row of weight 2 is in it twice as often."""
+        if self.weights is None:
+            return ALL if count >= self.total else self.spread(count)
+        ends = self.weights.cumsum()
+        count = min(count, max(len(self), round(ends[-1])))
+        return np.searchsorted(ends, (np.arange(count) + 0.5) * (ends[-1] / count))
+
+
+def evenly_spread(numbers: np.ndarray) -> np.ndarray:
+    """A fraction for each whole number. Steps of the golden ratio fill [0, 1) evenly, and follow no period in data."""
+    return (numbers + 1) * _GOLDEN_STEP % 1
+
+
+def read_groups(groups: Any, rows: int, ranks: Group) -> np.ndarray | None:
+    """Numbers each row's group from 0, alike on every rank."""
+    if groups is None:
+        return None
+    labels = tensor_to_host(groups) if isinstance(groups, Tensor) else np.asarray(groups)
+    if labels.shape != (rows,) and not (is_frame(groups) and len(labels) == rows):
+        raise ValueError(f"groups must have shape ({rows},), one label for each row, but has {labels.shape}.")
+    if labels.dtype.kind == "O" or labels.ndim > 1:
+        labels = np.array([str(label) for label in labels.tolist()], np.dtypes.StringDType())
+    known = np.unique(ranks.join(np.unique(labels)))
+    if len(known) < 2:
+        raise ValueError("groups must have at least 2 different labels, so that one can be left out.")
+    mine, codes = np.unique(labels, return_inverse=True)
+    return codes if ranks.size == 1 else np.searchsorted(known, mine)[codes]
+
+
+def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
+    given = tensor_to_host(sample_weight) if isinstance(sample_weight, Tensor) else sample_weight
+    weights = np.asarray(np.full(rows, given) if np.isscalar(given) else given, np.float64)
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight must have shape ({rows},), one for each row, but has {weights.shape}.")
+    if not (weights >= 0).all():
+        raise ValueError(f"sample_weight is negative or NaN in row {np.argmin(weights >= 0)}.")
+    if not 0 < weights.max() < 1e300 / rows:
+        raise ValueError("sample_weight must have a weight above zero, and a finite sum.")
+    return weights

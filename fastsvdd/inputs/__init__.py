@@ -1,1 +1,0 @@
-"""Reading what callers pass as ``X``."""

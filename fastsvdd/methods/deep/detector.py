@@ -1,0 +1,183 @@
+"""The ``DeepSVDD`` detector."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from torch import nn
+
+from fastsvdd.core.calibration import no_lower_than
+from fastsvdd.core.detector import Detector, SphereTransformer
+from fastsvdd.core.model import Device, Model
+from fastsvdd.core.prepared import PreparedRows
+from fastsvdd.core.splits import hold_out, thinned
+from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.training import Training
+from fastsvdd.methods.deep import method
+from fastsvdd.methods.deep.copies import for_standardised_rows, without_redundant_copies
+from fastsvdd.methods.deep.validation import read_labelled
+from fastsvdd.runtime.values import read_only
+
+_OWN_ROWS = 512  # Of the fitted rows, whose scores set a floor under the threshold.
+
+
+class DeepSVDD(SphereTransformer, Detector):
+    """Deep SVDD (Ruff et al., 2018): a network is trained to map normal rows close to a fixed centre.
+
+    The built-in networks are a trained branch minus a frozen random one. The first learns to cancel the second only
+    where there are rows, so they cannot collapse to a constant, however long they train.
+
+    Parameters
+    ----------
+    objective : "one-class" or "soft-boundary"
+        Minimise the mean squared distance, or the radius of a sphere that may leave a share ``nu`` outside.
+    nu : float in (0, 1]
+        At most this share of the fitted rows lies outside ``radius_``.
+    layers : tuple of int or None
+        The layers' widths, the last being the output. For images and sequences the others are channels.
+        None chooses from the input's shape.
+    network : torch.nn.Module or None
+        Your own network, in place of ``layers``. A copy is trained, on scaled float32 rows. It gets no frozen
+        branch. If it starts to collapse, training stops with a warning and keeps the last sound weights.
+    epochs : int or None
+        None trains for about 600 steps. On a large table a built-in network then goes on while its loss still falls,
+        for up to ten passes over the rows, and an epoch is a sample of 50 batches.
+    pretrain_epochs : int
+        First train a built-in network as an autoencoder's encoder.
+    batch_size : int
+        The most rows in one step of Adam.
+    learning_rate : float or None
+        None is 0.003 for a built-in dense network, less on very wide tables, and 0.001 for any other network.
+    weight_decay : float
+        The weight of the objective's L2 term.
+    learning_rate_drop : float in (0, 1) or None
+        The share of the epochs after which the learning rate falls tenfold.
+    anomaly_weight : float
+        Deep SAD's η, for ``fit(X, anomalies=...)``.
+    standardize : bool or "contrast", default True
+        Whether to standardise each column or channel. "contrast" is the paper's normalisation of images.
+    missing : "error" or "impute", default "error"
+        What an empty cell is: an error, or filled with its column's median and marked.
+    distributed : bool, default False
+        Whether to train one network on the rows of all processes in torch.distributed's default group.
+    false_alarm_rate : float in (0, 1) or None, default 0.05
+        The share of fresh normal rows to flag. None holds no rows out, and flags what lies outside ``radius_``.
+    device : str, torch.device or None, default None
+        Where to train and score. None is where the input is.
+    random_state : int, NumPy generator or None, default None
+        The seed of the first weights and of the batches. The global generators are never touched.
+    verbose : bool or None, default None
+        Whether to show a progress bar. None shows one on a terminal, once work is slow.
+
+    Attributes
+    ----------
+    network_ : torch.nn.Module
+        The trained network, on the CPU. It takes standardised rows, and is φ without its last coordinate.
+    center_ : ndarray
+        The centre. Its last coordinate is 0, and belongs to the distance outside the training range.
+    radius_ : float
+    loss_curve_ : ndarray
+        Each epoch's mean loss, without the weight decay.
+    validation_curve_ : ndarray
+        Each epoch's AUC on the ``validation`` rows, from 0 to 1. It is empty without them.
+
+    Examples
+    --------
+    >>> rows = np.random.default_rng(0).normal(size=(500, 4))
+    >>> DeepSVDD(random_state=0).fit(rows).is_anomaly([[0, 0, 0, 0], [0, 9, 0, 0]])
+    array([False,  True])
+    """
+
+    def __init__(
+        self,
+        objective: str = "one-class",
+        *,
+        nu: float = 0.1,
+        layers: Sequence[int] | None = None,
+        network: nn.Module | None = None,
+        epochs: int | None = None,
+        pretrain_epochs: int = 0,
+        batch_size: int = 128,
+        learning_rate: float | None = None,
+        learning_rate_drop: float | None = 0.7,
+        weight_decay: float = 1e-6,
+        anomaly_weight: float = 1.0,
+        standardize: bool | str = True,
+        missing: str = "error",
+        distributed: bool = False,
+        false_alarm_rate: float | None = 0.05,
+        device: Device = None,
+        random_state: Any = None,
+        verbose: bool | None = None,
+    ) -> None:
+        self.objective = objective
+        self.nu = nu
+        self.layers = layers
+        self.network = network
+        self.epochs = epochs
+        self.pretrain_epochs = pretrain_epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.learning_rate_drop = learning_rate_drop
+        self.weight_decay = weight_decay
+        self.anomaly_weight = anomaly_weight
+        self.standardize = standardize
+        self.missing = missing
+        self.distributed = distributed
+        self.false_alarm_rate = false_alarm_rate
+        self.device = device
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, *, anomalies: Any = None, validation: Any = None, groups: Any = None) -> Self:
+        """Learns from normal rows.
+
+        Parameters
+        ----------
+        X : array, tensor, table or Dataset
+            The normal rows, sequences or images.
+        y : ignored
+        anomalies : rows like those of ``X``, optional
+            Known anomalies, which are pushed away from the centre (Deep SAD).
+        validation : (rows, labels), optional
+            Labelled rows that are not among the others. A label of 1 or true is an anomaly, and 0 or false a normal
+            row. The model keeps the weights of the epoch with the best AUC on them.
+        groups : array of shape (n,), optional
+            A label for each row. Whole groups are held out for calibration, so that the rate holds for new groups.
+        """
+        with self._training(X, groups) as training:
+            model = self._learn(training, anomalies, validation)
+        return self._adopt(model, training)
+
+    def _learn(self, training: Training, anomalies: Any = None, validation: Any = None) -> Model:
+        settings, rate = self._settings(method.Settings), self.false_alarm_rate
+        known = None if anomalies is None or not len(anomalies) else training.schema.read(anomalies)
+        labelled = None if validation is None else read_labelled(validation, training.schema)
+        fitted, held = (training, training) if rate is None else hold_out(training, rate)
+        preparation = Preparation.for_network(fitted, self.standardize, ranks=True, own_module=self.network is not None)
+        preparation = without_redundant_copies(preparation, fitted)
+        unseen = PreparedRows(held, preparation)
+        sphere = method.train(PreparedRows(fitted, preparation), unseen, known, labelled, settings)
+        if rate is None:
+            return Model(preparation, sphere, sphere.own_boundary())
+        own = PreparedRows(fitted.subset(thinned(np.arange(len(fitted)), _OWN_ROWS)), preparation)
+        scores = no_lower_than(*(training.ranks.join(rows.scores(sphere)) for rows in (own, unseen)))
+        return Model(preparation, sphere, sphere.calibration(scores, rate))
+
+    @property
+    def network_(self) -> nn.Module:
+        model: Any = self.model_
+        return model.scorer.once("network_", lambda: for_standardised_rows(model.scorer.network, model.preparation))
+
+    @property
+    def radius_(self) -> float:
+        return math.sqrt(self._scorer.radius_squared)
+
+    @property
+    def loss_curve_(self) -> np.ndarray:
+        return read_only(self._scorer.loss_curve)
+
+    @property
+    def validation_curve_(self) -> np.ndarray:
+        return read_only(self._scorer.validation_curve)

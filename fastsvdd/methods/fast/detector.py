@@ -1,0 +1,155 @@
+"""The ``FastSVDD`` detector."""
+
+import os
+from dataclasses import replace
+from typing import Any, Self
+
+from torch import nn
+
+from fastsvdd.core.detector import Detector, SphereTransformer
+from fastsvdd.core.model import Device, Model, choose_device
+from fastsvdd.data.training import Training
+from fastsvdd.methods.fast import method, streaming
+from fastsvdd.methods.fast.scorer import FastSphere
+from fastsvdd.runtime.distributed import Group
+
+_FIXED_BY_FIT = ("width", "standardize", "missing")
+_FREE_IN_A_STREAM = ("ridge", "nu", "half_life", "false_alarm_rate")
+
+
+class FastSVDD(SphereTransformer, Detector):
+    """A sphere whose last layer is solved in closed form: the first choice for tables, embeddings and streams.
+
+    Rows pass through fixed features, and the score is the Mahalanobis distance among those.
+
+    Parameters
+    ----------
+    width : int, default 512
+        The number of random features, up to 8,192. A backbone brings its own.
+    ridge : float or None, default None
+        What is added to each feature's variance, as a share of their mean variance. None is 1e-4 for tables and
+        sequences, and 0.1 for images and backbones. With few rows for the features, more is added.
+    nu : float in [0, 1), default 0
+        The share of the training rows to set aside as suspect: those farthest from the mean.
+    half_life : float or None, default None
+        A row's weight halves with every so many rows that follow it. None never forgets.
+    backbone : torch.nn.Module, str, path or None, default None
+        A frozen network in place of the random features: your own, a fitted ``DeepSVDD``'s ``network_``, or the name
+        or folder of a Hugging Face vision model.
+    standardize : bool or "contrast", default True
+        Whether to standardise each column or channel. "contrast" is the paper's normalisation of images.
+    missing : "error" or "impute", default "error"
+        What an empty cell is: an error, or filled with its column's median and marked.
+    distributed : bool, default False
+        Whether to fit one model on the rows of all processes in torch.distributed's default group.
+    false_alarm_rate : float in (0, 1) or None, default 0.05
+        The share of fresh normal rows to flag. None flags what lies beyond all but a share ``nu`` of the training rows.
+    device : str, torch.device or None, default None
+        Where to compute. None is where the input is.
+    random_state : int, NumPy generator or None, default None
+        The seed of the features. The global generators are never touched.
+    verbose : bool or None, default None
+        Whether to show a progress bar. None shows one on a terminal, once work is slow.
+
+    Attributes
+    ----------
+    threshold_ : float
+        A row that scores higher is an anomaly.
+    center_ : ndarray
+        The origin: φ is centred.
+    radius_ : float
+        The root of ``threshold_``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> rows = np.random.default_rng(0).normal(size=(500, 4))
+    >>> FastSVDD(random_state=0).fit(rows).is_anomaly([[0, 0, 0, 0], [0, 9, 0, 0]])
+    array([False,  True])
+    """
+
+    def __init__(
+        self,
+        width: int = 512,
+        *,
+        ridge: float | None = None,
+        nu: float = 0.0,
+        half_life: float | None = None,
+        backbone: nn.Module | str | os.PathLike[str] | None = None,
+        standardize: bool | str = True,
+        missing: str = "error",
+        distributed: bool = False,
+        false_alarm_rate: float | None = 0.05,
+        device: Device = None,
+        random_state: Any = None,
+        verbose: bool | None = None,
+    ) -> None:
+        self.width = width
+        self.ridge = ridge
+        self.nu = nu
+        self.half_life = half_life
+        self.backbone = backbone
+        self.standardize = standardize
+        self.missing = missing
+        self.distributed = distributed
+        self.false_alarm_rate = false_alarm_rate
+        self.device = device
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def _learn(self, training: Training) -> Model:
+        settings = self._settings(method.Settings)
+        with method.computing(training, settings):
+            learned = method.choose_features(training, settings)
+            sphere, unseen_scores = method.solve(learned, settings)
+            calibration = method.calibrate(learned, sphere, unseen_scores, settings)
+        return Model(learned.rows.preparation, sphere, calibration)
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Learns from more rows ``X``, as if they had followed the earlier ones in one ``fit``. ``y`` is ignored.
+
+        It does not learn isolated strange rows or short bursts of them. A lasting shift is learned, with a warning.
+        The model keeps a bounded sample of the rows, also in its file, and sets its threshold from them at the rate in
+        force. Fewer than 32 rows may wait for the next call.
+        """
+        settings = self._settings(method.Settings)
+        if self.distributed:
+            raise ValueError("partial_fit runs in one process. Call set_params(distributed=False) first.")
+        if not hasattr(self, "model_"):
+            with self._training(X, fewest_rows=1) as training, method.computing(training, settings):
+                return self._adopt(streaming.begun(training, settings), training)
+        if getattr(X, "shape", ())[:1] == (0,):
+            return self
+
+        model = self.model_
+        sphere = self._require_same_stream(model)
+        schema = model.schema.with_categories_of(X)
+        rows = schema.read(X)
+        digest = (schema.checked_digest(rows) + (model.digest or 0)) % 2**64
+        is_new_rate = self.false_alarm_rate != model.parameters["false_alarm_rate"]
+        settings = settings if is_new_rate else replace(settings, false_alarm_rate=model.calibration.rate)
+        parameters = model.parameters | {name: getattr(self, name) for name in _FREE_IN_A_STREAM}
+        model = replace(
+            model, preparation=replace(model.preparation, schema=schema), parameters=parameters, digest=digest
+        )
+        device = choose_device(self.device, rows)
+        new = Training(schema, rows, len(rows), Group(), device, sphere.stream.seed, self.verbose)
+        with method.computing(new, settings):
+            self.model_ = streaming.continued(model, new, settings)
+        return self
+
+    @property
+    def radius_(self) -> float:
+        return self.threshold_**0.5
+
+    def _require_same_stream(self, model: Model) -> FastSphere:
+        sphere = model.scorer
+        assert isinstance(sphere, FastSphere)
+        changed = [name for name in _FIXED_BY_FIT if getattr(self, name) != model.parameters[name]]
+        if (self.backbone is None) != (not hasattr(sphere.features, "backbone")):
+            changed.append("backbone")
+        if changed:
+            raise ValueError(f"{changed[0]} has changed since the fit, so partial_fit cannot go on. Call fit.")
+        if sphere.stream.is_grouped:
+            raise ValueError("partial_fit cannot leave groups out, so it would spoil this model's threshold. Call fit.")
+        return sphere

@@ -1,0 +1,154 @@
+"""Random hidden features for tables, sequences and images. Each takes scaled rows, and none is trained."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fastsvdd.data.channels import log_roughness
+from fastsvdd.data.rows import CHUNK_VALUES
+from fastsvdd.ops.dense import DenseScorer
+
+_PRODUCTS_AT_ONCE = 1 << 34
+_BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
+_COLUMNS_SEEN = (1, 2, 3)  # By three units in four. The fourth sees every column.
+_COLUMNS_PER_PICK = 8  # Those numbers are multiplied by one for every so many columns of the table.
+_WIDEST_FOR_FEW = 128  # With more columns than this, every unit sees them all.
+_PLACES = 256  # The rows among which a kink is placed,
+_BLUR = 4  # and how many neighbours are averaged for it, so that a model file gives no row's value away.
+
+
+class Features(nn.Module):
+    """A map from scaled rows to a float32 matrix. Built from sizes alone, it has the shapes of its saved state."""
+
+    default_ridge: float
+    width: int
+    units_asked: int | None = None  # `FastSVDD`'s width, from which `built_in` makes the same features again.
+
+    def draw(self, sample: Tensor, generator: torch.Generator) -> None:
+        """Chooses the weights, for rows like these."""
+
+    def rows_at_once(self, values: int) -> int:
+        """How many rows of so many values make a chunk: a few megabytes, and a fraction of a second."""
+        return max(1, min(4 * CHUNK_VALUES // values, _PRODUCTS_AT_ONCE // self.width**2))
+
+
+class TableFeatures(Features):
+    """ReLU(⟨x, a⟩ + b) for random directions a. ``weight`` has a column for each input, and one for b.
+
+    The last ``copies`` inputs are the first ones again, as ranks. Half of the units see those in their place.
+    """
+
+    default_ridge = 1e-4
+    weight: Tensor
+
+    def __init__(self, inputs: int, width: int, copies: int = 0) -> None:
+        super().__init__()
+        self.width, self.copies = width, copies
+        self.register_buffer("weight", torch.empty(width, inputs + 1, dtype=torch.float32))
+
+    def draw(self, sample: Tensor, generator: torch.Generator) -> None:
+        """Most units see a few columns, and so notice a fault in those however many others there are."""
+        columns, rows = sample.shape[1] - self.copies, sample.numpy(force=True)
+        mean, variance = rows.mean(axis=0), rows[:, :columns].var(axis=0)
+        rng = np.random.default_rng(generator.initial_seed())
+        directions = torch.randn(self.width, columns, generator=generator, dtype=torch.float32).numpy()
+        # A column's chance to be chosen falls fast with its variance, so a rare category's indicator hardly ever is.
+        chances = np.square(variance.clip(1e-6, 1), dtype=float).cumsum()
+        if chances[-1] <= _WIDEST_FOR_FEW:
+            seen = np.resize([*_COLUMNS_SEEN, 0], self.width) * math.ceil(chances[-1] / _COLUMNS_PER_PICK)
+            units, is_seen = np.arange(self.width).repeat(seen), (seen == 0)[:, None].repeat(columns, axis=1)
+            is_seen[units, chances.searchsorted(rng.uniform(0, chances[-1], len(units)))] = True
+            directions *= is_seen
+        directions /= np.sqrt(np.einsum("ij,ij->i", directions, directions)).clip(1e-12)[:, None]
+        directions /= math.sqrt(np.einsum("ij,ij,j->", directions, directions, variance, dtype=float) / self.width) or 1
+
+        weight = np.pad(directions, ((0, 0), (0, self.copies + 1)))
+        ranked = weight[self.width // 2 :]
+        ranked[:, columns:-1], ranked[:, : self.copies] = ranked[:, : self.copies].copy(), 0
+        weight[:, -1] = _BIAS * rng.normal(size=self.width) - np.einsum("ij,j->i", weight[:, :-1], mean)
+        self.weight = torch.from_numpy(weight)
+        if len(rows) >= 2 * _BLUR:  # A quarter of the kinks follow the rows, wherever those are dense.
+            chosen = np.flatnonzero(np.arange(self.width) // 4 % 4 == 0)
+            places = torch.from_numpy(rows[:: -(-len(rows) // _PLACES)])
+            along = np.sort((self.weight[chosen, :-1] @ places.T).numpy())
+            neighbours = rng.integers(len(places) - _BLUR + 1, size=(len(chosen), 1)) + np.arange(_BLUR)
+            weight[chosen, -1] = -np.take_along_axis(along, neighbours, axis=1).mean(axis=1)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (torch.cat([rows, torch.ones_like(rows[:, :1])], dim=1) @ self.weight.T).relu_()
+
+    def pack(self, mean: Tensor, whitening: Tensor, gain: float) -> DenseScorer:
+        """These features and a last layer, as one native call."""
+        return DenseScorer(1, [self.weight, whitening], 0, np.zeros(self.width), gain, shift=mean)
+
+
+class SequenceFeatures(Features):
+    """A window's values as one row of a table, and each channel's roughness, which a stuck sensor loses."""
+
+    default_ridge = TableFeatures.default_ridge
+
+    def __init__(self, steps: int, channels: int, width: int) -> None:
+        super().__init__()
+        self.width, self.units = width + channels, TableFeatures(steps * channels, width)
+
+    def draw(self, sample: Tensor, generator: torch.Generator) -> None:
+        drawn = torch.randn(self.units.weight.shape, generator=generator, dtype=torch.float32)
+        self.units.weight = torch.cat([functional.normalize(drawn[:, 1:]), _BIAS * drawn[:, :1]], dim=1)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        return torch.cat([self.units(windows.flatten(1)), log_roughness(windows)], dim=1)
+
+
+class ImageFeatures(Features):
+    """How strongly smooth random filters respond in each cell of a 4×4 grid.
+
+    The filters sum to 0, and the responses' roots are scaled to unit length, so that they describe shape and texture
+    alone. Contrast and each channel's brightness follow as features of their own.
+    """
+
+    default_ridge = 0.1
+    filters: Tensor
+
+    def __init__(self, shape: tuple[int, ...], width: int) -> None:
+        super().__init__()
+        channels, *sides = shape
+        self.shrink = tuple(math.ceil(side / 64) for side in sides)
+        sides = [side // shrink for side, shrink in zip(sides, self.shrink, strict=True)]
+        kernel = [min(5, side) for side in sides]
+        sides = [side - size + 1 for side, size in zip(sides, kernel, strict=True)]
+        grid = [min(4, side) for side in sides]
+        self.stride = tuple(side // cells for side, cells in zip(sides, grid, strict=True))
+        self.cell = tuple(side - (cells - 1) * step for side, cells, step in zip(sides, grid, self.stride, strict=True))
+        count = math.ceil(width / math.prod(grid))
+        self.width = count * math.prod(grid) + channels + 1
+        self.register_buffer("filters", torch.empty(count, channels, *kernel, dtype=torch.float32))
+
+    def draw(self, sample: Tensor, generator: torch.Generator) -> None:
+        noise = torch.randn(self.filters.shape, generator=generator, dtype=torch.float32)
+        smooth = functional.avg_pool2d(functional.pad(noise, (1, 1, 1, 1)), 3, stride=1).flatten(1)
+        self.filters = functional.normalize(smooth - smooth.mean(1, keepdim=True)).view(noise.shape)
+
+    def rows_at_once(self, values: int) -> int:
+        return min(super().rows_at_once(values), 128)  # The responses are many times the size of the images.
+
+    def forward(self, images: Tensor) -> Tensor:
+        small = images if self.shrink == (1, 1) else functional.avg_pool2d(images, self.shrink)
+        responses = functional.conv2d(small, self.filters.to(memory_format=torch.channels_last)).relu_()
+        energies = functional.avg_pool2d(responses, self.cell, self.stride).flatten(1) + 1e-3
+        total = energies.sum(1, keepdim=True)
+        return torch.cat([(energies / total).sqrt(), 0.2 * total.log(), 0.1 * small.mean((2, 3))], dim=1)
+
+
+def built_in(row_shape: tuple[int, ...], width: int, copies: int = 0) -> Features:
+    features: Features
+    if len(row_shape) == 1:
+        features = TableFeatures(row_shape[0], width, copies)
+    elif len(row_shape) == 2:
+        features = SequenceFeatures(row_shape[0], row_shape[1], width)
+    else:
+        features = ImageFeatures(row_shape, width)
+    features.units_asked = width
+    return features

@@ -1,1 +1,0 @@
-"""Model files and exported graphs. ``loading.read_model`` opens a model without importing scikit-learn."""

@@ -1,1 +1,0 @@
-"""Thresholds that hold on fresh rows. docs/thresholds.md gives the reasoning."""

@@ -1,0 +1,240 @@
+"""The command reads files as people save them."""
+
+import csv
+import gzip
+import io
+import re
+import tracemalloc
+import uuid
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastsvdd.data.delimited import read_delimited
+from fastsvdd.data.sources import Batch, Layout
+from tests.command_line import HEALTHY, WEEK, table, text
+from tests.support import gaussian
+
+NUMBERS = pd.DataFrame((gaussian(200, 3) * [5, 200, 4] + [60, 1500, 45]).round(2), columns=["a", "b", "c"])
+
+
+def zipped(frame):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("inner.csv", text(frame))
+    return buffer.getvalue()
+
+
+def workbook(frame):
+    pytest.importorskip("openpyxl")
+    frame.to_excel(buffer := io.BytesIO(), index=False, startrow=2)
+    return buffer.getvalue()
+
+
+FORMS = {
+    "decimal commas.csv": lambda frame: text(frame, sep=";", decimal=",", date_format="%d.%m.%Y %H:%M"),
+    "quoted commas.csv": lambda frame: text(frame, decimal=",", quoting=1),
+    "tabs.tsv": lambda frame: text(frame, sep="\t", date_format="%m/%d/%Y %I:%M %p"),
+    "bars.txt": lambda frame: text(frame, sep="|"),
+    "mark and crlf.CSV": lambda frame: "\ufeff" + text(frame, lineterminator="\r\n"),
+    "empty rows.csv": lambda frame: "\n" + text(frame).replace("\n", "\n\n,,,,,\n", 9) + "\n\n",
+    "title.csv": lambda frame: "Pump 7 export\nMade,2024-05-01\n\n" + text(frame),
+    "padded title.csv": lambda frame: "Pump 7 export;;;;;\n;;;;;\n" + text(frame, sep=";"),
+    "units row.csv": lambda frame: text(frame).replace("\n", "\nUTC,,°C,kPa,,\n", 1),
+    "two headers.csv": lambda frame: "Log,Log,Oil,Oil,Log,Log\n" + text(frame),
+    "no header.csv": lambda frame: text(frame, header=False),
+    "no header and commas.csv": lambda frame: text(frame.iloc[:, 2:5], header=False, sep=";", decimal=","),
+    "names.csv": lambda frame: text(frame.rename(columns=lambda name: f" {name.upper().replace(' ', '_')} ")),
+    "spaces and case.csv": lambda frame: text(frame.iloc[:, :5]).replace(",", " , ").replace("idle", "IDLE", 7),
+    "index.csv": lambda frame: frame.to_csv(),
+    "last separator.csv": lambda frame: text(frame).replace("\n", ",\n").replace(",\n", "\n", 1),
+    "packed.csv.gz": lambda frame: gzip.compress(text(frame).encode()),
+    "packed.zip": zipped,
+    "table.parquet": lambda frame: frame.astype({"mode": "category"}).to_parquet(),
+    "book.xlsx": workbook,
+    "units.csv": lambda frame: text(frame.assign(température=frame.température.map("{} °C".format))),
+    "lines.jsonl": lambda frame: frame.to_json(orient="records", lines=True, date_format="iso"),
+    "list.json": lambda frame: frame.to_json(orient="records", date_format="iso", indent=1),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_file_as_people_save_it_gives_the_clean_result(run, tmp_path, name):
+    expected = table(run("score model week.csv")).anomaly_score
+    for prefix, frame in (("healthy ", HEALTHY), ("week ", WEEK)):
+        contents = FORMS[name](frame)
+        (tmp_path / (prefix + name)).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    run(["fit", f"healthy {name}", "-o", "other", "--set", "width=64"])
+    for model, data in (("model", f"week {name}"), ("other", "week.csv"), ("other", f"week {name}")):
+        assert table(run(["score", model, data])).anomaly_score.equals(expected)
+
+
+@pytest.mark.parametrize("names", [[400, 410, 420], [0, 1, 2]])
+def test_a_header_of_numbers_is_a_header(run, names):
+    pd.DataFrame(gaussian(50, 3), columns=names).to_csv("spectra.csv", index=False)
+    assert re.search(f"on 50 rows.*\nColumns used: {', '.join(map(str, names))}\n", run("fit spectra.csv -o other").out)
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"", "is empty"),
+        (b"a,b\n", "no rows"),
+        (text(HEALTHY).encode("cp1252"), "--encoding cp1252"),
+        (text(HEALTHY).encode("utf-16"), "--encoding utf-16"),
+        (b"a\tb\n1,234\t2\n2,345\t1\n", "decimals or thousands"),
+        (b"value\n1,5\n2,25\n3,5\n1,75\n", "one column with decimal commas"),
+        (b'a,b\n1,2\n3,"4\n5,6\n', "line 3: a quotation mark"),
+        (b"a,b\n1,2\n3,1\n7\n5,6\n", "line 4 has another number of cells"),
+        (b'a,b\n1,"x\n5,y\n7,"z"\n', "line 2: a quotation mark"),
+        (b"a,b\n1,2,3\n4,1,1\n2,7,2\n", "line 1: the header has another number"),
+        (b"a,b\n1," + b"x" * 18_000_000 + b"\n2,y\n", "a line of more than"),
+        (b"name,b\nx,2\ny,1\nx,7\nTotal,10\n", "line 5 is a summary"),
+        (b",a,b\n0,ERR,2.5\n1,1.2,2.6\n2,1.4,2.2\n3,1.1,2.0\n", "line 2: column 'a' holds numbers"),
+        (b"a,a\n1,2\n3,1\n0,6\n", "2 columns named 'a'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unusable_file_gets_its_cause(run, tmp_path, contents, cause):
+    (tmp_path / "odd.csv").write_bytes(contents)
+    assert cause in run("fit odd.csv -o other", 1).err
+
+
+@given(st.lists(st.lists(st.text('a,"\n 1;', max_size=4), min_size=2, max_size=2), min_size=1), st.integers(1, 9))
+def test_cells_and_lines_do_not_depend_on_where_the_text_is_cut(notes, size):
+    rows = [[str(at), *pair] for at, pair in enumerate(notes)]
+    csv.writer(written := io.StringIO(), lineterminator="\n").writerows([["n", "a", "b"], *rows])
+    lines = written.getvalue().splitlines(keepends=True)
+    pieces = ("".join(lines[at : at + size]) for at in range(0, len(lines), size))
+    batch = Batch.joined(list(read_delimited("text", pieces, ",", None, Layout()).batches))
+    assert [
+        list(row) for row in zip(*(cells.fill_null("").to_pylist() for cells in batch.columns), strict=True)
+    ] == rows
+    spans = [1 + "".join(row).count("\n") for row in rows]
+    assert batch.lines.tolist() == (2 + np.cumsum(spans) - spans).tolist()
+
+
+def test_an_inch_mark_before_quoted_notes_is_read_as_pandas_reads_it(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastsvdd.data.text._PIECE_BYTES", 1000)
+    frame = HEALTHY.assign(note=["INCH", *(f"seen,\nagain {at}" for at in range(399))])
+    (tmp_path / "notes.csv").write_text(text(frame).replace("INCH", '3" pipe'))
+    assert table(run("score model notes.csv")).note.equals(pd.read_csv("notes.csv").note)
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("first", ["999,,", "ERR,1500,45", "900,9000,90000", "ERR,,"])
+def test_the_first_row_of_a_file_without_a_header_is_scored(run, tmp_path, first, header):
+    NUMBERS.to_csv("old.csv", index=False, header=header)
+    (tmp_path / "new.csv").write_text(f"{first}\n{text(NUMBERS[:30], header=False)}")
+    run("fit old.csv -o other")
+    scored = table(run("score other new.csv"))
+    assert len(scored) == 31
+    assert scored.top_reason.notna()[0]
+    assert table(run("outliers new.csv --top 31 -o -")).line.min() == 1
+
+
+def test_a_first_row_of_one_word_is_no_header_where_training_had_none(run, tmp_path):
+    NUMBERS.to_csv("old.csv", index=False, header=False)
+    (tmp_path / "new.csv").write_text("ERR,ERR,ERR\n60,1500,45\n")
+    run("fit old.csv -o other")
+    assert table(run("score other new.csv")).column_1.tolist() == ["ERR", "60"]
+
+
+def test_a_model_remembers_the_decimal_mark_until_a_file_plainly_differs(run, tmp_path):
+    NUMBERS.to_csv("german.csv", index=False, sep=";", decimal=",")
+    run("fit german.csv -o other")
+    for contents, value in (("a;b;c\n60;1.500;45", 1500), ("a;b;c\n60.5;1.500;45", 1.5), ("a,b,c\n60,1.500,45", 1.5)):
+        (tmp_path / "new.csv").write_text(contents)
+        run("score other new.csv -o out.parquet")
+        assert pd.read_parquet("out.parquet").b[0] == value
+
+
+def test_another_unit_than_in_training_is_an_error(run):
+    for name, unit in (("old.csv", "kg"), ("new.csv", "lb")):
+        NUMBERS.assign(a=NUMBERS.a.astype(str) + f" {unit}").to_csv(name, index=False)
+    assert "a (kg)" in run("fit old.csv -o other").out
+    assert "holds numbers in kg, but here has" in run("score other new.csv", 1).err
+
+
+def test_codes_reach_parquet_as_they_were_written(run):
+    codes = NUMBERS.assign(zip=["00501", "10001"] * 100, account=["1234567890123456789", "1234567890123456788"] * 100)
+    codes.to_csv("codes.csv", index=False)
+    assert "zip (2 categories), account (2 categories)" in run("fit codes.csv -o other").out
+    run("score other codes.csv -o out.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet("out.parquet")[codes.columns], codes)
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.dictionary(pa.int8(), pa.string())])
+def test_text_stays_text_whatever_its_type(run, kind):
+    pq.write_table(pa.table(WEEK.drop(columns="note")).append_column("x", pa.array(["=1+1"] * 60, kind)), "x.parquet")
+    assert set(table(run("score model x.parquet")).x) == {"'=1+1"}
+
+
+def test_parquet_with_binary_columns_and_lists(run):
+    identifiers = [uuid.UUID(int=at * 2**100).bytes for at in range(200)]
+    columns = {"key": pa.array(identifiers, pa.uuid()), "blob": [b"\xff"] * 200, "x": NUMBERS.to_numpy().tolist()}
+    pq.write_table(given := pa.table(columns), "odd.parquet")
+    assert (
+        "used: x[0], x[1], x[2]\nColumns left out: key (binary), blob (binary)\n" in run("fit odd.parquet -o other").out
+    )
+    assert table(run("score other odd.parquet")).key[1] == str(uuid.UUID(int=2**100))
+    run("score other odd.parquet -o out.parquet")
+    assert pq.read_table("out.parquet").select(list(columns)).to_pylist() == given.to_pylist()
+    assert len(table(run("outliers odd.parquet --top 3 -o -"))) == 3
+
+
+def test_a_partitioned_folder(run):
+    pq.write_to_dataset(pa.table(HEALTHY), "parts", partition_cols=["mode"])
+    assert "mode (2 categories)" in run("fit parts -o other").out
+    expected = table(run("score model healthy.csv")).anomaly_score
+    assert np.array_equal(table(run("score model parts")).sort_values("id").anomaly_score, expected)
+
+
+@pytest.fixture
+def book():
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in [["a", "b", "c"], *NUMBERS.to_numpy().tolist()]:
+        book.active.append(row)
+    return book
+
+
+def scored_book(run, book):
+    book.save("book.xlsx")
+    run("fit book.xlsx -o other")
+    run("score other book.xlsx -o out.parquet")
+    return pd.read_parquet("out.parquet")
+
+
+def test_a_typed_cell_is_never_read_as_text(run, book):
+    for cell, value in {"A2": 1.625, "B2": "0,38", "B3": 1.625, "B4": "1.625"}.items():
+        book.active[cell] = value
+    scored = scored_book(run, book)
+    assert [scored.a[0], *scored.b[:3]] == [1.625, 0.38, 1.625, 1625]
+
+
+def test_a_workbooks_hidden_sheet_merged_cells_and_formulas(run, book):
+    sheet = book.active
+    book.create_sheet("lookup", 0).sheet_state = "hidden"
+    book.active = 1
+    sheet.merge_cells("A2:A4")
+    assert scored_book(run, book).a[:4].tolist() == NUMBERS.a[[0, 0, 0, 3]].tolist()
+    sheet["C9"] = "=A9+1"
+    book.save("book.xlsx")
+    assert "cell C9: a formula has no stored value" in run("fit book.xlsx -o other", 1).err
+
+
+def test_one_long_note_takes_no_more_memory_than_its_own(run):
+    frame = (
+        pd.DataFrame(gaussian(300, 60)).add_prefix("x").assign(note=["x" * 30_000, *map("note {}".format, range(299))])
+    )
+    frame.to_csv("long.csv", index=False)
+    tracemalloc.start()
+    run("fit long.csv -o other --set width=64")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6

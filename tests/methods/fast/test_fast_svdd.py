@@ -1,0 +1,150 @@
+"""FastSVDD's closed form, against NumPy and against real refits."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastsvdd
+from fastsvdd import FastSVDD
+from fastsvdd.methods.fast.moments import Moments
+from fastsvdd.ops import native
+from fastsvdd.ops.native import CPU
+from fastsvdd.ops.scatter import inverse_factor, relu_features
+from tests.support import gaussian, moved, threads, torch_scores
+
+
+def moments_of(rows, weights=None, chunks=1):
+    rows = torch.tensor(rows, dtype=torch.float32).tensor_split(chunks)
+    weights = [None] * chunks if weights is None else torch.tensor(weights, dtype=torch.float32).tensor_split(chunks)
+    return Moments.of(zip(rows, weights, strict=True), rows[0].shape[1])
+
+
+@given(st.integers(3, 1300), st.integers(1, 150), st.integers(1, 3), st.booleans())
+def test_moments_match_numpy(count, width, chunks, weighted):
+    rows = (gaussian(count, width) + 100).astype(np.float32)
+    weights = np.random.default_rng(0).uniform(0.1, 1, count) if weighted else None
+    moments = moments_of(rows, weights, chunks)
+    np.testing.assert_allclose(moments.mean, np.average(rows.astype(float), 0, weights), atol=1e-5)
+    expected = np.cov(rows.T.astype(float), bias=True, aweights=weights).reshape(width, width)
+    np.testing.assert_allclose(moments.scatter / moments.weight, expected, atol=2e-5)
+
+
+@given(st.integers(0, 200), st.integers(1, 70), st.integers(1, 150))
+def test_native_features_match_their_formula(count, columns, width):
+    rows, units = gaussian(count, columns), gaussian(width, columns + 1, 1)
+    features = relu_features(torch.tensor(rows).float(), torch.tensor(units).float())
+    np.testing.assert_allclose(features, (rows @ units[:, :-1].T + units[:, -1]).clip(0), atol=1e-4)
+
+
+@given(st.integers(1, 200))
+def test_the_native_last_layer_is_the_inverse_of_lapacks_factor(width):
+    scatter = (rows := gaussian(width // 2 + 1, width)).T @ rows
+    expected = np.linalg.inv(np.linalg.cholesky(scatter / 7 + 1e-4 * np.eye(width)))
+    np.testing.assert_allclose(inverse_factor(torch.tensor(scatter), 1 / 7, 1e-4, CPU), expected, rtol=1e-5, atol=1e-6)
+    assert inverse_factor(torch.tensor(scatter), -1, 0, CPU) is None
+
+
+def test_a_fit_leaves_torchs_threads_as_they_were():
+    with threads(2):
+        with native.torch_on_one_thread():
+            assert (torch.get_num_threads(), native.threads()) == (1, 2)
+        FastSVDD().fit(gaussian(99, 2))
+        assert torch.get_num_threads() == 2
+
+
+def test_moments_do_not_depend_on_threads():
+    with threads(1):
+        alone = moments_of(gaussian(3000, 200))
+    assert torch.equal(moments_of(gaussian(3000, 200)).scatter, alone.scatter)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_left_out_distances_are_those_of_a_refit(copies):
+    rest, row = gaussian(30, 5), 2 * gaussian(1, 5, 1)
+    whole = moments_of(np.concatenate([rest, row.repeat(copies, axis=0)]))
+    inside = whole.whitening(0, CPU)(torch.tensor(row).float()).square().sum(1).numpy()
+    offset = (row - rest.mean(axis=0))[0]
+    expected = offset @ np.linalg.solve(np.cov(rest.T, bias=True), offset)
+    assert whole.left_out(inside, np.array([copies])) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_score_is_the_mahalanobis_distance_among_the_features(device):
+    rows, fresh = gaussian(600, 4), gaussian(50, 4, 1)
+    model = FastSVDD(40, ridge=0.01, random_state=0, device=device).fit(rows)
+    features, prepare = model.model_.scorer.features, model.model_.preparation.prepare
+    hidden, others = (features(torch.from_numpy(prepare(part)[0])).double().numpy() for part in (rows, fresh))
+    covariance, offsets = np.cov(hidden.T, bias=True), others - hidden.mean(0)
+    covariance += 0.01 * covariance.diagonal().mean() * np.eye(40)
+    expected = (offsets * np.linalg.solve(covariance, offsets.T).T).sum(axis=1)
+    np.testing.assert_allclose(model.anomaly_score(fresh), expected, rtol=1e-3)
+    assert model.radius_**2 == pytest.approx(model.threshold_)
+
+
+def test_nu_sets_faults_in_the_training_rows_aside():
+    rows, faults = gaussian(3000, 8), moved(0.3 * gaussian(300, 8, 1), 0, 6)
+    dirty = np.random.default_rng(0).permutation(np.concatenate([rows, faults[:90]]))
+    recall = [FastSVDD(nu=nu, random_state=0).fit(dirty).is_anomaly(faults[90:]).mean() for nu in (0, 0.1)]
+    assert recall[0] < 0.5 < 0.95 < recall[1]
+    assert 0.03 < FastSVDD(nu=0.1, random_state=0).fit(rows).is_anomaly(gaussian(4000, 8, 2)).mean() < 0.07
+
+
+@pytest.mark.parametrize(("nu", "outside"), [(0, 0), (0.1, 50)])
+def test_without_a_rate_the_boundary_leaves_nu_outside(nu, outside):
+    rows = gaussian(500, 4)
+    assert (
+        outside - 1
+        <= FastSVDD(nu=nu, false_alarm_rate=None, random_state=0).fit(rows).is_anomaly(rows).sum()
+        <= outside
+    )
+
+
+def test_an_unusually_small_amount_is_caught():
+    rows = np.exp(gaussian(4000, 3) * [1.5, 0.1, 0.1] + [4, 0, 0])
+    small = rows[:300].copy()
+    small[:, 0] = 0.1
+    model = FastSVDD(random_state=0).fit(rows)
+    assert model.is_anomaly(small).mean() > 0.6
+    np.testing.assert_allclose(model.anomaly_score(rows), torch_scores(model, rows), rtol=2e-3)
+
+
+@pytest.mark.parametrize("count", [60, 300, 3000])
+def test_a_gross_outlier_among_the_training_rows_is_not_learned(count):
+    rows = gaussian(count, 10)
+    rows[7] = 5
+    assert FastSVDD(random_state=0).fit(rows).is_anomaly(rows)[7]
+
+
+def rows_recovered(detector, scatter, rows):
+    """How many rows are found as points whose features have no part along the scatter's weakest directions."""
+    model, (values, vectors) = detector.model_, torch.linalg.eigh(scatter)
+    weakest = vectors[:, values < values[len(values) // 4] + 1e-7 * values[-1]]
+    points = torch.tensor(rows + 0.1 * gaussian(*rows.shape, 5), requires_grad=True)  # A generous start.
+    preparation, search = model.preparation.module(), torch.optim.Adam([points], 0.02)
+    for step in range(300):
+        search.param_groups[0]["lr"] = 0.02 * 0.985**step
+        search.zero_grad()
+        hidden = model.scorer.features(preparation(points)[0]).double() - model.scorer.moments.mean
+        (hidden @ weakest).norm(dim=1).sum().backward()
+        search.step()
+    return int((np.abs(points.detach().numpy() - rows).max(axis=1) < 0.01).sum())
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("copies", [1, 6])
+def test_a_model_file_does_not_give_its_rows_away(copies, tmp_path):
+    rows = gaussian(100, 4)
+    FastSVDD(random_state=0).fit(np.tile(rows, (copies, 1))).save(tmp_path / "model")
+    detector = fastsvdd.load(tmp_path / "model")
+    sphere = detector.model_.scorer
+    exact = moments_of(sphere.features(torch.from_numpy(detector.model_.preparation.prepare(rows)[0])).numpy())
+    assert rows_recovered(detector, exact.scatter, rows) > 80
+    assert rows_recovered(detector, sphere.moments.scatter, rows) == 0
+
+
+def test_a_memory_map_gives_the_arrays_model(tmp_path):
+    rows = gaussian(9000, 6).astype(np.float32)
+    np.save(tmp_path / "rows.npy", rows)
+    mapped, plain = (FastSVDD(64, random_state=0).fit(form) for form in (np.load(tmp_path / "rows.npy", "r"), rows))
+    assert np.array_equal(mapped.p_value(rows[:99]), plain.p_value(rows[:99]))

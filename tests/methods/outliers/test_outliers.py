@@ -1,0 +1,134 @@
+"""The strangest rows of one table, and their reasons."""
+
+from datetime import timedelta
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from fastsvdd import find_outliers
+from fastsvdd.core.reasons import Reason
+from tests.support import gaussian
+
+
+def trips(count=2000):
+    rng = np.random.default_rng(0)
+    miles, start = (
+        rng.uniform(1, 15, count),
+        pd.Timestamp("2026-03-01") + pd.to_timedelta(rng.integers(10**6, size=count), "s"),
+    )
+    return pd.DataFrame(
+        {
+            "trip_id": np.arange(count),
+            "start": start,
+            "end": start + pd.to_timedelta((180 * miles + rng.normal(200, 40, count)).round(), "s"),
+            "miles": miles.round(2),
+            "fare": (3 + 2.5 * miles + rng.normal(0, 0.5, count)).round(2),
+            "payment": rng.choice(["card", "Cash", "cash "], count),
+            "zone": [f"zone {rank % 300}" for rank in rng.zipf(1.2, count)],
+            "note": [f"driver's note {at}" for at in range(count)],
+        }
+    )
+
+
+TRIPS = trips()
+FAULTY = TRIPS.copy()
+FAULTY.loc[10, "fare"] *= 10
+FAULTY.loc[20, "end"] += timedelta(hours=3)
+FAULTY.loc[30, "payment"] = "crad"
+FAULTY.loc[40, "miles"] = np.nan
+FAULTY.loc[TRIPS.miles.idxmax(), "fare"] = 8  # An ordinary fare, but not for this trip.
+
+
+def rows_of(found):
+    return [outlier.row for outlier in found]
+
+
+def test_the_top_shows_each_kind_of_fault_with_the_value_that_was_there():
+    found = find_outliers(FAULTY, top=5)
+    reasons, longest = {outlier.row: outlier.reasons[0] for outlier in found}, TRIPS.miles.idxmax()
+    assert reasons.keys() == {10, 20, 30, 40, longest}
+    assert reasons[10] == ("fare", FAULTY.fare[10], pytest.approx(TRIPS.fare[10], abs=2))
+    assert reasons[longest] == ("fare", 8, pytest.approx(TRIPS.fare[longest], abs=2))
+    assert reasons[20][:2] == ("end - start", FAULTY.end[20] - FAULTY.start[20])
+    assert abs(reasons[20].expected - (TRIPS.end[20] - TRIPS.start[20])) < timedelta(minutes=3)
+    assert reasons[30][:2] == ("payment", "crad")
+    assert reasons[40] == ("miles", None, pytest.approx(TRIPS.miles[40], abs=1))
+    assert [found.roles[name] for name in ("trip_id", "start", "note")] == ["identifier", "time", "free text"]
+
+
+def test_every_form_of_a_table_gives_the_same_result_and_that_makes_a_frame():
+    polars, expected = pytest.importorskip("polars"), find_outliers(FAULTY)
+    for form in (pa.table(FAULTY), polars.from_pandas(FAULTY), FAULTY.iloc[:, ::-1], FAULTY.astype(str)):
+        assert find_outliers(form) == expected
+    assert [outlier[:3] for outlier in find_outliers(FAULTY, top=3)] == [outlier[:3] for outlier in expected[:3]]
+    expected[0].reasons.extend([Reason("a", "x", None), Reason("b", timedelta(1), timedelta(2))])
+    for library in (pd, polars):
+        assert list(library.DataFrame(expected).columns) == ["row", "score", "p_value", "reasons"]
+        assert list(library.DataFrame(expected)["row"]) == rows_of(expected)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.05, 0.1])
+@pytest.mark.parametrize("spread", [0, 0.1])
+def test_a_cluster_of_bad_rows_does_not_hide_itself(share, spread):
+    rows, count = gaussian(2000, 8), int(2000 * share)
+    rows[:count] = 5 + spread * rows[:count]
+    assert set(rows_of(find_outliers(rows))[:count]) == set(range(count))
+
+
+@pytest.mark.parametrize("columns", [1, 3, 40])
+def test_a_clean_table_has_about_the_rate_flagged(columns):
+    found = find_outliers(gaussian(3000, columns))
+    assert 30 <= len(found) == found.flagged <= 36
+    assert max(outlier.p_value for outlier in found) <= 0.01
+
+
+def test_times_of_day_give_the_duration_across_midnight():
+    shifts = pd.DataFrame({"from": ["10:00", "23:50"] * 20, "to": ["10:20", "00:10"] * 19 + ["10:20", "05:00"]})
+    assert str(find_outliers(shifts)[0].reasons[0]) == "to - from 5:10:00, expected about 0:20:00"
+
+
+def test_ten_rows():
+    rows = gaussian(10, 3)
+    rows[4, 1] = 50
+    (found,) = find_outliers(rows)
+    assert (found.row, *found.reasons[0][:2]) == (4, 1, 50)
+
+
+def test_a_minority_category_does_not_fill_the_top():
+    frame = TRIPS.assign(payment=np.where(TRIPS.index % 50 == 0, "voucher", TRIPS.payment))
+    assert sum(row % 50 == 0 for row in rows_of(find_outliers(frame, top=20))) < 8
+
+
+def test_a_word_among_numbers_and_infinity_are_outliers():
+    frame = TRIPS.astype({"fare": object})
+    frame.loc[3, "fare"], frame.loc[4, "miles"] = "ERR", np.inf
+    assert {outlier.reasons[0][:2] for outlier in find_outliers(frame, top=2)} == {("fare", "ERR"), ("miles", np.inf)}
+
+
+@settings(max_examples=25)
+@given(arrays(float, array_shapes(min_dims=2, max_dims=2, min_side=3, max_side=12), elements=st.floats()))
+def test_any_matrix_is_ranked(rows):
+    rows[:3, 0] = 3, 1, 2
+    found = find_outliers(rows, top=len(rows))
+    assert sorted(rows_of(found)) == list(range(len(rows)))
+    assert np.isfinite([outlier.score for outlier in found]).all()
+    assert (np.diff([outlier.score for outlier in found]) <= 0).all()
+    assert all(0 < outlier.p_value <= 1 and outlier.reasons for outlier in found)
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"), [(TRIPS[["note"]], r"note \(free text\)"), (np.eye(2), "3 rows"), (np.ones((4, 4, 4)), "shape")]
+)
+def test_what_cannot_be_judged_gets_its_cause(table, cause):
+    with pytest.raises(ValueError, match=cause):
+        find_outliers(table)
+
+
+def test_a_reason_shows_the_digits_that_matter():
+    assert str(Reason("fare", 52.0, 3.5012)) == "fare 52.0, expected about 3.5"
+    assert str(Reason(2, 101325.0, 101291.37)) == "column 2 101325.0, expected about 101291"

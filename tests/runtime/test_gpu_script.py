@@ -1,0 +1,100 @@
+"""What can be checked of `.ci/gpu`, and of the build's choice of CUDA, without a GPU."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastsvdd
+from fastsvdd.ops import native
+from tests.support import ROOT, run_python
+
+OPTIONAL = (
+    "PIL cvxpy faiss hypothesis matplotlib onnx onnxruntime onnxscript openpyxl pandas polars pyarrow pyod "
+    "safetensors stumpy tqdm transformers"
+)
+HIDE = f"""
+from importlib.machinery import FileFinder
+find = FileFinder.find_spec
+FileFinder.find_spec = lambda self, name, *rest: None if name in {OPTIONAL.split()} else find(self, name, *rest)
+"""
+
+
+def run_stages(folder, *stages, **environment):
+    path = os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "RESULTS": str(folder)} | environment
+    return subprocess.run([ROOT / ".ci/gpu", *stages], capture_output=True, text=True, env=environment)
+
+
+def write_program(path, line):
+    path.write_text(f"#!/bin/sh\n{line}\n")
+    path.chmod(0o755)
+
+
+@pytest.mark.heavy
+def test_the_gpu_tests_are_collected_without_the_optional_packages(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HIDE)
+    # Hypothesis's own plugin is still listed as installed, though it can no longer be imported.
+    result = run_stages(tmp_path, "collect", PYTHONPATH=str(tmp_path), PYTEST_ADDOPTS="-p no:hypothesispytest")
+    assert result.returncode == 0, result.stdout[-5000:]
+    for name in ("cuda_kernels", "loss_ops", "kernel_sum", "nearest_distance", "kernel_solver", "gpu", "devices"):
+        assert f"/test_{name}.py::" in result.stdout
+    assert re.search(r"SKIPPED.*needs pandas", result.stdout)
+
+
+@pytest.mark.heavy
+def test_a_failed_stage_does_not_stop_the_next(tmp_path):
+    write_program(tmp_path / "compute-sanitizer", "exit 1")
+    write_program(tmp_path / "python", "exit 0")
+    assert run_stages(tmp_path, "memcheck", "operators").returncode == 1
+    assert re.match(r"memcheck: FAILED.*\noperators: passed", (tmp_path / "summary.txt").read_text())
+
+
+@pytest.mark.skipif(not os.environ.get("FASTSVDD_TEST_EMULATED_CUDA"), reason="needs the emulation")
+def test_the_sanitizers_tests_launch_every_kernel(tmp_path):
+    run_python("-m", "pytest", "-q", "tests/ops/test_cuda_kernels.py", FASTSVDD_TEST_LAUNCH_LOG=str(tmp_path / "log"))
+    offsets = set((tmp_path / "log").read_text().split())
+    launched = subprocess.check_output(["addr2line", "-fC", "-e", native.module.__file__, *offsets], text=True)
+    sources = "".join(path.read_text() for path in (ROOT / "csrc/cuda").iterdir())
+    kernels = set(re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", sources))
+    assert len(kernels) == sources.count("__global__")
+    assert {name for name in kernels if f"::{name}<" not in launched} == {"nothing"}
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_an_nvcc_that_is_too_old_leaves_cuda_out_and_says_so(tmp_path):
+    directory = pytest.importorskip("pybind11").get_cmake_dir()
+    write_program(tmp_path / "nvcc", "echo \"nvcc fatal : Value 'c++20' is not defined for option 'std'\"; exit 1")
+    settings = {"FASTSVDD_CUDA": "AUTO", "CUDACXX": str(tmp_path / "nvcc")}
+    options = [
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={directory}",
+        "-DCMAKE_EXPORT_COMPILE_COMMANDS=1",
+    ]
+    command = ["cmake", "-S", ROOT, "-B", tmp_path / "build", *options]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings, check=True)
+    assert "without CUDA" in result.stderr
+    commands = (tmp_path / "build/compile_commands.json").read_text()
+    assert "nvcc 12.0 or later" in commands
+    assert '.cu"' not in commands
+
+
+def test_a_gpu_that_cannot_load_the_kernels_is_not_available(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(native, "_WORKING_GPUS", set())
+    monkeypatch.setattr(native.module, "has_cuda", True)
+    monkeypatch.setattr(native.module, "device_obstacle", ["Update the driver.", ""].__getitem__, raising=False)
+    about = fastsvdd.info()
+    assert not about["cuda_available"]
+    assert "GPU 0. Update the driver." in about["cuda_obstacle"]
+    with pytest.raises(RuntimeError, match="Update the driver"):
+        native.require_device(torch.device("cuda", 0))
+    native.require_device(torch.device("cuda", 1))
