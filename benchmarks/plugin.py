@@ -8,6 +8,7 @@ from benchmarks.comparison import Comparison, Line, format_table
 from benchmarks.results import record, recorded
 
 LINES = pytest.StashKey[dict[str, list[Line]]]()  # By benchmark.
+_SECONDS, _LONG_SECONDS = 900, 6 * 3600  # The time limits of a benchmark, and of a long one.
 
 
 def pytest_addoption(parser):
@@ -30,6 +31,8 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+    for item in items if benchmarking else ():
+        item.add_marker(pytest.mark.timeout(_LONG_SECONDS if item.get_closest_marker("long") else _SECONDS))
 
 
 @pytest.fixture

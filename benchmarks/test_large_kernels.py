@@ -12,7 +12,7 @@ import fastsvdd
 from benchmarks.comparison import timed
 from benchmarks.test_kernel_methods import label, rows_of
 from fastsvdd import ops
-from fastsvdd.ops.kernel import Expansion
+from fastsvdd.runtime.array_ops import Expansion
 
 long = pytest.mark.long
 

@@ -9,7 +9,7 @@ import torch
 from benchmarks.devices import finished, needs_gpu
 from benchmarks.tables import seeded_rows
 from fastsvdd import ops
-from fastsvdd.ops.nearest import Centers
+from fastsvdd.runtime.array_ops import Centers
 
 CENTERS = 4096
 

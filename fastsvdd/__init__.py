@@ -17,7 +17,7 @@ _HOMES = {
     "SeriesDetector": "methods.series.detector",
     "auc_scorer": "core.detector",
     "find_outliers": "methods.outliers.find",
-    "info": "ops.native",
+    "info": "runtime.native",
     "load": "core.loading",
     "sliding_windows": "data.windows",
 }
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from fastsvdd.methods.kernel.svm import OneClassSVM
     from fastsvdd.methods.outliers.find import find_outliers
     from fastsvdd.methods.series.detector import SeriesDetector
-    from fastsvdd.ops.native import info
+    from fastsvdd.runtime.native import info
 
 
 def __getattr__(name: str) -> object:

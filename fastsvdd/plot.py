@@ -4,11 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from torch import Tensor
 
 from fastsvdd.core.reasons import reasons_at
 from fastsvdd.data.frames import is_frame
-from fastsvdd.data.rows import tensor_to_host
+from fastsvdd.data.rows import as_array
 from fastsvdd.runtime.reporting import require
 
 if TYPE_CHECKING:  # The command draws scores without scikit-learn.
@@ -31,7 +30,7 @@ def scores(model: "Detector", X: Any, times: Any = None, *, labels: Any = None, 
     if times is None and getattr(getattr(getattr(X, "index", None), "dtype", None), "kind", "") == "M":
         times = X.index
     judged = getattr(model, "alarm_score", model.anomaly_score)  # A series has a score of its own for the threshold.
-    return draw_scores(_array(judged(X)), model.threshold_, times, _axes(ax, (9, 3.5)), labels)
+    return draw_scores(as_array(judged(X)), model.threshold_, times, _axes(ax, (9, 3.5)), labels)
 
 
 def draw_scores(values: np.ndarray, threshold: float, times: Any, ax: Any, labels: Any = None) -> Any:
@@ -104,7 +103,7 @@ def incidents(model: "Detector", X: Any, *, figure: Any = None) -> Any:
 
 def boundary(model: "Detector", X: Any, *, ax: Any = None) -> Any:
     """For a model of two numeric columns: the rows, the region that it takes as normal, and any support vectors."""
-    flagged, schema = _array(model.is_anomaly(X)), model.model_.schema
+    flagged, schema = as_array(model.is_anomaly(X)), model.model_.schema
     if schema.row_shape != (2,) or schema.categories:
         raise ValueError(
             f"A boundary can be drawn for two numeric columns, but the model's rows have shape {schema.row_shape}."
@@ -113,7 +112,7 @@ def boundary(model: "Detector", X: Any, *, ax: Any = None) -> Any:
     low, high = np.nanmin(rows, axis=0), np.nanmax(rows, axis=0)
     margin = np.where(high > low, 0.15 * (high - low), 1)
     grid = np.meshgrid(*np.linspace(low - margin, high + margin, 250).T)
-    excess = _array(model.anomaly_score(np.stack(grid, axis=-1).reshape(-1, 2))).reshape(250, 250) - model.threshold_
+    excess = as_array(model.anomaly_score(np.stack(grid, axis=-1).reshape(-1, 2))).reshape(250, 250) - model.threshold_
     if excess.min() < 0:
         ax.contourf(*grid, excess, levels=[excess.min(), 0], colors=[_NORMAL], alpha=0.12)
         ax.contour(*grid, excess, levels=[0], colors="black", linewidths=1)
@@ -143,8 +142,8 @@ def explanation(model: "Detector", X: Any, row: int = 0, *, ax: Any = None) -> A
     The long bars show the row's value, and the one that would make the row most normal.
     """
     position = range(len(X))[row]
-    one = X[position : position + 1] if is_frame(X) else _array(X[position])[None]
-    shares, ax = _array(model.explain(one))[0], _axes(ax, (6, 4))
+    one = X[position : position + 1] if is_frame(X) else as_array(X[position])[None]
+    shares, ax = as_array(model.explain(one))[0], _axes(ax, (6, 4))
     if shares.ndim == 1:
         order = np.argsort(shares)[-_MOST_BARS:]
         bars = ax.barh(range(len(order)), 100 * shares[order], color=_ANOMALY)
@@ -162,7 +161,7 @@ def explanation(model: "Detector", X: Any, row: int = 0, *, ax: Any = None) -> A
         ax.set_xlabel("step")
         ax.locator_params("x", integer=True)
     else:
-        picture, by_pixel = _array(one)[0].astype(float).mean(axis=0), 100 * shares.sum(axis=0)
+        picture, by_pixel = as_array(one)[0].astype(float).mean(axis=0), 100 * shares.sum(axis=0)
         ax.imshow(picture, cmap="gray")
         heat = ax.imshow(by_pixel, cmap="autumn", alpha=np.sqrt(by_pixel / by_pixel.max()))
         ax.set(xticks=[], yticks=[])
@@ -182,10 +181,6 @@ def _comparisons(model: "Detector", row: Any, columns: np.ndarray) -> list[str]:
 
 def _axes(ax: Any, size: tuple[float, float]) -> Any:
     return ax if ax is not None else require("matplotlib.pyplot").subplots(figsize=size, layout="constrained")[1]
-
-
-def _array(values: Any) -> np.ndarray:
-    return tensor_to_host(values) if isinstance(values, Tensor) else np.asarray(values)
 
 
 def _names(model: "Detector") -> list[str]:

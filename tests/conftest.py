@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import fastsvdd
 from fastsvdd.cli import main
-from fastsvdd.ops import native
+from fastsvdd.runtime import native
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

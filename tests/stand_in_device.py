@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from fastsvdd.ops import native
-from fastsvdd.ops.kernel import KINDS, Expansion, KernelFunction
-from fastsvdd.ops.nearest import Centers
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import KINDS, Centers, Expansion, KernelFunction
 
 GPUS = 2
 TO_HOST = {"item", "tolist", "equal", "allclose", "__bool__", "__float__", "__int__", "__index__", "__contains__"}

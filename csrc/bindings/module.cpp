@@ -66,6 +66,15 @@ void set_own_threads([[maybe_unused]] int threads) {
 #endif
 }
 
+// How many threads a parallel loop would get in this thread.
+int own_threads() {
+#ifdef _OPENMP
+  return omp_get_max_threads();
+#else
+  return 1;
+#endif
+}
+
 }  // namespace
 
 cpu::Isa active_isa() {
@@ -84,6 +93,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("has_cuda") = false;
   module.attr("why_no_cuda") = FASTSVDD_WHY_NO_CUDA;
 #endif
+  module.def("own_threads", own_threads);
   module.def("set_own_threads", set_own_threads);
   bind_loss(module);
   bind_table(module);

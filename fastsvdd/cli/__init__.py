@@ -37,6 +37,7 @@ def main(arguments: list[str] | None = None) -> int:
     if rest and (not hasattr(options, "data") or any(word.startswith("-") and word != "-" for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     getattr(options, "data", []).extend(rest)  # argparse takes only the files that come before the first option.
+    _start_arrow_without_pandas()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
@@ -183,3 +184,20 @@ def _parser() -> argparse.ArgumentParser:
         )
         reading.add_argument("--sheet", help="of an Excel file (default: the first visible one)")
     return parser
+
+
+def _start_arrow_without_pandas() -> None:
+    import pyarrow as pa
+
+    class _WithoutPandas:
+        @staticmethod
+        def find_spec(name: str, *_: object) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name=name)
+
+    # On first use Arrow imports pandas, only to learn whether it is installed. That would add a fifth to a short run.
+    sys.meta_path.insert(0, _WithoutPandas)
+    try:
+        pa.array([0])
+    finally:
+        sys.meta_path.remove(_WithoutPandas)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastsvdd.ops import native
+from fastsvdd.runtime import native
 from fastsvdd.runtime.files import require_array
 from fastsvdd.runtime.parameters import require_number
 from fastsvdd.runtime.reporting import warn

@@ -1,5 +1,7 @@
 """The base class of every detector: scikit-learn's conventions around one fitted ``Model``."""
 
+from __future__ import annotations
+
 import inspect
 import os
 import warnings
@@ -7,19 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
-import torch
 from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.metrics import roc_auc_score
 from sklearn.utils import Tags
-from torch import Tensor
 
-import fastsvdd
-from fastsvdd.core.model import Device, Model, choose_device
+from fastsvdd.core.model import Model, Parameters, choose_device
 from fastsvdd.core.splits import cross_fit
 from fastsvdd.data.counters import warn_of_counters
 from fastsvdd.data.frames import is_frame, with_columns_of
@@ -27,16 +25,19 @@ from fastsvdd.data.rows import SparseRows
 from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.data.training import AnyOrder, Training, read_groups, read_weights
 from fastsvdd.runtime.distributed import Group, ProcessGroup
-from fastsvdd.runtime.parameters import require_choice, require_number, seed_from
-from fastsvdd.runtime.torch_settings import cpu_by_default, with_gradients
-from fastsvdd.runtime.values import read_only
+from fastsvdd.runtime.native import is_tensor, loaded_torch
+from fastsvdd.runtime.parameters import is_module, require_choice, seed_from
+from fastsvdd.runtime.values import read_only, torch_defaults
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 _PLAIN = frozenset((int, float, bool, str, type(None)))
-Values = np.ndarray | Tensor  # A tensor on X's device if X is a tensor, and otherwise an array.
+Values: TypeAlias = "np.ndarray | Tensor"  # A tensor on X's device if X is a tensor, and otherwise an array.
 
 
-class Detector(OutlierMixin, BaseEstimator):
+class Detector(Parameters, OutlierMixin, BaseEstimator):
     """A detector holds its parameters and, after ``fit``, one immutable ``model_``. A subclass supplies ``_learn``.
 
     Each call reads ``model_`` once, and each change replaces it in one assignment. So threads may score while another
@@ -44,13 +45,9 @@ class Detector(OutlierMixin, BaseEstimator):
     """
 
     model_: Model
-    false_alarm_rate: float | None
     missing: str
-    device: Device
-    random_state: Any
-    verbose: bool | None
 
-    def fit(self, X: Any, y: Any = None, *, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, columns: Any = None) -> Self:
         """Learns from normal rows.
 
         Parameters
@@ -61,10 +58,10 @@ class Detector(OutlierMixin, BaseEstimator):
         groups : array of shape (n,), optional
             A label for each row, such as its customer or machine. Calibration leaves each group out whole, so that the
             false alarm rate holds for new groups.
+        columns : list of names, optional
+            The columns of a table to learn from, whatever their roles.
         """
-        with self._training(X, groups) as training:
-            model = self._learn(training)
-        return self._adopt(model, training)
+        return self._fit(X, groups, columns)
 
     def fit_predict(self, X: Any, y: Any = None, **options: Any) -> Values:
         """Fits, and returns −1 for the rows of ``X`` that a model which has not seen them flags, and 1 for the others.
@@ -75,7 +72,7 @@ class Detector(OutlierMixin, BaseEstimator):
         inspect.signature(self.fit).bind(X, y, **options)  # Which refuses what `fit` would.
         if not self._predicts_by_folds:
             return self.fit(X, y, **options).predict(X)
-        groups, sample_weight = options.pop("groups", None), options.pop("sample_weight", None)
+        given = [options.pop(name, None) for name in ("groups", "columns", "sample_weight")]
 
         def flagged_by(model: Model, rows: Any) -> np.ndarray:
             return model.scores(rows, self.device) > model.calibration.threshold if len(rows) else np.empty(0, bool)
@@ -83,7 +80,7 @@ class Detector(OutlierMixin, BaseEstimator):
         def judge(rest: Training, held: Training) -> np.ndarray:
             return flagged_by(self._learn(rest, **options), held.rows)
 
-        with self._training(X, groups, sample_weight, fewest_rows=3) as training:
+        with self._training(X, given[0], given[1], given[2], fewest_rows=3) as training:
             model = self._learn(training, **options)
             # Rows of weight 0 are in no fold, and the model has not seen them.
             flagged = np.zeros(len(training), bool) if training.index is None else flagged_by(model, model.read(X))
@@ -204,19 +201,25 @@ class Detector(OutlierMixin, BaseEstimator):
 
     # The steps that every fit shares.
 
+    def _fit(self, X: Any, groups: Any, columns: Any, sample_weight: Any = None, **options: Any) -> Self:
+        with self._training(X, groups, columns, sample_weight) as training:
+            model = self._learn(training, **options)
+        return self._adopt(model, training)
+
     @contextmanager
     def _training(
-        self, X: Any, groups: Any = None, sample_weight: Any = None, fewest_rows: int | None = None
+        self, X: Any, groups: Any = None, columns: Any = None, sample_weight: Any = None, fewest_rows: int | None = None
     ) -> Iterator[Training]:
         """Reads and checks ``X``. If the block fails on one rank of a distributed fit, it fails on all."""
-        device = self.device or (X.device if isinstance(X, Tensor) else None)
+        device = self.device or (X.device if is_tensor(X) else None)
         ranks = ProcessGroup(device) if getattr(self, "distributed", False) else Group()
-        with ranks.together(), with_gradients(), cpu_by_default():
+        with ranks.together(), torch_defaults():
             require_choice("missing", self.missing, ("error", "impute"))
-            if self.false_alarm_rate is not None:
-                require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
+            self._check()
             any_order = isinstance(X, AnyOrder)
-            schema, rows = Schema.learn(_own_name(type(self)), X.frame if any_order else X, self._accepts, ranks)
+            schema, rows = Schema.learn(
+                _own_class(type(self)).__name__, X.frame if any_order else X, self._accepts, ranks
+            )
             digest = schema.checked_digest(rows)
             training = Training(
                 schema,
@@ -247,10 +250,10 @@ class Detector(OutlierMixin, BaseEstimator):
         """Records where the model came from, and makes it this detector's."""
         model.calibration.warn_if_short(training.total, training.groups)
         parameters, modules = {}, {}
-        for name in _saved_parameters(model.schema.owner):
+        for name in _saved_parameters(_own_class(type(self))):
             if type(value := getattr(self, name)) in _PLAIN:
                 parameters[name] = value
-            elif isinstance(value, torch.nn.Module):
+            elif is_module(value):
                 modules[name] = type(value).__name__
             else:
                 parameters[name] = _recorded(value)
@@ -295,9 +298,9 @@ class SphereTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
 
 def like(X: Any, values: Values) -> Values:
     """The values as a tensor on ``X``'s device if ``X`` is a tensor."""
-    if type(X) is np.ndarray or not isinstance(X, Tensor):
+    if type(X) is np.ndarray or not is_tensor(X):
         return values
-    return values if isinstance(values, Tensor) else torch.from_numpy(values).to(X.device)
+    return values if is_tensor(values) else loaded_torch().from_numpy(values).to(X.device)
 
 
 @cache
@@ -305,15 +308,14 @@ def _field_names(kind: Any) -> list[str]:
     return [field.name for field in fields(kind)]
 
 
-def _own_name(kind: Any) -> str:
-    """The name of the package's class that a caller's subclass derives from."""
-    return next(base.__name__ for base in kind.__mro__ if base.__module__.startswith("fastsvdd."))
+def _own_class(kind: Any) -> Any:
+    """The package's class that a caller's subclass derives from."""
+    return next(base for base in kind.__mro__ if base.__module__.startswith("fastsvdd."))
 
 
 @cache
-def _saved_parameters(detector: str) -> list[str]:
-    own = getattr(fastsvdd, detector)
-    return [name for name in own._get_param_names() if name != "device"]
+def _saved_parameters(kind: Any) -> list[str]:
+    return [name for name in kind._get_param_names() if name != "device"]
 
 
 def _recorded(value: Any) -> Any:
@@ -333,6 +335,8 @@ def auc_scorer(estimator: Any, X: Any, y: Any) -> float:
     y : array of shape (n,)
         1 or true for an anomaly, and 0 or false for a normal row.
     """
+    from sklearn.metrics import roc_auc_score
+
     labels = np.asarray(y)
     if not np.isin(labels, (0, 1)).all():
         raise ValueError(

@@ -10,7 +10,8 @@ from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.channels import ChannelModule
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import as_tensor
-from fastsvdd.runtime.torch_settings import cpu_by_default, full_precision, overriding
+from fastsvdd.runtime.torch_settings import full_precision, overriding
+from fastsvdd.runtime.values import cpu_by_default
 
 # The weight of the slope beside gradient × offset. On the benchmark's tables, less misses values that contradict each
 # other, and more blames the neighbours of a value that has moved.
@@ -18,13 +19,15 @@ _SLOPE_WEIGHT = 0.45
 _LARGEST = 1e30  # Farther out a value explains everything all the same, and products would overflow.
 
 
-def explain(values: np.ndarray, preparation: Preparation, scorer: Scorer, device: torch.device) -> np.ndarray:
+def explain(values: np.ndarray, preparation: Preparation, scorer: Scorer, device: str) -> np.ndarray:
     """Each value's share in its row's score, in the shape of ``values``."""
     encoding = preparation.encoding
     with torch.inference_mode(False), cpu_by_default():
         encoded = as_tensor(values if encoding is None else encoding.encode(values)).to(device)
         parts = _contributions(encoded, preparation, scorer).cpu()
-        return _shares(parts if encoding is None else encoding.by_input_column(parts, values)).numpy()
+        return _shares(
+            parts if encoding is None else as_tensor(encoding.by_input_column(parts.numpy(), values))
+        ).numpy()
 
 
 def _contributions(rows: Tensor, preparation: Preparation, scorer: Scorer) -> Tensor:

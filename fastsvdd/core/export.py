@@ -13,7 +13,7 @@ from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.schema import Schema
 from fastsvdd.runtime.files import replacing
 from fastsvdd.runtime.reporting import require
-from fastsvdd.runtime.torch_settings import cpu_by_default
+from fastsvdd.runtime.values import cpu_by_default
 
 _LARGEST_BYTES = (1 << 31) - (1 << 20)  # Of a protocol buffer.
 

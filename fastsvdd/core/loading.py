@@ -5,15 +5,14 @@ import os
 from typing import Any
 
 import numpy as np
-import torch
 
 import fastsvdd
 from fastsvdd.core.calibration import Calibration
 from fastsvdd.core.migration import migrated
-from fastsvdd.core.model import Model
+from fastsvdd.core.model import Device, Model
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.runtime import files
-from fastsvdd.runtime.torch_settings import cpu_by_default
+from fastsvdd.runtime.values import torch_defaults
 
 # The module and the class of each detector's scorer. They are imported when a file needs them.
 SCORERS = {
@@ -27,7 +26,7 @@ SCORERS = {
 }
 
 
-def load(path: str | os.PathLike[str], *, device: str | torch.device | None = None, **modules: torch.nn.Module) -> Any:
+def load(path: str | os.PathLike[str], *, device: Device = None, **modules: Any) -> Any:
     """Returns the detector that ``save`` wrote. No code in the file runs.
 
     Parameters
@@ -47,9 +46,9 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device | None = No
     return detector
 
 
-def read_model(path: str | os.PathLike[str], **modules: torch.nn.Module) -> Model:
+def read_model(path: str | os.PathLike[str], **modules: Any) -> Model:
     """Returns the model in a file of any released format, without a detector around it or scikit-learn."""
-    with cpu_by_default(), torch.inference_mode(False):
+    with torch_defaults():
         version, state = files.read(path)
         try:
             return _restored(migrated(state, version), modules)
@@ -59,7 +58,7 @@ def read_model(path: str | os.PathLike[str], **modules: torch.nn.Module) -> Mode
             raise ValueError(f"{path} does not describe a whole model ({error!r}).") from error
 
 
-def _restored(state: files.State, modules: dict[str, torch.nn.Module]) -> Model:
+def _restored(state: files.State, modules: dict[str, Any]) -> Model:
     if (detector := state["preparation"]["schema"]["owner"]) not in SCORERS:
         raise ValueError(f"it holds a {detector}, which this fastsvdd does not have. Upgrade it.")
     if missing := sorted(state["modules"].keys() - modules.keys()):

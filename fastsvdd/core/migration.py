@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
 from fastsvdd.runtime.files import State
 
@@ -68,11 +67,11 @@ def _network_preparation(old: State) -> State:
     }
 
 
-def _table_scaling(vectors: State, prefix: str, copies: torch.Tensor | None = None) -> State:
+def _table_scaling(vectors: State, prefix: str, copies: np.ndarray | None = None) -> State:
     """Each of FastSVDD's logarithmic ``copies`` (column, origin, rate) is a curve with one knot."""
-    column, origin, rate = np.empty((3, 0), np.float32) if copies is None else copies.numpy().T
+    column, origin, rate = np.empty((3, 0), np.float32) if copies is None else copies.T
     curves = np.array([np.zeros_like(rate), np.ones_like(rate), rate, rate, origin])
-    arrays = {name.removeprefix(prefix): value.numpy() for name, value in vectors.items() if name.startswith(prefix)}
+    arrays = {name.removeprefix(prefix): value for name, value in vectors.items() if name.startswith(prefix)}
     return {**arrays, "ranked": column.astype(np.int64), "curves": curves}
 
 

@@ -5,21 +5,33 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 import fastsvdd
-from fastsvdd.core import export
-from fastsvdd.core.calibration import Calibration
-from fastsvdd.core.explanation import explain
+from fastsvdd.core.calibration import DEFAULT_RATE, Calibration
 from fastsvdd.core.scorer import Scorer, Sphere
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import Rows
 from fastsvdd.data.schema import Schema
-from fastsvdd.ops.native import CPU, require_device
 from fastsvdd.runtime import files
-from fastsvdd.runtime.distributed import own_gpu
+from fastsvdd.runtime.native import CPU, usable_device
+from fastsvdd.runtime.parameters import require_number
 
-Device = str | torch.device | None
+Device = Any  # A name such as "cuda:1", a ``torch.device``, or None for where the input is.
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Parameters:
+    """The parameters that every detector has. Each method's subclass adds its own, and its detector derives from it."""
+
+    false_alarm_rate: float | None = DEFAULT_RATE
+    device: Device = None
+    random_state: Any = None
+    verbose: bool | None = None
+
+    def _check(self) -> None:
+        """Raises an error that names a parameter with a wrong value. As in scikit-learn, only a fit asks."""
+        if self.false_alarm_rate is not None:
+            require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +68,8 @@ class Model:
         return self.scorer.flag_rows(rows, self.preparation, choose_device(device, rows), verbose, threshold)
 
     def explain(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
+        from fastsvdd.core.explanation import explain
+
         rows = self.read(X)
         place, size = choose_device(device, rows), self.scorer.rows_per_explained_chunk(rows.width)
         return self.preparation.map(
@@ -87,7 +101,7 @@ class Model:
         return replace(self, calibration=Calibration.of(scores, self.calibration.rate_for(len(scores), rate)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the file that ``fastsvdd.storage.loading.read_model`` opens. docs/model-files.md describes it."""
+        """Writes the file that ``fastsvdd.core.loading.read_model`` opens. docs/model-files.md describes it."""
         parts = {
             "written_by": fastsvdd.__version__,
             "preparation": self.preparation.state(),
@@ -97,15 +111,11 @@ class Model:
         files.write(path, vars(self) | parts)
 
     def to_onnx(self, path: str | os.PathLike[str], dtype: str | None = None) -> None:
-        export.write_onnx(path, self.preparation, self.scorer, self.calibration.threshold, dtype)
+        from fastsvdd.core.export import write_onnx
+
+        write_onnx(path, self.preparation, self.scorer, self.calibration.threshold, dtype)
 
 
-def choose_device(device: Device, rows: Rows) -> torch.device:
+def choose_device(device: Device, rows: Rows) -> str:
     """The device that was asked for, or else the one that holds the rows."""
-    chosen = rows.device if device is None else torch.device(device)
-    if chosen is CPU or chosen.type == "cpu":
-        return CPU
-    if chosen.type == "cuda" and chosen.index is None and torch.cuda.device_count():
-        chosen = own_gpu()
-    require_device(chosen)
-    return chosen
+    return usable_device(rows.device if device is None else device)

@@ -1,16 +1,20 @@
 """Training rows as a method sees them."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.preparation import Preparation, network_sample_size
 from fastsvdd.data.rows import ALL, Rows, Selection, as_tensor
 from fastsvdd.data.training import Training
-from fastsvdd.ops.native import CPU
+from fastsvdd.runtime.native import CPU
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +28,10 @@ class PreparedRows:
         return len(self.training)
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> str:
         return self.training.device
 
-    def subset(self, chosen: np.ndarray) -> "PreparedRows":
+    def subset(self, chosen: np.ndarray) -> PreparedRows:
         """The rows at these positions. Every rank must call it."""
         return replace(self, training=self.training.subset(chosen))
 
@@ -51,12 +55,12 @@ class PreparedRows:
         """Every rank's scores. Those of a fit on one GPU stay there."""
         training = self.training
         if self.device == CPU or training.ranks.size > 1:
-            return torch.from_numpy(training.ranks.join(self.scores(scorer)))
+            return as_tensor(training.ranks.join(self.scores(scorer)))
         scores = scorer.on_gpu(lambda module: module, training.rows, self.preparation, self.device, training.verbose)
-        return scores.nan_to_num(nan=torch.inf, posinf=torch.inf)
+        return scores.nan_to_num(nan=np.inf, posinf=np.inf)
 
     def _prepare(self, rows: Rows, selection: Selection, clipped: bool) -> tuple[Tensor, Tensor]:
         if self.device != CPU:
             return self.preparation.prepare(rows.tensor(selection, self.device), clipped)
         values, excess = self.preparation.prepare(rows.host(selection), clipped)
-        return torch.from_numpy(values), torch.from_numpy(excess)
+        return as_tensor(values), as_tensor(excess)

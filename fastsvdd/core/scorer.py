@@ -1,22 +1,24 @@
-"""The second part of a fitted model: what a method has learned."""
+"""The second part of a fitted model: what a method has learned, as arrays. Only its ``module`` needs torch."""
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from fastsvdd.core.calibration import Calibration
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.rows import CHUNK_VALUES, Rows, SparseRows
-from fastsvdd.ops import native
-from fastsvdd.ops.dense import DenseScorer
+from fastsvdd.data.rows import Rows, SparseRows
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, DenseScorer
 from fastsvdd.runtime.files import State
-from fastsvdd.runtime.torch_settings import cpu_by_default, full_precision
-from fastsvdd.runtime.values import Value
+from fastsvdd.runtime.values import Value, cpu_by_default
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 _MOST_ROWS_AT_ONCE = 1 << 14
 
@@ -64,9 +66,7 @@ class Scorer(Value):
         """The backward pass keeps what scoring throws away, so it takes smaller chunks."""
         return max(1, self.rows_per_chunk(width) // 16)
 
-    def score_rows(
-        self, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None
-    ) -> np.ndarray:
+    def score_rows(self, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> np.ndarray:
         """Prepares and scores rows. Those that are not on the device are copied there in chunks."""
         on_gpu = native.on_gpu(device) and self.runs_on_gpu
         if rows.shape[0] == 1 and not on_gpu:  # A service scores single rows, and then every microsecond counts.
@@ -80,14 +80,12 @@ class Scorer(Value):
         return preparation.map(rows, lambda values: self.scores(*preparation.prepare(values)), size, read, verbose)
 
     def flag_rows(
-        self, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None, threshold: float
+        self, rows: Rows, preparation: Preparation, device: str, verbose: bool | None, threshold: float
     ) -> np.ndarray:
         """Whether each row's score is above the threshold. A method that can tell without the score overrides this."""
         return self.score_rows(rows, preparation, device, verbose) > threshold
 
-    def on_gpu(
-        self, part: Any, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None
-    ) -> Tensor:
+    def on_gpu(self, part: Any, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> Tensor:
         """``through_torch`` for one or more rows that are not yet prepared. The result stays on the GPU."""
         return preparation.map(
             rows,
@@ -105,27 +103,30 @@ class Scorer(Value):
 
     def through_torch(self, part: Any, values: Any, excess: Any) -> Tensor:
         """Applies ``part(self.module())`` to prepared rows, on their device and without gradients."""
-        if not isinstance(values, Tensor):
+        import torch
+
+        from fastsvdd.runtime.torch_settings import full_precision
+
+        if not isinstance(values, torch.Tensor):
             values, excess = torch.from_numpy(values), torch.from_numpy(excess)
         with torch.no_grad(), cpu_by_default(), full_precision(values.device):
             return part(self.module_on(values.device))(values, excess)
 
 
-class Boundary(torch.nn.Module):
+class Boundary(NamedTuple):
     """d − R², and exactly 0 within ``margin`` of it: rounding never moves a row on the sphere to the outside."""
 
-    def __init__(self, radius_squared: float, margin: float) -> None:
-        super().__init__()
-        self.radius_squared, self.margin = float(radius_squared), float(margin)
-
-    def forward(self, distances: Tensor) -> Tensor:
-        scores = distances - distances.new_tensor(self.radius_squared)
-        return torch.where(scores.abs() > self.margin, scores, scores - scores.detach())  # The gradient stays.
+    radius_squared: float
+    margin: float
 
     def on_host(self, distances: np.ndarray) -> np.ndarray:
         scores = distances - self.radius_squared
         scores[np.abs(scores) <= self.margin] = 0
         return scores
+
+    def on_tensor(self, distances: Tensor) -> Tensor:
+        scores = distances - distances.new_tensor(self.radius_squared)
+        return scores.where(scores.abs() > self.margin, scores - scores.detach())  # The gradient stays.
 
 
 Number = TypeVar("Number", float, np.ndarray)
@@ -178,28 +179,13 @@ class Sphere(Scorer):
         return self.margin((scores + (self.boundary.radius_squared if self.boundary else 0)).clip(0))
 
     def module(self) -> nn.Module:
-        return _SphereModule(self)
+        from fastsvdd.nn.sphere import SphereScore
+
+        return SphereScore(self)
 
     @cached_property
     def _packed(self) -> DenseScorer | None:
         return self.pack()
-
-
-class _SphereModule(nn.Module):
-    center: Tensor
-
-    def __init__(self, sphere: Sphere) -> None:
-        super().__init__()
-        self.mapping, self.gain, self.boundary = sphere.mapping(), sphere.gain, sphere.boundary or nn.Identity()
-        self.register_buffer("center", torch.tensor(sphere.center, dtype=torch.float64))
-
-    def points(self, values: Tensor, excess: Tensor) -> Tensor:
-        points = self.mapping(values).reshape(values.shape[0], -1)
-        return torch.cat([points.double(), self.gain * excess[:, None]], dim=1)
-
-    def forward(self, values: Tensor, excess: Tensor) -> Tensor:
-        scores: Tensor = self.boundary((self.points(values, excess) - self.center).square().sum(1))
-        return scores
 
 
 def excess_gain(distances: np.ndarray) -> float:

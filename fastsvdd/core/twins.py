@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fastsvdd.data.rows import CHUNK_VALUES, ArrayRows, Rows, SparseRows
+from fastsvdd.data.rows import ArrayRows, Rows, SparseRows
 from fastsvdd.data.training import Training
-from fastsvdd.ops.tables import fingerprint_terms, fingerprints
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, fingerprint_terms, fingerprints
 
 _MOST_COPIES = (4, 32)  # The bounds of the number of equal rows that can still be one observation.
 _PATTERNS_TO_JUDGE = 20  # With fewer distinct rows, their counts may share a factor by chance.

@@ -10,9 +10,9 @@ from fastsvdd.data.columns import measure
 from fastsvdd.data.rows import ArrayRows, as_table, as_tensor, channel_axis
 from fastsvdd.data.scaling import TableScaling, require_float32_to_hold
 from fastsvdd.data.training import Training
-from fastsvdd.ops.native import CPU
-from fastsvdd.ops.tables import LARGEST_SCALED
+from fastsvdd.runtime.array_ops import LARGEST_SCALED
 from fastsvdd.runtime.files import State
+from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.values import Value
 
 _MOST_POSITIONS = 1 << 16  # Pixels or time steps behind a channel's mean and deviation.

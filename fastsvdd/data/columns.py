@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fastsvdd.data.rows import CHUNK_VALUES, SparseRows, as_table
+from fastsvdd.data.rows import SparseRows, as_table
 from fastsvdd.data.training import Training
-from fastsvdd.ops.tables import standardise
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, standardise
 from fastsvdd.runtime.files import State, require_array
-from fastsvdd.runtime.values import Constants, Value
+from fastsvdd.runtime.values import Value
 
 INDICATOR_SCALE = 1.5  # Two categories then lie about as far apart as the two values of a balanced binary column.
 _SPARSE = 0.02  # A column is sparse if a smaller share of its values differs from the median.
@@ -76,6 +74,8 @@ def measure(sample: np.ndarray, whole: Training | None = None) -> Columns:
 
 def _extremes(training: Training, columns: int) -> np.ndarray:
     """The least and the greatest value of the leading columns, over all ranks."""
+    import torch
+
     rows, least = training.rows, torch.full((2, columns), torch.inf, dtype=torch.float64, device=training.rows.device)
     for chunk in rows.chunks():
         values = rows.tensor(chunk, rows.device)[:, :columns]
@@ -186,14 +186,10 @@ class LinearScaling(Value):
         data = standardise(rows.data[None], np.zeros(len(rows.data)), self.inverse_scale[rows.indices])[0]
         return type(rows)((data, rows.indices, rows.indptr), rows.shape), None
 
-    def module(self) -> "LinearModule":
+    def module(self) -> Any:
+        from fastsvdd.data.torch_twins import LinearModule
+
         return LinearModule(self)
-
-
-class LinearModule(Constants):
-    def forward(self, rows: Tensor, clipped: bool = False) -> tuple[Tensor, None]:
-        rows = rows.flatten(1)
-        return (rows.double() - self.mean) * self.inverse_scale if hasattr(self, "mean") else rows, None
 
 
 def inverse_scale_of(columns: Columns) -> np.ndarray:

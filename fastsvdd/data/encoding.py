@@ -5,16 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fastsvdd.data.rows import ALL, Rows, Selection, as_table, channel_axis, from_table
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.training import Training
-from fastsvdd.ops.native import CPU
-from fastsvdd.ops.tables import all_finite
+from fastsvdd.runtime.array_ops import all_finite
 from fastsvdd.runtime.files import State, require_array
-from fastsvdd.runtime.values import Constants, Value
+from fastsvdd.runtime.native import CPU
+from fastsvdd.runtime.values import Value
 
 MOST_INDICATORS = 256  # For one column.
 _FEWEST_ROWS = 5  # A value with fewer rows has no indicator: nothing can be learned about what goes with it.
@@ -64,7 +62,8 @@ class Encoding(Value):
         cells = training.total * training.rows.width // schema.channels
         by_column = [counts[start : start + level + 1] for start, level in zip(starts, levels, strict=True)]
         codes = [_worth_indicating(each[1:], every_value) for each in by_column]
-        medians = torch.tensor(sample[:, numeric]).nanmedian(dim=0).values.numpy() if len(numeric) else np.empty(0)
+        ordered = np.sort(sample[:, numeric], axis=0)  # NaN comes last.
+        medians = ordered[((ordered == ordered).sum(axis=0) - 1) // 2, np.arange(len(numeric))]
         return cls(
             numeric,
             np.where(np.isnan(medians), some_value[numeric], medians),
@@ -140,17 +139,19 @@ class Encoding(Value):
         of_gaps[:, self.categorical] += of_categories
         return of_gaps
 
-    def by_input_column(self, contributions: Tensor, batch: np.ndarray) -> Tensor:
+    def by_input_column(self, contributions: np.ndarray, batch: np.ndarray) -> np.ndarray:
         """Adds up the encoded columns' contributions to a score by the input column behind them."""
-        parts, surprises = torch.from_numpy(as_table(contributions.numpy())), torch.from_numpy(self.surprise(batch))
-        total = surprises.sum(1, keepdim=True)
+        parts, surprises = as_table(contributions), self.surprise(batch)
+        total = surprises.sum(axis=1, keepdims=True)
         # A surprise enters a score by its logarithm, whose slope understates it by about that logarithm.
-        shared = parts[:, -1:] * total.log1p().clamp(min=1) * surprises / total.clamp(min=1e-300)
-        sources = torch.from_numpy(np.concatenate([self.numeric, self.indicated, self.gappy]))
-        return torch.from_numpy(from_table(shared.index_add(1, sources, parts[:, :-1]).numpy(), batch.shape))
+        shared = parts[:, -1:] * np.log1p(total).clip(1) * surprises / total.clip(1e-300)
+        np.add.at(shared.T, np.concatenate([self.numeric, self.indicated, self.gappy]), parts[:, :-1].T)
+        return from_table(shared, batch.shape)
 
-    def module(self) -> torch.nn.Module:
-        return _EncodingModule(self)
+    def module(self) -> Any:
+        from fastsvdd.data.torch_twins import EncodingModule
+
+        return EncodingModule(self, _encoded)
 
 
 def _order_by_contents(sample: np.ndarray) -> np.ndarray:
@@ -168,7 +169,7 @@ def _count(training: Training, categorical: np.ndarray, starts: np.ndarray, slot
             batch = training.rows.stored(chunk)
             cells = batch.movedim(channel_axis(batch.dim()), -1).flatten(0, -2)
             gaps += cells.isnan().sum(0).numpy(force=True)
-            highest = cells.nan_to_num(-torch.inf).amax(0).numpy(force=True)
+            highest = cells.nan_to_num(-np.inf).amax(0).numpy(force=True)
             values = np.where(highest > -np.inf, highest, np.nan)[None]
         else:
             values = as_table(training.rows.host(chunk))
@@ -214,17 +215,9 @@ def _surprises(library: Any, values: Any, encoding: Mapping[str, Any]) -> tuple[
     """Those of the gaps in every column, and those of the values in the categorical columns."""
     codes = values[:, encoding["categorical"]]
     slots = library.where((codes >= 0) & (codes < encoding["levels"]), codes + 1, library.zeros_like(codes))
-    slots = slots.long() if isinstance(slots, Tensor) else slots.astype(np.int64)
+    slots = slots.astype(np.int64) if library is np else slots.long()
     of_categories = encoding["surprises"][slots + encoding["starts"]]
     return library.isnan(values) * encoding["gap_surprises"], ~library.isnan(codes) * of_categories
-
-
-class _EncodingModule(Constants):
-    def forward(self, batch: Tensor) -> Tensor:
-        axis = channel_axis(batch.dim())
-        channels_last = batch.double().movedim(axis, -1)
-        table = _encoded(torch, channels_last.flatten(0, -2), dict(self.named_buffers(remove_duplicate=False)))
-        return table.reshape(*channels_last.shape[:-1], table.shape[1]).movedim(-1, axis)
 
 
 class _EncodedRows(Rows):
@@ -238,7 +231,7 @@ class _EncodedRows(Rows):
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return self._encoding.encode(self._rows.host(selection))
 
-    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Any:
         if device == CPU:
             return super().tensor(selection)
         return self._encoding.module_on(device)(self._rows.tensor(selection, device))

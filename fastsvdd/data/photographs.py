@@ -2,14 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
-from torch.utils.data import Dataset
 
 from fastsvdd.data.image_files import (
     Pixels,
@@ -20,7 +18,8 @@ from fastsvdd.data.image_files import (
     read_file,
     size_of,
 )
-from fastsvdd.data.rows import tensor_to_host
+from fastsvdd.data.rows import as_array, is_dataset
+from fastsvdd.runtime.native import is_tensor
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -82,7 +81,7 @@ class Photographs:
 
     def _item(self, index: int) -> Any:
         item = self.items[index]
-        if isinstance(self.items, Dataset) and isinstance(item, tuple | list):
+        if is_dataset(self.items) and isinstance(item, tuple | list):
             item = item[0]  # Of (image, label).
         return (_unread_path(item) or item) if is_pillow_image(item) else item
 
@@ -106,16 +105,16 @@ def _items_in(X: Any) -> Any:
         return image_paths(Path(X)) if Path(X).is_dir() else [X]
     if is_pillow_image(X):
         return [X]
-    if isinstance(X, Tensor) or (isinstance(X, np.ndarray) and X.dtype.kind not in "OU"):
+    if is_tensor(X) or (isinstance(X, np.ndarray) and X.dtype.kind not in "OU"):
         return _images_in_array(X)
-    if isinstance(X, Dataset) and hasattr(X, "__len__"):
+    if is_dataset(X) and hasattr(X, "__len__"):
         return X
     if not isinstance(X, Iterable) or isinstance(X, Mapping | bytes) or hasattr(X, "columns"):
         raise TypeError(f"X must be {_FORMS}, but is a {type(X).__name__}.")
     return [image for item in X for image in (_items_in(item) if isinstance(item, str | os.PathLike) else [item])]
 
 
-def _images_in_array(X: np.ndarray | Tensor) -> Sequence[Any] | np.ndarray | Tensor:
+def _images_in_array(X: Any) -> Any:
     shape = tuple(X.shape)
     if len(shape) == 2 or (len(shape) == 3 and shape[2] in _CHANNELS):
         return [X]
@@ -138,7 +137,7 @@ def _unread_path(image: "Image.Image") -> str | None:
 def _array_pixels(item: Any, name: str) -> Pixels:
     from PIL import Image
 
-    values = tensor_to_host(item) if isinstance(item, Tensor) else np.asarray(item)
+    values = as_array(item)
     if values.dtype.kind not in "fiub":
         raise TypeError(f"{name} must be a path, a Pillow image or an array of numbers, but is {type(item).__name__}.")
     if values.ndim == 2:

@@ -1,26 +1,27 @@
 """The first part of a fitted model: what it knows of its input's columns, categories, gaps and scales."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor, nn
 
-from fastsvdd.data.channels import ChannelScaling
 from fastsvdd.data.columns import LinearScaling, measure, sample_size
 from fastsvdd.data.encoding import Encoding
-from fastsvdd.data.rows import CHUNK_VALUES, Rows, SparseRows, channel_axis
+from fastsvdd.data.rows import Rows, SparseRows, channel_axis
 from fastsvdd.data.scaling import TableScaling, require_float32_to_hold
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.training import Training
-from fastsvdd.ops.tables import all_finite
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, all_finite
 from fastsvdd.runtime.files import State, require_array
+from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import Value
 
-Scaling = TableScaling | ChannelScaling | LinearScaling
-_SCALINGS: dict[str, Any] = {kind.__name__: kind for kind in (TableScaling, ChannelScaling, LinearScaling)}
+if TYPE_CHECKING:
+    from fastsvdd.data.channels import ChannelScaling
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,14 +33,14 @@ class Preparation(Value):
 
     schema: Schema
     encoding: Encoding | None
-    scaling: Scaling
+    scaling: TableScaling | LinearScaling | ChannelScaling
     typical: np.ndarray | None = None  # The mean encoded row, from which `explain` measures. A kernel has its own.
     shown: int | None = None  # How many leading columns a caller's own module gets, if that is not all of them.
 
     @classmethod
     def for_network(
         cls, training: Training, standardize: bool | str, *, ranks: bool = False, own_module: bool = False
-    ) -> "Preparation":
+    ) -> Preparation:
         """With ``ranks``, each numeric column of a standardised table has a second copy: its Gaussian rank.
 
         A caller's ``own_module`` has a fixed number of inputs: the numeric columns, and one for every category.
@@ -54,9 +55,11 @@ class Preparation(Value):
             if not standardize:
                 require_float32_to_hold(columns)
             table = TableScaling.of(columns, marks, bool(standardize))
-            scaling: Scaling = table.with_ranks(columns) if ranks and standardize and not own_module else table
+            scaling: Any = table.with_ranks(columns) if ranks and standardize and not own_module else table
             typical = np.concatenate([columns.mean, sample[:, width - marks :].mean(axis=0, dtype=np.float64)])
         else:
+            from fastsvdd.data.channels import ChannelScaling
+
             sample = encoded.pooled_sample(network_sample_size(width))
             scaling = ChannelScaling.learn(encoded, sample, marks, standardize)
             ends = (scaling.values.clip_low, scaling.values.clip_high)
@@ -66,7 +69,7 @@ class Preparation(Value):
         return cls(training.schema, encoding, scaling, typical, shown)
 
     @classmethod
-    def for_kernel(cls, training: Training, standardize: bool) -> "Preparation":
+    def for_kernel(cls, training: Training, standardize: bool) -> Preparation:
         encoding, encoded, marks = _encode(training, every_value=False)
         return cls(training.schema, encoding, LinearScaling.learn(encoded, marks) if standardize else LinearScaling())
 
@@ -91,11 +94,11 @@ class Preparation(Value):
         shape[axis] = shape[axis] + copies if self.shown is None else self.shown
         return tuple(shape)
 
-    def unclipped(self) -> "Preparation":
+    def unclipped(self) -> Preparation:
         """This preparation, for a method that wild training values cannot harm."""
         return self if isinstance(self.scaling, LinearScaling) else replace(self, scaling=self.scaling.unclipped())
 
-    def accepting(self, table: np.ndarray) -> "Preparation":
+    def accepting(self, table: np.ndarray) -> Preparation:
         """This preparation of a table for a network, under which rows like these are no longer out of range."""
         assert isinstance(self.scaling, TableScaling)
         if self.encoding is None:
@@ -107,7 +110,7 @@ class Preparation(Value):
 
     def prepare(self, values: Any, clipped: bool = False) -> tuple[Any, Any]:
         """Prepares an array or a CSR matrix natively, or a tensor on its device. Training rows are ``clipped``."""
-        if type(values) is not np.ndarray and isinstance(values, Tensor):
+        if type(values) is not np.ndarray and is_tensor(values):
             return self.module_on(values.device)(values, clipped)
         prepared = self.scaling.prepare(values if self.encoding is None else self.encoding.encode(values), clipped)
         if self.shown is None:
@@ -137,7 +140,7 @@ class Preparation(Value):
                 part = compute(read(chunk))
                 if result is None:
                     shape = len(rows), *part.shape[1:]
-                    result = part.new_empty(shape) if isinstance(part, Tensor) else np.empty(shape, part.dtype)
+                    result = part.new_empty(shape) if is_tensor(part) else np.empty(shape, part.dtype)
                 result[chunk] = part
                 advance(len(part))
         return result
@@ -148,35 +151,26 @@ class Preparation(Value):
             self.schema.require_finite(rows)
         return values
 
-    def module(self) -> "PreparationModule":
+    def module(self) -> Any:
+        from fastsvdd.data.torch_twins import PreparationModule
+
         return PreparationModule(self)
 
     def state(self) -> State:
         return {**super().state(), "schema": self.schema.state(), "kind": type(self.scaling).__name__}
 
     @classmethod
-    def restore(cls, state: State) -> "Preparation":
+    def restore(cls, state: State) -> Preparation:
         schema = Schema.restore(state["schema"])
         encoding = None if state["encoding"] is None else Encoding.restore(state["encoding"], schema)
         shape = _encoded_shape(schema, encoding)
-        scaling = _SCALINGS[state["kind"]].restore(state["scaling"], shape)
+        kind: Any = LinearScaling if state["kind"] == "LinearScaling" else TableScaling
+        if kind is TableScaling and len(shape) > 1:  # Only images and sequences need torch.
+            from fastsvdd.data.channels import ChannelScaling as kind
+        scaling = kind.restore(state["scaling"], shape)
         typical = None if isinstance(scaling, LinearScaling) else require_array(state, "typical", shape)
         shown = None if state["shown"] is None or encoding is None else len(encoding.numeric) + len(encoding.indicated)
         return cls(schema, encoding, scaling, typical, shown)
-
-
-class PreparationModule(nn.Module):
-    def __init__(self, preparation: Preparation) -> None:
-        super().__init__()
-        self.encoding = nn.Identity() if preparation.encoding is None else preparation.encoding.module()
-        self.scaling, self.shown = preparation.scaling.module(), preparation.shown
-
-    def forward(self, rows: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor | None]:
-        return self.scale(self.encoding(rows), clipped)
-
-    def scale(self, encoded: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor | None]:
-        scaled, excess = self.scaling(encoded, clipped)
-        return scaled if self.shown is None else scaled.narrow(channel_axis(scaled.dim()), 0, self.shown), excess
 
 
 def network_sample_size(width: int) -> int:

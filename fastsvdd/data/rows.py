@@ -1,21 +1,22 @@
 """Numeric rows that are read a piece at a time, wherever they are kept."""
 
+from __future__ import annotations
+
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Dataset
 
-from fastsvdd.ops.native import CPU
-from fastsvdd.ops.tables import all_finite, digest, fingerprints
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, all_finite, digest, fingerprints
+from fastsvdd.runtime.native import CPU, is_tensor, loaded_torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Selection = slice | np.ndarray
 ALL = slice(None)
-CHUNK_VALUES = 1 << 19  # A few megabytes, which stay in the processor's cache.
 _BRIGHTEST = 255
 
 
@@ -28,7 +29,7 @@ class Rows:
     """Rows that can be read in any order. What is read may be the caller's own memory: never write to it."""
 
     shape: tuple[int, ...]
-    device: torch.device = CPU
+    device: str = CPU
     in_memory = True  # False if the rows may be more than memory holds, so that nothing keeps a copy of them.
 
     def __len__(self) -> int:
@@ -43,7 +44,7 @@ class Rows:
         """The selected rows as a C-contiguous float32 or float64 array."""
         raise NotImplementedError
 
-    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
         """The selected rows as a contiguous float32 or float64 tensor."""
         return as_tensor(self.host(selection)).to(device)
 
@@ -54,7 +55,7 @@ class Rows:
     def fingerprints(self) -> Any:
         """A hash of each row, as a tensor if the rows are on a GPU. Equal rows have equal hashes."""
         parts = [fingerprints(self.stored(chunk)) for chunk in self.chunks()] or [np.empty(0, np.int64)]
-        return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
+        return (loaded_torch().cat if is_tensor(parts[0]) else np.concatenate)(parts)
 
     def survey(self) -> Survey:
         """Reads every value once."""
@@ -70,11 +71,11 @@ class Rows:
         count = len(self)
         return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
-    def subset(self, index: np.ndarray) -> "Rows":
+    def subset(self, index: np.ndarray) -> Rows:
         """Some of the rows, without copying them."""
         return SubsetRows(self, index)
 
-    def after(self, earlier: np.ndarray) -> "Rows":
+    def after(self, earlier: np.ndarray) -> Rows:
         """``earlier`` and then these rows, without copying them."""
         return JoinedRows(earlier, self) if len(earlier) else self
 
@@ -96,7 +97,7 @@ class ArrayRows(Rows):
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return as_floats(self.values[selection])
 
-    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
         return uploaded(self.values[selection], device)
 
 
@@ -106,7 +107,7 @@ class DeviceRows(Rows):
     def __init__(self, values: Tensor) -> None:
         self.values = values
         self.shape = tuple(values.shape)
-        self.device = values.device
+        self.device = str(values.device)
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return self.tensor(selection).numpy()
@@ -114,7 +115,7 @@ class DeviceRows(Rows):
     def stored(self, selection: Selection = ALL) -> Tensor:
         return self.tensor(selection, self.device)
 
-    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
         return as_float_tensor(self.values[selection].to(device))
 
 
@@ -123,7 +124,7 @@ class DatasetRows(Rows):
 
     in_memory = False
 
-    def __init__(self, dataset: Dataset[Any]) -> None:
+    def __init__(self, dataset: Any) -> None:
         if not hasattr(dataset, "__len__"):
             raise TypeError("A Dataset needs a length and indexing, because its rows are read more than once.")
         self._dataset = dataset
@@ -136,12 +137,12 @@ class DatasetRows(Rows):
         item = self._dataset[index]
         if isinstance(item, tuple | list) and np.ndim(item[0]):
             item = item[0]
-        return tensor_to_host(item) if isinstance(item, Tensor) else np.asarray(item)
+        return as_array(item)
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
         return as_floats(self._items(selection))
 
-    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
         return uploaded(self._items(selection), device)
 
     def _items(self, selection: Selection) -> np.ndarray:
@@ -168,7 +169,7 @@ class SubsetRows(Rows):
     def stored(self, selection: Selection = ALL) -> Any:
         return self._rows.stored(self._index[selection])
 
-    def tensor(self, selection: Selection = ALL, device: torch.device = CPU) -> Tensor:
+    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
         return self._rows.tensor(self._index[selection], device)
 
 
@@ -193,13 +194,15 @@ def as_floats(values: np.ndarray) -> np.ndarray:
 
 def as_float_tensor(values: Tensor) -> Tensor:
     """``as_floats`` for a tensor, on its own device."""
+    import torch
+
     if values.dim() == 4 and values.dtype == torch.uint8:
         return values.to(torch.float32, memory_format=torch.contiguous_format).div_(_BRIGHTEST)
     single = values.is_floating_point() and values.dtype != torch.float64
     return values.to(torch.float32 if single else torch.float64).contiguous()
 
 
-def uploaded(values: np.ndarray, device: torch.device) -> Tensor:
+def uploaded(values: np.ndarray, device: str) -> Tensor:
     """``as_floats`` on a device. Bytes cross to a GPU as they are, which is a quarter of the size of floats or less."""
     if device != CPU and values.dtype == np.uint8:
         return as_float_tensor(as_tensor(np.ascontiguousarray(values)).to(device))
@@ -210,7 +213,7 @@ def is_finite(values: Any) -> bool:
     """Whether what ``Rows.stored`` returned holds neither NaN nor infinity."""
     if isinstance(values, np.ndarray):
         return all_finite(values)
-    return bool(values.isfinite().all()) if isinstance(values, Tensor) else all_finite(values.data)
+    return bool(values.isfinite().all()) if is_tensor(values) else all_finite(values.data)
 
 
 def refuse_grey_bytes(eight_bit: bool, shape: tuple[int, ...]) -> None:
@@ -241,11 +244,20 @@ def from_table(table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 def as_tensor(values: np.ndarray) -> Tensor:
     """A tensor over the array's memory, or over a copy if it is read-only, which torch cannot express."""
+    import torch
+
     return torch.from_numpy(values if values.flags.writeable else values.copy())
 
 
-def tensor_to_host(values: Tensor) -> np.ndarray:
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+def as_array(values: Any) -> np.ndarray:
+    """``np.asarray``, also for a tensor on any device and of any dtype."""
+    if not is_tensor(values):
+        return np.asarray(values)
+    return (values.float() if values.dtype == loaded_torch().bfloat16 else values).numpy(force=True)
+
+
+def is_dataset(X: Any) -> bool:
+    return (torch := loaded_torch()) and isinstance(X, torch.utils.data.Dataset)
 
 
 class SparseRows(Rows):
@@ -286,14 +298,14 @@ def read_array(X: Any) -> Rows:
         return ArrayRows(X)
     if isinstance(X, Rows):
         return X
-    if isinstance(X, Tensor):
-        if X.is_complex() or X.layout != torch.strided:
+    if is_tensor(X):
+        if X.is_complex() or X.layout != loaded_torch().strided:
             raise TypeError(f"X must be a dense tensor of real numbers, but is {X.dtype} with layout {X.layout}.")
         if X.is_cuda:
-            refuse_grey_bytes(X.dtype == torch.uint8, X.shape)
+            refuse_grey_bytes(X.dtype == loaded_torch().uint8, X.shape)
             return DeviceRows(X.detach())
-        X = tensor_to_host(X)
-    elif isinstance(X, Dataset):
+        X = as_array(X)
+    elif is_dataset(X):
         return DatasetRows(X)
     elif is_sparse(X):
         return SparseRows(X)

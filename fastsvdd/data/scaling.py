@@ -6,14 +6,12 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fastsvdd.data.columns import INDICATOR_SCALE, Columns
-from fastsvdd.ops import native
-from fastsvdd.ops.tables import LARGEST_EXCESS, LARGEST_SCALED, TableScaler
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import LARGEST_SCALED, TableScaler, curve_parts
 from fastsvdd.runtime.files import State, require_array
-from fastsvdd.runtime.values import Constants, Value
+from fastsvdd.runtime.values import Value
 
 _VECTORS = ("mean", "inverse_scale", "low", "high", "inverse_unit", "clip_low", "clip_high")
 _OF_AN_INDICATOR = (0, INDICATOR_SCALE, -np.inf, np.inf, 1, -np.inf, np.inf)
@@ -85,7 +83,9 @@ class TableScaling(Value):
     def prepare(self, rows: np.ndarray, clipped: bool = False) -> tuple[np.ndarray, np.ndarray]:
         return self._native.scale(rows, clipped, native.threads())
 
-    def module(self) -> "TableModule":
+    def module(self) -> Any:
+        from fastsvdd.data.torch_twins import TableModule
+
         return TableModule(self)
 
     @cached_property
@@ -103,23 +103,7 @@ def require_float32_to_hold(columns: Columns) -> None:
         )
 
 
-class TableModule(Constants):
-    def forward(self, rows: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor]:
-        rows = rows.double().clamp(self.clip_low, self.clip_high) if clipped else rows.double()
-        scaled = ((rows - self.mean) * self.inverse_scale).clamp(-LARGEST_EXCESS, LARGEST_EXCESS)
-        # Dividing, where a clamp would do, leaves the column a gradient for `explain`.
-        scaled = (scaled / (scaled.detach().abs() / LARGEST_SCALED).clamp(min=1)).float()
-        if len(self.ranked):
-            scaled = torch.cat([scaled, through_curves(scaled.index_select(1, self.ranked), self.curves)], dim=1)
-        return scaled, self.excess(rows)
-
-    def excess(self, rows: Tensor) -> Tensor:
-        beyond = (torch.maximum(self.low - rows, rows - self.high) * self.inverse_unit).clamp(0, LARGEST_EXCESS)
-        return (torch.linalg.vector_norm(beyond, dim=1) + 1).log()
-
-
-_BASE, _TAIL_GAIN, _LOW_RATE, _HIGH_RATE, _KNOTS = range(5)
-NO_CURVES = np.empty((_KNOTS + 1, 0), np.float32)
+NO_CURVES = np.empty((5, 0), np.float32)
 
 _CUTS = np.array([NormalDist().cdf(z) for z in np.linspace(-2.6, 2.6, 11)])  # Between the bins, as shares of the rows.
 _HEAVY = 4  # A Gaussian's kurtosis is 3. Below this, ranks would only close the empty space between clusters.
@@ -128,13 +112,18 @@ _NARROWEST = 1e-5  # In deviations. Float32 cannot tell nearer knots apart.
 
 
 def rank_curves(ordered: np.ndarray) -> np.ndarray:
-    """The curves of standardised columns, each given as a sorted row."""
+    """The curves of standardised columns, each given as a sorted row.
+
+    A curve takes a column's values to their Gaussian ranks. On a linear scale, an amount with a heavy tail is never
+    unusually small, and on this scale it is. A column with light tails keeps its own scale. A curve is straight between
+    a dozen knots, and grows as a logarithm beyond the outer ones.
+    """
     count = ordered.shape[1]
     starts = np.unique([0, *(_CUTS * count // _FEWEST_ROWS * _FEWEST_ROWS)]).astype(np.int64)
     starts = starts[: max(1, np.searchsorted(starts, count - _FEWEST_ROWS, "right"))]
     knots = np.add.reduceat(ordered, starts, axis=1) / np.diff([*starts, count])
     places = [row.searchsorted([at - _NARROWEST, at + _NARROWEST]) for row, at in zip(ordered, knots, strict=True)]
-    heights = torch.special.ndtri(torch.from_numpy((np.mean(places, axis=1) + 0.5) / (count + 1))).numpy()
+    heights = np.vectorize(NormalDist().inv_cdf)((np.mean(places, axis=1) + 0.5) / (count + 1))
 
     squares = np.square(ordered)
     is_heavy = np.einsum("ij,ij->i", squares, squares) * count > _HEAVY * np.square(squares.sum(axis=1))
@@ -151,20 +140,8 @@ def resized(curves: np.ndarray, copies: np.ndarray, deviations: np.ndarray) -> n
     """The curves, shifted and stretched so that what gave ``copies`` gives a mean of 0 and these deviations."""
     factors = deviations / copies.std(axis=0, dtype=np.float64).clip(1e-6)
     curves = curves.copy()
-    curves[_BASE] -= copies.mean(axis=0, dtype=np.float64)
-    curves[[_BASE, _TAIL_GAIN, *range(_slopes_start(curves), len(curves))]] *= factors
+    base, tail_gain, *_, slopes = curve_parts(curves)
+    base -= copies.mean(axis=0, dtype=np.float64)
+    for part in (base, tail_gain, slopes):
+        part *= factors
     return curves
-
-
-def _slopes_start(curves: np.ndarray | Tensor) -> int:
-    return (len(curves) + _KNOTS + 1) // 2
-
-
-def through_curves(values: Tensor, curves: Tensor) -> Tensor:
-    knots, slopes = curves[_KNOTS : _slopes_start(curves)], curves[_slopes_start(curves) :]
-    below = ((knots[0] - values) * curves[_LOW_RATE]).relu()
-    above = ((values - knots[-1]) * curves[_HIGH_RATE]).relu()
-    result = curves[_BASE] + curves[_TAIL_GAIN] * ((above + 1).log() - (below + 1).log())
-    if not len(slopes):
-        return result
-    return result + ((values[:, None] - knots[:-1]).relu().minimum(knots[1:] - knots[:-1]) * slopes).sum(1)

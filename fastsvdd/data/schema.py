@@ -4,26 +4,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from fastsvdd.data.categories import Categories, Labels, distinct_labels, find_categories
 from fastsvdd.data.frames import column_names, is_frame, read_frame, text_columns
 from fastsvdd.data.images import ImageRows
 from fastsvdd.data.levels import Levels
 from fastsvdd.data.photographs import Photographs, names_photographs
-from fastsvdd.data.rows import (
-    ALL,
-    CHUNK_VALUES,
-    ArrayRows,
-    Rows,
-    Selection,
-    SparseRows,
-    channel_axis,
-    is_finite,
-    read_array,
-)
+from fastsvdd.data.rows import ALL, ArrayRows, Rows, Selection, SparseRows, channel_axis, is_finite, read_array
 from fastsvdd.data.windows import NamedWindows
+from fastsvdd.runtime.array_ops import CHUNK_VALUES
 from fastsvdd.runtime.distributed import Group
+from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.reporting import warn
 
 _MOST_STREAMED_LABELS = 1 << 16  # A stream adds no values to a column with so many, so that its memory is bounded.
@@ -137,7 +128,7 @@ class Schema:
         column, first, count, what = -1, 0, 0, ""
         for chunk in rows.chunks(max(1, CHUNK_VALUES // rows.width)):
             stored = rows.stored(chunk)
-            if not stored.isinf().any() if self.accepts.gaps and isinstance(stored, Tensor) else is_finite(stored):
+            if not stored.isinf().any() if self.accepts.gaps and is_tensor(stored) else is_finite(stored):
                 continue
             values = rows.host(chunk).reshape(-1, rows.width)
             if column < 0:

@@ -5,13 +5,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fastsvdd.data.frames import is_frame
-from fastsvdd.data.rows import ALL, Rows, Selection, tensor_to_host
+from fastsvdd.data.rows import ALL, Rows, Selection, as_array
 from fastsvdd.data.schema import Schema
 from fastsvdd.runtime.distributed import Group
+from fastsvdd.runtime.native import is_tensor
 
 _GOLDEN_STEP = (5**0.5 - 1) / 2
 
@@ -30,7 +29,7 @@ class Training:
     rows: Rows
     total: int  # The rows of all ranks.
     ranks: Group
-    device: torch.device
+    device: str
     seed: int  # The same on every rank.
     verbose: bool | None
     digest: int | None = None  # Of all ranks' rows: see `Rows.survey`.
@@ -96,7 +95,7 @@ def read_groups(groups: Any, rows: int, ranks: Group) -> np.ndarray | None:
     """Numbers each row's group from 0, alike on every rank."""
     if groups is None:
         return None
-    labels = tensor_to_host(groups) if isinstance(groups, Tensor) else np.asarray(groups)
+    labels = as_array(groups)
     if labels.shape != (rows,) and not (is_frame(groups) and len(labels) == rows):
         raise ValueError(f"groups must have shape ({rows},), one label for each row, but has {labels.shape}.")
     if labels.dtype.kind == "O" or labels.ndim > 1:
@@ -109,7 +108,7 @@ def read_groups(groups: Any, rows: int, ranks: Group) -> np.ndarray | None:
 
 
 def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
-    given = tensor_to_host(sample_weight) if isinstance(sample_weight, Tensor) else sample_weight
+    given = as_array(sample_weight) if is_tensor(sample_weight) else sample_weight
     weights = np.asarray(np.full(rows, given) if np.isscalar(given) else given, np.float64)
     if weights.shape != (rows,):
         raise ValueError(f"sample_weight must have shape ({rows},), one for each row, but has {weights.shape}.")

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from fastsvdd.data.frames import column_names, is_frame, read_frame
+from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.parameters import require_integer
 
 
@@ -22,7 +22,7 @@ class NamedWindows(np.ndarray):
         return part
 
 
-def sliding_windows(X: Any, length: int) -> np.ndarray | Tensor:
+def sliding_windows(X: Any, length: int) -> Any:
     """Every run of ``length`` rows of a series, as an N×T×C view of it. Window i ends at row i + length − 1.
 
     ``X`` has a row for each time and a column for each channel, or one dimension for a single channel. The
@@ -32,14 +32,14 @@ def sliding_windows(X: Any, length: int) -> np.ndarray | Tensor:
     array([[0., 1., 2.],
            [1., 2., 3.]])
     """
-    series = X if isinstance(X, Tensor) else read_frame(X, {}) if is_frame(X) else np.asarray(X)
+    series: Any = X if is_tensor(X) else read_frame(X, {}) if is_frame(X) else np.asarray(X)
     if series.ndim not in (1, 2):
         raise ValueError(f"A series must have a row for each time, but X has shape {tuple(series.shape)}.")
     require_integer("length", length, 1)
     if length > len(series):
         raise ValueError(f"A window of {length} rows does not fit in a series of {len(series)}.")
     series = series[:, None] if series.ndim == 1 else series
-    if isinstance(series, Tensor):
+    if is_tensor(series):
         return series.unfold(0, length, 1).transpose(1, 2)
     windows = np.lib.stride_tricks.sliding_window_view(series, length, axis=0).swapaxes(1, 2)
     if not is_frame(X):

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from fastsvdd.ops import native
+from fastsvdd.ops import pointers
+from fastsvdd.runtime import native
 
 LANES: int = native.module.lanes
 
@@ -31,13 +32,13 @@ def doubled(images: Tensor) -> Tensor:
 
 
 def _fields(images: Tensor) -> tuple[int, ...]:
-    return native.address(images, "images", torch.float32, (*images.shape[:4], LANES)), *images.shape[:4]
+    return pointers.address(images, "images", torch.float32, (*images.shape[:4], LANES)), *images.shape[:4]
 
 
 def _convolve(images: Tensor, weight: Tensor) -> Tensor:
     weight, output = weight.contiguous(), images.new_empty(len(images), len(weight), *images.shape[2:])
-    address = native.address(weight, "weight", torch.float32, (len(weight), images.shape[1], 5, 5))
-    native.module.convolve(_fields(images), address, _fields(output), torch.get_num_threads())
+    address = pointers.address(weight, "weight", torch.float32, (len(weight), images.shape[1], 5, 5))
+    native.module.convolve(_fields(images), address, _fields(output), native.threads())
     return output
 
 
@@ -54,19 +55,19 @@ class Convolve(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor]:
         (images, weight), upstream = ctx.saved_tensors, upstream.contiguous()
         parts = weight.new_empty(len(images), *weight.shape)
-        native.module.weight_gradient(_fields(images), _fields(upstream), parts.data_ptr(), torch.get_num_threads())
+        native.module.weight_gradient(_fields(images), _fields(upstream), parts.data_ptr(), native.threads())
         return _convolve(upstream, weight.flip(2, 3).transpose(0, 1)) if ctx.needs_input_grad[0] else None, parts.sum(0)
 
 
 def channel_moments(images: Tensor, count: int) -> Tensor:
     """A row of each channel's mean, and a row of its variance."""
     moments = images.new_empty(2, images.shape[1])
-    native.module.channel_moments(_fields(images), _norm_fields(moments, count, 0, 0), torch.get_num_threads())
+    native.module.channel_moments(_fields(images), _norm_fields(moments, count, 0, 0), native.threads())
     return moments
 
 
 def _norm_fields(moments: Tensor, count: int, epsilon: float, slope: float) -> tuple[float, ...]:
-    return count, epsilon, slope, *(native.address(row, "moments", torch.float32, row.shape) for row in moments)
+    return count, epsilon, slope, *(pointers.address(row, "moments", torch.float32, row.shape) for row in moments)
 
 
 class Normalise(torch.autograd.Function):
@@ -83,7 +84,7 @@ class Normalise(torch.autograd.Function):
         output = images.new_empty(groups, channels, height // (1 + pool), width // (1 + pool), LANES)
         ctx.settings = count, epsilon, slope
         norm = _norm_fields(moments, *ctx.settings)
-        native.module.normalise(_fields(images), norm, _fields(output), torch.get_num_threads())
+        native.module.normalise(_fields(images), norm, _fields(output), native.threads())
         ctx.save_for_backward(images, output, moments)
         return output
 
@@ -93,6 +94,6 @@ class Normalise(torch.autograd.Function):
         (images, output, moments), upstream = ctx.saved_tensors, upstream.contiguous()
         norm, gradient = _norm_fields(moments, *ctx.settings), torch.empty_like(images)
         native.module.normalise_backward(
-            _fields(images), norm, _fields(output), _fields(upstream)[0], gradient.data_ptr(), torch.get_num_threads()
+            _fields(images), norm, _fields(output), _fields(upstream)[0], gradient.data_ptr(), native.threads()
         )
         return gradient, None, None, None, None, None

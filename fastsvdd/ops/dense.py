@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsvdd.ops import native
+from fastsvdd.runtime import native
 
 
 class DenseTrainer:
@@ -32,31 +32,3 @@ class DenseTrainer:
     @property
     def weights(self) -> list[Tensor]:
         return [torch.from_numpy(layer[0]) for layer in self._layers]
-
-
-class DenseScorer:
-    """Scores scaled rows in one call. csrc/cpu/dense_scorer.h describes the arguments."""
-
-    def __init__(
-        self,
-        constant: float,
-        weights: Sequence[Tensor],
-        slope: float,
-        center: np.ndarray,
-        gain: float,
-        shift: Tensor | None = None,
-        frozen: Sequence[Tensor] = (),
-    ) -> None:
-        branches = ([weight.detach().numpy() for weight in branch] for branch in (weights, frozen))
-        less = None if shift is None else shift.numpy()
-        self._scorer = native.module.DenseScorer(constant, *branches, slope, less, center.astype(np.float32), gain)
-
-    def scores(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
-        return self._scorer.score(rows, excess, False, native.threads())
-
-    def outputs(self, rows: Tensor) -> Tensor:
-        """The points in float32, without the excess."""
-        return torch.from_numpy(self._scorer.outputs(rows.numpy(), native.threads()))
-
-    def points(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
-        return self._scorer.score(rows, excess, True, native.threads())

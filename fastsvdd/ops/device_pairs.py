@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastsvdd.ops import native
+from fastsvdd.ops import pointers
 
 # A matrix product takes half the arithmetic of differences, but its result passes through memory. By counting
 # operations and bytes, that pays from about this many columns.
@@ -20,15 +20,20 @@ def pair_fields(queries: Tensor, support: Tensor, given: Tensor | None = None) -
     """The native calls' first argument. ``given`` holds −‖x − y‖² for each pair. The caller keeps all three alive."""
     dtype, device, columns = support.dtype, support.device, support.shape[1]
     matrices = [
-        (native.address(rows, "rows", dtype, (len(rows), columns), device), *rows.shape) for rows in (queries, support)
+        (pointers.address(rows, "rows", dtype, (len(rows), columns), device), *rows.shape)
+        for rows in (queries, support)
     ]
-    return native.DTYPES[dtype], *matrices, native.address(given, "given", dtype, (len(queries), len(support)), device)
+    return (
+        pointers.DTYPES[dtype],
+        *matrices,
+        pointers.address(given, "given", dtype, (len(queries), len(support)), device),
+    )
 
 
 def exclusion_fields(excluded: Tensor | None, queries: Tensor) -> tuple[int, int, int]:
     """The native form of each query's pairs (begin, end) of rows to leave out."""
     shape = len(queries), 0 if excluded is None else excluded.shape[1] // 2 * 2
-    return native.address(excluded, "excluded", torch.int64, shape, queries.device), *shape
+    return pointers.address(excluded, "excluded", torch.int64, shape, queries.device), *shape
 
 
 def middle_row(rows: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastsvdd.ops import native
+from fastsvdd.runtime import native
 
 
 def has_bfloat16() -> bool:
@@ -92,4 +92,4 @@ def _arrays_of(layer: Any) -> tuple[Any, ...]:
 
 
 def _apply(packed: Any, rows: Tensor) -> Tensor:
-    return torch.from_numpy(packed.apply(rows.contiguous().numpy(), torch.get_num_threads()))
+    return torch.from_numpy(packed.apply(rows.contiguous().numpy(), native.threads()))

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsvdd.ops import native
+from fastsvdd.ops import pointers
 from fastsvdd.ops.registry import define
+from fastsvdd.runtime import native
 
 
 def squared_distance(z: Tensor, center: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def soft_boundary_loss(
 
 def _summed_as(values: Tensor) -> Tensor:
     """With 16-bit ``z``, the centre, the sums and the results are float32."""
-    return values.float() if values.dtype in native.HALVES else values
+    return values.float() if values.dtype in pointers.HALVES else values
 
 
 def _batch(z: Tensor, center: Tensor) -> tuple[int, int, int, int, int]:
@@ -64,11 +65,11 @@ def _batch(z: Tensor, center: Tensor) -> tuple[int, int, int, int, int]:
     if z.dim() != 2:
         raise ValueError(f"z must be a matrix with one row for each example, but has shape {tuple(z.shape)}.")
     shape, dtype, device = z.shape, z.dtype, z.device
-    code = native.dtype_code(z, "z")
-    center_address = native.address(
-        center, "center", torch.float32 if dtype in native.HALVES else dtype, (shape[1],), device
+    code = pointers.dtype_code(z, "z")
+    center_address = pointers.address(
+        center, "center", torch.float32 if dtype in pointers.HALVES else dtype, (shape[1],), device
     )
-    return code, native.address(z, "z", dtype, shape, device), shape[0], shape[1], center_address
+    return code, pointers.address(z, "z", dtype, shape, device), shape[0], shape[1], center_address
 
 
 def _require_rows(rows: int, nu: float = 1.0) -> None:
@@ -88,8 +89,8 @@ def _compute_squared_distance(z: Tensor, center: Tensor) -> Tensor:
 
 def _compute_radius_squared(distances: Tensor, nu: float) -> Tensor:
     distances, rows, device = distances.contiguous(), distances.numel(), distances.device
-    code = native.dtype_code(distances, "distances")
-    address = native.address(distances, "distances", torch.float32 if code > 1 else distances.dtype, (rows,), device)
+    code = pointers.dtype_code(distances, "distances")
+    address = pointers.address(distances, "distances", torch.float32 if code > 1 else distances.dtype, (rows,), device)
     _require_rows(rows, nu)
     radius = distances.new_empty(())
     native.module.radius_squared(code, address, rows, nu, radius.data_ptr(), native.context(device))
@@ -111,7 +112,7 @@ def _compute_soft_boundary_loss(
     z, center, device = z.contiguous(), center.contiguous(), z.device
     batch = _batch(z, center)
     _require_rows(batch[2], nu)
-    given_address = native.address(given, "radius_squared", center.dtype, (), device)
+    given_address = pointers.address(given, "radius_squared", center.dtype, (), device)
     loss, radius, weights = center.new_empty(()), center.new_empty(()), center.new_empty(batch[2])
     native.module.soft_boundary_loss(
         batch, nu, given_address, loss.data_ptr(), radius.data_ptr(), weights.data_ptr(), native.context(device)
@@ -123,8 +124,8 @@ def _compute_distance_gradient(z: Tensor, center: Tensor, weights: Tensor | None
     z, center, device = z.contiguous(), center.contiguous(), z.device
     weights = weights if weights is None else weights.contiguous()
     batch = _batch(z, center)
-    weights_address = native.address(weights, "weights", center.dtype, (batch[2],), device)
-    upstream_address = native.address(upstream, "upstream", center.dtype, (), device)
+    weights_address = pointers.address(weights, "weights", center.dtype, (batch[2],), device)
+    upstream_address = pointers.address(upstream, "upstream", center.dtype, (), device)
     gradient = torch.empty_like(z)
     native.module.distance_gradient(
         batch, weights_address, upstream_address, gradient.data_ptr(), native.context(device)

@@ -4,17 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastsvdd.ops import native
+from fastsvdd.ops import pointers
+from fastsvdd.runtime import native
 
 _ROWS_SUMMED = 4096  # In float32. More would let rounding reach the ridge.
 _WIDEST_NATIVE = 2048  # A wider matrix leaves the cache, and LAPACK's blocks do better.
 
 
-def inverse_factor(scatter: Tensor, factor: float, ridge: float, device: torch.device) -> Tensor | None:
+def inverse_factor(scatter: Tensor, factor: float, ridge: float, device: str) -> Tensor | None:
     """L⁻¹ in float32 on the device, where LLᵀ = factor × scatter + ridge × I. None if that is not positive definite."""
     width = len(scatter)
     if device == native.CPU and width <= _WIDEST_NATIVE:
-        given = native.address(scatter, "scatter", torch.float64, (width, width)), width, factor, ridge
+        given = pointers.address(scatter, "scatter", torch.float64, (width, width)), width, factor, ridge
         inverse = torch.empty_like(scatter, dtype=torch.float32)
         return inverse if native.module.solve_whitening(*given, inverse.data_ptr(), native.context()) else None
     covariance = scatter.to(device) * factor
@@ -28,8 +29,8 @@ def relu_features(rows: Tensor, units: Tensor) -> Tensor:
     """ReLU(⟨x, a⟩ + b) for each float32 row x on the CPU and each row (a, b) of ``units``, without a gradient."""
     (count, columns), width, rows = rows.shape, len(units), rows.contiguous()
     features = rows.new_empty(count, width + -width % 16)
-    given = native.address(rows, "rows", torch.float32, (count, columns)), count, columns
-    weights = native.address(units, "units", torch.float32, (width, columns + 1)), width
+    given = pointers.address(rows, "rows", torch.float32, (count, columns)), count, columns
+    weights = pointers.address(units, "units", torch.float32, (width, columns + 1)), width
     native.module.relu_features(*given, *weights, features.data_ptr(), native.context())
     return features[:, :width]
 
@@ -51,12 +52,12 @@ def add_scatter(rows: Tensor, origin: Tensor, weights: Tensor | None, total: Ten
         scatter += (left.mT @ right).sum(0, dtype=torch.float64)
         return
     native.module.add_scatter(
-        native.address(rows, "rows", torch.float32, (count, width)),
+        pointers.address(rows, "rows", torch.float32, (count, width)),
         count,
         width,
-        native.address(origin, "origin", torch.float32, (width,)),
-        native.address(weights, "weights", torch.float32, (count,)),
-        native.address(total, "total", torch.float64, (width,)),
-        native.address(scatter, "scatter", torch.float64, (width, width)),
+        pointers.address(origin, "origin", torch.float32, (width,)),
+        pointers.address(weights, "weights", torch.float32, (count,)),
+        pointers.address(total, "total", torch.float64, (width,)),
+        pointers.address(scatter, "scatter", torch.float64, (width, width)),
         native.context(),
     )

@@ -1,24 +1,19 @@
 """The processes that fit one model together. An ordinary fit is a group of one."""
 
-import os
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import torch
-import torch.distributed as dist
-from torch import Tensor
+
+from fastsvdd.runtime.native import own_gpu
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
-
-
-def own_gpu() -> torch.device:
-    """The GPU that a bare "cuda" means: torch's current one, or under torchrun the local rank's if none was set."""
-    index = torch.cuda.current_device()
-    if index == 0 and dist.is_available() and dist.is_initialized():
-        index = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % torch.cuda.device_count()
-    return torch.device("cuda", index)
 
 
 class Group:
@@ -64,8 +59,11 @@ class ProcessGroup(Group):
     wherever the others have got to, so nobody is left waiting for it.
     """
 
-    def __init__(self, device: str | torch.device | None = None) -> None:
+    def __init__(self, device: Any = None) -> None:
         """A group that has only NCCL exchanges values through ``device`` if it names a GPU, or else ``own_gpu``."""
+        import torch
+        import torch.distributed as dist
+
         if not dist.is_available() or not dist.is_initialized():
             raise RuntimeError(
                 "distributed=True needs a process group. Start the program with torchrun, and call "
@@ -75,13 +73,17 @@ class ProcessGroup(Group):
         self._device = torch.device("cpu")
         if "cpu:" not in dist.get_backend_config():
             named = torch.device(device or "cuda")
-            self._device = named if named.type == "cuda" and named.index is not None else own_gpu()
+            self._device = (
+                named if named.type == "cuda" and named.index is not None else torch.device("cuda", own_gpu())
+            )
 
     def gather(self, value: T) -> list[T]:
         self._raise_if_any_failed()
         return self._gather(value)
 
     def sum(self, values: Tensor) -> Tensor:
+        import torch.distributed as dist
+
         total = values.to(self._device).contiguous()
         self._raise_if_any_failed()
         dist.all_reduce(total)
@@ -99,6 +101,9 @@ class ProcessGroup(Group):
         self._raise_if_any_failed()
 
     def _gather(self, value: Any) -> list[Any]:
+        import torch
+        import torch.distributed as dist
+
         values = [None] * self.size
         # NCCL sends objects through the current GPU.
         with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
@@ -106,6 +111,9 @@ class ProcessGroup(Group):
         return values
 
     def _roll_call(self, failure: str | None) -> list[str | None]:
+        import torch
+        import torch.distributed as dist
+
         failed = torch.tensor([int(failure is not None)], device=self._device)
         dist.all_reduce(failed)
         return self._gather(failure) if failed.item() else []

@@ -11,25 +11,25 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
-from torch import Tensor
+
+from fastsvdd.runtime.native import is_tensor
 
 FORMAT = "fastsvdd"
 VERSION = 2
 
-State = dict[str, Any]  # JSON values, NumPy arrays, tensors, and further states under string keys.
+State = dict[str, Any]  # JSON values, arrays, and further states under string keys. A tensor is saved as an array.
 
 
 def write(path: str | os.PathLike[str], state: State) -> None:
     """Writes the file whole or not at all."""
-    import safetensors.torch  # Here and in `read`, so that fitting and scoring work without it.
+    import safetensors.numpy  # Here and in `read`, so that fitting and scoring work without it.
 
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, np.ndarray] = {}
     description = json.dumps(_take_arrays(state, "", tensors), default=_plain_number)
     checksum = _checksum(description, tensors)
     metadata = {"format": FORMAT, "version": str(VERSION), "model": description, "sha256": checksum}
     with replacing(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata))
+        file.write(safetensors.numpy.save(tensors, metadata))
 
 
 def read(path: str | os.PathLike[str]) -> tuple[int, State]:
@@ -39,12 +39,11 @@ def read(path: str | os.PathLike[str]) -> tuple[int, State]:
     with Path(path).open("rb"):  # For the usual errors about a missing file, a folder or permissions.
         pass
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "np") as file:
             metadata = file.metadata() or {}
             _require_known_format(path, metadata)
-            # Cloned, so that the model does not depend on a file that may be overwritten.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError) as error:
         raise ValueError(f"{path} is not a fastsvdd model, or is truncated or damaged ({error}).") from error
     description = metadata.get("model", "")
     if _checksum(description, tensors) != metadata.get("sha256"):
@@ -76,23 +75,19 @@ def _require_known_format(path: str | os.PathLike[str], metadata: dict[str, str]
         )
 
 
-def _take_arrays(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+def _take_arrays(node: Any, name: str, tensors: dict[str, np.ndarray]) -> Any:
     """Moves a state's arrays into ``tensors``, and leaves their names in their place."""
     if isinstance(node, dict):
         return {key: _take_arrays(value, f"{name}/{key}" if name else key, tensors) for key, value in node.items()}
-    if isinstance(node, np.ndarray):
-        tensors[name] = torch.from_numpy(np.array(node, order="C"))
+    if isinstance(node, np.ndarray) or is_tensor(node):
+        tensors[name] = np.array(node.numpy(force=True) if is_tensor(node) else node, order="C")
         return {"$array": name}
-    if isinstance(node, Tensor):
-        tensors[name] = node.detach().to("cpu", copy=True).contiguous()
-        return {"$tensor": name}
     return node
 
 
-def _put_array(node: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-    if "$array" in node:
-        return tensors[node["$array"]].numpy()
-    return tensors[node["$tensor"]] if "$tensor" in node else node
+def _put_array(node: dict[str, Any], tensors: dict[str, np.ndarray]) -> Any:
+    name = node.get("$array", node.get("$tensor"))  # Formats 1 and 2 marked torch's tensors as such.
+    return node if name is None else tensors[name]
 
 
 def _plain_number(value: Any) -> Any:
@@ -101,12 +96,11 @@ def _plain_number(value: Any) -> Any:
     raise TypeError(f"A model file cannot hold {value!r}. Pickle can, if you trust where the file is kept.")
 
 
-def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(description: str, tensors: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256(description.encode())
     for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data)
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 

@@ -7,7 +7,8 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import torch
+
+from fastsvdd.runtime.native import loaded_torch
 
 
 def require_number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "()") -> None:
@@ -42,6 +43,10 @@ def seed_from(random_state: Any) -> int:
     raise ValueError(f"random_state must be None, an integer from 0 up or a NumPy generator, but is {random_state!r}.")
 
 
+def is_module(value: Any) -> bool:
+    return (torch := loaded_torch()) and isinstance(value, torch.nn.Module)
+
+
 def require_module(name: str, value: Any) -> None:
-    if not isinstance(value, torch.nn.Module):
+    if not is_module(value):
         raise TypeError(f"{name} must be an instance of torch.nn.Module, but is {value!r}.")

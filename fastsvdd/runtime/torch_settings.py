@@ -1,16 +1,17 @@
-"""Overrides those of torch's process-wide settings that would change a result, for the length of a block."""
+"""Runs torch modules, a caller's too, whatever torch's process-wide settings and generators are."""
 
 import copy
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fastsvdd.data.rows import CHUNK_VALUES
+from fastsvdd.runtime.array_ops import CHUNK_VALUES
+from fastsvdd.runtime.native import CPU
 
 _LOCK = threading.Lock()
 _USERS: Counter[tuple[int, str]] = Counter()
@@ -33,18 +34,6 @@ def overriding(owner: Any, name: str, value: Any, harmless: Any = None) -> Itera
             _USERS[key] -= 1
             if not _USERS[key] and key in _ORIGINALS:
                 setattr(owner, name, _ORIGINALS.pop(key))
-
-
-def with_gradients() -> AbstractContextManager[Any]:
-    """Undoes a caller's ``torch.no_grad`` or ``torch.inference_mode``. Leaving the second turns gradients on too."""
-    are_off = torch.is_inference_mode_enabled() or not torch.is_grad_enabled()
-    return torch.inference_mode(False) if are_off else nullcontext()
-
-
-def cpu_by_default() -> AbstractContextManager[Any]:
-    """Makes new tensors on the CPU unless a device is named, whatever ``torch.set_default_device`` was told."""
-    # A default device is a function mode, and entering one slows every torch call in the block.
-    return torch.device("cpu") if torch._C._len_torch_function_stack() else nullcontext()
 
 
 class _CudaPrecision:
@@ -86,9 +75,10 @@ _CUDA_PRECISION = _CudaPrecision()
 
 
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+def full_precision(device: Any) -> Iterator[None]:
     """Float32 arithmetic in float32. Autocast, TF32 and the like would move scores by far more than their margin."""
     backends: Any = torch.backends
+    device = torch.device(device)
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(overriding(_CUDA_PRECISION, "flags", _CudaPrecision.FULL))
@@ -108,19 +98,24 @@ def private_copy(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module).to("cpu", torch.float32)
 
 
+def as_tensors(weights: dict[str, Any]) -> dict[str, Tensor]:
+    """A model file's arrays, without copying them."""
+    return {name: torch.as_tensor(weight) for name, weight in weights.items()}
+
+
 def with_weights(module: Module, weights: dict[str, Any]) -> Module:
     """Loads saved weights into the module, which may have been built on the meta device."""
     try:
-        module.load_state_dict(weights, assign=any(value.is_meta for value in module.state_dict().values()))
+        module.load_state_dict(as_tensors(weights), assign=any(value.is_meta for value in module.state_dict().values()))
     except RuntimeError as error:
         raise ValueError(f"The saved weights do not fit the module: {' '.join(str(error).split())}") from error
     return module.eval()
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: str) -> Iterator[None]:
     """Seeds torch's global generators, from which dropout and lazy layers draw, and puts them back afterwards."""
-    gpus = [device.index] if device.type == "cuda" else []
+    gpus = [] if device == CPU else [torch.device(device).index]
     with _GLOBAL_GENERATORS, torch.random.fork_rng(gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
             generator.manual_seed(seed)

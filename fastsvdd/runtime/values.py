@@ -1,20 +1,23 @@
 """The base of the immutable values that make up a fitted model."""
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import torch
-from torch import nn
 
-from fastsvdd.ops.native import CPU
-from fastsvdd.runtime.torch_settings import cpu_by_default
+from fastsvdd.runtime.native import CPU, loaded_torch
+
+if TYPE_CHECKING:
+    from torch import nn
 
 T = TypeVar("T")
-Module = TypeVar("Module", bound=nn.Module)
+Module = TypeVar("Module", bound="nn.Module")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +30,7 @@ class Value:
     def once(self, key: Any, build: Callable[[], T]) -> T:
         """Returns what ``build`` returned the first time that this key was asked for."""
         if key not in self._derived:
-            with torch.inference_mode(False), cpu_by_default():  # `explain` differentiates through it.
+            with torch_defaults():  # `explain` differentiates through it.
                 self._derived[key] = build()
         derived: T = self._derived[key]
         return derived
@@ -36,8 +39,8 @@ class Value:
         """This value's work as a differentiable torch module on the CPU: for ``explain``, ONNX and the GPU."""
         raise NotImplementedError
 
-    def module_on(self, device: torch.device) -> Any:
-        return self.once(device, lambda: on_device(self.module(), device))
+    def module_on(self, device: Any) -> Any:
+        return self.once(str(device), lambda: on_device(self.module(), str(device)))
 
     @cached_property
     def _derived(self) -> dict[Any, Any]:
@@ -51,20 +54,7 @@ class Value:
         return {name: part.state() if isinstance(part, Value) else part for name, part in self.__getstate__().items()}
 
 
-class Constants(nn.Module):
-    """A module whose buffers are a value's arrays, under the same names."""
-
-    def __init__(self, value: Value) -> None:
-        super().__init__()
-        for field in fields(value):
-            if isinstance(array := getattr(value, field.name), np.ndarray):
-                self.register_buffer(field.name, torch.tensor(array))
-
-    def __getattr__(self, name: str) -> Any:  # Only for its annotation: the buffers have no declarations.
-        return super().__getattr__(name)
-
-
-def on_device(module: Module, device: torch.device) -> Module:
+def on_device(module: Module, device: str) -> Module:
     """The module itself on the CPU, and otherwise a copy on the device."""
     return module.eval() if device == CPU else copy.deepcopy(module).to(device).eval()
 
@@ -76,3 +66,18 @@ def read_only(values: Any) -> Any:
     view = values.view()
     view.flags.writeable = False
     return view
+
+
+def cpu_by_default() -> AbstractContextManager[Any]:
+    """Makes new tensors on the CPU unless a device is named, whatever ``torch.set_default_device`` was told."""
+    # A default device is a function mode, and entering one slows every torch call in the block.
+    torch = loaded_torch()
+    return torch.device(CPU) if torch and torch._C._len_torch_function_stack() else nullcontext()
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Undoes a caller's default device, ``torch.no_grad`` and ``torch.inference_mode``."""
+    torch = loaded_torch()
+    with torch.inference_mode(False) if torch else nullcontext(), cpu_by_default():  # This turns gradients on too.
+        yield

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import sparse
 
-from fastsvdd.ops.tables import all_finite, digest, moments
+from fastsvdd.runtime.array_ops import all_finite, digest, moments
 from tests.support import gaussian
 
 

@@ -6,9 +6,11 @@ import torch
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from fastsvdd import ops
-from fastsvdd.ops import device_pairs, native
-from fastsvdd.ops.kernel import DeviceExpansion, Expansion, KernelFunction, SolverSettings, solve_dual
-from fastsvdd.ops.nearest import Centers, DeviceCenters
+from fastsvdd.ops import device_pairs, pointers
+from fastsvdd.ops.kernel import DeviceExpansion
+from fastsvdd.ops.nearest import DeviceCenters
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import Centers, Expansion, KernelFunction, SolverSettings, solve_dual
 from tests.support import gaussian
 
 
@@ -20,7 +22,7 @@ def gpu(device):
 
 
 @pytest.mark.parametrize("shape", [(200, 32), (7, 5), (3000, 24)])
-@pytest.mark.parametrize("dtype", native.HALVES)
+@pytest.mark.parametrize("dtype", pointers.HALVES)
 def test_16_bit_rows_are_summed_in_float32(shape, dtype, gpu):
     z = torch.tensor(30 * gaussian(*shape), device=gpu).to(dtype).requires_grad_()
     exact, center = z.detach().double().requires_grad_(), torch.full(shape[1:], 0.5, dtype=dtype, device=gpu)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import logsumexp
 
-from fastsvdd.ops.kernel import Expansion, KernelFunction
+from fastsvdd.runtime.array_ops import Expansion, KernelFunction
 from tests.support import gaussian, threads
 
 COUNT = 9001  # Enough for a tree.

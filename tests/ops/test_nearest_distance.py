@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastsvdd import ops
-from fastsvdd.ops.nearest import Centers
+from fastsvdd.runtime.array_ops import Centers
 from tests.support import gaussian, threads
 
 

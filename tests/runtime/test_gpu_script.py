@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastsvdd
-from fastsvdd.ops import native
+from fastsvdd.runtime import native
 from tests.support import ROOT, run_python
 
 OPTIONAL = (
@@ -96,5 +96,5 @@ def test_a_gpu_that_cannot_load_the_kernels_is_not_available(monkeypatch):
     assert not about["cuda_available"]
     assert "GPU 0. Update the driver." in about["cuda_obstacle"]
     with pytest.raises(RuntimeError, match="Update the driver"):
-        native.require_device(torch.device("cuda", 0))
-    native.require_device(torch.device("cuda", 1))
+        native.usable_device(torch.device("cuda", 0))
+    native.usable_device(torch.device("cuda", 1))

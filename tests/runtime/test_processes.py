@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fastsvdd
-from fastsvdd.ops import native
+from fastsvdd.runtime import native
 from tests.detectors import DETECTORS, every_detector
 from tests.support import gaussian, run_python
 
@@ -35,7 +35,7 @@ NATIVE_TESTS = [
 
 @pytest.mark.parametrize("name", native.module.instruction_sets[:-1])
 def test_each_lower_instruction_set_passes_the_native_tests(name):
-    shown = run_python("-c", "import fastsvdd.ops.native as n; print(n.module.instruction_set)", FASTSVDD_ISA=name)
+    shown = run_python("-c", "import fastsvdd.runtime.native as n; print(n.module.instruction_set)", FASTSVDD_ISA=name)
     assert shown.strip() == name
     chosen = ["-m", "not heavy", "-k", "not opcheck and not export and (not every_detector or native or alone)"]
     assert " passed" in run_python("-m", "pytest", "-q", *chosen, *NATIVE_TESTS, FASTSVDD_ISA=name)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsvdd.ops.native import CPU
 from fastsvdd.runtime.files import State
+from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import require
 from fastsvdd.runtime.torch_settings import seeded
 

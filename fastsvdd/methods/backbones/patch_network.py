@@ -14,6 +14,7 @@ from fastsvdd.methods.backbones.families import FAMILIES, family_of
 from fastsvdd.methods.backbones.preprocessing import normalised, preprocessing_for
 from fastsvdd.ops.frozen import freeze_linear_layers, has_bfloat16
 from fastsvdd.runtime.files import State
+from fastsvdd.runtime.torch_settings import as_tensors
 
 # Shallow features show texture, and deep ones shape.
 _QUARTERS_USED = (2, 3, 4)  # Of a transformer's blocks.
@@ -69,7 +70,9 @@ class PatchNetwork(nn.Module):
     @classmethod
     def restore(cls, state: State) -> "PatchNetwork":
         settings = json.loads(state["config"])
-        model = (Dinov2.restore if state["is_fused"] else checkpoints.restore_network)(settings, state["weights"])
+        model = (Dinov2.restore if state["is_fused"] else checkpoints.restore_network)(
+            settings, as_tensors(state["weights"])
+        )
         return cls(model, settings, state["preprocessing"], state["depths"])
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from fastsvdd.methods.backbones.families import Pooling, family_of
 from fastsvdd.methods.backbones.preprocessing import normalised, preprocessing_for
 from fastsvdd.methods.backbones.resizing import resized
 from fastsvdd.runtime.files import State
+from fastsvdd.runtime.torch_settings import as_tensors
 
 _PIXELS_AT_ONCE = 1 << 19
 
@@ -44,7 +45,7 @@ class VisionModel(nn.Module):
     def restore(cls, state: State) -> "VisionModel":
         """Format 1 allowed any architecture, had a crop, and named no pooling."""
         settings = json.loads(state["config"])
-        model = checkpoints.restore_network(settings, state["weights"])
+        model = checkpoints.restore_network(settings, as_tensors(state["weights"]))
         return cls(model, settings, state["preprocessing"], state.get("pooling"))
 
     @property

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.scaling import TableScaling, through_curves
+from fastsvdd.data.scaling import TableScaling
+from fastsvdd.data.torch_twins import through_curves
 from fastsvdd.data.training import Training
 from fastsvdd.nn.branched import BranchedNetwork
 

@@ -130,7 +130,16 @@ class DeepSVDD(SphereTransformer, Detector):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any = None, *, anomalies: Any = None, validation: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        anomalies: Any = None,
+        validation: Any = None,
+        groups: Any = None,
+        columns: Any = None,
+    ) -> Self:
         """Learns from normal rows.
 
         Parameters
@@ -145,10 +154,10 @@ class DeepSVDD(SphereTransformer, Detector):
             row. The model keeps the weights of the epoch with the best AUC on them.
         groups : array of shape (n,), optional
             A label for each row. Whole groups are held out for calibration, so that the rate holds for new groups.
+        columns : list of names, optional
+            The columns of a table to learn from, whatever their roles.
         """
-        with self._training(X, groups) as training:
-            model = self._learn(training, anomalies, validation)
-        return self._adopt(model, training)
+        return self._fit(X, groups, columns, anomalies=anomalies, validation=validation)
 
     def _learn(self, training: Training, anomalies: Any = None, validation: Any = None) -> Model:
         settings, rate = self._settings(method.Settings), self.false_alarm_rate

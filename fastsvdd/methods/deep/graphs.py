@@ -17,7 +17,7 @@ _EAGER_STEPS = 3  # They create the optimiser's state and the libraries' workspa
 class ReplayedStep:
     """Captures a graph for each size of batch. If the network cannot be captured, every step runs eagerly."""
 
-    def __init__(self, take_step: TakeStep, device: torch.device) -> None:
+    def __init__(self, take_step: TakeStep, device: str) -> None:
         self._take_step, self._device, self._side = take_step, device, torch.cuda.Stream(device)
         self._calls: Counter[Share] = Counter()
         self._graphs: dict[Share, tuple[torch.cuda.CUDAGraph, Batch, Tensor]] = {}

@@ -30,7 +30,7 @@ from fastsvdd.nn.branched import BranchedNetwork, trained_branch
 from fastsvdd.nn.dense import DenseNetwork
 from fastsvdd.nn.layers import BuiltInNetwork
 from fastsvdd.nn.loss import OBJECTIVES, SVDDLoss, center_from
-from fastsvdd.ops.native import CPU
+from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.torch_settings import full_precision, outputs_of, overriding, private_copy, seeded
@@ -208,7 +208,9 @@ class _Fit:
     def _outputs(self, network: nn.Module) -> Callable[[Tensor], Tensor]:
         """φ under the network's present weights."""
         packed = networks.packed(network) if self._is_native else None
-        return packed.outputs if packed else partial(outputs_of, network.eval())
+        if packed is None:
+            return partial(outputs_of, network.eval())
+        return lambda rows: torch.from_numpy(packed.outputs(rows.numpy()))
 
     def _finished(self) -> tuple[nn.Module, Tensor]:
         """The network and the centre of the model, if training ended now."""

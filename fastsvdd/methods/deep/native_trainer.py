@@ -54,6 +54,6 @@ def _converter(network: BranchedNetwork, center: Tensor) -> Callable[[Tensor], B
 
     def convert(rows: Tensor) -> Batch:
         inputs = network.front(rows)
-        return Batch(network.trained[0](inputs), frozen.outputs(inputs).add_(center))
+        return Batch(network.trained[0](inputs), torch.from_numpy(frozen.outputs(inputs.numpy())).add_(center))
 
     return convert

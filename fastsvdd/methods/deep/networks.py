@@ -13,7 +13,7 @@ from fastsvdd.nn import image_network, mlp, sequence_network
 from fastsvdd.nn.branched import BranchedNetwork, Rescaling
 from fastsvdd.nn.dense import DenseNetwork
 from fastsvdd.nn.layers import SLOPE, Stack, unbiased
-from fastsvdd.ops.dense import DenseScorer
+from fastsvdd.runtime.array_ops import DenseScorer
 
 _DENSE_LAYERS = (512, 64)  # Wide and shallow detects best.
 _MOST_FIRST_WEIGHTS = 1 << 18  # With many columns the first layer is narrower, or Adam's state would leave the cache.
@@ -76,7 +76,8 @@ def packed(network: nn.Module, center: np.ndarray | None = None, gain: float = 0
     if isinstance(rescaling := getattr(network, "front", None), Rescaling):
         weights = [[rescaling.folded_into(first, constant), *others] for first, *others in weights]
     center = np.zeros(len(weights[0][-1])) if center is None else center
-    return DenseScorer(constant, weights[0], SLOPE, center, gain, frozen=weights[1] if weights[1:] else ())
+    trained, *frozen = ([weight.detach().numpy() for weight in branch] for branch in weights)
+    return DenseScorer(constant, trained, SLOPE, center, gain, frozen=frozen[0] if frozen else ())
 
 
 def settle_batch_norm(network: nn.Module, inputs: Tensor, batch: int) -> None:

@@ -11,7 +11,7 @@ from fastsvdd.core.scorer import Boundary, Sphere
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.methods.deep import networks
 from fastsvdd.nn.layers import shapes_only
-from fastsvdd.ops.dense import DenseScorer
+from fastsvdd.runtime.array_ops import DenseScorer
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.parameters import require_integer, require_number
 from fastsvdd.runtime.torch_settings import private_copy, with_weights

@@ -12,6 +12,7 @@ from fastsvdd.methods.deep.objectives import Batch, Objective, Share
 from fastsvdd.methods.deep.rows import TrainingRows
 from fastsvdd.methods.deep.schedule import Steps
 from fastsvdd.runtime.distributed import Group
+from fastsvdd.runtime.native import CPU
 
 
 class TorchTrainer:
@@ -24,7 +25,7 @@ class TorchTrainer:
         self._parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
         if not self._parameters:
             raise ValueError("The network has no weights to train. For a frozen one, use FastSVDD(backbone=...).")
-        replayed = device.type == "cuda" and self._group.size == 1
+        replayed = device != CPU and self._group.size == 1
         self._rate = torch.zeros((), dtype=torch.float32, device=device)  # A graph reads it from the device.
         self._optimizer = torch.optim.Adam(
             self._parameters, self._rate, weight_decay=weight_decay, fused=True, capturable=replayed

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fastsvdd.core.prepared import PreparedRows
-from fastsvdd.data.rows import Rows, tensor_to_host
+from fastsvdd.data.rows import Rows, as_array
 from fastsvdd.data.schema import Schema
 from fastsvdd.methods.deep.loop import Judge, Verdict
 
@@ -22,7 +22,7 @@ def read_labelled(validation: Any, schema: Schema) -> Labelled:
         raise ValueError("validation must be a pair: (rows, labels).")
     rows, given = schema.read(validation[0]), validation[1]
     schema.require_finite(rows)
-    labels = tensor_to_host(given) if isinstance(given, Tensor) else np.asarray(given)
+    labels = as_array(given)
     if labels.shape not in ((len(rows),), (len(rows), 1)):
         raise ValueError(f"validation has {len(rows)} rows, and needs one label for each, but got {labels.shape}.")
     wrong = [label for label in labels.ravel().tolist() if not isinstance(label, int | float) or label not in (0, 1)]

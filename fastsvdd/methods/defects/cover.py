@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastsvdd.ops.nearest import Centers
+from fastsvdd.runtime.array_ops import Centers
 
 _ROUNDS = 6
 _POWER = 4  # Of the squared distance. A random sample, with 0, misses the rare patterns that good parts have too.

@@ -52,7 +52,7 @@ class Settings:
 class Descriptions:
     """Computes the features of photographs, and keeps those of the first ones."""
 
-    def __init__(self, rows: ImageRows, network: PatchNetwork, size: int, device: torch.device) -> None:
+    def __init__(self, rows: ImageRows, network: PatchNetwork, size: int, device: str) -> None:
         self.rows, self.network, self.size, self.device = rows, on_device(network, device), size, device
         self._kept: dict[int, list[Tensor]] = {}
         self._bytes = 0

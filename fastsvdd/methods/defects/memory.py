@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastsvdd.data.torch_twins import Constants
 from fastsvdd.ops import nearest_distance
-from fastsvdd.ops.nearest import Centers
+from fastsvdd.runtime.array_ops import Centers
 from fastsvdd.runtime.files import State, require_array
-from fastsvdd.runtime.values import Constants, Value
+from fastsvdd.runtime.values import Value
 
 _MOST_DIRECTIONS = 96  # Twice as many were no more accurate, and the search takes time in proportion.
 _STRANGEST_PATCHES = 4  # A number and not a share, so that a small defect counts for as much in a large photograph.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastsvdd.methods.defects.cover import cover
 from fastsvdd.methods.defects.memory import Memory, centred, image_scores, joined, leading_directions, projected
-from fastsvdd.ops.nearest import Centers
+from fastsvdd.runtime.array_ops import Centers
 
 Describe = Callable[[int], list[Tensor]]  # A photograph's patches × features, for each depth.
 

@@ -40,7 +40,7 @@ def read_pixels(rows: ImageRows, index: int, size: int, patch: int) -> tuple[Ten
     return torch.tensor(resized(photograph, rows.levels, seen_size(photograph.size, size, patch))), photograph.size
 
 
-def describe_one(network: PatchNetwork, pixels: Tensor, device: torch.device) -> Grids:
+def describe_one(network: PatchNetwork, pixels: Tensor, device: str) -> Grids:
     with torch.no_grad(), full_precision(device):
         return [grids[0] for grids in describe(network, pixels[None].to(device))]
 

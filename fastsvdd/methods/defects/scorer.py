@@ -16,10 +16,11 @@ from fastsvdd.methods.backbones.patch_network import PatchNetwork
 from fastsvdd.methods.defects.findings import Finding
 from fastsvdd.methods.defects.memory import Memory, image_scores, joined
 from fastsvdd.methods.defects.patches import describe, read_pixels, require_size, seen_size
-from fastsvdd.ops.native import CPU
 from fastsvdd.runtime.files import State
+from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
-from fastsvdd.runtime.torch_settings import cpu_by_default, full_precision
+from fastsvdd.runtime.torch_settings import full_precision
+from fastsvdd.runtime.values import cpu_by_default
 
 # What another number of threads or a GPU may add to a score. Bfloat16 may add more: see docs/defects.md.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-3, 1e-4
@@ -33,7 +34,7 @@ class DefectScorer(Scorer):
     image_shape: tuple[int, ...]  # Of the first training photograph, which an exported graph takes.
     suspects: list[int]  # The training photographs that look defective.
 
-    def findings(self, rows: Rows, device: torch.device, verbose: bool | None = False) -> Iterator[Finding]:
+    def findings(self, rows: Rows, device: str, verbose: bool | None = False) -> Iterator[Finding]:
         """Inspects one photograph after another."""
         assert isinstance(rows, ImageRows)
         with progress("inspecting", len(rows), verbose) as advance:
@@ -41,18 +42,16 @@ class DefectScorer(Scorer):
                 yield self.finding(rows, row, device)
                 advance(1)
 
-    def finding(self, rows: ImageRows, row: int, device: torch.device) -> Finding:
+    def finding(self, rows: ImageRows, row: int, device: str) -> Finding:
         return self.inspect(*read_pixels(rows, row, self.size, self.network.patch), device)
 
-    def inspect(self, pixels: Tensor, own_size: tuple[int, int], device: torch.device) -> Finding:
+    def inspect(self, pixels: Tensor, own_size: tuple[int, int], device: str) -> Finding:
         module = self.module_on(device)
         with torch.no_grad(), cpu_by_default(), full_precision(device):
             distances, points = module.distances(pixels[None].to(device))
         return Finding(distances[0].cpu(), points[0], own_size)
 
-    def score_rows(
-        self, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None
-    ) -> np.ndarray:
+    def score_rows(self, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> np.ndarray:
         return np.array([finding.score for finding in self.findings(rows, device, verbose)], np.float64)
 
     def rounding(self, scores: np.ndarray) -> np.ndarray:

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.data.channels import log_roughness
-from fastsvdd.data.rows import CHUNK_VALUES
-from fastsvdd.ops.dense import DenseScorer
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, DenseScorer
 
 _PRODUCTS_AT_ONCE = 1 << 34
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
@@ -82,7 +81,7 @@ class TableFeatures(Features):
 
     def pack(self, mean: Tensor, whitening: Tensor, gain: float) -> DenseScorer:
         """These features and a last layer, as one native call."""
-        return DenseScorer(1, [self.weight, whitening], 0, np.zeros(self.width), gain, shift=mean)
+        return DenseScorer(1, [self.weight.numpy(), whitening.numpy()], 0, np.zeros(self.width), gain, mean.numpy())
 
 
 class SequenceFeatures(Features):

@@ -13,8 +13,8 @@ from fastsvdd.data.rows import Selection
 from fastsvdd.data.training import Training
 from fastsvdd.methods.fast.features import Features, TableFeatures
 from fastsvdd.methods.fast.moments import Moments, Whitening
-from fastsvdd.ops.native import CPU
 from fastsvdd.ops.scatter import relu_features
+from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import on_device
 
@@ -113,7 +113,7 @@ class LearnedRows:
 
     def _parts(self, index: np.ndarray | None) -> Iterator[Selection]:
         size = min(self.features.rows_at_once(self.training.rows.width), _MOST_ROWS_AT_ONCE)
-        if self.rows.device.type == "cuda":  # It takes more rows to fill a card. A network's layers take more memory.
+        if self.rows.device != CPU:  # It takes more rows to fill a card. A network's layers take more memory.
             size *= 32 if len(self.training.rows.shape) == 2 else 8
         if index is None:
             return self.training.rows.chunks(size)

@@ -29,9 +29,10 @@ from fastsvdd.methods.fast.moments import Moments, Whitening
 from fastsvdd.methods.fast.scorer import FastSphere
 from fastsvdd.methods.fast.stream import Stream, far_limit
 from fastsvdd.nn.layers import BuiltInNetwork
-from fastsvdd.ops.native import CPU, torch_on_one_thread
+from fastsvdd.runtime.native import CPU, torch_on_one_thread
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
-from fastsvdd.runtime.torch_settings import cpu_by_default, full_precision, outputs_of
+from fastsvdd.runtime.torch_settings import full_precision, outputs_of
+from fastsvdd.runtime.values import cpu_by_default
 
 _WIDEST = 8192  # The scatter of so many features takes half a gigabyte.
 _WIDEST_ON_ONE_THREAD = 1024  # Beyond so many features, torch's own work on their scatter is no longer small.

@@ -65,7 +65,7 @@ class Moments:
         """With every row's weight multiplied. Adding rows of weight −1 takes them out again."""
         return self if factor == 1 else Moments(self.weight * factor, self.mean, self.scatter * factor)
 
-    def whitening(self, ridge: float, device: torch.device) -> Whitening:
+    def whitening(self, ridge: float, device: str) -> Whitening:
         """The last layer. ``ridge`` is λ as a share of the features' mean variance."""
         if not math.isfinite(amount := self._amount(ridge)):
             raise ValueError("X's values are too large: their features' squares overflow. Standardise them.")

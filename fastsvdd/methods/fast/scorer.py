@@ -14,8 +14,7 @@ from fastsvdd.methods.fast import features
 from fastsvdd.methods.fast.backbones import Embedding
 from fastsvdd.methods.fast.moments import Moments, Whitening
 from fastsvdd.methods.fast.stream import Stream
-from fastsvdd.ops import native
-from fastsvdd.ops.dense import DenseScorer
+from fastsvdd.runtime.array_ops import DenseScorer
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.torch_settings import with_weights
 
@@ -73,12 +72,11 @@ class FastSphere(Sphere):
                 hidden = features.built_in(preparation.row_shape, state["units"])
             if hidden.width != width:
                 raise ValueError(f"its centre has {width} coordinates for {hidden.width} features")
-        native.address(state["whitening"], "whitening", torch.float32, (width, width))
         return cls(
             np.zeros_like(center),
             float(state["gain"]),
             hidden if state["vision_model"] else with_weights(hidden, state["features"]),
             Moments.restore(state["moments"], width),
-            state["whitening"],
+            torch.from_numpy(require_array(state, "whitening", (width, width), np.float32)),
             Stream.restore(state["stream"], preparation.schema.row_shape),
         )

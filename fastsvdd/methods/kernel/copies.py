@@ -6,7 +6,7 @@ import numpy as np
 
 from fastsvdd.methods.kernel.dual import Effort, Problem, Solution
 from fastsvdd.methods.kernel.screening import solve_screened
-from fastsvdd.ops.tables import fingerprints
+from fastsvdd.runtime.array_ops import fingerprints
 
 _FEWEST_ROWS = 2000  # Fewer are solved in a few milliseconds, copies and all.
 _MOST_DISTINCT = 0.8  # As a share of the rows. Merging fewer copies saves less than it costs.

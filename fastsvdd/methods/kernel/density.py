@@ -16,6 +16,7 @@ from fastsvdd.methods.kernel.formulas import DensityScore, GaussianTerms
 from fastsvdd.methods.kernel.kernels import Gaussian, Sums
 from fastsvdd.methods.kernel.training_set import TrainingSet, dense
 from fastsvdd.runtime.files import State
+from fastsvdd.runtime.native import CPU
 
 RULES = ("auto", "scott", "silverman")
 
@@ -77,7 +78,7 @@ def left_out_log_sums(
     excluded[left < 1e-9], left[left < 1e-9] = 0, 1  # Where no row would be left, none is left out.
 
     queries = table.as_if_unseen(chosen)
-    size = density.rows_per_chunk(len(density.mean), rows.device.type == "cuda")
+    size = density.rows_per_chunk(len(density.mean), rows.device != CPU)
     parts = [slice(start, start + size) for start in range(0, len(chosen), size)]
     logs = [density.sums(density.placed(queries[part], rows.device), True, excluded[part]) for part in parts]
     return by_weight(np.concatenate(logs) - np.log(left), table.weights[chosen])

@@ -13,15 +13,14 @@ from fastsvdd.runtime.values import read_only
 class KernelDetector(Detector):
     """A detector that takes weights and sparse rows."""
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None, columns: Any = None) -> Self:
         """Learns from the normal rows ``X``, which may be sparse. ``y`` is ignored.
 
         A row whose ``sample_weight`` is 2 counts as two rows, and one whose weight is 0 as none. Rows with one label in
-        ``groups`` are left out together in calibration, so that the false alarm rate holds for new groups.
+        ``groups`` are left out together in calibration, so that the false alarm rate holds for new groups. ``columns``
+        names the columns of a table to learn from, whatever their roles.
         """
-        with self._training(X, groups, sample_weight) as training:
-            model = self._learn(training)
-        return self._adopt(model, training)
+        return self._fit(X, groups, columns, sample_weight)
 
     @property
     def _accepts(self) -> Accepts:

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import torch
 from scipy import sparse
 
 from fastsvdd.methods.kernel.kernels import Kernel
-from fastsvdd.ops import native
-from fastsvdd.ops.kernel import SolverSettings, Table, solve_dual
-from fastsvdd.ops.tables import differences
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import SolverSettings, Table, differences, solve_dual
 from fastsvdd.runtime.reporting import require
 
 MOST_ROWS_FOR_CVXPY = 5000
@@ -54,7 +52,7 @@ class Effort:
     tolerance: float
     cache_megabytes: float
     most_steps: int
-    device: torch.device
+    device: str
     poll: Callable[[], object]
 
 
@@ -88,7 +86,7 @@ def solve_natively(problem: Problem, effort: Effort, start: tuple[np.ndarray, np
     return Solution(alpha, gradient / factor, steps, violation <= settings.tolerance)
 
 
-def _sparse_differences(rows: np.ndarray, device: torch.device) -> Table | None:
+def _sparse_differences(rows: np.ndarray, device: str) -> Table | None:
     """The rows less each column's usual value, if that leaves a sparse matrix. A Gaussian kernel sees no difference."""
     count, columns = rows.shape
     if columns < _FEWEST_SPARSE_COLUMNS or count < _FEWEST_SPARSE_ROWS or native.on_gpu(device):

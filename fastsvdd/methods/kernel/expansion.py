@@ -5,15 +5,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.rows import CHUNK_VALUES, SparseRows, as_tensor, is_sparse
+from fastsvdd.data.rows import SparseRows, as_tensor, is_sparse
 from fastsvdd.methods.kernel.kernels import Kernel, Precomputed, Sums
-from fastsvdd.ops import native
-from fastsvdd.ops.kernel import Table
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, Table
 from fastsvdd.runtime.files import State, require_array
 
 _PRODUCTS_PER_CHUNK = 1 << 33  # About a fifth of a second.
@@ -34,13 +33,13 @@ class KernelScorer(Scorer):
         """The sums, or their logarithms, of prepared rows. A tensor's are made on its GPU."""
         if type(values) is np.ndarray or not isinstance(values, Tensor):
             return self._packed(values, *excluded)
-        device = values.device
+        device = str(values.device)
         on_device = self.once(
             ("sums", device), lambda: self.kernel.device_sums(self.rows, self.weights, device, logarithmic)
         )
         return on_device(values, *excluded)
 
-    def placed(self, values: Table, device: torch.device) -> Any:
+    def placed(self, values: Table, device: str) -> Any:
         """Prepared rows of the host, as a tensor if a GPU is to sum over them."""
         return as_tensor(values).to(device) if native.on_gpu(device) and self.runs_on_gpu else values
 

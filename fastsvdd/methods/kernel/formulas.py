@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd.core.scorer import Boundary
-from fastsvdd.ops.kernel import KernelFunction
+from fastsvdd.runtime.array_ops import KernelFunction
 
 _LARGEST = 1e100  # The square of a larger coordinate could overflow.
 
@@ -86,14 +86,14 @@ class MachineScore(nn.Module):
 
     def __init__(self, terms: Terms, scale: float, linear_term: bool, boundary: Boundary | None) -> None:
         super().__init__()
-        self.terms, self.linear_term, self.boundary = terms, linear_term, boundary or nn.Identity()
+        self.terms, self.linear_term, self.boundary = terms, linear_term, boundary
         self.register_buffer("scale", constant(scale))
 
     def forward(self, rows: Tensor, excess: None = None) -> Tensor:
         heights = self.terms.sum(rows)
         if self.linear_term and isinstance(self.terms, ProductTerms):
             heights = heights - self.terms.diagonal(rows) / 2
-        return self.boundary(-self.scale * heights)
+        return self.boundary.on_tensor(-self.scale * heights) if self.boundary else -self.scale * heights
 
     def strangeness(self, rows: Tensor, excess: None = None) -> Tensor:
         return -self.terms.log_sum(rows) if isinstance(self.terms, GaussianTerms) else self(rows)

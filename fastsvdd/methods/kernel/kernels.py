@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastsvdd.data.rows import as_tensor, is_sparse
 from fastsvdd.methods.kernel.formulas import GaussianTerms, ProductTerms, Terms
 from fastsvdd.methods.kernel.training_set import TrainingSet, dense, squared_norms
-from fastsvdd.ops.kernel import DeviceExpansion, Expansion, KernelFunction, Table
+from fastsvdd.ops.kernel import DeviceExpansion
+from fastsvdd.runtime.array_ops import Expansion, KernelFunction, Table
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_number
 from fastsvdd.runtime.values import Value
@@ -71,7 +71,7 @@ class Kernel(Value):
         """Σⱼ wⱼ k(x, yⱼ) over the ``kept`` rows, whose positions among the training rows are ``index``."""
         return Expansion(kept, weights, self.function, self.origin, self.float32_error > 0, logarithmic)
 
-    def device_sums(self, kept: np.ndarray, weights: np.ndarray, device: torch.device, logarithmic: bool) -> Sums:
+    def device_sums(self, kept: np.ndarray, weights: np.ndarray, device: str, logarithmic: bool) -> Sums:
         support, weighting, origin = (as_tensor(part).to(device) for part in (kept, weights, self.origin))
         expansion = DeviceExpansion(support, weighting, self.function, origin, self.float32_error > 0, logarithmic)
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fastsvdd.core.calibration import Calibration
@@ -18,8 +17,8 @@ from fastsvdd.methods.kernel.expansion import KernelScorer, restored_table, tabl
 from fastsvdd.methods.kernel.formulas import MachineScore
 from fastsvdd.methods.kernel.kernels import Sums
 from fastsvdd.methods.kernel.projection import Projection
-from fastsvdd.ops import native
-from fastsvdd.ops.kernel import Table
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import Table
 from fastsvdd.runtime.files import State, require_array
 
 _FEWEST_TO_PROJECT = 4096  # Support rows.
@@ -93,7 +92,7 @@ class Machine(KernelScorer):
             return np.nan_to_num(self.scores_at(self.heights(values)), nan=np.inf, posinf=np.inf)
 
     def flag_rows(
-        self, rows: Rows, preparation: Preparation, device: torch.device, verbose: bool | None, threshold: float
+        self, rows: Rows, preparation: Preparation, device: str, verbose: bool | None, threshold: float
     ) -> np.ndarray:
         """With a large support, a ``Projection`` proves most verdicts, and only the other rows are scored."""
         if len(self.weights) < _FEWEST_TO_PROJECT or native.on_gpu(device) or not self._projects(len(rows)):

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from fastsvdd.core.calibration import Calibration
 from fastsvdd.core.prepared import PreparedRows
@@ -16,7 +15,7 @@ from fastsvdd.methods.kernel.kernels import CallableKernel, Gaussian, Kernel, Li
 from fastsvdd.methods.kernel.machine import Machine
 from fastsvdd.methods.kernel.solver import Settings, Solver
 from fastsvdd.methods.kernel.training_set import TrainingSet, dense
-from fastsvdd.ops.kernel import KernelFunction
+from fastsvdd.runtime.array_ops import KernelFunction
 from fastsvdd.runtime.reporting import progress, warn
 
 _TIGHT = 1e-4  # Below this tolerance, kernel values are float64 throughout.
@@ -140,7 +139,7 @@ def _with_given_rows(machine: Machine, rows: PreparedRows, table: TrainingSet) -
     return replace(machine, given_rows=source.host(chosen).reshape(len(chosen), -1).astype(np.float64))
 
 
-def _unseen_heights(machine: Machine, table: TrainingSet, held: np.ndarray, device: torch.device) -> np.ndarray:
+def _unseen_heights(machine: Machine, table: TrainingSet, held: np.ndarray, device: str) -> np.ndarray:
     values, diagonal = table.as_if_unseen(held), None
     if type(machine.kernel) is Precomputed:
         values = dense(values)

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from fastsvdd.methods.kernel.kernels import Kernel
-from fastsvdd.ops.kernel import Expansion
-from fastsvdd.ops.nearest import Centers
+from fastsvdd.runtime.array_ops import Centers, Expansion
 
 _MOST_LANDMARKS = 2048  # Factoring the matrix of more costs more than it saves.
 _TERMS_PER_LANDMARK = 20  # This balances the estimates against the exact sums for the rows that they leave in doubt.

@@ -17,8 +17,8 @@ import numpy as np
 
 from fastsvdd.methods.kernel.dual import Effort, Problem, Solution, solve_natively
 from fastsvdd.methods.kernel.projection import Projection
-from fastsvdd.ops import native
-from fastsvdd.ops.kernel import Expansion
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import Expansion
 
 _FEWEST_ROWS = 30_000  # A whole pass over fewer takes no longer than making the projections.
 _FEWEST_COLUMNS = 3  # With fewer, the solver's own passes are quicker: see csrc/cpu/kernel_grid.h.

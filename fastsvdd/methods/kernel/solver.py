@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from fastsvdd.methods.kernel.copies import solve_without_copies
@@ -61,7 +60,7 @@ class Solver:
     kernel: Kernel
     settings: Settings
     is_sphere: bool
-    device: torch.device
+    device: str
     advance: Callable[[int], object]
 
     def solve(self, table: TrainingSet) -> Machine:

@@ -7,8 +7,7 @@ import numpy as np
 
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.data.rows import SparseRows, is_sparse
-from fastsvdd.ops.kernel import Table
-from fastsvdd.ops.tables import all_finite, moments
+from fastsvdd.runtime.array_ops import Table, all_finite, moments
 
 _DENSE_ENOUGH = 0.25  # A sparse matrix with a larger share of its cells filled is quicker as a dense one.
 

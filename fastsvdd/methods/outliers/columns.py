@@ -16,6 +16,7 @@ from fastsvdd.data import cells, roles
 from fastsvdd.data.categories import GAP_WORDS, key_of
 from fastsvdd.data.roles import Role
 from fastsvdd.data.rows import read_array
+from fastsvdd.runtime import native
 
 T = TypeVar("T")
 DURATION = "duration"  # The role of the time between two time columns.
@@ -35,7 +36,7 @@ def in_threads(work: Callable[[Any], T], items: Iterable[Any], rows: int) -> lis
     """For NumPy's and Arrow's loops over so many rows, which each run on one core."""
     if rows < _FEWEST_THREADED_ROWS:
         return list(map(work, items))
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+    with ThreadPoolExecutor(native.threads()) as threads:
         return list(threads.map(work, items))
 
 

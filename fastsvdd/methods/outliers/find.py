@@ -9,7 +9,7 @@ from fastsvdd.methods.outliers import scores as scoring
 from fastsvdd.methods.outliers.blame import reasons_for
 from fastsvdd.methods.outliers.columns import Table
 from fastsvdd.runtime.parameters import require_integer, require_number
-from fastsvdd.runtime.torch_settings import cpu_by_default
+from fastsvdd.runtime.values import cpu_by_default
 
 DEFAULT_RATE = 0.01
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastsvdd.methods.outliers.columns import NumberColumn, Table, in_threads
-from fastsvdd.ops.nearest import Centers
+from fastsvdd.runtime.array_ops import Centers
 
 # These were chosen on ADBench's and MacrOData's tables. The mean AUC is flat around them.
 _SAMPLE_ROWS = 768  # Of one model.

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastsvdd.methods.series.views import Bridging, View
-from fastsvdd.ops.nearest import Centers
-from fastsvdd.ops.tables import fingerprints
+from fastsvdd.runtime.array_ops import Centers, fingerprints
 
 _MOST_CENTERS = {"shape": 2048, "texture": 512}
 _CENTERS_PER_STEP = 64  # A short window has few possible shapes.

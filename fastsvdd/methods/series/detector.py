@@ -89,12 +89,12 @@ class SeriesDetector(Detector):
 
     def fit(self, X: Any, y: Any = None) -> Self:  # type: ignore[override]
         """Learns from healthy logs ``X``, of at least 100 rows. ``y`` is ignored."""
-        self._fit(X)
+        self._fit_logs(X)
         return self
 
     def fit_predict(self, X: Any, y: Any = None) -> Values:  # type: ignore[override]
         """Fits, and returns −1 for the rows of ``X`` that are flagged without the windows which hold them, else 1."""
-        model, scores = self._fit(X)
+        model, scores = self._fit_logs(X)
         return like(X, np.where(scores > model.calibration.threshold, -1, 1))
 
     def incidents(self, X: Any) -> list[Incident]:
@@ -146,7 +146,7 @@ class SeriesDetector(Detector):
     def _calibrated(self, model: Model, X: Any, rate: float | None) -> Model:
         return recalibrated(model, X, rate, self.verbose)
 
-    def _fit(self, X: Any) -> tuple[Model, np.ndarray]:
+    def _fit_logs(self, X: Any) -> tuple[Model, np.ndarray]:
         require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
         if not (runs := [run for run in runs_in(X) if len(run)]):
             raise ValueError(f"SeriesDetector needs at least {FEWEST_ROWS} rows, but X has none.")

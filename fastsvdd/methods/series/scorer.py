@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from torch import nn
 
 from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.cells import TimeReader
@@ -63,7 +62,7 @@ class SeriesScorer(Scorer):
     def scores(self, values: Any, excess: Any) -> np.ndarray:
         raise TypeError("A model of a series judges whole logs, and not rows one by one. Use its incidents.")
 
-    def module(self) -> nn.Module:
+    def module(self) -> Any:
         raise TypeError(
             "SeriesDetector has no ONNX form: its verdicts depend on the times of the rows, and on baselines that last "
             "from call to call. Deploy the saved model with a watch, or export FastSVDD on sliding_windows."
@@ -81,7 +80,7 @@ class SeriesScorer(Scorer):
         return super().state() | {"seasons": seasons}
 
     @classmethod
-    def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> Self:
+    def restore(cls, state: State, preparation: Preparation, modules: dict[str, Any]) -> Self:
         signals, views = Signals.restore(state["signals"]), Views.restore(state["views"])
         channels, count = preparation.schema.channels, len(signals.channel_of)
         seasons = tuple(

@@ -11,9 +11,8 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from fastsvdd.ops import native
+from fastsvdd.runtime import native
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.values import Value
 
@@ -107,7 +106,7 @@ class Views(Value):
 
     def measure(self, steps: np.ndarray, before: int, count: int) -> np.ndarray:
         """Each view's values in turn, where it is due among the last ``count`` steps. ``before`` came earlier."""
-        return self._packed.measure(steps, before, count, torch.get_num_threads())
+        return self._packed.measure(steps, before, count, native.threads())
 
     def split(self, values: np.ndarray, count: int) -> Iterator[tuple[View, np.ndarray]]:
         """Each view with its part of what ``measure`` gave, for steps that began at a multiple of every stride."""

@@ -18,8 +18,8 @@ from fastsvdd import DefectDetector, FastSVDD
 from fastsvdd.methods.backbones.families import FAMILIES
 from fastsvdd.methods.backbones.patch_network import PatchNetwork
 from fastsvdd.methods.backbones.vision_model import VisionModel
-from fastsvdd.ops import native
 from fastsvdd.ops.frozen import FrozenBlock
+from fastsvdd.runtime import native
 from tests.photographs import BACKBONES, part, write_backbone
 
 PHOTOGRAPHS = [Image.fromarray(np.dstack([part(seed), part(seed + 50)[::-1], 255 - part(seed)])) for seed in range(24)]

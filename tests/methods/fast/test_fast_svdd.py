@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import fastsvdd
 from fastsvdd import FastSVDD
 from fastsvdd.methods.fast.moments import Moments
-from fastsvdd.ops import native
-from fastsvdd.ops.native import CPU
 from fastsvdd.ops.scatter import inverse_factor, relu_features
+from fastsvdd.runtime import native
+from fastsvdd.runtime.native import CPU
 from tests.support import gaussian, moved, threads, torch_scores
 
 

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from sklearn.exceptions import ConvergenceWarning
 
 from fastsvdd import KernelSVDD, OneClassSVM
-from fastsvdd.ops import native
+from fastsvdd.runtime import native
 from tests.support import gaussian
 
 KERNELS = {
