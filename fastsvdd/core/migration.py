@@ -12,7 +12,13 @@ _SURPRISE = 1000.0  # In format 1, of every unseen value and of every gap in a c
 
 
 def migrated(state: State, version: int) -> State:
-    return _from_version_1(state) if version == 1 else state
+    for step in (_from_version_1, _from_version_2)[version - 1 :]:
+        state = step(state)
+    return state
+
+
+def _from_version_2(old: State) -> State:
+    return old
 
 
 def _from_version_1(old: State) -> State:
