@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from fastsvdd import plot
 from fastsvdd.cli import say
 from fastsvdd.cli.judging import OBSTACLES, Judged
+from fastsvdd.core.calibration import auc
 from fastsvdd.core.model import Model
 
 _SHIFT_FACTOR, _SHIFT_DEVIATIONS = 3, 5  # A shift has so many times the alarms asked for, and so far more than chance.
@@ -72,9 +73,7 @@ def _by_chance(expected: float) -> float:
 
 
 def _auc(scores: np.ndarray, labels: np.ndarray) -> str:
-    """The chance that an anomaly scores above a normal row, where a tie counts as a half."""
-    normal, anomalous = (np.sort(scores[(labels == label) & ~np.isnan(scores)]) for label in (0, 1))
+    normal, anomalous = (scores[(labels == label) & ~np.isnan(scores)] for label in (0, 1))
     if not len(normal) or not len(anomalous):
         return "There is no AUC, because the labels are all alike."
-    below = np.searchsorted(normal, anomalous, "left") + np.searchsorted(normal, anomalous, "right")
-    return f"AUC: {below.mean() / (2 * len(normal)):.4f}"
+    return f"AUC: {auc(normal, anomalous):.4f}"

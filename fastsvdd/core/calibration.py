@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastsvdd.data.rows import as_array
 from fastsvdd.runtime import native
 from fastsvdd.runtime.files import require_array
 from fastsvdd.runtime.parameters import require_number
@@ -92,3 +93,26 @@ def alarms_allowed(scores: int, rate: float) -> int:
 def scores_needed(rate: float, alarms: int = 1) -> int:
     """The fewest scores that allow so many alarms."""
     return max(1, math.ceil(alarms / rate * (1 - 1e-15)) - 1)
+
+
+def auc(normal: np.ndarray, anomalous: np.ndarray) -> float:
+    """The area under the ROC curve: the chance that an anomaly scores above a normal row. A tie counts half."""
+    if not len(normal) or not len(anomalous):
+        raise ValueError("An AUC needs both anomalies and normal rows, but the labels are all alike.")
+    normal = np.sort(normal)
+    below = normal.searchsorted(anomalous, "left") + normal.searchsorted(anomalous, "right")
+    return float(below.mean()) / (2 * len(normal))
+
+
+def anomaly_labels(owner: str, given: Any, rows: int) -> np.ndarray:
+    """Whether each row is an anomaly, from a caller's labels of 0 and 1. ``owner`` is named in errors."""
+    labels = as_array(given)
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"{owner} has {rows} rows, and needs one label for each, but got {labels.shape}.")
+    for label in labels.ravel().tolist():
+        if not isinstance(label, int | float) or label not in (0, 1):
+            raise ValueError(
+                f"{owner} needs labels of 1 or true for an anomaly and 0 or false for a normal row, but has "
+                f"{label!r}. For scikit-learn's −1 and 1, pass labels == -1."
+            )
+    return labels.ravel() == 1

@@ -17,11 +17,12 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Outlier
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
+from fastsvdd.core.calibration import anomaly_labels, auc
 from fastsvdd.core.model import Model, Parameters, choose_device
 from fastsvdd.core.splits import cross_fit
 from fastsvdd.data.counters import warn_of_counters
 from fastsvdd.data.frames import is_frame, with_columns_of
-from fastsvdd.data.rows import SparseRows
+from fastsvdd.data.rows import SparseRows, as_array
 from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.data.training import AnyOrder, Training, read_groups, read_weights
 from fastsvdd.runtime.distributed import Group, ProcessGroup
@@ -335,12 +336,6 @@ def auc_scorer(estimator: Any, X: Any, y: Any) -> float:
     y : array of shape (n,)
         1 or true for an anomaly, and 0 or false for a normal row.
     """
-    from sklearn.metrics import roc_auc_score
-
-    labels = np.asarray(y)
-    if not np.isin(labels, (0, 1)).all():
-        raise ValueError(
-            "auc_scorer needs labels of 1 or true for an anomaly and 0 or false for a normal row. For scikit-learn's "
-            "−1 and 1, use scoring='roc_auc'."
-        )
-    return float(roc_auc_score(labels == 1, np.clip(-np.asarray(estimator.score_samples(X)), -1e300, 1e300)))
+    scores = -as_array(estimator.score_samples(X))
+    is_anomaly = anomaly_labels("auc_scorer", y, len(scores))
+    return auc(scores[~is_anomaly], scores[is_anomaly])

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd import ops
+from fastsvdd.core.calibration import auc
 from fastsvdd.data.training import Training
 from fastsvdd.methods.deep.loop import Judge, Verdict
 from fastsvdd.methods.deep.networks import settle_batch_norm
 from fastsvdd.methods.deep.schedule import Schedule
-from fastsvdd.methods.deep.validation import auc
 from fastsvdd.runtime.reporting import warn
 from fastsvdd.runtime.torch_settings import outputs_of
 

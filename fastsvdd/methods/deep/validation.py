@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from fastsvdd.core.calibration import anomaly_labels, auc
 from fastsvdd.core.prepared import PreparedRows
-from fastsvdd.data.rows import Rows, as_array
+from fastsvdd.data.rows import Rows
 from fastsvdd.data.schema import Schema
 from fastsvdd.methods.deep.loop import Judge, Verdict
 
@@ -22,22 +23,7 @@ def read_labelled(validation: Any, schema: Schema) -> Labelled:
         raise ValueError("validation must be a pair: (rows, labels).")
     rows, given = schema.read(validation[0]), validation[1]
     schema.require_finite(rows)
-    labels = as_array(given)
-    if labels.shape not in ((len(rows),), (len(rows), 1)):
-        raise ValueError(f"validation has {len(rows)} rows, and needs one label for each, but got {labels.shape}.")
-    wrong = [label for label in labels.ravel().tolist() if not isinstance(label, int | float) or label not in (0, 1)]
-    if wrong:
-        raise ValueError(
-            f"validation needs labels of 1 or true for an anomaly and 0 or false for a normal row, but has "
-            f"{wrong[0]!r}. For scikit-learn's −1 and 1, pass labels == -1."
-        )
-    return Labelled(rows, labels.ravel() == 1)
-
-
-def auc(normal: np.ndarray, strange: np.ndarray) -> float:
-    """The chance that a strange row scores above a normal one. A tie counts half."""
-    normal = np.sort(normal)
-    return float((normal.searchsorted(strange) + normal.searchsorted(strange, "right")).mean()) / (2 * len(normal))
+    return Labelled(rows, anomaly_labels("validation", given, len(rows)))
 
 
 class Validation(Judge):

@@ -14,8 +14,7 @@ from torch import nn
 
 import fastsvdd
 from fastsvdd import DeepSVDD
-from fastsvdd.core.calibration import no_lower_than
-from fastsvdd.methods.deep.validation import auc
+from fastsvdd.core.calibration import auc, no_lower_than
 from tests.support import gaussian, moved, torch_scores
 
 
