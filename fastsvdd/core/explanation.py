@@ -10,13 +10,13 @@ from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.channels import ChannelModule
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import as_tensor
+from fastsvdd.runtime.array_ops import LARGEST_VALUE
 from fastsvdd.runtime.torch_settings import full_precision, overriding
 from fastsvdd.runtime.values import cpu_by_default
 
 # The weight of the slope beside gradient × offset. On the benchmark's tables, less misses values that contradict each
 # other, and more blames the neighbours of a value that has moved.
 _SLOPE_WEIGHT = 0.45
-_LARGEST = 1e30  # Farther out a value explains everything all the same, and products would overflow.
 
 
 def explain(values: np.ndarray, preparation: Preparation, scorer: Scorer, device: str) -> np.ndarray:
@@ -41,7 +41,7 @@ def _contributions(rows: Tensor, preparation: Preparation, scorer: Scorer) -> Te
     recurrent = rows.is_cuda and any(isinstance(layer, torch.nn.RNNBase) for layer in scoring.modules())
     backend = overriding(torch.backends.cudnn, "enabled", False) if recurrent else nullcontext()
     with torch.enable_grad(), full_precision(rows.device), backend:
-        rows = rows.double().clamp(-_LARGEST, _LARGEST).requires_grad_()
+        rows = rows.double().clamp(-LARGEST_VALUE, LARGEST_VALUE).requires_grad_()
         scores = getattr(scoring, "strangeness", scoring)(*preparing.scale(rows))
         (gradient,) = torch.autograd.grad(scores.sum(), rows)
     rows, gradient = rows.detach(), gradient.nan_to_num(nan=0, posinf=1e100, neginf=-1e100)

@@ -111,7 +111,7 @@ def _fast_scorer(old: State) -> State:
 
     fitted, stream, scores = old["fitted"], old["fitted"]["stream"], old["calibration"]
     features = {name: value for name, value in fitted["features"].items() if name not in ("copies", "units.copies")}
-    if fitted["encoding"] is not None and old["modules"]:  # The module stood second, behind one that hid the marks.
+    if fitted["encoding"] is not None and old["modules"]:  # The module stood second, behind one that hid indicators.
         features = {name.replace("backbone.1.", "backbone.", 1): value for name, value in features.items()}
     if vision_model := fitted["vision_model"]:
         weights = {name.removeprefix("backbone.model."): value for name, value in features.items()}

@@ -40,7 +40,7 @@ class PreparedRows:
         return self._prepare(self.training.rows, selection, clipped=True)[0]
 
     def as_scored(self, selection: Selection = ALL, rows: Rows | None = None) -> tuple[Tensor, Tensor]:
-        """The scaled values without clipping, and each row's excess. ``rows`` may be other than the training rows."""
+        """The unclipped scaled values, and how far each row is out of range. ``rows`` default to the training rows."""
         return self._prepare(self.training.rows if rows is None else rows, selection, clipped=False)
 
     def sample(self) -> Tensor:
@@ -62,5 +62,5 @@ class PreparedRows:
     def _prepare(self, rows: Rows, selection: Selection, clipped: bool) -> tuple[Tensor, Tensor]:
         if self.device != CPU:
             return self.preparation.prepare(rows.tensor(selection, self.device), clipped)
-        values, excess = self.preparation.prepare(rows.host(selection), clipped)
-        return as_tensor(values), as_tensor(excess)
+        values, out_of_range = self.preparation.prepare(rows.host(selection), clipped)
+        return as_tensor(values), as_tensor(out_of_range)

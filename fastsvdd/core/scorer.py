@@ -30,9 +30,9 @@ class Scorer(Value):
     The module's ``forward`` takes the pair that ``Preparation.prepare`` returns, and gives float64 scores.
     """
 
-    def scores(self, values: Any, excess: Any) -> np.ndarray:
+    def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
         """Scores prepared rows, which are arrays or a GPU's tensors. A method with native code overrides this."""
-        scores = self.through_torch(lambda module: module, values, excess).numpy(force=True)
+        scores = self.through_torch(lambda module: module, values, out_of_range).numpy(force=True)
         return np.nan_to_num(scores, nan=np.inf, posinf=np.inf)  # Finite rows give NaN only by overflowing.
 
     def rounding(self, scores: np.ndarray) -> np.ndarray:
@@ -101,16 +101,16 @@ class Scorer(Value):
         # With the margin for rounding, ties fall on the normal side of thresholds and p-values in any batch.
         return Calibration.of(scores + self.rounding(scores), rate)
 
-    def through_torch(self, part: Any, values: Any, excess: Any) -> Tensor:
+    def through_torch(self, part: Any, values: Any, out_of_range: Any) -> Tensor:
         """Applies ``part(self.module())`` to prepared rows, on their device and without gradients."""
         import torch
 
         from fastsvdd.runtime.torch_settings import full_precision
 
         if not isinstance(values, torch.Tensor):
-            values, excess = torch.from_numpy(values), torch.from_numpy(excess)
+            values, out_of_range = torch.from_numpy(values), torch.from_numpy(out_of_range)
         with torch.no_grad(), cpu_by_default(), full_precision(values.device):
-            return part(self.module_on(values.device))(values, excess)
+            return part(self.module_on(values.device))(values, out_of_range)
 
 
 class Boundary(NamedTuple):
@@ -136,7 +136,7 @@ _ROUNDING = 1e-5  # Relative, and some tens of times what float32 sums in anothe
 
 @dataclass(frozen=True, eq=False)
 class Sphere(Scorer):
-    """φ is ``mapping`` of the scaled row, and one more coordinate: ``gain`` times the row's excess."""
+    """φ is ``mapping`` of the scaled row, and one more coordinate: ``gain`` times how far the row is out of range."""
 
     center: np.ndarray  # Its last coordinate is 0.
     gain: float
@@ -158,17 +158,17 @@ class Sphere(Scorer):
         """If scores are relative to the sphere's radius."""
         return None
 
-    def scores(self, values: Any, excess: Any) -> np.ndarray:
+    def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
         if type(values) is not np.ndarray or (packed := self._packed) is None:
-            return super().scores(values, excess)
-        distances = packed.scores(values, excess)
+            return super().scores(values, out_of_range)
+        distances = packed.scores(values, out_of_range)
         return distances if (boundary := self.boundary) is None else boundary.on_host(distances)
 
-    def points(self, values: Any, excess: Any) -> np.ndarray:
+    def points(self, values: Any, out_of_range: Any) -> np.ndarray:
         """φ of prepared rows."""
         if type(values) is np.ndarray and self._packed is not None:
-            return self._packed.points(values, excess)
-        return self.through_torch(lambda module: module.points, values, excess).numpy(force=True)
+            return self._packed.points(values, out_of_range)
+        return self.through_torch(lambda module: module.points, values, out_of_range).numpy(force=True)
 
     def margin(self, distances: Number) -> Number:
         """How much rounding may add to squared distances."""
@@ -188,8 +188,8 @@ class Sphere(Scorer):
         return self.pack()
 
 
-def excess_gain(distances: np.ndarray) -> float:
-    """The factor that lets a clear excess raise an alarm by itself, given normal rows' squared distances without it.
+def out_of_range_gain(distances: np.ndarray) -> float:
+    """The factor by which being clearly out of range raises an alarm by itself, from normal rows' squared distances.
 
     A row one unit out gets the squared coordinate (2 log 2)² ≈ 2 times the distance that only 1% of those rows pass.
     """

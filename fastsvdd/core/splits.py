@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fastsvdd.core.calibration import alarms_allowed, scores_needed
-from fastsvdd.core.twins import Twins, find_twins
+from fastsvdd.core.dependence import DependentRows, find_dependent_rows
 from fastsvdd.data.training import Training
 
 T = TypeVar("T")
@@ -29,19 +29,23 @@ class Fold(NamedTuple):
         return np.delete(np.arange(rows), self.removed)
 
 
-def hold_out(training: Training, rate: float, twins: Twins | None = None) -> tuple[Training, Training]:
+def hold_out(training: Training, rate: float, dependent: DependentRows | None = None) -> tuple[Training, Training]:
     """Returns the rows to fit and the rows to score: about a fifth, more if the rate needs it, and fewer of many."""
-    twins, count = twins or find_twins(training), len(training)
-    alarms = min(max(1, alarms_allowed(int(_USUAL_SHARE * twins.number), rate)), ENOUGH_ALARMS)
-    wanted = min(scores_needed(rate, alarms), max(1, int(_LARGEST_SHARE * twins.number)))
+    dependent, count = dependent or find_dependent_rows(training), len(training)
+    alarms = min(max(1, alarms_allowed(int(_USUAL_SHARE * dependent.number), rate)), ENOUGH_ALARMS)
+    wanted = min(scores_needed(rate, alarms), max(1, int(_LARGEST_SHARE * dependent.number)))
     roles, held = np.full(count, _FIT, np.int8), min(training.share_of(wanted), max(1, count - 1))
-    if twins.lag:
-        _hold_blocks(roles, max(held, min(held * twins.lag, int(_USUAL_SHARE * count))), twins.lag, training.sampler)
-        if twins.families is not None:
-            _, first, family = np.unique(twins.families, return_index=True, return_inverse=True)
+    if dependent.lag:
+        _hold_blocks(
+            roles, max(held, min(held * dependent.lag, int(_USUAL_SHARE * count))), dependent.lag, training.sampler
+        )
+        if dependent.families is not None:
+            _, first, family = np.unique(dependent.families, return_index=True, return_inverse=True)
             roles = joined if {_FIT, _HELD} <= {*(joined := roles[first[family]]).tolist()} else roles
-    elif twins.families is not None:
-        roles[np.isin(twins.families, training.shared_generator().choice(twins.number, wanted, replace=False))] = _HELD
+    elif dependent.families is not None:
+        roles[
+            np.isin(dependent.families, training.shared_generator().choice(dependent.number, wanted, replace=False))
+        ] = _HELD
     else:
         roles[training.rows.sample(held, training.sampler)] = _HELD
     scored = thinned(np.flatnonzero(roles == _HELD), 10 * scores_needed(rate, ENOUGH_ALARMS))
@@ -53,22 +57,22 @@ def probes(training: Training, rate: float) -> np.ndarray:
     return training.rows.sample(training.share_of(scores_needed(rate, ENOUGH_ALARMS)), training.sampler)
 
 
-def folds(training: Training, twins: Twins, count: int) -> list[Fold]:
-    """Divides all rows among the same number of folds on every rank. A row's twins are removed with it."""
+def folds(training: Training, dependent: DependentRows, count: int) -> list[Fold]:
+    """Divides all rows among the same number of folds on every rank. Dependent rows are removed together."""
     rows, start = len(training), training.ranks.before(len(training))
-    families = np.arange(start, start + rows) if twins.families is None else twins.families
-    count = min(count, twins.number)
-    if not twins.lag:
-        fold_of = training.shared_generator().permutation(twins.number)[families] % count
+    families = np.arange(start, start + rows) if dependent.families is None else dependent.families
+    count = min(count, dependent.number)
+    if not dependent.lag:
+        fold_of = training.shared_generator().permutation(dependent.number)[families] % count
         return [Fold(held := np.flatnonzero(fold_of == fold), held) for fold in range(count)]
     blocks = np.array_split(np.arange(rows), count)
-    near = (families[max(0, block[0] - twins.lag) : block[-1] + twins.lag + 1] for block in blocks)
+    near = (families[max(0, block[0] - dependent.lag) : block[-1] + dependent.lag + 1] for block in blocks)
     return [Fold(block, np.flatnonzero(np.isin(families, each))) for block, each in zip(blocks, near, strict=True)]
 
 
 def cross_fit(training: Training, judge: Callable[[Training, Training], T]) -> Iterator[tuple[np.ndarray, T]]:
     """Yields each fold's positions with ``judge(the other rows, the fold's rows)``. Together they cover every row."""
-    for fold in folds(training, find_twins(training), 5 if training.total <= _MOST_ROWS_IN_FOLDS else 2):
+    for fold in folds(training, find_dependent_rows(training), 5 if training.total <= _MOST_ROWS_IN_FOLDS else 2):
         rest = training.subset(fold.rest(len(training)))
         yield fold.held, judge(rest if rest.total else training, training.subset(fold.held))
 

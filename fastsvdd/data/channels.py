@@ -35,13 +35,15 @@ class ChannelScaling(Value):
     contrast: bool
 
     @classmethod
-    def learn(cls, training: Training, sample: np.ndarray, marks: int, standardize: bool | str) -> "ChannelScaling":
-        batch, numeric = as_tensor(sample), sample.shape[channel_axis(sample.ndim)] - marks
+    def learn(
+        cls, training: Training, sample: np.ndarray, indicators: int, standardize: bool | str
+    ) -> "ChannelScaling":
+        batch, numeric = as_tensor(sample), sample.shape[channel_axis(sample.ndim)] - indicators
         # The range comes from each row's extremes, so that spikes which are rare in time but normal are inside it.
         extremes = measure(torch.cat(_extremes(batch))[:, :numeric].numpy())
         if not standardize:
             require_float32_to_hold(extremes)
-        values = TableScaling.of(extremes, marks, standardize=False)
+        values = TableScaling.of(extremes, indicators, standardize=False)
         mean, inverse_scale = values.mean.copy(), values.inverse_scale.copy()
         if standardize == "contrast":
             least, most = _contrast_range(training)
@@ -58,8 +60,9 @@ class ChannelScaling(Value):
         rough = measure(log_roughness(scaling.module()(batch, clipped=True)[0])[:, :numeric].numpy())
         extra = (_LEAST_ROUGHNESS_RANGE - rough.unit).clip(0)
         rough = rough._replace(low=rough.low - extra, high=rough.high + extra, unit=rough.unit + extra)
-        roughness = TableScaling.of(rough, marks)
-        roughness.low[numeric:], roughness.high[numeric:] = -np.inf, np.inf  # Marks come and go as they please.
+        roughness = TableScaling.of(rough, indicators)
+        # The roughness of indicator channels is not range-checked.
+        roughness.low[numeric:], roughness.high[numeric:] = -np.inf, np.inf
         return replace(scaling, roughness=roughness)
 
     def with_colours_alike(self) -> "ChannelScaling":
@@ -78,8 +81,8 @@ class ChannelScaling(Value):
         return cls(TableScaling.restore(state["values"], channels), roughness, bool(state["contrast"]))
 
     def prepare(self, rows: np.ndarray, clipped: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        scaled, excess = self.module_on(CPU)(as_tensor(rows), clipped)
-        return scaled.numpy(), excess.numpy()
+        scaled, out_of_range = self.module_on(CPU)(as_tensor(rows), clipped)
+        return scaled.numpy(), out_of_range.numpy()
 
     def module(self) -> "ChannelModule":
         return ChannelModule(self)
@@ -92,13 +95,15 @@ class ChannelModule(nn.Module):
         self.roughness = None if scaling.roughness is None else scaling.roughness.module()
 
     def forward(self, rows: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor]:
-        """Returns the scaled rows in float32, and each one's excess. Rows that are clipped for training have none."""
+        """Returns the scaled rows in float32, and how far each is out of range (0 if clipped for training)."""
         if clipped:
             rows = rows.clamp(_along_channels(self.values.clip_low, rows), _along_channels(self.values.clip_high, rows))
             return self._scaled(rows), rows.new_zeros(len(rows), dtype=torch.float64)
         scaled, (least, most) = self._scaled(rows), _extremes(rows)
-        excess = torch.maximum(self.values.excess(least), self.values.excess(most))
-        return scaled, excess if self.roughness is None else excess + self.roughness.excess(log_roughness(scaled))
+        out_of_range = torch.maximum(self.values.out_of_range(least), self.values.out_of_range(most))
+        return scaled, out_of_range if self.roughness is None else out_of_range + self.roughness.out_of_range(
+            log_roughness(scaled)
+        )
 
     def stuck(self, sequences: Tensor) -> Tensor:
         """For each sequence and channel, whether it is far smoother than any in training."""

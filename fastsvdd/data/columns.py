@@ -154,19 +154,19 @@ class LinearScaling(Value):
     inverse_scale: np.ndarray | None = None
 
     @classmethod
-    def learn(cls, training: Training, marks: int) -> "LinearScaling":
-        """Standardises the numeric columns, which are followed by so many marks of an ``Encoding``."""
+    def learn(cls, training: Training, indicators: int) -> "LinearScaling":
+        """Standardises the numeric columns, which are followed by the ``indicators`` of an ``Encoding``."""
         if isinstance(training.rows, SparseRows):
             return cls(np.zeros(training.rows.width), _sparse_inverse_scale(training))
         sample = as_table(training.pooled_sample(sample_size(training.rows.width)))
-        numeric = sample[:, : sample.shape[1] - marks]
+        numeric = sample[:, : sample.shape[1] - indicators]
         columns = measure(numeric)
         if len(training.rows.shape) == 2 and training.total > len(sample) and not columns.deviation.all():
             columns = measure(numeric, training)  # A column may be constant in the sample alone.
         mean, inverse_scale = columns.mean, inverse_scale_of(columns)
-        if marks:
-            mean = np.pad(mean, (0, marks))
-            inverse_scale = np.concatenate([inverse_scale, [INDICATOR_SCALE] * (marks - 1), [_SURPRISE_SCALE]])
+        if indicators:
+            mean = np.pad(mean, (0, indicators))
+            inverse_scale = np.concatenate([inverse_scale, [INDICATOR_SCALE] * (indicators - 1), [_SURPRISE_SCALE]])
         steps = training.rows.width // len(mean)  # More than 1 for windows.
         return cls(mean, inverse_scale) if steps == 1 else cls(np.tile(mean, steps), np.tile(inverse_scale, steps))
 
@@ -177,7 +177,7 @@ class LinearScaling(Value):
         return cls(*(require_array(state, name, (int(np.prod(shape)),)) for name in ("mean", "inverse_scale")))
 
     def prepare(self, rows: Any, clipped: bool = False) -> tuple[Any, None]:
-        """Takes an array or a CSR matrix. Kernels need no excess, because their values fall with distance anyway."""
+        """Takes an array or a CSR matrix. Kernels need no range check: their values fall with distance."""
         rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
         if self.inverse_scale is None:
             return rows, None

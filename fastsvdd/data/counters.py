@@ -4,6 +4,7 @@ import numpy as np
 
 from fastsvdd.data.rows import Rows
 from fastsvdd.data.schema import Schema
+from fastsvdd.runtime.array_ops import LARGEST_VALUE
 from fastsvdd.runtime.reporting import warn
 
 _FEWEST_ROWS = 20
@@ -11,7 +12,6 @@ _ROWS_READ = 256
 _FIRST_VALUES = 1 << 18  # The steps between neighbouring rows are measured among so many values.
 _RISING, _FALLING = 0.8, 0.02  # The shares of a counter's steps that at least rise, and at most fall.
 _UNIX_TIME = 1e9
-_LARGEST = 1e30  # Far below overflow.
 
 
 def warn_of_counters(schema: Schema, rows: Rows) -> None:
@@ -22,7 +22,7 @@ def warn_of_counters(schema: Schema, rows: Rows) -> None:
     if (glance[1:] > glance[:-1]).sum(axis=0).max() < _RISING * (_FEWEST_ROWS - 2):
         return
     positions = np.unique(np.linspace(0, len(rows) - 1, _ROWS_READ).astype(np.intp))
-    values = np.clip(rows.host(positions), -_LARGEST, _LARGEST).astype(np.float64)
+    values = np.clip(rows.host(positions), -LARGEST_VALUE, LARGEST_VALUE).astype(np.float64)
     rising = (values[1:] > values[:-1]).sum(axis=0)
     falling = (values[1:] < values[:-1]).sum(axis=0)
     is_rising = (rising >= _RISING * len(values)) & (falling <= _FALLING * len(values))
@@ -31,7 +31,7 @@ def warn_of_counters(schema: Schema, rows: Rows) -> None:
     first_rows = rows.host(slice(0, _FIRST_VALUES // rows.width + _FEWEST_ROWS))
     for column in columns:
         first = first_rows[:, column].astype(np.float64)
-        if counts_upward(first[~np.isnan(first)].clip(-_LARGEST, _LARGEST)):
+        if counts_upward(first[~np.isnan(first)].clip(-LARGEST_VALUE, LARGEST_VALUE)):
             warn(
                 f"X's {schema.describe(int(column))} only counts upward, like an identifier or a time. Later rows "
                 "will lie beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted "

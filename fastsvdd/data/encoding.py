@@ -31,7 +31,7 @@ class Encoding(Value):
     4. the row's surprise, which says how rare its categories and gaps are. It counts as a distance outside the
        training range, so a surprise of 1 is about enough for an alarm.
 
-    All but the first kind are called marks. The channels of images and sequences are encoded in the same way.
+    Other modules count all but the first kind as indicators. Channels of images and sequences are encoded alike.
     """
 
     numeric: np.ndarray  # The input columns that hold numbers,
@@ -188,13 +188,18 @@ def _worth_indicating(counts: np.ndarray, every_value: bool) -> np.ndarray:
     )
 
 
+def rows_as_rare(counts: np.ndarray) -> np.ndarray:
+    """For values with these counts, how many rows hold one that is at least as rare. A count of 0 is taken for 1."""
+    ordered = np.sort(counts)
+    return np.concatenate([[0], ordered.cumsum()])[np.searchsorted(ordered, counts.clip(1), "right")]
+
+
 def _surprise(counts: np.ndarray, rows: int) -> np.ndarray:
     """The surprise of values that were seen so many times, from the share of the rows that have one as rare.
 
     A value that was never seen is about as likely as all those that were seen once (Good and Turing).
     """
-    ordered = np.sort(counts)
-    as_rare = np.concatenate([[0], ordered.cumsum()])[np.searchsorted(ordered, counts.clip(1), "right")] / rows
+    as_rare = rows_as_rare(counts) / rows
     surprise = np.where(as_rare > _COMMON, 0, _RARE / as_rare.clip(_RARE / _UNHEARD_OF))
     return np.where(counts > 0, surprise.clip(max=1), np.where(as_rare > 0, surprise, _UNHEARD_OF))
 

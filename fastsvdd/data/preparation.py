@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Preparation(Value):
     """Rows are read by ``schema``, made finite numbers by ``encoding``, and then scaled.
 
-    Prepared rows are a pair: the scaled values and, for a network, each row's excess over the training range.
+    Prepared rows are a pair: the scaled values and, for a network, how far each row is out of range.
     """
 
     schema: Schema
@@ -47,21 +47,21 @@ class Preparation(Value):
         """
         if standardize == "contrast" and len(training.rows.shape) != 4:
             raise ValueError(f"standardize='contrast' is for N×C×H×W images, but X has shape {training.rows.shape}.")
-        encoding, encoded, marks = _encode(training, own_module)
+        encoding, encoded, indicators = _encode(training, own_module)
         width = encoded.rows.width
         if len(encoded.rows.shape) == 2:
             sample = encoded.pooled_sample(sample_size(width))
-            columns = measure(sample[:, : width - marks], encoded)
+            columns = measure(sample[:, : width - indicators], encoded)
             if not standardize:
                 require_float32_to_hold(columns)
-            table = TableScaling.of(columns, marks, bool(standardize))
+            table = TableScaling.of(columns, indicators, bool(standardize))
             scaling: Any = table.with_ranks(columns) if ranks and standardize and not own_module else table
-            typical = np.concatenate([columns.mean, sample[:, width - marks :].mean(axis=0, dtype=np.float64)])
+            typical = np.concatenate([columns.mean, sample[:, width - indicators :].mean(axis=0, dtype=np.float64)])
         else:
             from fastsvdd.data.channels import ChannelScaling
 
             sample = encoded.pooled_sample(network_sample_size(width))
-            scaling = ChannelScaling.learn(encoded, sample, marks, standardize)
+            scaling = ChannelScaling.learn(encoded, sample, indicators, standardize)
             ends = (scaling.values.clip_low, scaling.values.clip_high)
             low, high = (end if sample.ndim == 3 else end[:, None, None] for end in ends)
             typical = sample.clip(low, high).mean(axis=0)
@@ -70,8 +70,10 @@ class Preparation(Value):
 
     @classmethod
     def for_kernel(cls, training: Training, standardize: bool) -> Preparation:
-        encoding, encoded, marks = _encode(training, every_value=False)
-        return cls(training.schema, encoding, LinearScaling.learn(encoded, marks) if standardize else LinearScaling())
+        encoding, encoded, indicators = _encode(training, every_value=False)
+        return cls(
+            training.schema, encoding, LinearScaling.learn(encoded, indicators) if standardize else LinearScaling()
+        )
 
     @property
     def linear(self) -> LinearScaling:
@@ -179,7 +181,7 @@ def network_sample_size(width: int) -> int:
 
 
 def _encode(training: Training, every_value: bool) -> tuple[Encoding | None, Training, int]:
-    """Returns the encoding, the encoded rows, and the number of marks at the end of each."""
+    """Returns the encoding, the encoded rows, and the number of indicators at the end of each."""
     if training.schema.accepts.gaps and isinstance(training.rows, SparseRows):
         raise ValueError("missing='impute' needs dense rows, but X is sparse. Fill its gaps, or pass X.toarray().")
     encoding = Encoding.learn(training, every_value)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from fastsvdd.data import cells
 from fastsvdd.data.counters import counts_upward
+from fastsvdd.runtime.array_ops import LARGEST_VALUE
 
 NUMBER, CATEGORY = "number", "category"
 TIME, IDENTIFIER, FREE_TEXT, EMPTY, RESULT = "time", "identifier", "free text", "empty", "a result"
@@ -127,7 +128,7 @@ def _are_times(sample: pa.Array, words: list[str], plain: bool) -> bool:
 def _role_of_numbers(name: str, words: list[str], column: pa.Array, mark: str, unit: str) -> Role:
     values = cells.read_numbers(column[:_MOST_ROWS], mark, unit)[0]
     values = values[~np.isnan(values)]
-    if unit or len(values) < 3 or not (np.abs(values) < 1e30).all():
+    if unit or len(values) < 3 or not (np.abs(values) < LARGEST_VALUE).all():
         return Role(NUMBER, unit)
     whole = bool((values == values.round()).all())
     if whole and (words or not name) and _is_named_as_identifier(words):

@@ -15,7 +15,7 @@ from fastsvdd.runtime.values import Value
 
 _VECTORS = ("mean", "inverse_scale", "low", "high", "inverse_unit", "clip_low", "clip_high")
 _OF_AN_INDICATOR = (0, INDICATOR_SCALE, -np.inf, np.inf, 1, -np.inf, np.inf)
-_OF_THE_SURPRISE = (0, 0, 0, 0, 1, -np.inf, np.inf)  # The network does not see it, and all of it is excess.
+_OF_THE_SURPRISE = (0, 0, 0, 0, 1, -np.inf, np.inf)  # The network does not see it, and all of it is out of range.
 _MOST_OFFSET = 2**22  # So many deviations from 0, float32 rounds a value by up to a quarter of a deviation.
 _MOST_RANKED = 256  # Wider tables are embeddings or pixels, for which copies would only double the time.
 
@@ -24,12 +24,12 @@ _MOST_RANKED = 256  # Wider tables are embeddings or pixels, for which copies wo
 class TableScaling(Value):
     """A scaled row is the standardised columns in float32, and then a copy of the ``ranked`` ones through ``curves``.
 
-    Its *excess* is log(1 + its distance outside the range from ``low`` to ``high``). The vectors are those of
+    Its ``out_of_range`` is log(1 + its distance outside the range from ``low`` to ``high``). The vectors are those of
     ``Columns``. csrc/cpu/table_scaler.h is the native form of ``TableModule``.
     """
 
     mean: np.ndarray
-    inverse_scale: np.ndarray  # 0 for a constant column, which only the excess watches.
+    inverse_scale: np.ndarray  # 0 for a constant column, which only the range check watches.
     low: np.ndarray
     high: np.ndarray
     inverse_unit: np.ndarray
@@ -39,16 +39,16 @@ class TableScaling(Value):
     curves: np.ndarray
 
     @classmethod
-    def of(cls, columns: Columns, marks: int = 0, standardize: bool = True) -> "TableScaling":
-        """The scaling of these numeric columns, followed by so many marks of an ``Encoding``."""
+    def of(cls, columns: Columns, indicators: int = 0, standardize: bool = True) -> "TableScaling":
+        """The scaling of these numeric columns, followed by the ``indicators`` of an ``Encoding``."""
         inverse = np.divide(1, columns.deviation, out=np.zeros_like(columns.mean), where=columns.deviation > 0)
         standard = (columns.mean, inverse) if standardize else (np.zeros_like(inverse), np.ones_like(inverse))
         vectors = np.array(
             [*standard, columns.low, columns.high, 1 / columns.unit, columns.clip_low, columns.clip_high]
         )
-        if marks:
+        if indicators:
             indicator = _OF_AN_INDICATOR if standardize else (0, 1, *_OF_AN_INDICATOR[2:])
-            vectors = np.column_stack([vectors, np.transpose([indicator] * (marks - 1) + [_OF_THE_SURPRISE])])
+            vectors = np.column_stack([vectors, np.transpose([indicator] * (indicators - 1) + [_OF_THE_SURPRISE])])
         return cls(**dict(zip(_VECTORS, vectors, strict=True)), ranked=np.empty(0, np.int64), curves=NO_CURVES)
 
     def with_ranks(self, columns: Columns) -> "TableScaling":

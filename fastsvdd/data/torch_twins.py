@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd.data.rows import channel_axis
-from fastsvdd.runtime.array_ops import LARGEST_EXCESS, LARGEST_SCALED, curve_parts
+from fastsvdd.runtime.array_ops import LARGEST_OUT_OF_RANGE, LARGEST_SCALED, curve_parts
 from fastsvdd.runtime.values import Value
 
 
@@ -61,15 +61,15 @@ class LinearModule(Constants):
 class TableModule(Constants):
     def forward(self, rows: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor]:
         rows = rows.double().clamp(self.clip_low, self.clip_high) if clipped else rows.double()
-        scaled = ((rows - self.mean) * self.inverse_scale).clamp(-LARGEST_EXCESS, LARGEST_EXCESS)
+        scaled = ((rows - self.mean) * self.inverse_scale).clamp(-LARGEST_OUT_OF_RANGE, LARGEST_OUT_OF_RANGE)
         # Dividing, where a clamp would do, leaves the column a gradient for `explain`.
         scaled = (scaled / (scaled.detach().abs() / LARGEST_SCALED).clamp(min=1)).float()
         if len(self.ranked):
             scaled = torch.cat([scaled, through_curves(scaled.index_select(1, self.ranked), self.curves)], dim=1)
-        return scaled, self.excess(rows)
+        return scaled, self.out_of_range(rows)
 
-    def excess(self, rows: Tensor) -> Tensor:
-        beyond = (torch.maximum(self.low - rows, rows - self.high) * self.inverse_unit).clamp(0, LARGEST_EXCESS)
+    def out_of_range(self, rows: Tensor) -> Tensor:
+        beyond = (torch.maximum(self.low - rows, rows - self.high) * self.inverse_unit).clamp(0, LARGEST_OUT_OF_RANGE)
         return (torch.linalg.vector_norm(beyond, dim=1) + 1).log()
 
 
@@ -83,5 +83,5 @@ class PreparationModule(nn.Module):
         return self.scale(self.encoding(rows), clipped)
 
     def scale(self, encoded: Tensor, clipped: bool = False) -> tuple[Tensor, Tensor | None]:
-        scaled, excess = self.scaling(encoded, clipped)
-        return scaled if self.shown is None else scaled.narrow(channel_axis(scaled.dim()), 0, self.shown), excess
+        scaled, out_of_range = self.scaling(encoded, clipped)
+        return scaled if self.shown is None else scaled.narrow(channel_axis(scaled.dim()), 0, self.shown), out_of_range

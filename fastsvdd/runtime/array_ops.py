@@ -9,8 +9,9 @@ import numpy as np
 from fastsvdd.runtime import native
 
 CHUNK_VALUES = 1 << 19  # A few megabytes, which stay in the processor's cache.
+LARGEST_VALUE = 1e30  # Values are clipped to this where their squares, products or sums could overflow.
 LARGEST_SCALED: float = native.module.largest_scaled
-LARGEST_EXCESS: float = native.module.largest_excess
+LARGEST_OUT_OF_RANGE: float = native.module.largest_excess
 
 TableScaler: Any = native.module.TableScaler  # csrc/cpu/table_scaler.h describes it.
 standardise: Callable[..., np.ndarray] = native.module.standardise  # (rows − mean) × inverse_scale, in float64.
@@ -205,15 +206,15 @@ class DenseScorer:
             constant, weights, frozen, slope, shift, center.astype(np.float32), gain
         )
 
-    def scores(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
-        return self._scorer.score(rows, excess, False, native.threads())
+    def scores(self, rows: np.ndarray, out_of_range: np.ndarray) -> np.ndarray:
+        return self._scorer.score(rows, out_of_range, False, native.threads())
 
     def outputs(self, rows: np.ndarray) -> np.ndarray:
-        """The points in float32, without the excess."""
+        """The points in float32, without the out-of-range coordinate."""
         return self._scorer.outputs(rows, native.threads())
 
-    def points(self, rows: np.ndarray, excess: np.ndarray) -> np.ndarray:
-        return self._scorer.score(rows, excess, True, native.threads())
+    def points(self, rows: np.ndarray, out_of_range: np.ndarray) -> np.ndarray:
+        return self._scorer.score(rows, out_of_range, True, native.threads())
 
 
 def curve_parts(curves: Any) -> tuple[Any, ...]:

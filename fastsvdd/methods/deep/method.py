@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastsvdd import ops
 from fastsvdd.core.prepared import PreparedRows
-from fastsvdd.core.scorer import excess_gain
+from fastsvdd.core.scorer import out_of_range_gain
 from fastsvdd.data.rows import Rows
 from fastsvdd.methods.deep import collapse, networks
 from fastsvdd.methods.deep.copies import count_copies
@@ -82,7 +82,7 @@ class Settings:
 def train(
     rows: PreparedRows, unseen: PreparedRows, anomalies: Rows | None, labelled: Labelled | None, settings: Settings
 ) -> DeepSphere:
-    """Trains on ``rows``. The ``unseen`` rows set the gain of the excess, and ``labelled`` ones choose the epoch."""
+    """Trains on ``rows``. ``unseen`` rows set the out-of-range gain, and ``labelled`` ones choose the epoch."""
     device, is_built_in = rows.device, settings.network is None
     generators = nullcontext() if is_built_in else seeded(rows.training.seed, device)
     repeatable = nullcontext() if device == CPU else overriding(torch.backends.cudnn, "deterministic", True)
@@ -159,7 +159,7 @@ class _Fit:
     def gain(self, network: nn.Module, center: Tensor) -> float:
         distances = ops.squared_distance(self._outputs(network)(self._probes), center).numpy(force=True)
         require_finite(np.median(distances))
-        return excess_gain(distances)
+        return out_of_range_gain(distances)
 
     def _schedule(self, epochs: int | None) -> Schedule:
         settings = self._settings
@@ -218,9 +218,9 @@ class _Fit:
             return self.network, self.center
         return with_whitened_outputs(self.network, self.center, self._outputs(self.network)(self._sample))
 
-    def _scores(self, values: Tensor, excess: Tensor) -> np.ndarray:
+    def _scores(self, values: Tensor, out_of_range: Tensor) -> np.ndarray:
         """The scores that the model would give these prepared rows if training ended now, without the radius."""
         self._settle()
         network, center = self._finished()
         distances = ops.squared_distance(self._outputs(network)(values), center).double()
-        return (distances + (self.gain(network, center) * excess).square()).numpy(force=True)
+        return (distances + (self.gain(network, center) * out_of_range).square()).numpy(force=True)

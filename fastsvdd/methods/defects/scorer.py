@@ -82,7 +82,7 @@ class DefectModule(nn.Module):
         self.image_shape = _, height, width = scorer.image_shape
         self.seen = seen_size((width, height), scorer.size, scorer.network.patch)
 
-    def forward(self, values: Tensor, excess: None) -> Tensor:
+    def forward(self, values: Tensor, out_of_range: None) -> Tensor:
         """The scores of flattened images of ``image_shape``."""
         images = values.float().unflatten(1, self.image_shape)
         images = functional.interpolate(images, self.seen[::-1], mode="bicubic", antialias=True)

@@ -82,7 +82,7 @@ class LearnedRows:
         return np.concatenate([np.empty(0, np.float32), *distances])
 
     def measure(self, index: np.ndarray, whitening: Whitening) -> np.ndarray:
-        """Three values for each row: its squared distance as it was learned (clipped), as it is, and its excess."""
+        """Three values for each row: its squared distance as it was learned (clipped), as it is, and out of range."""
         parts, table = [np.empty((3, 0))], self._native_table
         packed = None if table is None else table.pack(whitening.mean, whitening.matrix, gain=0)
 
@@ -92,12 +92,12 @@ class LearnedRows:
             return whitening(self._features(scaled) if hidden is None else hidden).double().square().sum(1)
 
         for part in self._parts(index):
-            clipped, (scaled, excess) = self.rows.inputs(part), self.rows.as_scored(part)
+            clipped, (scaled, out_of_range) = self.rows.inputs(part), self.rows.as_scored(part)
             learned = distances(clipped, None if self.hidden is None else self.hidden[part])
             whole, cut = learned.clone(), (clipped != scaled).flatten(1).any(1)
             if cut.any():
                 whole[cut] = distances(scaled[cut])
-            parts.append(torch.stack([learned, whole, excess]).nan_to_num(nan=torch.inf).numpy(force=True))
+            parts.append(torch.stack([learned, whole, out_of_range]).nan_to_num(nan=torch.inf).numpy(force=True))
         return np.concatenate(parts, axis=1)
 
     @cached_property

@@ -13,9 +13,9 @@ from torch import nn
 from fastsvdd import ops
 from fastsvdd.core import splits
 from fastsvdd.core.calibration import DEFAULT_RATE, Calibration, scores_needed
+from fastsvdd.core.dependence import DependentRows, find_dependent_rows
 from fastsvdd.core.prepared import PreparedRows
-from fastsvdd.core.scorer import excess_gain
-from fastsvdd.core.twins import Twins, find_twins
+from fastsvdd.core.scorer import out_of_range_gain
 from fastsvdd.data.channels import ChannelScaling
 from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
@@ -115,8 +115,8 @@ def choose_features(
 def solve(learned: LearnedRows, settings: Settings) -> tuple[FastSphere, np.ndarray]:
     """Returns the scorer, and the scores that a sample of the rows would have had if it had not learned them."""
     training, ridge = learned.training, settings.ridge_for(learned.features)
-    twins = find_twins(training, find_copies=training.total < _ROWS_FOR_COPIES * learned.features.width)
-    distinct = training.total if training.groups is not None else twins.number
+    dependent = find_dependent_rows(training, find_copies=training.total < _ROWS_FOR_COPIES * learned.features.width)
+    distinct = training.total if training.groups is not None else dependent.number
     whole = kept = training.ranks.total(learned.moments())
     if training.rows.width < learned.features.width:  # Otherwise the features could not single out a row.
         whole, kept = whole.blurred(distinct, ridge, training.seed)
@@ -124,14 +124,14 @@ def solve(learned: LearnedRows, settings: Settings) -> tuple[FastSphere, np.ndar
     matrix = (whitening if kept is whole else kept.whitening(ridge, training.device)).matrix.cpu()
     stream = Stream.after_fit(training, *shares_far_out(learned.rows))
     sphere = FastSphere(np.zeros(len(matrix) + 1), 1.0, learned.features, kept, matrix, stream)
-    return with_unseen_scores(sphere, left_out_distances(learned, whole, whitening, twins, settings), settings)
+    return with_unseen_scores(sphere, left_out_distances(learned, whole, whitening, dependent, settings), settings)
 
 
 def with_unseen_scores(sphere: FastSphere, measured: np.ndarray, settings: Settings) -> tuple[FastSphere, np.ndarray]:
     """Returns the sphere with the gain and the far limit that suit these ``left_out_distances``, and their scores."""
-    as_learned, as_given, excess = measured.clip(0, 1e300)
-    gain = excess_gain(as_learned + sphere.margin(as_learned))
-    scores = np.maximum(as_learned, as_given) + (gain * excess) ** 2
+    as_learned, as_given, out_of_range = measured.clip(0, 1e300)
+    gain = out_of_range_gain(as_learned + sphere.margin(as_learned))
+    scores = np.maximum(as_learned, as_given) + (gain * out_of_range) ** 2
     return replace(sphere, gain=gain, stream=replace(sphere.stream, limit=far_limit(scores, settings.rate))), scores
 
 
@@ -169,7 +169,7 @@ def left_out_distances(
     learned: LearnedRows,
     moments: Moments,
     whitening: Whitening,
-    twins: Twins,
+    dependent: DependentRows,
     settings: Settings,
     positions: np.ndarray | None = None,
 ) -> np.ndarray:
@@ -187,24 +187,24 @@ def left_out_distances(
         return learned.measure(held, rest.whitening(settings.ridge_for(learned.features), training.device))
 
     if training.groups is not None:
-        for fold in splits.folds(training, twins, splits.SMALL_FOLDS):
-            held = splits.thinned(fold.held[fold.held >= first], wanted // min(twins.number, splits.SMALL_FOLDS))
+        for fold in splits.folds(training, dependent, splits.SMALL_FOLDS):
+            held = splits.thinned(fold.held[fold.held >= first], wanted // min(dependent.number, splits.SMALL_FOLDS))
             parts.append(measure_without(training.ranks.total(learned.moments(fold.removed)), held))
-    elif twins.lag and len(recent):
-        for fold in splits.block_folds(recent, twins.lag, wanted, positions):
+    elif dependent.lag and len(recent):
+        for fold in splits.block_folds(recent, dependent.lag, wanted, positions):
             parts.append(measure_without(learned.moments(first + fold.removed), first + fold.held))
     elif len(probes := first + splits.probes(recent, settings.rate)):
         parts.append(learned.measure(probes, whitening))
-        parts[-1][0] = moments.left_out(parts[-1][0], _weights_with_copies(learned, twins, probes))
+        parts[-1][0] = moments.left_out(parts[-1][0], _weights_with_copies(learned, dependent, probes))
     return np.concatenate(training.ranks.gather(np.concatenate(parts, axis=1)), axis=1)
 
 
 def shares_far_out(rows: PreparedRows, deviations: float = 6) -> tuple[float, float]:
     """The largest share of a column's values that lie so far out, and the share of rows clearly outside the range."""
     values = rows.training.pooled_sample(min(1024, 1 + (1 << 17) // rows.training.rows.width))
-    scaled, excess = rows.preparation.prepare(values)
+    scaled, out_of_range = rows.preparation.prepare(values)
     scaled = scaled[:, : rows.preparation.encoded_shape[0]] if scaled.ndim == 2 else scaled  # Without the ranks.
-    return float((np.abs(scaled) > deviations).mean(axis=0).max()), float((excess > 0.1).mean())
+    return float((np.abs(scaled) > deviations).mean(axis=0).max()), float((out_of_range > 0.1).mean())
 
 
 def _through_new_features(
@@ -255,9 +255,9 @@ def _embedding(backbone: nn.Module | str | os.PathLike[str], sample: torch.Tenso
     return embedding
 
 
-def _weights_with_copies(learned: LearnedRows, twins: Twins, probes: np.ndarray) -> np.ndarray:
+def _weights_with_copies(learned: LearnedRows, dependent: DependentRows, probes: np.ndarray) -> np.ndarray:
     """The weight that leaves the moments with each probe."""
-    if twins.families is None:
+    if dependent.families is None:
         weights = learned.weights(probes)
         return np.ones(len(probes)) if weights is None else weights
-    return np.bincount(twins.families, learned.weights(slice(None)))[twins.families[probes]]
+    return np.bincount(dependent.families, learned.weights(slice(None)))[dependent.families[probes]]

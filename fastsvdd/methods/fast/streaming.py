@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fastsvdd.core.calibration import Calibration, scores_needed
+from fastsvdd.core.dependence import find_dependent_rows, neighbour_lag
 from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.splits import ENOUGH_ALARMS
-from fastsvdd.core.twins import find_twins, neighbour_lag
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import ArrayRows, Rows
 from fastsvdd.data.training import Training
@@ -140,8 +140,8 @@ class _Update:
         elif self._sample_can_calibrate():
             ages, moments = stream.seen - 1 - stream.positions, self.sphere.moments
             learned = self._through_features(ArrayRows(stream.rows), ages, stream.status == LEARNED)
-            whitening, twins = self._whitening(moments), find_twins(learned.training)
-            measured = method.left_out_distances(learned, moments, whitening, twins, settings, stream.positions)
+            whitening, dependent = self._whitening(moments), find_dependent_rows(learned.training)
+            measured = method.left_out_distances(learned, moments, whitening, dependent, settings, stream.positions)
             sphere, unseen_scores = method.with_unseen_scores(self.sphere, measured, settings)
             if settings.false_alarm_rate is None:  # With a ν of 0, one strange row would be the boundary.
                 calibration = method.own_boundary(self._prepared(ArrayRows(trusted)), sphere, settings.nu)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from fastsvdd.core.dependence import DependentRows, find_dependent_rows
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.splits import by_weight, probes
-from fastsvdd.core.twins import Twins, find_twins
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.methods.kernel.expansion import KernelScorer
 from fastsvdd.methods.kernel.formulas import DensityScore, GaussianTerms
@@ -28,7 +28,7 @@ class Density(KernelScorer):
     log_volume: float  # The logarithm of one kernel's integral, in those units.
     bandwidth: float  # In those units: the root of the mean square, if the columns have their own.
 
-    def scores(self, values: Any, excess: Any = None) -> np.ndarray:
+    def scores(self, values: Any, out_of_range: Any = None) -> np.ndarray:
         return self.log_volume - self.sums(values, True)
 
     def pack(self) -> Sums:
@@ -49,31 +49,31 @@ class Density(KernelScorer):
 
 
 def fit_density(rows: PreparedRows, bandwidth: float | str, rate: float) -> tuple[Density, np.ndarray]:
-    """Returns the scorer, and the scores of a sample of the rows, each without itself and its twins."""
-    table, twins, preparation = TrainingSet.of(rows), find_twins(rows.training), rows.preparation
+    """Returns the scorer, and the scores of a sample of the rows, each without its dependent rows."""
+    table, dependent, preparation = TrainingSet.of(rows), find_dependent_rows(rows.training), rows.preparation
     width = _by_rule(bandwidth, table, preparation) if isinstance(bandwidth, str) else float(bandwidth)
     values = table.values.astype(np.float64, copy=preparation.linear.mean is None)  # Never the caller's own memory.
     kernel = Gaussian.of(0.5 / width**2, table)
     density = Density(kernel, values, table.shares, table.mean, *_in_own_units(width, table, preparation))
-    return density, density.log_volume - left_out_log_sums(density, np.arange(len(table)), rows, table, twins, rate)
+    return density, density.log_volume - left_out_log_sums(density, np.arange(len(table)), rows, table, dependent, rate)
 
 
 def left_out_log_sums(
-    density: Density, kept: np.ndarray, rows: PreparedRows, table: TrainingSet, twins: Twins, rate: float
+    density: Density, kept: np.ndarray, rows: PreparedRows, table: TrainingSet, dependent: DependentRows, rate: float
 ) -> np.ndarray:
-    """The logarithm of the density's kernel sum for a sample of the rows, each without itself and its twins.
+    """The logarithm of the density's kernel sum for a sample of the rows, each without its dependent rows.
 
     The density's own rows are those at the positions ``kept``. The weights that remain are scaled to sum to 1.
     """
     chosen = probes(rows.training, rate)
     begins, ends = chosen, chosen + 1
-    if twins.families is not None:  # Once twins stand together, one range of rows leaves them all out.
-        ordered, families = np.sort(twins.families), twins.families[chosen]
+    if dependent.families is not None:  # Once a family stands together, one range of rows leaves them all out.
+        ordered, families = np.sort(dependent.families), dependent.families[chosen]
         begins, ends = ordered.searchsorted(families, "left"), ordered.searchsorted(families, "right")
-        places = np.argsort(np.argsort(twins.families, kind="stable"))[kept]
+        places = np.argsort(np.argsort(dependent.families, kind="stable"))[kept]
         order = np.argsort(places)
         density, kept = replace(density, rows=density.rows[order], weights=density.weights[order]), places[order]
-    excluded = kept.searchsorted(np.stack([begins - twins.lag, ends + twins.lag], axis=1))
+    excluded = kept.searchsorted(np.stack([begins - dependent.lag, ends + dependent.lag], axis=1))
     left = 1 - np.diff(np.concatenate([[0], density.weights.cumsum()])[excluded])[:, 0]
     excluded[left < 1e-9], left[left < 1e-9] = 0, 1  # Where no row would be left, none is left out.
 
@@ -93,7 +93,7 @@ def _by_rule(rule: str, table: TrainingSet, preparation: Preparation) -> float:
 
 
 def _in_own_units(bandwidth: float, table: TrainingSet, preparation: Preparation) -> tuple[float, float]:
-    """``Density``'s ``log_volume`` and ``bandwidth``. Marks are not continuous, so they add nothing to a volume."""
+    """``Density``'s ``log_volume`` and ``bandwidth``. Indicators are not continuous, so they add no volume."""
     scaling, encoding = preparation.linear, preparation.encoding
     numeric = slice(None) if encoding is None else np.arange(len(table.mean)) % encoding.width < len(encoding.numeric)
     if scaling.inverse_scale is None:

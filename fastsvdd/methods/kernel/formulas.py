@@ -89,13 +89,13 @@ class MachineScore(nn.Module):
         self.terms, self.linear_term, self.boundary = terms, linear_term, boundary
         self.register_buffer("scale", constant(scale))
 
-    def forward(self, rows: Tensor, excess: None = None) -> Tensor:
+    def forward(self, rows: Tensor, out_of_range: None = None) -> Tensor:
         heights = self.terms.sum(rows)
         if self.linear_term and isinstance(self.terms, ProductTerms):
             heights = heights - self.terms.diagonal(rows) / 2
         return self.boundary.on_tensor(-self.scale * heights) if self.boundary else -self.scale * heights
 
-    def strangeness(self, rows: Tensor, excess: None = None) -> Tensor:
+    def strangeness(self, rows: Tensor, out_of_range: None = None) -> Tensor:
         return -self.terms.log_sum(rows) if isinstance(self.terms, GaussianTerms) else self(rows)
 
 
@@ -109,5 +109,5 @@ class DensityScore(nn.Module):
         self.terms = terms
         self.register_buffer("log_volume", constant(log_volume))
 
-    def forward(self, rows: Tensor, excess: None = None) -> Tensor:
+    def forward(self, rows: Tensor, out_of_range: None = None) -> Tensor:
         return self.log_volume - self.terms.log_sum(rows)

@@ -85,7 +85,7 @@ class Machine(KernelScorer):
         scores = -self.scale * heights
         return scores if self.boundary is None else self.boundary.on_host(scores)
 
-    def scores(self, values: Any, excess: Any = None) -> np.ndarray:
+    def scores(self, values: Any, out_of_range: Any = None) -> np.ndarray:
         if self.kernel.is_local:
             return self.scores_at(self.sums(values))
         with np.errstate(over="ignore", invalid="ignore"):  # Finite rows give NaN only by overflowing.

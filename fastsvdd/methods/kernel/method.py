@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from fastsvdd.core.calibration import Calibration
+from fastsvdd.core.dependence import DependentRows, find_dependent_rows
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.splits import by_weight, hold_out
-from fastsvdd.core.twins import Twins, find_twins
 from fastsvdd.data.rows import is_sparse
 from fastsvdd.methods.kernel.density import Density, left_out_log_sums
 from fastsvdd.methods.kernel.dual import MOST_ROWS_FOR_CVXPY
@@ -37,9 +37,9 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
         if (rate := settings.false_alarm_rate) is None:
             machine = solver.solve(table)
             return _with_given_rows(machine, rows, table), machine.own_boundary()
-        twins = find_twins(training)
-        machine, left_out = _solved_within_reach(solver, rows, table, twins, rate)
-        fitted, held = (table.index.searchsorted(part.positions) for part in hold_out(training, rate, twins))
+        dependent = find_dependent_rows(training)
+        machine, left_out = _solved_within_reach(solver, rows, table, dependent, rate)
+        fitted, held = (table.index.searchsorted(part.positions) for part in hold_out(training, rate, dependent))
         second = replace(solver, kernel=machine.kernel).solve(table.subset(fitted))
     heights = _carried_over(_unseen_heights(second, table, held, rows.device), second, machine)
     if left_out is not None:
@@ -48,7 +48,7 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
 
 
 def _solved_within_reach(
-    solver: Solver, rows: PreparedRows, table: TrainingSet, twins: Twins, rate: float
+    solver: Solver, rows: PreparedRows, table: TrainingSet, dependent: DependentRows, rate: float
 ) -> tuple[Machine, np.ndarray | None]:
     """Returns the machine and, for the Gaussian kernel, the heights of some rows without their own weights.
 
@@ -62,7 +62,7 @@ def _solved_within_reach(
             return machine, None
         as_density = Density(machine.kernel, machine.rows, machine.weights, machine.mean, log_volume=0, bandwidth=0)
         kept = table.index.searchsorted(machine.support)
-        heights = np.exp(left_out_log_sums(as_density, kept, rows, table, twins, rate))
+        heights = np.exp(left_out_log_sums(as_density, kept, rows, table, dependent, rate))
         if -Calibration.of(-heights, rate).threshold > _RESOLVED * machine.level:
             return machine, heights
         attempts.append((machine, heights))

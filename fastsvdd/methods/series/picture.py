@@ -9,6 +9,7 @@ from fastsvdd.core.model import Model
 from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
 from fastsvdd.methods.series.logs import Stretch
 from fastsvdd.methods.series.review import Review
+from fastsvdd.runtime.array_ops import LARGEST_VALUE
 from fastsvdd.runtime.reporting import require
 
 _MOST_SERIES, _MOST_CHANNELS, _MOST_SPANS = 3, 5, 300
@@ -79,7 +80,11 @@ def _draw_series(axes: np.ndarray, model: Model, series: _Series, channels: list
 
     for ax, channel in zip(axes, channels, strict=False):
         states = model.schema.categories.get(channel)
-        line(ax, stretch.values[:, channel].clip(-1e30, 1e30), drawstyle="steps-post" if states else "default")
+        line(
+            ax,
+            stretch.values[:, channel].clip(-LARGEST_VALUE, LARGEST_VALUE),
+            drawstyle="steps-post" if states else "default",
+        )
         ax.set_title(
             names[channel] if model.schema.names else f"channel {channel}",
             loc="left",

@@ -59,7 +59,7 @@ class SeriesScorer(Scorer):
     def _longest_bridge(self) -> int:
         return max(longest for longest, _ in self.views.bridging)
 
-    def scores(self, values: Any, excess: Any) -> np.ndarray:
+    def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
         raise TypeError("A model of a series judges whole logs, and not rows one by one. Use its incidents.")
 
     def module(self) -> Any:

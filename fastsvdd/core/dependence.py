@@ -1,7 +1,7 @@
-"""Finds a row's twins: the rest of its group, its copies, and its neighbours in time.
+"""Finds the rows that depend on each other: those of a group, copies, and neighbours in time.
 
-A row that is scored by a model which has seen its twin looks more normal than a fresh row would, so calibration leaves
-twins out together.
+A row looks more normal than a fresh one to a model that has seen a row which depends on it, so calibration leaves
+dependent rows out together.
 """
 
 from typing import NamedTuple
@@ -11,29 +11,28 @@ from torch import Tensor
 
 from fastsvdd.data.rows import ArrayRows, Rows, SparseRows
 from fastsvdd.data.training import Training
-from fastsvdd.runtime.array_ops import CHUNK_VALUES, fingerprint_terms, fingerprints
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, fingerprint_terms, fingerprints
 
 _MOST_COPIES = (4, 32)  # The bounds of the number of equal rows that can still be one observation.
 _PATTERNS_TO_JUDGE = 20  # With fewer distinct rows, their counts may share a factor by chance.
 _LIKE_CHANCE = 0.1  # Ties are by chance if it explains at least this share of the distinct rows that have any.
-_LARGEST = 1e30  # Far below overflow, whatever is squared or summed.
 _LONGEST_LAG = 512
 _ANCHORS = 512
 _NEAR = 0.75  # Rows are near copies while they differ by less than this share of what rows far apart do.
 
 
-class Twins(NamedTuple):
+class DependentRows(NamedTuple):
     families: np.ndarray | None  # Rows with one number go together, on any rank. None if every row is alone.
     number: int  # Of families. They are numbered from 0: copies in the order of their first rows.
     lag: int  # The rows within so many places of a row go with it too.
 
 
-def find_twins(training: Training, find_copies: bool = True) -> Twins:
+def find_dependent_rows(training: Training, find_copies: bool = True) -> DependentRows:
     if training.groups is not None:
         known = np.unique(training.ranks.join(np.unique(training.groups)))
-        return Twins(np.searchsorted(known, training.groups), len(known), 0)
+        return DependentRows(np.searchsorted(known, training.groups), len(known), 0)
     families, count = _copies(training) if find_copies else (None, training.total)
-    return Twins(families, count, neighbour_lag(training.rows, training.sampler))
+    return DependentRows(families, count, neighbour_lag(training.rows, training.sampler))
 
 
 def _copies(training: Training) -> tuple[np.ndarray | None, int]:
@@ -65,7 +64,7 @@ def _ties_by_chance(training: Training, patterns: int) -> float:
     Rows that tie by chance are coarse enough to agree in single columns, and often in all columns but one.
     """
     sample = training.pooled_sample(max(16, min(4096, CHUNK_VALUES // training.rows.width)))
-    sample = np.nan_to_num(sample.reshape(len(sample), -1), nan=-_LARGEST).clip(-_LARGEST, _LARGEST)
+    sample = np.nan_to_num(sample.reshape(len(sample), -1), nan=-LARGEST_VALUE).clip(-LARGEST_VALUE, LARGEST_VALUE)
     prints, first = np.unique(fingerprints(sample), return_index=True)
     if (pairs := len(first) * (len(first) - 1) / 2) < 1:
         return np.inf
@@ -86,7 +85,7 @@ def _equal_pairs(ordered: np.ndarray) -> np.ndarray:
 
 
 def neighbour_lag(rows: Rows, rng: np.random.Generator) -> int:
-    """How many rows on each side of a row are its twins: 0 unless the rows follow each other in time."""
+    """How many rows on each side of a row depend on it: 0 unless the rows follow each other in time."""
     lag = _near_copies(_projected(rows) if isinstance(rows, SparseRows) else rows, rng)
     return lag if len(rows.shape) != 3 or len(rows) < 2 else min(max(lag, _overlapping(rows)), len(rows) // 10)
 
@@ -120,7 +119,7 @@ def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
 
     def read(lag: int) -> np.ndarray:
         # An empty cell stays NaN, and is passed over.
-        return np.clip(rows.host(anchors + lag).reshape(count, -1), -_LARGEST, _LARGEST).astype(np.float64)
+        return np.clip(rows.host(anchors + lag).reshape(count, -1), -LARGEST_VALUE, LARGEST_VALUE).astype(np.float64)
 
     values = read(0)
     steps = np.diff(values, axis=0)
