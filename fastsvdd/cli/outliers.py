@@ -18,6 +18,7 @@ from fastsvdd.data.roles import NUMBER, Role
 from fastsvdd.data.sources import joined_column, listed
 from fastsvdd.methods.outliers.columns import DURATION, Table
 from fastsvdd.methods.outliers.find import DEFAULT_RATE, Outliers, outliers_in
+from fastsvdd.methods.outliers.reading import convert_columns
 
 _SHOWN = 20  # A terminal gets so many of the flagged rows, unless --top asks for another number.
 _RESULTS = ["anomaly_score", "p_value", "reasons"]
@@ -30,7 +31,7 @@ def run(options: Namespace) -> None:
         raise ValueError(f"{stack.path} holds images or sequences, and outliers takes tables.")
     roles = tables.roles(options)
     named = zip(tables.first.names, _judged_columns(tables, roles), roles, strict=True)
-    table = Table.of(list(named), tables.first.decimal or tables.first.usual_decimal or ".")
+    table = Table.of(*convert_columns(list(named), tables.first.decimal or tables.first.usual_decimal or "."))
     rate = DEFAULT_RATE if options.false_alarm_rate is None else options.false_alarm_rate
     found = outliers_in(table, options.top, rate, options.seed)
 

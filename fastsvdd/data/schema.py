@@ -1,7 +1,8 @@
 """What a model expects of its input, and the errors for input that differs."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,17 @@ from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.reporting import warn
 
 _MOST_STREAMED_LABELS = 1 << 16  # A stream adds no values to a column with so many, so that its memory is bounded.
+
+
+class Column(NamedTuple):
+    """One column of a table, once it is read."""
+
+    name: Any  # Its position, if it has no name.
+    role: str  # "number", "category" or "time".
+    values: np.ndarray  # Numbers or codes in float64, with NaN for a gap or a word. Times are datetime64[us].
+    labels: Sequence[str] | None = None  # The text of each of a category's codes.
+    words: Mapping[int, str] = {}  # The text of each word among numbers, by its row.
+    is_duration: bool = False  # Its numbers are seconds.
 
 
 class NamedRows(Rows):

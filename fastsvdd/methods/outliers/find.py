@@ -8,6 +8,7 @@ from fastsvdd.core.reasons import Reasons
 from fastsvdd.methods.outliers import scores as scoring
 from fastsvdd.methods.outliers.blame import reasons_for
 from fastsvdd.methods.outliers.columns import Table
+from fastsvdd.methods.outliers.reading import read_columns
 from fastsvdd.runtime.parameters import require_integer, require_number
 from fastsvdd.runtime.values import cpu_by_default
 
@@ -72,7 +73,7 @@ def find_outliers(
     >>> find_outliers(trips, top=1)[0].row
     7
     """
-    return outliers_in(Table.read(X), top, false_alarm_rate, random_state)
+    return outliers_in(Table.of(*read_columns(X)), top, false_alarm_rate, random_state)
 
 
 def outliers_in(table: Table, top: int | None, rate: float, seed: int | None) -> Outliers:
