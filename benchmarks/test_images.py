@@ -14,7 +14,7 @@ from benchmarks.devices import finished, needs_gpu
 from benchmarks.memory import peak_megabytes
 from benchmarks.remembering import remembering
 from benchmarks.tables import data_path
-from fastsvdd.methods.backbones.vision_model import VisionModel
+from fastsvdd.methods.backbones.pretrained import VisionModel
 from fastsvdd.ops.frozen import has_bfloat16
 
 TUNED = "torch loop in our layout and precision"

@@ -20,8 +20,7 @@ from fastsvdd.cli.timeline import Timeline
 from fastsvdd.cli.writing import require_apart
 from fastsvdd.core.calibration import DEFAULT_RATE
 from fastsvdd.core.detector import Detector
-from fastsvdd.data.images import ImageRows
-from fastsvdd.data.photographs import Photographs
+from fastsvdd.data.images import ImageRows, Photographs
 from fastsvdd.data.rows import ArrayRows, Rows, read_array
 from fastsvdd.data.schema import Accepts, NamedRows, Schema
 from fastsvdd.data.sources import listed

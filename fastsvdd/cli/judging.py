@@ -4,23 +4,27 @@ from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from fastsvdd.cli.features import Features, read_labels
-from fastsvdd.cli.photographs import Inspector, Maps, Reasons
+from fastsvdd.cli.photographs import Maps
 from fastsvdd.cli.timeline import Timeline
 from fastsvdd.core.model import Model
+from fastsvdd.core.reasons import inspect_photographs
 from fastsvdd.data.formats import read_source
 from fastsvdd.data.frames import read_frame
-from fastsvdd.data.photographs import Photographs
+from fastsvdd.data.images import ImageRows, Photographs
 from fastsvdd.data.rows import ArrayRows, Rows, read_array
 from fastsvdd.data.sources import Batch, Layout
 from fastsvdd.data.text import is_pipe
 from fastsvdd.data.windows import sliding_windows
+from fastsvdd.runtime.reporting import progress
 
 T = TypeVar("T")
 
@@ -34,7 +38,7 @@ class Judged:
     scores: np.ndarray  # NaN where there is an obstacle.
     labels: np.ndarray | None
     times: np.ndarray | None
-    reasons: Reasons | None = None  # Those of photographs are found as they are scored.
+    reasons: list[tuple[str, str]] | None = None  # Those of photographs are found as they are scored.
     results: list[pa.Array] | None = None  # The columns that `score` adds, if the judge has its own.
 
 
@@ -104,7 +108,8 @@ class Judge:
         if source.stack is None and len(shape) == 3:
             raise ValueError(f"The model takes images, but {source.path} is a table.")
         is_photographic = isinstance(source.stack, Photographs) or schema.reads_photographs
-        self._inspector = Inspector(model, source, options.device, maps) if is_photographic else None
+        self._images = ImageRows.of(Photographs(source.stack), shape, schema.levels) if is_photographic else None
+        self._maps = maps
         self.features = None
         if source.stack is None:
             names = schema.names or usual.features or schema.channels
@@ -115,8 +120,8 @@ class Judge:
 
     def __iter__(self) -> Iterator[Judged]:
         """A file's batches are read, scored and used in three threads at once. A pipe's go one by one."""
-        if self._inspector is not None:
-            return self._photographs(self._inspector)
+        if self._images is not None:
+            return self._photographs(self._images)
         ahead = iter if is_pipe(self._path) else _made_ahead
         batches = chain([self.first], self.source.batches)
         tables = ((batch, self.features.table(batch) if self.features else None) for batch in batches)
@@ -135,10 +140,17 @@ class Judge:
             times = self._timeline.read(batch) if self._timeline else None
             yield Judged(batch, table, obstacles, rows, scores, self._labels(batch), times)
 
-    def _photographs(self, inspector: Inspector) -> Iterator[Judged]:
-        with inspector.showing_progress():
+    def _photographs(self, images: ImageRows) -> Iterator[Judged]:
+        def write(batch: Batch, position: int, picture: Any) -> None:
+            assert self._maps is not None
+            self._maps.write(Path(str(batch.columns[0][position])), picture)
+
+        with progress("scoring", len(images), None) as advance:
             for batch in chain([self.first], self.source.batches):
-                rows, scores, reasons = inspector.inspect(batch.lines - 1)
+                rows, on_picture = images.subset(batch.lines - 1), partial(write, batch) if self._maps else None
+                scores, reasons = inspect_photographs(self.model, rows, self._device, on_picture)
+                rows = rows.subset(np.flatnonzero(~np.isnan(scores)))
+                advance(len(scores))
                 obstacles = np.where(np.isnan(scores), _UNREADABLE, 0)
                 yield Judged(batch, None, obstacles, rows, scores, self._labels(batch), None, reasons)
 

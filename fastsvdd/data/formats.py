@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from fastsvdd.data.delimited import read_delimited
 from fastsvdd.data.image_files import SUFFIXES as IMAGE_SUFFIXES
-from fastsvdd.data.photographs import Photographs
+from fastsvdd.data.images import Photographs
 from fastsvdd.data.sources import BATCH_VALUES, Batch, Layout, Source, listed, parts_in
 from fastsvdd.data.text import LONGEST_LINE, UNPACKERS, is_pipe, pieces_of
 

@@ -8,9 +8,7 @@ import numpy as np
 
 from fastsvdd.data.categories import Categories, Labels, distinct_labels, find_categories
 from fastsvdd.data.frames import column_names, is_frame, read_frame, text_columns
-from fastsvdd.data.images import ImageRows
-from fastsvdd.data.levels import Levels
-from fastsvdd.data.photographs import Photographs, names_photographs
+from fastsvdd.data.images import ImageRows, Levels, Photographs, names_photographs
 from fastsvdd.data.rows import ALL, ArrayRows, Rows, Selection, SparseRows, channel_axis, is_finite, read_array
 from fastsvdd.data.windows import NamedWindows
 from fastsvdd.runtime.array_ops import CHUNK_VALUES

@@ -13,8 +13,7 @@ from torch.utils.data import TensorDataset
 
 import fastsvdd
 from fastsvdd import DeepSVDD, FastSVDD
-from fastsvdd.data.images import ImageRows
-from fastsvdd.data.photographs import Photographs
+from fastsvdd.data.images import ImageRows, Photographs
 from tests.photographs import part, write_folder
 
 GREY = part(0)

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastsvdd.methods.backbones import checkpoints
+from fastsvdd.methods.backbones import pretrained
 from fastsvdd.methods.backbones.dinov2 import Dinov2
-from fastsvdd.methods.backbones.families import FAMILIES, family_of
-from fastsvdd.methods.backbones.preprocessing import normalised, preprocessing_for
+from fastsvdd.methods.backbones.pretrained import FAMILIES, family_of, normalised, preprocessing_for
 from fastsvdd.ops.frozen import freeze_linear_layers, has_bfloat16
 from fastsvdd.runtime.files import State
 from fastsvdd.runtime.torch_settings import as_tensors
@@ -41,7 +40,7 @@ class PatchNetwork(nn.Module):
     def pretrained(cls, backbone: str | os.PathLike[str]) -> "PatchNetwork":
         """The model of that name on the hub, or in that folder, without the blocks that are not used."""
         name = os.fspath(backbone)
-        settings = checkpoints.read_settings(name)
+        settings = pretrained.read_settings(name)
         family = family_of(settings["model_type"], name, needs_patches=True)
         settings = {key: value for key, value in settings.items() if key not in _SETTINGS_FOR_ALL_BLOCKS}
         if family.patches == "tokens":
@@ -51,10 +50,10 @@ class PatchNetwork(nn.Module):
             stages = min(len(settings["depths"]), _STAGES_KEPT)
             depths = list(range(1, stages + 1))[-_STAGES_USED:]
             settings |= {"num_stages": stages} | {key: settings[key][:stages] for key in ("depths", "hidden_sizes")}
-        preprocessing = preprocessing_for(checkpoints.read_processor(name))
-        model: Any = checkpoints.read_network(name, settings, _UNUSED_WEIGHTS)
-        if Dinov2.suits(complete := checkpoints.settings_of(model.config)):
-            return cls(Dinov2.from_published(complete, checkpoints.weights_of(model)), complete, preprocessing, depths)
+        preprocessing = preprocessing_for(pretrained.read_processor(name))
+        model: Any = pretrained.read_network(name, settings, _UNUSED_WEIGHTS)
+        if Dinov2.suits(complete := pretrained.settings_of(model.config)):
+            return cls(Dinov2.from_published(complete, pretrained.weights_of(model)), complete, preprocessing, depths)
         return cls(model, settings, preprocessing, depths)
 
     def state(self) -> State:
@@ -64,13 +63,13 @@ class PatchNetwork(nn.Module):
             "preprocessing": self.preprocessing,
             "depths": self.depths,
             "is_fused": is_fused,
-            "weights": dict(self.model.state_dict()) if is_fused else checkpoints.weights_of(self.model),
+            "weights": dict(self.model.state_dict()) if is_fused else pretrained.weights_of(self.model),
         }
 
     @classmethod
     def restore(cls, state: State) -> "PatchNetwork":
         settings = json.loads(state["config"])
-        model = (Dinov2.restore if state["is_fused"] else checkpoints.restore_network)(
+        model = (Dinov2.restore if state["is_fused"] else pretrained.restore_network)(
             settings, as_tensors(state["weights"])
         )
         return cls(model, settings, state["preprocessing"], state["depths"])

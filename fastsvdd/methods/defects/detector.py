@@ -112,7 +112,7 @@ class DefectDetector(Detector):
         rows, threshold = model.read(X), model.calibration.threshold
         assert isinstance(rows, ImageRows)
         findings = enumerate(self._findings(model, rows))
-        return [picture(rows, row, finding, threshold, rows.name(row)) for row, finding in findings]
+        return [picture(rows, row, finding, threshold) for row, finding in findings]
 
     def explain(self, X: Any) -> Any:
         """Returns ``defect_maps(X)``, with each map scaled to a sum of 1."""

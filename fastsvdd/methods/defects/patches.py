@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastsvdd.data.images import ImageRows
-from fastsvdd.data.levels import resized
+from fastsvdd.data.images import ImageRows, resized
 from fastsvdd.methods.backbones.patch_network import PatchNetwork
 from fastsvdd.runtime.parameters import require_integer
 from fastsvdd.runtime.torch_settings import full_precision

@@ -3,8 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from fastsvdd.data.images import ImageRows
-from fastsvdd.data.levels import resized
+from fastsvdd.data.images import ImageRows, resized
 from fastsvdd.methods.defects.findings import Finding, enlarged
 
 _SMALLEST, _LARGEST = 640, 2048  # The longer side of each half, in pixels.
@@ -14,7 +13,7 @@ _OPACITY = 0.6
 _BOXES_NUMBERED = 9
 
 
-def picture(rows: ImageRows, row: int, finding: Finding, threshold: float, title: str) -> Image.Image:
+def picture(rows: ImageRows, row: int, finding: Finding, threshold: float) -> Image.Image:
     """The photograph with its boxes, so that nothing hides the defect, and beside it the same under its heat map."""
     longest = max(finding.size)
     scale = min(max(longest, _SMALLEST), _LARGEST) / longest
@@ -46,6 +45,6 @@ def picture(rows: ImageRows, row: int, finding: Finding, threshold: float, title
     sheet.paste(halves[0], (0, banner))
     sheet.paste(halves[1], (second[0], banner + second[1]))
     count = f"{len(defects)} defect{'s' * (len(defects) != 1)}"
-    caption = f"{title}\n{count}; the score is {finding.score / threshold:.2f} times the threshold"
+    caption = f"{rows.name(row)}\n{count}; the score is {finding.score / threshold:.2f} times the threshold"
     ImageDraw.Draw(sheet).text((gap, gap), caption, _WHITE, font)
     return sheet

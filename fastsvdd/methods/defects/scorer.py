@@ -1,7 +1,8 @@
 """A fitted ``DefectDetector``'s scorer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from fastsvdd.methods.backbones.patch_network import PatchNetwork
 from fastsvdd.methods.defects.findings import Finding
 from fastsvdd.methods.defects.memory import Memory, image_scores, joined
 from fastsvdd.methods.defects.patches import describe, read_pixels, require_size, seen_size
+from fastsvdd.methods.defects.pictures import picture
 from fastsvdd.runtime.files import State
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
@@ -44,6 +46,16 @@ class DefectScorer(Scorer):
 
     def finding(self, rows: ImageRows, row: int, device: str) -> Finding:
         return self.inspect(*read_pixels(rows, row, self.size, self.network.patch), device)
+
+    def locate_defects(
+        self, rows: ImageRows, row: int, device: str, threshold: float, on_picture: Callable[[Any], object] | None
+    ) -> tuple[float, list[str]]:
+        """A photograph's score and its boxes in words, for ``inspect_photographs``."""
+        finding = self.finding(rows, row, device)
+        defects = finding.defects(threshold)
+        if defects and on_picture:
+            on_picture(picture(rows, row, finding, threshold))
+        return finding.score, [f"box x={left}..{right} y={top}..{bottom}" for left, top, right, bottom, _ in defects]
 
     def inspect(self, pixels: Tensor, own_size: tuple[int, int], device: str) -> Finding:
         module = self.module_on(device)

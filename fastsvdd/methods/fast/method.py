@@ -21,7 +21,7 @@ from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.training import Training
-from fastsvdd.methods.backbones.vision_model import VisionModel
+from fastsvdd.methods.backbones.pretrained import VisionModel
 from fastsvdd.methods.fast import features
 from fastsvdd.methods.fast.backbones import Embedding
 from fastsvdd.methods.fast.learned_rows import MOST_NATIVE_INPUTS, LearnedRows

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastsvdd.core.scorer import Sphere
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.methods.backbones.vision_model import VisionModel
+from fastsvdd.methods.backbones.pretrained import VisionModel
 from fastsvdd.methods.fast import features
 from fastsvdd.methods.fast.backbones import Embedding
 from fastsvdd.methods.fast.moments import Moments, Whitening

@@ -15,9 +15,8 @@ from torch.nn import functional
 
 import fastsvdd
 from fastsvdd import DefectDetector, FastSVDD
-from fastsvdd.methods.backbones.families import FAMILIES
 from fastsvdd.methods.backbones.patch_network import PatchNetwork
-from fastsvdd.methods.backbones.vision_model import VisionModel
+from fastsvdd.methods.backbones.pretrained import FAMILIES, VisionModel
 from fastsvdd.ops.frozen import FrozenBlock
 from fastsvdd.runtime import native
 from tests.photographs import BACKBONES, part, write_backbone
