@@ -91,7 +91,7 @@ def _shorten_above(ax: Any, low: float, threshold: float, high: float) -> None:
 def incidents(model: "Detector", X: Any, *, figure: Any = None) -> Any:
     """For a ``SeriesDetector``: the channels to blame over time, with the incidents shaded. It returns the figure."""
     from fastsvdd.methods.series.picture import draw_incidents
-    from fastsvdd.methods.series.review import review
+    from fastsvdd.methods.series.watch import review
 
     if not hasattr(model, "incidents"):
         raise TypeError(f"Only a SeriesDetector has incidents, and this is a {type(model).__name__}.")

@@ -13,10 +13,10 @@ using series::View;
 
 constexpr int64_t kFurthest = 1 << 20;  // Beyond any real reach or count. Sums of such numbers cannot overflow.
 
-// The fields of the C++ structures, as fastsvdd.series.views lists them.
+// The fields of the C++ structures, as fastsvdd.methods.series.views lists them.
 using TermFields = std::tuple<int64_t, int64_t, int64_t, double>;
 using ViewFields = std::tuple<int, std::vector<TermFields>, int64_t, double>;
-using GaugeFields = std::tuple<int64_t, int64_t, int64_t, double, double, bool, bool, bool>;
+using ScaleFields = std::tuple<int64_t, int64_t, int64_t, double, double, bool, bool, bool>;
 using BridgingFields = std::vector<std::pair<int64_t, double>>;
 
 bool is_power_of_two(int64_t value) { return value > 0 && value < kFurthest && std::has_single_bit<uint64_t>(value); }
@@ -88,21 +88,21 @@ Array<float> measure(const cpu::SeriesViews& model, const Array<double>& steps, 
   return values;
 }
 
-series::Alarms make_alarms(const std::vector<GaugeFields>& fields, int64_t channels, float lasting_gain) {
+series::Alarms make_alarms(const std::vector<ScaleFields>& fields, int64_t channels, float lasting_gain) {
   require(0 < channels && channels < kFurthest, "the number of channels is out of range");
-  std::vector<series::Gauge> gauges;
+  std::vector<series::ViewScale> scales;
   for (const auto& [channel, reach, stride, middle, gain, is_two_sided, is_steady, is_shared] : fields) {
     require(0 <= channel && channel < channels && is_power_of_two(reach) && is_power_of_two(stride),
-            "a gauge is malformed");
-    gauges.push_back({channel, reach, stride, middle, gain, is_two_sided, is_steady, is_shared});
+            "a view's scale is malformed");
+    scales.push_back({channel, reach, stride, middle, gain, is_two_sided, is_steady, is_shared});
   }
-  return {std::move(gauges), channels, lasting_gain};
+  return {std::move(scales), channels, lasting_gain};
 }
 
 // Returns a column for each step: its score, its lasting evidence, and each channel's blame. The state is updated in
 // place.
-Array<float> judge(const series::Alarms& alarms, const Array<float>& values, int64_t before, int64_t count,
-                   bool is_stranger, float threshold, Array<float> state) {
+Array<float> score(const series::Alarms& alarms, const Array<float>& values, int64_t before, int64_t count,
+                   bool is_new_machine, float threshold, Array<float> state) {
   require(before >= 0 && count > 0 && state.size() == alarms.state_size(), "the state does not fit the model");
   const series::Steps steps{before, count};
   const float* input = vector_of(values, alarms.value_count(steps));
@@ -110,7 +110,7 @@ Array<float> judge(const series::Alarms& alarms, const Array<float>& values, int
   float *output = result.mutable_data(), *memory = state.mutable_data();
   {
     py::gil_scoped_release release;
-    alarms.judge(input, steps, is_stranger, threshold, memory,
+    alarms.score(input, steps, is_new_machine, threshold, memory,
                  {output, output + count, {output + 2 * count, alarms.channels(), count}});
   }
   return result;
@@ -124,7 +124,7 @@ void bind_series(py::module_& module) {
   py::class_<series::Alarms>(module, "SeriesAlarms")
       .def(py::init(&make_alarms))
       .def_property_readonly("state_size", &series::Alarms::state_size)
-      .def("judge", judge, py::arg("values"), py::arg("before"), py::arg("count"), py::arg("is_stranger"),
+      .def("score", score, py::arg("values"), py::arg("before"), py::arg("count"), py::arg("is_new_machine"),
            py::arg("threshold"), py::arg("state").noconvert());
 }
 

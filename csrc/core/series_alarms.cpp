@@ -13,8 +13,8 @@ namespace {
 constexpr float kLargestRatio = 1e9f;  // Its square, summed over the channels, fits a float.
 
 // A baseline is the median of the last blocks, so a change becomes the baseline once it fills more than half of them.
-constexpr int kBlockSteps = 64, kBlocks = 16, kBlocksToKnowAStranger = 2;
-constexpr float kStrangerDoubt = 3;
+constexpr int kBlockSteps = 64, kBlocks = 16, kWarmUpBlocks = 2;
+constexpr float kWarmUpUncertainty = 3;
 
 // A fault stays in a long window after it has ended. So whatever shorter windows have seen above kClearRatio during a
 // long one is taken off its ratio, kExplained times over. Windows below kShortReach pass too soon to need that.
@@ -46,7 +46,7 @@ struct Baseline {
   float blocks;                                     // How many have been seen, up to kBlocks.
   std::array<float, kBlocks> middles, half_ranges;  // The newest first.
 
-  float excess(float ratio, bool is_two_sided) const {
+  float departure(float ratio, bool is_two_sided) const {
     const float from_center = (ratio - center) / (1 + extra_width);
     return is_two_sided ? std::min(std::abs(ratio), std::abs(from_center)) : std::min(ratio, from_center);
   }
@@ -58,14 +58,14 @@ struct Baseline {
   }
 
   // A known machine starts with blocks of zeros, which stand for training.
-  void end_block(bool is_stranger) {
+  void end_block(bool is_new_machine) {
     if (!has_values) return;
     std::shift_right(middles.begin(), middles.end(), 1);
     std::shift_right(half_ranges.begin(), half_ranges.end(), 1);
     middles[0] = (highest + lowest) / 2, half_ranges[0] = (highest - lowest) / 2;
     has_values = 0, blocks = std::min<float>(blocks + 1, kBlocks);
 
-    const int count = is_stranger ? std::clamp<int>(blocks, 1, kBlocks) : kBlocks;
+    const int count = is_new_machine ? std::clamp<int>(blocks, 1, kBlocks) : kBlocks;
     center = cautious_median(middles, count);
     std::array<float, kBlocks> deviations;
     std::ranges::transform(middles, deviations.begin(), [&](float middle) { return std::abs(middle - center); });
@@ -76,7 +76,7 @@ struct Baseline {
   }
 };
 
-struct GaugeState {
+struct ViewState {
   float ratio;                     // Held until the view is next due.
   float shorter_peak, older_peak;  // Of the shorter views, in this stretch of the view's reach and in the one before.
   Baseline baseline;
@@ -108,27 +108,27 @@ struct SeriesState {
   }
 };
 
-// One channel's gauges, as they go through the steps of a call.
+// One channel's views, as they go through the steps of a call.
 class Channel {
  public:
   struct Part {
-    const Gauge* gauge;
-    GaugeState* state;
+    const ViewScale* scale;
+    ViewState* state;
     const float* next_value;
   };
 
-  Channel(std::vector<Part> parts, ChannelState& state, bool is_stranger, float threshold)
-      : parts_(std::move(parts)), state_(state), is_stranger_(is_stranger), threshold_(threshold) {}
+  Channel(std::vector<Part> parts, ChannelState& state, bool is_new_machine, float threshold)
+      : parts_(std::move(parts)), state_(state), is_new_machine_(is_new_machine), threshold_(threshold) {}
 
   // The channel's evidence at its `count`-th step, and its blame, in which the evidence that is its own counts more.
   std::pair<float, float> step(int64_t count) {
     float evidence = state_.drift, own = state_.drift, shorter = 0, so_far = 0;
     int64_t reach = 0;
     for (Part& part : parts_) {
-      const Gauge& gauge = *part.gauge;
-      GaugeState& state = *part.state;
-      if (gauge.reach > reach) shorter = so_far, reach = gauge.reach;
-      if ((count & (gauge.stride - 1)) == 0) read(part);
+      const ViewScale& scale = *part.scale;
+      ViewState& state = *part.state;
+      if (scale.reach > reach) shorter = so_far, reach = scale.reach;
+      if ((count & (scale.stride - 1)) == 0) read(part);
       so_far = std::max(so_far, state.ratio);
       float unexplained = state.ratio;
       if (reach >= kShortReach) {
@@ -137,7 +137,7 @@ class Channel {
         unexplained -= kExplained * (std::max({state.shorter_peak, state.older_peak, kClearRatio}) - kClearRatio);
       }
       evidence = std::max(evidence, unexplained);
-      own = std::max(own, gauge.is_shared ? 0 : unexplained);
+      own = std::max(own, scale.is_shared ? 0 : unexplained);
     }
     state_.alarmed_steps += evidence > kClosingShare * threshold_;
     if (count % kBlockSteps == 0) end_block();
@@ -151,11 +151,11 @@ class Channel {
     part.state->ratio = 0;
     if (std::isnan(value)) return;
     const float ratio =
-        std::clamp<float>((value - part.gauge->middle) * part.gauge->gain, -kLargestRatio, kLargestRatio);
-    if (!is_stranger_ || baseline.blocks >= kBlocksToKnowAStranger) {
-      // The fewer blocks a stranger has shown, the less its baseline is trusted.
-      const float doubt = is_stranger_ ? 1 + kStrangerDoubt / baseline.blocks : 1;
-      part.state->ratio = baseline.excess(ratio, part.gauge->is_two_sided) / doubt;
+        std::clamp<float>((value - part.scale->middle) * part.scale->gain, -kLargestRatio, kLargestRatio);
+    if (!is_new_machine_ || baseline.blocks >= kWarmUpBlocks) {
+      // The fewer blocks a new machine has shown, the less its baseline is trusted.
+      const float uncertainty = is_new_machine_ ? 1 + kWarmUpUncertainty / baseline.blocks : 1;
+      part.state->ratio = baseline.departure(ratio, part.scale->is_two_sided) / uncertainty;
     }
     baseline.add(ratio);
   }
@@ -165,11 +165,11 @@ class Channel {
   void end_block() {
     float moved = 0;
     for (Part& part : parts_) {
-      part.state->baseline.end_block(is_stranger_);
-      if (part.gauge->is_steady) moved = std::max(moved, std::abs(part.state->baseline.center));
+      part.state->baseline.end_block(is_new_machine_);
+      if (part.scale->is_steady) moved = std::max(moved, std::abs(part.state->baseline.center));
     }
-    const bool is_news = !state_.has_drifted && state_.alarmed_steps < kAlarmedSteps && !is_stranger_;
-    state_.drift = moved > threshold_ && is_news ? moved : 0;
+    const bool is_unreported = !state_.has_drifted && state_.alarmed_steps < kAlarmedSteps && !is_new_machine_;
+    state_.drift = moved > threshold_ && is_unreported ? moved : 0;
     state_.alarmed_steps *= kFading;
     if (moved > threshold_) state_.has_drifted = 1;
     if (moved < threshold_ / 4) state_.has_drifted = 0;
@@ -177,58 +177,58 @@ class Channel {
 
   std::vector<Part> parts_;
   ChannelState& state_;
-  bool is_stranger_;
+  bool is_new_machine_;
   float threshold_;
 };
 
 }  // namespace
 
-Alarms::Alarms(std::vector<Gauge> gauges, int64_t channels, float lasting_gain)
-    : gauges_(std::move(gauges)), gauges_of_(channels), lasting_gain_(lasting_gain) {
-  for (int64_t at = 0; at < std::ssize(gauges_); ++at) {
-    if (gauges_[at].gain > 0) gauges_of_[gauges_[at].channel].push_back(at);
+Alarms::Alarms(std::vector<ViewScale> scales, int64_t channels, float lasting_gain)
+    : scales_(std::move(scales)), views_of_(channels), lasting_gain_(lasting_gain) {
+  for (int64_t at = 0; at < std::ssize(scales_); ++at) {
+    if (scales_[at].gain > 0) views_of_[scales_[at].channel].push_back(at);
   }
-  for (auto& own : gauges_of_) std::ranges::stable_sort(own, {}, [&](int64_t at) { return gauges_[at].reach; });
+  for (auto& own : views_of_) std::ranges::stable_sort(own, {}, [&](int64_t at) { return scales_[at].reach; });
 }
 
 int64_t Alarms::state_size() const {
-  return (sizeof(SeriesState) + gauges_of_.size() * sizeof(ChannelState) + gauges_.size() * sizeof(GaugeState)) /
+  return (sizeof(SeriesState) + views_of_.size() * sizeof(ChannelState) + scales_.size() * sizeof(ViewState)) /
          sizeof(float);
 }
 
 int64_t Alarms::value_count(Steps steps) const {
   int64_t total = 0;
-  for (const Gauge& gauge : gauges_) total += steps.due(gauge.stride);
+  for (const ViewScale& scale : scales_) total += steps.due(scale.stride);
   return total;
 }
 
-void Alarms::judge(const float* values, Steps steps, bool is_stranger, float threshold, float* state,
-                   Verdicts verdicts) const {
+void Alarms::score(const float* values, Steps steps, bool is_new_machine, float threshold, float* state,
+                   Outputs outputs) const {
   auto* series = reinterpret_cast<SeriesState*>(state);
   auto* channel_states = reinterpret_cast<ChannelState*>(series + 1);
-  auto* gauge_states = reinterpret_cast<GaugeState*>(channel_states + channels());
+  auto* view_states = reinterpret_cast<ViewState*>(channel_states + channels());
   std::vector<const float*> starts;
-  for (const Gauge& gauge : gauges_) starts.push_back(std::exchange(values, values + steps.due(gauge.stride)));
+  for (const ViewScale& scale : scales_) starts.push_back(std::exchange(values, values + steps.due(scale.stride)));
 
-  float* squares = verdicts.scores;
+  float* squares = outputs.scores;
   std::fill_n(squares, steps.count, 0.f);
   for (int64_t at = 0; at < channels(); ++at) {
     std::vector<Channel::Part> parts;
-    for (const int64_t own : gauges_of_[at]) parts.push_back({&gauges_[own], gauge_states + own, starts[own]});
-    Channel channel(std::move(parts), channel_states[at], is_stranger, threshold);
+    for (const int64_t own : views_of_[at]) parts.push_back({&scales_[own], view_states + own, starts[own]});
+    Channel channel(std::move(parts), channel_states[at], is_new_machine, threshold);
     for (int64_t step = 0; step < steps.count; ++step) {
       const auto [evidence, blame] = channel.step(steps.before + step + 1);
       const float unusual = std::max(0.f, evidence - kUsualRatio);
       squares[step] += unusual * unusual;
-      verdicts.blame[at][step] = blame;
+      outputs.blame[at][step] = blame;
     }
   }
 
   for (int64_t step = 0; step < steps.count; ++step) {
     const float joined = kUsualRatio + std::sqrt(squares[step]);
     series->joined.put(steps.before + step, joined);
-    const float lasting = verdicts.lasting[step] = series->joined.least();
-    verdicts.scores[step] = series->next_score(steps.before + step, std::max(joined, lasting * lasting_gain_));
+    const float lasting = outputs.lasting[step] = series->joined.least();
+    outputs.scores[step] = series->next_score(steps.before + step, std::max(joined, lasting * lasting_gain_));
   }
 }
 

@@ -9,7 +9,7 @@
 namespace fastsvdd::series {
 
 // How one view's values count. Its ratio is (value − middle) × gain, which is about 1 at the edge of normal data.
-struct Gauge {
+struct ViewScale {
   int64_t channel, reach, stride;
   double middle, gain;
   bool is_two_sided;  // Low values are strange too.
@@ -17,7 +17,7 @@ struct Gauge {
   bool is_shared;     // Other channels take part in it.
 };
 
-struct Verdicts {
+struct Outputs {
   float* scores;        // A step is in alarm if this exceeds the threshold.
   float* lasting;       // The evidence that has not let up for a while.
   Matrix<float> blame;  // A row for each channel, and a column for each step.
@@ -27,7 +27,7 @@ class Alarms {
  public:
   // Lasting evidence is multiplied by `lasting_gain`. Then spikes that are normal in one channel, and so raise the
   // threshold, do not hide a steady fault in another.
-  Alarms(std::vector<Gauge> gauges, int64_t channels, float lasting_gain);
+  Alarms(std::vector<ViewScale> scales, int64_t channels, float lasting_gain);
 
   // The floats of a series' state. All are zero at its start.
   int64_t state_size() const;
@@ -35,16 +35,16 @@ class Alarms {
   // How many values the views have for these steps.
   int64_t value_count(Steps steps) const;
 
-  int64_t channels() const { return std::ssize(gauges_of_); }
+  int64_t channels() const { return std::ssize(views_of_); }
 
-  // `values` holds each view's in turn. A stranger is a machine that training never saw: its first blocks are not
+  // `values` holds each view's in turn. A new machine is one that training never saw: its first blocks are not
   // judged, and become its baseline.
-  void judge(const float* values, Steps steps, bool is_stranger, float threshold, float* state,
-             Verdicts verdicts) const;
+  void score(const float* values, Steps steps, bool is_new_machine, float threshold, float* state,
+             Outputs outputs) const;
 
  private:
-  std::vector<Gauge> gauges_;
-  std::vector<std::vector<int64_t>> gauges_of_;  // For each channel, in order of reach.
+  std::vector<ViewScale> scales_;
+  std::vector<std::vector<int64_t>> views_of_;  // For each channel, in order of reach.
   float lasting_gain_;
 };
 

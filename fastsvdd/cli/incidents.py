@@ -15,9 +15,8 @@ from fastsvdd.data.formats import files_in
 from fastsvdd.data.sources import Batch
 from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
 from fastsvdd.methods.series.picture import draw_incidents
-from fastsvdd.methods.series.review import Review, review
 from fastsvdd.methods.series.scorer import SeriesScorer
-from fastsvdd.methods.series.watch import Watch
+from fastsvdd.methods.series.watch import Review, Watch, review
 from fastsvdd.runtime.files import replacing
 from fastsvdd.runtime.reporting import require
 

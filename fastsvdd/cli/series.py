@@ -17,9 +17,9 @@ from fastsvdd.data.rows import ArrayRows
 from fastsvdd.data.sources import Batch, Layout, Source, listed
 from fastsvdd.methods.series.columns import INDEX
 from fastsvdd.methods.series.incidents import runs_of
-from fastsvdd.methods.series.review import rank_rows, review
 from fastsvdd.methods.series.scorer import SeriesScorer
 from fastsvdd.methods.series.times import holds_times
+from fastsvdd.methods.series.watch import rank_rows, review
 
 _HUGE = 1e300  # An infinite reading counts as this, so that it raises an incident and does not stop a pager.
 

@@ -1,23 +1,46 @@
-"""SeriesDetector."""
+"""SeriesDetector, and the steps of its fit. docs/series.md describes the method."""
 
 import os
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from fastsvdd.core.detector import Detector, Values, like
 from fastsvdd.core.model import Device, Model
+from fastsvdd.data.cells import TimeReader
 from fastsvdd.data.columns import LinearScaling
+from fastsvdd.data.frames import is_frame
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import ArrayRows
 from fastsvdd.data.schema import Accepts, NamedRows, Schema
-from fastsvdd.methods.series.incidents import Incident
-from fastsvdd.methods.series.logs import LogFormat, runs_in
-from fastsvdd.methods.series.method import FEWEST_ROWS, learn_series
-from fastsvdd.methods.series.review import Review, rank_rows, recalibrated, review
-from fastsvdd.methods.series.watch import Watch
+from fastsvdd.data.training import Training
+from fastsvdd.methods.series.columns import Columns
+from fastsvdd.methods.series.incidents import Incident, inside_scores, runs_of
+from fastsvdd.methods.series.learning import TrainingSeries, learn_views
+from fastsvdd.methods.series.logs import LogFormat, Stretch, runs_in
+from fastsvdd.methods.series.scorer import SeriesScorer
+from fastsvdd.methods.series.steps import SHORT_GAP, Aligner, Clock, Season, Signals, departures, learn_season
+from fastsvdd.methods.series.views import Bridging, Views
+from fastsvdd.methods.series.watch import Review, Watch, rank_rows, recalibrated, review
 from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.parameters import require_number
+
+FEWEST_ROWS = 100  # The fewest that show a rate of 1%.
+SHORTEST_RUN = 16
+_LONGEST_BRIDGE = 64
+_BRIDGED_SHARE = 1 / 8  # Of a window, beside twice what is missing in training.
+_GAPS_OF_A_SLOW_CHANNEL = 8  # A channel with so many gaps in training is simply logged less often than the others.
+_LASTING_CAUTION = 2.5  # Lasting evidence stays so many times further from the threshold than training would allow.
+_MOST_CALIBRATION_SCORES = 1 << 16
+
+# An incident spans many rows, so the highest scores of training come from very few events, and the views were scaled
+# on those same rows. The k-th highest score is therefore raised by _MARGIN / k^_MARGIN_POWER, which matters when
+# training is short or the rate is low. The margin ends at a share of the scores, and is less where their tail (from
+# the median to the 99th percentile) is shorter than that of plain noise.
+_MARGIN, _MARGIN_POWER, _MARGIN_SHARE = 2.3, 0.6, 0.1
+_TAIL_OF_NOISE, _SHORTEST_TAIL = 0.55, 0.15
+_JOINED_SHARES = (0.01, 0.06)  # From the one rate to the other, the rows between alarms come to count in full.
 
 
 class SeriesDetector(Detector):
@@ -169,3 +192,164 @@ class SeriesDetector(Detector):
     def _margins(self, X: Any) -> np.ndarray:
         model = self._fitted()
         return model.calibration.threshold - review(model, X, self.verbose).scores
+
+
+def learn_series(
+    training: Training, log_format: LogFormat, runs: list[Any]
+) -> tuple[SeriesScorer, np.ndarray, np.ndarray]:
+    """The scorer, its calibration scores, and each training row's score without the centres that overlap it."""
+    values, first = training.rows.host().astype(np.float64, copy=False), 0
+    stretches: list[Stretch] = []
+    for run in runs:
+        table = Columns(run, log_format.by) if is_frame(run) else None
+        stretches += log_format.stretches(table, values[first : first + len(run)], first, TimeReader())
+        first += len(run)
+    _require_enough(stretches, log_format)
+    clock = _learn_clock(stretches, training.schema, log_format)
+    machines: dict[str, list[np.ndarray]] = {}
+    for stretch in stretches:
+        machines.setdefault(stretch.machine, []).append(stretch.values)
+    signals = Signals.learn(
+        {name: np.concatenate(parts) for name, parts in machines.items()}, training.schema.categories
+    )
+    rows = np.concatenate([signals.of(stretch.values, stretch.machine) for stretch in stretches])
+    seasons, expected = _learn_seasons(rows, stretches, clock)
+
+    channel_of = [*signals.channel_of.tolist(), *(int(signals.channel_of[season.column]) for season in seasons)]
+    silence = np.array([_longest_silence(stretches, channel) for channel in range(values.shape[1])])
+    bridges = np.minimum(silence[channel_of], _LONGEST_BRIDGE).astype(np.int64)
+    steps, step_of_row, longest_run = _joined_steps(
+        departures(rows, seasons, expected), stretches, clock, int(bridges.max())
+    )
+    is_empty = np.isnan(steps[step_of_row]).mean(axis=0)
+    lost = 0.0 if clock is None else _share_of_lost_rows(step_of_row)
+    bridging = tuple(map(Bridging, bridges.tolist(), (_BRIDGED_SHARE + 2 * (is_empty + lost)).tolist()))
+
+    series = TrainingSeries(
+        steps, bridging, channel_of, rows.shape[1], longest_run, int(np.isfinite(steps).any(axis=1).sum())
+    )
+    learned, held_out = learn_views(series, training.seed, training.verbose)
+    views, scores = _with_lasting_gain(Views(learned, bridging, values.shape[1]), held_out, len(steps))
+    by_row = np.empty(len(values))
+    by_row[np.concatenate([stretch.rows for stretch in stretches])] = inside_scores(scores[step_of_row])
+    return (
+        SeriesScorer(log_format, signals, seasons, clock, views, silence),
+        _calibration_scores(scores[step_of_row]),
+        by_row,
+    )
+
+
+def _calibration_scores(scores: np.ndarray) -> np.ndarray:
+    """The training rows' scores with a margin, thinned evenly if they are very many.
+
+    Rows between the alarms of an incident count towards the rate. They do not among the highest scores, where one
+    burst, which may well be a fault, would otherwise use up the whole rate.
+    """
+    own, inside, ranks = np.sort(scores)[::-1], np.sort(inside_scores(scores))[::-1], np.arange(1, len(scores) + 1)
+    tail = np.clip(own[len(own) // 100] - own[len(own) // 2], _SHORTEST_TAIL, _TAIL_OF_NOISE)
+    fading = np.maximum(1 - ranks / (_MARGIN_SHARE * len(scores)), 0)
+    falling = own + fading * _MARGIN * tail / _TAIL_OF_NOISE / ranks**_MARGIN_POWER
+    falling += np.interp(ranks / len(scores), _JOINED_SHARES, (0, 1)) * (inside - own)
+    return falling[:: -(-len(scores) // _MOST_CALIBRATION_SCORES)]
+
+
+def _require_enough(stretches: list[Stretch], log_format: LogFormat) -> None:
+    filled = [int(np.isfinite(stretch.values).any(axis=1).sum()) for stretch in stretches]
+    if sum(filled) < FEWEST_ROWS:
+        raise ValueError(
+            f"SeriesDetector needs at least {FEWEST_ROWS} rows with values, but X has {sum(filled)}. It does best with "
+            "a few thousand, which cover several of the series' longest cycles."
+        )
+    if max(filled) < SHORTEST_RUN:
+        hint = (
+            "Is X a list of rows, and not of runs?"
+            if log_format.by is None
+            else f"Does {log_format.by!r} name machines?"
+        )
+        raise ValueError(
+            f"SeriesDetector needs a series of at least {SHORTEST_RUN} rows, but the longest has {max(filled)}. {hint}"
+        )
+
+
+def _learn_clock(stretches: list[Stretch], schema: Schema, log_format: LogFormat) -> Clock | None:
+    if log_format.time is None:
+        return None
+    clock = Clock.learn([stretch.times.ticks for stretch in stretches if stretch.times is not None])
+    longest = max(stretches, key=lambda stretch: len(stretch.rows))
+    if log_format.by is None and (channel := _machine_column(longest, schema)) is not None:
+        raise ValueError(
+            f"The rows of X are those of several machines, which {schema.describe(channel)} tells apart. Name it with "
+            "by=, or on the command line with --by."
+        )
+    return clock
+
+
+def _machine_column(stretch: Stretch, schema: Schema) -> int | None:
+    """A column whose values take turns, so that the rows cannot be one series."""
+    assert stretch.times is not None
+    shares_time = np.diff(stretch.times.ticks) == 0
+    for channel, values in enumerate(stretch.values.T):
+        differs = np.diff(values) != 0
+        if shares_time.mean() > 0.4 and differs[shares_time].all():
+            if len(np.unique(values)) <= 1.5 / max(1 - shares_time.mean(), 1e-9):
+                return channel
+        elif channel in schema.categories and differs.mean() > 0.95:
+            return channel
+    return None
+
+
+def _learn_seasons(
+    rows: np.ndarray, stretches: list[Stretch], clock: Clock | None
+) -> tuple[tuple[Season, ...], list[np.ndarray]]:
+    local = [stretch.times.local for stretch in stretches if stretch.times and stretch.times.local is not None]
+    if clock is None or len(local) < len(stretches):
+        return (), []
+    times, step = np.concatenate(local), clock.step or clock.longest_interval / SHORT_GAP
+    found = [own for column, values in enumerate(rows.T) if (own := learn_season(column, values, times, step))]
+    return tuple(season for season, _ in found), [expected for _, expected in found]
+
+
+def _longest_silence(stretches: list[Stretch], channel: int) -> float:
+    if not any(np.isfinite(stretch.values[:, channel]).any() for stretch in stretches):
+        return np.inf
+    gaps = [end - begin for stretch in stretches for begin, end in runs_of(np.isnan(stretch.values[:, channel]))]
+    usual = 3 * np.quantile(gaps, 0.9, method="higher") if len(gaps) >= _GAPS_OF_A_SLOW_CHANNEL else 0
+    return float(max(SHORT_GAP, usual))
+
+
+def _joined_steps(
+    rows: np.ndarray, stretches: list[Stretch], clock: Clock | None, longest_bridge: int
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """The steps of all stretches with a break after each, each row's step, and the most rows of one stretch."""
+    parts, step_of_row, steps_before = [], [], 0
+    bounds = np.cumsum([len(stretch.rows) for stretch in stretches])[:-1]
+    for stretch, own in zip(stretches, np.split(rows, bounds), strict=True):
+        steps = Aligner().align(own, stretch.times, clock, longest_bridge)
+        step_of_row.append(steps_before + (np.arange(len(own)) if steps.of_row is None else steps.of_row))
+        parts += [steps.values, np.full((longest_bridge + 1, rows.shape[1]), np.nan)]
+        steps_before += len(steps.values) + longest_bridge + 1
+    return (
+        np.ascontiguousarray(np.concatenate(parts)),
+        np.concatenate(step_of_row),
+        max(len(part) for part in parts[::2]),
+    )
+
+
+def _share_of_lost_rows(step_of_row: np.ndarray) -> float:
+    skipped = np.diff(step_of_row).clip(1) - 1
+    lost = int(skipped[skipped <= SHORT_GAP].sum())
+    return lost / (lost + len(step_of_row))
+
+
+def _with_lasting_gain(views: Views, values: np.ndarray, steps: int) -> tuple[Views, np.ndarray]:
+    """Where training has many spikes, lasting evidence counts for more. Also returns the steps' scores."""
+
+    def judged(views: Views) -> np.ndarray:
+        return views.score(values, 0, steps, views.new_memory(), np.inf, False)
+
+    scores, lasting = judged(views)[:2]
+    gain = float(np.quantile(scores, 0.99) / max(np.quantile(lasting, 0.995), 1) / _LASTING_CAUTION)
+    if gain <= 1:
+        return views, scores
+    views = replace(views, lasting_gain=gain)
+    return views, judged(views)[0]

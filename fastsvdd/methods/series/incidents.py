@@ -46,110 +46,112 @@ class Incident(NamedTuple):
     kind: str
 
 
-Place = tuple[int, Any]  # A row's position and time.
+Position = tuple[int, Any]  # A row's position and time.
 
 
 @dataclass(eq=False)
-class Case:
+class OpenIncident:
     """An incident that is open."""
 
     kind: str
-    first: Place
+    first: Position
     raised: int
     blame: dict[int, float]  # By channel.
     peak: float = 0.0
     waits_for: set[int] = field(default_factory=set)  # The channels that are still silent.
     age: int = 0  # The number of the machine's row at which a silence was raised, or an anomaly was last in alarm.
-    last_alarm: Place | None = None
+    last_alarm: Position | None = None
 
 
 @dataclass
-class Pager:
+class IncidentTracker:
     """Its state is all that it needs of earlier rows, so the incidents do not depend on how the rows are cut."""
 
     label: Any
     silent_rows: np.ndarray  # For each channel, the empty cells since its last value.
     rows_seen: int = 0
-    previous: Place | None = None
-    rise: Place | None = None  # Where the score began to be high, if it still is.
-    anomaly: Case | None = None
-    silences: list[Case] = field(default_factory=list)
-    silent_since: dict[int, Place] = field(default_factory=dict)
+    previous: Position | None = None
+    rise: Position | None = None  # Where the score began to be high, if it still is.
+    anomaly: OpenIncident | None = None
+    silences: list[OpenIncident] = field(default_factory=list)
+    silent_since: dict[int, Position] = field(default_factory=dict)
 
     def read(
-        self, stretch: Stretch, verdicts: np.ndarray, holes: np.ndarray, threshold: float, longest_silence: np.ndarray
-    ) -> list[tuple[Case, Place]]:
-        """Returns the cases that these rows close, with their last rows. ``verdicts`` are those of ``Views.judge``."""
-        closed = [*self._anomalies(stretch, verdicts, threshold), *self._silences(stretch, longest_silence)]
+        self, stretch: Stretch, outputs: np.ndarray, holes: np.ndarray, threshold: float, longest_silence: np.ndarray
+    ) -> list[tuple[OpenIncident, Position]]:
+        """Returns the cases that these rows close, with their last rows. ``outputs`` are those of ``Views.score``."""
+        closed = [*self._anomalies(stretch, outputs, threshold), *self._silences(stretch, longest_silence)]
         for row in holes.tolist():
-            after, everything = self._place(stretch, row), dict.fromkeys(range(len(longest_silence)), 1.0)
-            closed.append((Case(MISSING, self._place(stretch, row - 1), after[0], everything), after))
-        self.previous = self._place(stretch, len(stretch.rows) - 1)
+            after, everything = self._position(stretch, row), dict.fromkeys(range(len(longest_silence)), 1.0)
+            closed.append((OpenIncident(MISSING, self._position(stretch, row - 1), after[0], everything), after))
+        self.previous = self._position(stretch, len(stretch.rows) - 1)
         self.rows_seen += len(stretch.rows)
         return closed
 
     @property
-    def open_cases(self) -> list[Case]:
+    def open_incidents(self) -> list[OpenIncident]:
         return [self.anomaly, *self.silences] if self.anomaly else self.silences
 
-    def incident(self, case: Case, last: Place | None, names: Sequence[Any], threshold: float) -> Incident:
+    def incident(self, case: OpenIncident, last: Position | None, names: Sequence[Any], threshold: float) -> Incident:
         most = max(case.blame.values())
         least = min(most, max(_NORMAL_EDGE, min(_BLAMED_SHARE * most, _CLEAR_BLAME * threshold)))
         channels = [names[at] for at in sorted(case.blame, key=lambda at: -case.blame[at]) if case.blame[at] >= least]
         (first, start), (last_row, end) = case.first, last or (None, None)
         return Incident(first, last_row, case.raised, start, end, self.label, channels, case.peak, case.kind)
 
-    def _place(self, stretch: Stretch, row: int) -> Place:
+    def _position(self, stretch: Stretch, row: int) -> Position:
         if row < 0:
             assert self.previous is not None
             return self.previous
         return int(stretch.rows[row]), stretch.time_at(row)
 
-    def _anomalies(self, stretch: Stretch, verdicts: np.ndarray, threshold: float) -> Iterator[tuple[Case, Place]]:
+    def _anomalies(
+        self, stretch: Stretch, outputs: np.ndarray, threshold: float
+    ) -> Iterator[tuple[OpenIncident, Position]]:
         """An incident is raised at the threshold, and dated from where the score rose halfway to it."""
-        count, calm = verdicts.shape[1], min(threshold, (threshold + _NORMAL_EDGE) / 2)
-        if float(verdicts[0].max()) <= calm:
+        count, calm = outputs.shape[1], min(threshold, (threshold + _NORMAL_EDGE) / 2)
+        if float(outputs[0].max()) <= calm:
             self.rise = None
             yield from self._closed_by(count)
             return
-        scores = verdicts[0].astype(np.float64)
+        scores = outputs[0].astype(np.float64)
         is_calm, in_alarm = scores <= calm, scores > threshold
         before_rise = np.flatnonzero(is_calm | in_alarm)
 
-        def rise_to(row: int) -> Place:
+        def rise_to(row: int) -> Position:
             if earlier := int(np.searchsorted(before_rise, row)):
-                return self._place(stretch, int(before_rise[earlier - 1]) + 1)
-            return self.rise or self._place(stretch, 0)
+                return self._position(stretch, int(before_rise[earlier - 1]) + 1)
+            return self.rise or self._position(stretch, 0)
 
         for begin, end in runs_of(in_alarm):
             yield from self._closed_by(begin)
-            case = self.anomaly = self.anomaly or Case(ANOMALY, rise_to(begin), int(stretch.rows[begin]), {})
-            case.age, case.last_alarm = self.rows_seen + end - 1, self._place(stretch, end - 1)
+            case = self.anomaly = self.anomaly or OpenIncident(ANOMALY, rise_to(begin), int(stretch.rows[begin]), {})
+            case.age, case.last_alarm = self.rows_seen + end - 1, self._position(stretch, end - 1)
             case.peak = max(case.peak, float(scores[begin:end].max()))
-            for channel, blame in enumerate(verdicts[2:, begin:end].max(axis=1).tolist()):
+            for channel, blame in enumerate(outputs[2:, begin:end].max(axis=1).tolist()):
                 case.blame[channel] = max(blame, case.blame.get(channel, 0.0))
         self.rise = None if is_calm[-1] or in_alarm[-1] else rise_to(count - 1)
         yield from self._closed_by(count)
 
-    def _closed_by(self, rows: int) -> Iterator[tuple[Case, Place]]:
+    def _closed_by(self, rows: int) -> Iterator[tuple[OpenIncident, Position]]:
         """The open anomaly, if it has been quiet for long enough after so many rows of this stretch."""
         if (case := self.anomaly) and case.last_alarm and self.rows_seen + rows - 1 - case.age >= QUIET_ROWS:
             self.anomaly = None
             yield case, case.last_alarm
 
-    def _silences(self, stretch: Stretch, longest: np.ndarray) -> Iterator[tuple[Case, Place]]:
+    def _silences(self, stretch: Stretch, longest: np.ndarray) -> Iterator[tuple[OpenIncident, Position]]:
         """Channels that fall silent at about the same time share an incident, which lasts until all are back."""
         is_empty = np.isnan(stretch.values)
         if not self.silent_since and not is_empty.any():
             return
-        events: list[tuple[int, bool, int, Place | None]] = []
+        events: list[tuple[int, bool, int, Position | None]] = []
         for channel in sorted({*np.flatnonzero(is_empty.any(axis=0)).tolist(), *self.silent_since}):
             events += self._silence_events(stretch, channel, is_empty[:, channel], longest[channel])
         for row, _, channel, since in sorted(events, key=lambda event: event[:3]):
             age = self.rows_seen + row
             if since is not None:
                 if not self.silences or age - self.silences[-1].age > longest[channel]:
-                    self.silences.append(Case(MISSING, since, int(stretch.rows[row]), {}, age=age))
+                    self.silences.append(OpenIncident(MISSING, since, int(stretch.rows[row]), {}, age=age))
                 self.silences[-1].blame[channel] = 1.0
                 self.silences[-1].waits_for.add(channel)
                 continue
@@ -157,11 +159,11 @@ class Pager:
             case.waits_for.remove(channel)
             if not case.waits_for:
                 self.silences.remove(case)
-                yield case, self._place(stretch, row - 1)
+                yield case, self._position(stretch, row - 1)
 
     def _silence_events(
         self, stretch: Stretch, channel: int, is_empty: np.ndarray, longest: float
-    ) -> Iterator[tuple[int, bool, int, Place | None]]:
+    ) -> Iterator[tuple[int, bool, int, Position | None]]:
         """The rows at which the channel's silence becomes too long, with where it began, and at which it ends."""
         earlier, since = int(self.silent_rows[channel]), self.silent_since.pop(channel, None)
         self.silent_rows[channel] = 0
@@ -170,7 +172,7 @@ class Pager:
         runs = np.array(runs_of(is_empty), np.int64).reshape(-1, 2)
         runs[runs[:, 0] == 0, 0] = -earlier
         for begin, end in runs[(runs[:, 1] - runs[:, 0] > longest) | (runs[:, 1] == len(is_empty))].tolist():
-            first = since if begin < 0 else self._place(stretch, begin)
+            first = since if begin < 0 else self._position(stretch, begin)
             assert first is not None
             if 0 <= begin + longest < end:
                 yield begin + int(longest), True, channel, first

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastsvdd.methods.series.centers import with_centers
-from fastsvdd.methods.series.predictions import relations, surprise
 from fastsvdd.methods.series.views import DISTANCE_KINDS, Bridging, Term, View
+from fastsvdd.runtime.array_ops import Centers, fingerprints
 from fastsvdd.runtime.reporting import progress
 
 PATTERN_WINDOWS = (8, 16, 32, 64, 128, 256, 512)
@@ -29,18 +28,18 @@ _MOST_CORRELATED = 2048  # Longer series are thinned before their correlations a
 
 # A mean over several steps has light tails, so the same ratio is better evidence from it than from the others.
 _MEAN_WEIGHT, _TEXTURE_WEIGHT = 1.4, 0.9
-_SAMPLING_DOUBT = 3.5  # Times the relative error of a spread that is measured on few independent windows.
+_SAMPLING_UNCERTAINTY = 3.5  # Times the relative error of a spread that is measured on few independent windows.
 
 # Training has seen only a part of what a wandering channel does. That matters least for a single step, and most for
 # the shape of a long window.
-_WANDERING_DOUBT, _WANDERING_SURPRISE_DOUBT, _UNSEEN_SHAPES_DOUBT = 2.1, 1.3, 30.0
+_WANDERING_UNCERTAINTY, _WANDERING_SURPRISE_UNCERTAINTY, _UNSEEN_SHAPES_UNCERTAINTY = 2.1, 1.3, 30.0
 
 # Rare events of one view must not raise the threshold for all the others. So its highest ratios in training, one for
 # so many steps, may average no more than this. A switch has no stranger way to flip, so the limit is tight.
 _EXTREMES, _EXTREMES_OF_A_SWITCH = (120, 4.0), (4000, 1.5)
 
 
-class Lesson(NamedTuple):
+class TrainingSeries(NamedTuple):
     """The steps of all training runs, one after another, with rows of NaN between them that no window crosses."""
 
     steps: np.ndarray
@@ -55,23 +54,23 @@ class Lesson(NamedTuple):
         return view.describe(self.steps, self.bridging, view.ends(len(self.steps)))[:, 0]
 
 
-def learn_views(lesson: Lesson, seed: int, verbose: bool | None) -> tuple[tuple[View, ...], np.ndarray]:
+def learn_views(series: TrainingSeries, seed: int, verbose: bool | None) -> tuple[tuple[View, ...], np.ndarray]:
     """The views, and their values on the training steps, as ``Views.measure`` lays them out.
 
     No value has the help of a centre that overlaps its window.
     """
     views, values, random = [], [], np.random.default_rng(seed)
-    related = relations(lesson.steps[:, : lesson.signals])
-    with progress("fitting", len(lesson.channel_of), verbose) as advance:
-        for column in range(len(lesson.channel_of)):
-            signal = _Signal(lesson, column)
-            for view in signal.proposals(related.get(column)):
+    related = relations(series.steps[:, : series.signals])
+    with progress("fitting", len(series.channel_of), verbose) as advance:
+        for column in range(len(series.channel_of)):
+            signal = _Signal(series, column)
+            for view in signal.candidate_views(related.get(column)):
                 if view.kind in DISTANCE_KINDS:
-                    view, held_out = with_centers(view, lesson.steps, lesson.bridging, lesson.signals, random)
+                    view, held_out = with_centers(view, series.steps, series.bridging, series.signals, random)
                 else:
-                    held_out = lesson.values(view)
+                    held_out = series.values(view)
                 if np.isfinite(held_out).sum() * view.stride >= view.window:
-                    views.append(signal.gauged(view, held_out))
+                    views.append(signal.scaled(view, held_out))
                     values.append(held_out)
             advance(1)
     return tuple(views), np.concatenate([np.empty(0, np.float32), *values])
@@ -80,28 +79,28 @@ def learn_views(lesson: Lesson, seed: int, verbose: bool | None) -> tuple[tuple[
 class _Signal:
     """One column of the training steps."""
 
-    def __init__(self, lesson: Lesson, column: int) -> None:
-        self._lesson, self._column, self._channel = lesson, column, lesson.channel_of[column]
-        self._seen = lesson.steps[:, column][np.isfinite(lesson.steps[:, column])]
-        self._length = lesson.length
-        self._most_reach = min(lesson.longest_run, self._length // REACHES_TO_RANK)
+    def __init__(self, series: TrainingSeries, column: int) -> None:
+        self._series, self._column, self._channel = series, column, series.channel_of[column]
+        self._seen = series.steps[:, column][np.isfinite(series.steps[:, column])]
+        self._length = series.length
+        self._most_reach = min(series.longest_run, self._length // REACHES_TO_RANK)
         self._varies = len(self._seen) > 0 and np.ptp(self._seen) > _LEAST_SPREAD
-        self._wanders = self._varies and self._remembers(self._view("level", 1))
+        self._wanders = self._varies and self._has_long_memory(self._view("level", 1))
         is_switch = self._varies and np.isin(self._seen, (self._seen.min(), self._seen.max())).all()
         self._steps_per_extreme, self._highest_extreme = _EXTREMES_OF_A_SWITCH if is_switch else _EXTREMES
         # Its deviation within short stretches, which a trend does not inflate.
         stretches = np.resize(self._seen, (max(1, len(self._seen) // 128), min(128, len(self._seen))))
         self._local_deviation = float(np.sqrt(stretches.var(axis=1).mean())) if self._varies else 1.0
 
-    def proposals(self, relation: tuple[Term, ...] | None) -> Iterator[View]:
+    def candidate_views(self, relation: tuple[Term, ...] | None) -> Iterator[View]:
         """The views that suit the column, and that training is long enough for."""
         if not self._varies:
             yield self._view("level", 1)._replace(is_steady=True)
             return
         views = list(self._level_views())
-        if self._column < self._lesson.signals:
+        if self._column < self._series.signals:
             views.append(
-                View("surprise", self._channel, 1, surprise(self._lesson.steps[:, self._column], self._column))
+                View("surprise", self._channel, 1, surprise(self._series.steps[:, self._column], self._column))
             )
             floor = _FLOOR * float(np.abs(np.diff(self._seen)).mean()) + _LEAST_SPREAD
             views += [self._view("shape", window) for window in PATTERN_WINDOWS]
@@ -111,8 +110,8 @@ class _Signal:
             views.append(View("relation", self._channel, window, terms))
         yield from (view for view in views if view.reach <= self._most_reach)
 
-    def gauged(self, view: View, values: np.ndarray) -> View:
-        """The view with its middle, spread and trust, given its values in training."""
+    def scaled(self, view: View, values: np.ndarray) -> View:
+        """The view with its middle, spread and weight, given its values in training."""
         low, middle, high = np.percentile(values[np.isfinite(values)], [1, 50, 99]).tolist()
         if view.centers is not None:
             spread = high - middle + _FLOOR * float(np.sqrt(view.centers.var(axis=0).sum()))
@@ -125,7 +124,7 @@ class _Signal:
         peaks = np.sort(np.maximum.reduceat(np.abs(ratios) if view.centers is None else ratios, starts))
         extreme = float(peaks[-1 - self._length // self._steps_per_extreme :].mean())
         view = view._replace(middle=middle, spread=spread, extreme=extreme)
-        return view._replace(trust=self._trust(view, values))
+        return view._replace(weight=self._alarm_weight(view, values))
 
     def _view(self, kind: str, window: int) -> View:
         return View(kind, self._channel, window, (Term(self._column, 0, window),))
@@ -133,36 +132,36 @@ class _Signal:
     def _level_views(self) -> Iterator[View]:
         """A column that drifts in training is judged by its changes, and one that mostly drifts by them alone."""
         levels = [self._view("level", window) for window in LEVEL_WINDOWS if window <= self._most_reach]
-        drifts = self._wanders or any(map(self._remembers, levels[1:])) or self._moves_slowly(levels[-1])
+        drifts = self._wanders or any(map(self._has_long_memory, levels[1:])) or self._moves_slowly(levels[-1])
         if not self._wanders:
             yield from (view._replace(is_steady=not drifts) for view in levels)
         for window, reach in CHANGE_REACHES.items() if drifts else ():
             earlier = Term(self._column, window, reach - window, -1.0)
             yield View("change", self._channel, window, (Term(self._column, 0, window), earlier))
 
-    def _remembers(self, level: View) -> bool:
-        memory = _correlation_time(self._lesson.values(level)) * level.stride
-        return memory > max(4 * level.window, _WANDERING_SHARE * self._lesson.longest_run, _WANDERING_STEPS)
+    def _has_long_memory(self, level: View) -> bool:
+        memory = _correlation_time(self._series.values(level)) * level.stride
+        return memory > max(4 * level.window, _WANDERING_SHARE * self._series.longest_run, _WANDERING_STEPS)
 
     def _moves_slowly(self, level: View) -> bool:
         """Whether the means of neighbouring windows have a correlation above a half."""
-        means, apart = self._lesson.values(level), level.window // level.stride
+        means, apart = self._series.values(level), level.window // level.stride
         differences = means[apart:] - means[:-apart]
         differences = differences[np.isfinite(differences)]
         return len(differences) > 0 and bool(np.mean(differences**2) < np.nanvar(means))
 
-    def _trust(self, view: View, values: np.ndarray) -> float:
+    def _alarm_weight(self, view: View, values: np.ndarray) -> float:
         if view.window > PATTERN_WINDOWS[0] and view.window * WINDOWS_TO_ALARM > self._length:
             return 0.0
         is_distance = view.kind in DISTANCE_KINDS
         memory = view.window if is_distance else _correlation_time(values) * view.stride
-        doubt = 1 + _SAMPLING_DOUBT * math.sqrt(memory / self._length)
+        uncertainty = 1 + _SAMPLING_UNCERTAINTY * math.sqrt(memory / self._length)
         if self._wanders:
-            doubt += is_distance * _UNSEEN_SHAPES_DOUBT * view.window / self._length
-            doubt *= _WANDERING_SURPRISE_DOUBT if view.kind == "surprise" else _WANDERING_DOUBT
+            uncertainty += is_distance * _UNSEEN_SHAPES_UNCERTAINTY * view.window / self._length
+            uncertainty *= _WANDERING_SURPRISE_UNCERTAINTY if view.kind == "surprise" else _WANDERING_UNCERTAINTY
         is_mean = view.kind in ("level", "change") and view.window > 1
         weight = _MEAN_WEIGHT if is_mean else _TEXTURE_WEIGHT if view.kind == "texture" else 1.0
-        return weight / max(doubt, view.extreme / self._highest_extreme)
+        return weight / max(uncertainty, view.extreme / self._highest_extreme)
 
 
 def _correlation_time(values: np.ndarray) -> float:
@@ -177,3 +176,131 @@ def _correlation_time(values: np.ndarray) -> float:
         return 1.0
     correlations = sums / sums[0]
     return skip * max(1.0, 2 * float(correlations[: np.argmax(correlations < 0.05)].sum()) - 1)
+
+
+_MOST_CENTERS = {"shape": 2048, "texture": 512}
+_CENTERS_PER_STEP = 64  # A short window has few possible shapes.
+_FEW_SIGNALS = 4  # With more, each gets half as many centres: their errors average out, and the work adds up.
+_RARE_SHARE = 0.25  # These are the windows furthest from a random choice, since rare patterns are normal too.
+
+
+def with_centers(
+    view: View, steps: np.ndarray, bridging: Sequence[Bridging], signals: int, random: np.random.Generator
+) -> tuple[View, np.ndarray]:
+    """The view with centres, and each due window's distance to the nearest centre that does not overlap it."""
+    count = min(_MOST_CENTERS[view.kind] // (1 + (signals > _FEW_SIGNALS)), _CENTERS_PER_STEP * view.window)
+    ends = view.ends(len(steps))
+    windows = view.describe(steps, bridging, ends)
+
+    def held_out(center_ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        centers = view.describe(steps, bridging, center_ends)
+        kept = _first_and_last_copies(centers)
+        overlapping = np.searchsorted(center_ends[kept], ends[:, None] + [1 - view.window, view.window])
+        distances = np.sqrt(Centers(centers[kept]).distances(windows, overlapping)).astype(np.float32)
+        return centers[kept], np.where(np.isinf(distances), np.nan, distances)
+
+    rare = int(_RARE_SHARE * count) if len(steps) > count else 0
+    chosen = np.sort(random.choice(len(steps), min(len(steps), count - rare), replace=False))
+    centers, distances = held_out(chosen)
+    if rare:
+        centers, distances = held_out(np.union1d(chosen, ends[np.argsort(-distances, kind="stable")[:rare]]))
+    return view._replace(centers=centers), distances
+
+
+def _first_and_last_copies(rows: np.ndarray) -> np.ndarray:
+    """The positions of the complete rows. Of equal rows two stay, so that one is left where the other overlaps."""
+    complete = np.flatnonzero(np.isfinite(rows).all(axis=1))
+    keys = fingerprints(rows[complete])
+    first, last = np.unique(keys, return_index=True)[1], np.unique(keys[::-1], return_index=True)[1]
+    return np.union1d(complete[first], complete[::-1][last])
+
+
+LAGS = 8
+MOST_PARTNERS = 4
+MOST_STEPS = 20_000  # A sample of this size fixes a few coefficients well enough.
+RIDGE = 1e-3  # Relative to the mean square of the predictors.
+MOST_UNEXPLAINED = 0.5  # The share of a channel's variance that a relation may leave.
+LEAST_GAIN = 0.1  # A further partner must remove this share of what is left.
+
+
+def surprise(values: np.ndarray, column: int) -> tuple[Term, ...]:
+    """The error in predicting a step's change from the changes before it. Neither a level nor a trend affects it."""
+    changes = np.lib.stride_tricks.sliding_window_view(np.diff(values), LAGS)[:, ::-1]
+    changes = _sample(changes)
+    changes = changes[np.isfinite(changes).all(axis=1)]
+    if len(changes) < 4 * LAGS:
+        return Term(column, 0, 1), Term(column, 1, 1, -1.0)
+    gram = np.cov(changes.T)
+    ridge = (RIDGE * gram[0, 0] + 1e-30) * np.eye(LAGS - 1)
+    of_changes = np.r_[1, -np.linalg.solve(gram[1:, 1:] + ridge, gram[1:, 0])]
+    return tuple(Term(column, lag, 1, weight) for lag, weight in enumerate(np.convolve(of_changes, [1, -1]).tolist()))
+
+
+def relations(steps: np.ndarray) -> dict[int, tuple[Term, ...]]:
+    """For each channel that a few others predict well, the error of that prediction.
+
+    Two channels that merely drift at the same time look related. So a relation counts only if, learned on either half
+    of the steps, it holds on the other.
+    """
+    if steps.shape[1] < 2:
+        return {}
+    sample = _sample(steps)
+    halves = [_Moments(half) for half in np.array_split(sample, 2)]
+    whole = _Moments(sample)
+    found = {}
+    for channel in range(steps.shape[1]):
+        if not (partners := whole.best_partners(channel)):
+            continue
+        columns = [channel, *partners]
+        error = sum(one.error(columns, other) for one, other in (halves, halves[::-1]))
+        if error < MOST_UNEXPLAINED * sum(half.covariance[channel, channel] for half in halves):
+            weights = whole.weights(columns).tolist()
+            found[channel] = tuple(Term(column, 0, 1, weight) for column, weight in zip(columns, weights, strict=True))
+    return found
+
+
+class _Moments:
+    """Means and covariances. A missing value counts as the mean, which only makes relations look weaker."""
+
+    def __init__(self, steps: np.ndarray) -> None:
+        known = np.isfinite(steps)
+        self.mean = np.where(known, steps, 0).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
+        centered = np.where(known, steps - self.mean, 0)
+        self.covariance = centered.T @ centered / max(known.any(axis=1).sum(), 1)
+
+    def best_partners(self, channel: int) -> list[int]:
+        """The channels that predict this one, each chosen for what it adds to those before it."""
+        partners: list[int] = []
+        with_channel, variances = self.covariance[channel].copy(), self.covariance.diagonal() + RIDGE
+        directions = np.empty((0, len(variances)))
+        while len(partners) < MOST_PARTNERS:
+            gains = with_channel**2 / np.maximum(variances, RIDGE)
+            gains[[channel, *partners]] = 0
+            best = int(gains.argmax())
+            if gains[best] <= LEAST_GAIN * variances[channel]:
+                break
+            # One step of a Cholesky factorisation removes what the new partner explains.
+            direction = (self.covariance[best] - directions[:, best] @ directions) / np.sqrt(variances[best])
+            with_channel -= direction[channel] * direction
+            variances -= direction**2
+            directions = np.vstack([directions, direction])
+            partners.append(best)
+        return partners
+
+    def weights(self, columns: list[int]) -> np.ndarray:
+        """The weights of the error in predicting the first column from the others."""
+        block = self.covariance[np.ix_(columns, columns)]
+        return np.r_[1, -np.linalg.solve(block[1:, 1:] + RIDGE * np.eye(len(columns) - 1), block[1:, 0])]
+
+    def error(self, columns: list[int], learned_on: "_Moments") -> float:
+        """The mean square error, on these steps, of the prediction that was learned on the others."""
+        weights = learned_on.weights(columns)
+        bias = weights @ (self.mean - learned_on.mean)[columns]
+        return float(weights @ self.covariance[np.ix_(columns, columns)] @ weights + bias**2)
+
+
+def _sample(rows: np.ndarray) -> np.ndarray:
+    """Evenly spread rows. The spacing is irregular, so that it cannot keep time with a period of the series."""
+    if len(rows) <= MOST_STEPS:
+        return rows
+    return rows[np.sort(np.random.default_rng(0).choice(len(rows), MOST_STEPS, replace=False))]

@@ -13,8 +13,8 @@ from fastsvdd.data.frames import column_names, is_frame
 from fastsvdd.data.roles import FREE_TEXT, IDENTIFIER, TIME
 from fastsvdd.data.rows import read_array
 from fastsvdd.data.schema import Schema
-from fastsvdd.methods.series.clock import in_order
 from fastsvdd.methods.series.columns import Columns
+from fastsvdd.methods.series.steps import in_order
 from fastsvdd.methods.series.times import Times, read_times
 from fastsvdd.runtime.reporting import warn
 

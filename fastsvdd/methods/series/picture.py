@@ -8,7 +8,7 @@ import numpy as np
 from fastsvdd.core.model import Model
 from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
 from fastsvdd.methods.series.logs import Stretch
-from fastsvdd.methods.series.review import Review
+from fastsvdd.methods.series.watch import Review
 from fastsvdd.runtime.array_ops import LARGEST_VALUE
 from fastsvdd.runtime.reporting import require
 

@@ -1,7 +1,7 @@
 """What SeriesDetector has learned."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,13 +11,9 @@ from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.cells import TimeReader
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.schema import Schema
-from fastsvdd.methods.series.clock import Clock
 from fastsvdd.methods.series.logs import LogFormat, Stretch
-from fastsvdd.methods.series.ranking import rank_steps
-from fastsvdd.methods.series.seasons import Season, departures
-from fastsvdd.methods.series.signals import Signals
-from fastsvdd.methods.series.steps import Stepper, Steps
-from fastsvdd.methods.series.views import Views
+from fastsvdd.methods.series.steps import Aligned, Aligner, Clock, Season, Signals, departures
+from fastsvdd.methods.series.views import Views, rank_steps
 from fastsvdd.runtime.files import State, require_array
 
 
@@ -41,17 +37,17 @@ class SeriesScorer(Scorer):
                 yield stretch
             first_row += len(run)
 
-    def steps(self, stretch: Stretch, stepper: Stepper) -> Steps:
+    def steps(self, stretch: Stretch, stepper: Aligner) -> Aligned:
         rows = self.signals.of(stretch.values, stretch.machine)
         if self.seasons:
             if stretch.times is None or (local := stretch.times.local) is None:
                 raise ValueError(f"The model knows the time of day, so {self.log_format.time!r} must hold dates.")
             rows = departures(rows, self.seasons, [season.expected(local) for season in self.seasons])
-        return stepper.lay(rows, stretch.times, self.clock, self._longest_bridge)
+        return stepper.align(rows, stretch.times, self.clock, self._longest_bridge)
 
     def rank(self, stretch: Stretch) -> np.ndarray:
         """Each row's score, looking both ways in time."""
-        steps = self.steps(stretch, Stepper())
+        steps = self.steps(stretch, Aligner())
         scores = rank_steps(self.views, np.ascontiguousarray(steps.values))
         return scores if steps.of_row is None else scores[steps.of_row]
 
@@ -98,3 +94,42 @@ class SeriesScorer(Scorer):
         silence = require_array(state, "longest_silence", (channels,))
         time, by, zone = (None if name is None else str(name) for name in state["log_format"])
         return cls(LogFormat(time, by, zone), signals, seasons, clock, views, silence)
+
+
+_VALUES_AT_ONCE = 1 << 18  # Few enough for Ctrl-C to act within a second.
+
+
+@dataclass
+class OnlineScorer:
+    """What the scores need of earlier rows. Its size never changes."""
+
+    history: np.ndarray  # The last steps.
+    memory: np.ndarray  # See `Views.new_memory`.
+    verdict: np.ndarray  # Of the last step.
+    steps_seen: int = 0
+    stepper: Aligner = field(default_factory=Aligner)
+
+    @classmethod
+    def start(cls, scorer: SeriesScorer) -> "OnlineScorer":
+        views = scorer.views
+        history = np.full((views.history, len(views.bridging)), np.nan)
+        return cls(history, views.new_memory(), np.zeros((2 + views.channels, 1), np.float32))
+
+    def score(self, scorer: SeriesScorer, stretch: Stretch, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        """A column of ``Views.score`` for each row, and the rows that follow a hole."""
+        views, steps, is_new_machine = (
+            scorer.views,
+            scorer.steps(stretch, self.stepper),
+            not scorer.signals.knows(stretch.machine),
+        )
+        size, parts = max(1, _VALUES_AT_ONCE // steps.values.shape[1]), [self.verdict]
+        for start in range(0, len(steps.values), size):
+            recent = np.concatenate([self.history, steps.values[start : start + size]])
+            count = len(recent) - len(self.history)
+            values = views.measure(recent, self.steps_seen, count)
+            parts.append(views.score(values, self.steps_seen, count, self.memory, threshold, is_new_machine))
+            self.history[:] = recent[count:]
+            self.steps_seen += count
+        outputs = np.concatenate(parts, axis=1)
+        self.verdict = outputs[:, -1:].copy()
+        return outputs[:, 1:] if steps.of_row is None else outputs[:, steps.of_row + 1], steps.holes

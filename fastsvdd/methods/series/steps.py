@@ -1,17 +1,254 @@
-"""Lays one machine's rows on the steps of its clock."""
+"""Turns a machine's rows into the steps of a series: scaled signals, and their departures from seasons, on a clock."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from fastsvdd.methods.series.clock import SHORT_GAP, Clock
-from fastsvdd.methods.series.times import Times
+from fastsvdd.data.categories import UNSEEN, Categories
+from fastsvdd.data.columns import inverse_scale_of, measure
+from fastsvdd.methods.series.times import DAY, HOUR, Times
+from fastsvdd.runtime.files import State, require_array
+from fastsvdd.runtime.reporting import warn
+from fastsvdd.runtime.values import Value
+
+_MOST_STATES = 16  # Of one channel. Rarer ones get no signal of their own.
+_LARGEST = 1e15  # Sums of such values, and their squares, fit a float32.
+
+
+@dataclass(frozen=True, eq=False)
+class Signals(Value):
+    """A channel of numbers is one signal. A channel of states has one for each state, and one for unseen states."""
+
+    channel_of: np.ndarray  # For each signal.
+    state_of: np.ndarray  # The code at which the signal is 1, or NaN for a channel of numbers.
+    machines: list[str]
+    mean: np.ndarray  # A row for each machine, and a last one for any other.
+    inverse_scale: np.ndarray
+
+    @classmethod
+    def learn(cls, values: dict[str, np.ndarray], categories: Categories) -> "Signals":
+        """From each machine's rows."""
+        everything = np.concatenate(list(values.values()))
+        pairs: list[tuple[int, float]] = []
+        for channel, column in enumerate(everything.T):
+            if channel in categories:
+                codes, counts = np.unique(column[np.isfinite(column)], return_counts=True)
+                common = codes[np.argsort(-counts, kind="stable")][: 1 if len(codes) == 2 else _MOST_STATES]
+                pairs += [(channel, code) for code in (*common, UNSEEN)]
+            else:
+                pairs.append((channel, np.nan))
+        channel_of, state_of = np.array([at for at, _ in pairs]), np.array([code for _, code in pairs], np.float64)
+        scales = [[_scale(signal) for signal in _signals(rows, channel_of, state_of).T] for rows in values.values()]
+        mean, inverse_scale, varies = np.array(scales).transpose(2, 0, 1)
+        # A signal that is constant or empty on one machine takes its scale from the others.
+        inverse_scale[(varies == 0) & varies.any(axis=0)] = np.nan
+        return cls(channel_of, state_of, list(values), _with_medians(mean, 0.0), _with_medians(inverse_scale, 1.0))
+
+    def knows(self, machine: str) -> bool:
+        return machine in self._rows
+
+    def of(self, values: np.ndarray, machine: str) -> np.ndarray:
+        row = self._rows.get(machine, -1)
+        signals = _signals(values, self.channel_of, self.state_of) if self._has_states else values
+        with np.errstate(over="ignore"):
+            scaled = (signals - self.mean[row]) * self.inverse_scale[row]
+        return np.minimum(np.maximum(scaled, -_LARGEST, out=scaled), _LARGEST, out=scaled)
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {machine: row for row, machine in enumerate(self.machines)}
+
+    @cached_property
+    def _has_states(self) -> bool:
+        return bool(np.isfinite(self.state_of).any())
+
+    @classmethod
+    def restore(cls, state: State) -> "Signals":
+        channel_of = require_array(state, "channel_of", (None,), np.int64)
+        shape = (len(state["machines"]) + 1, len(channel_of))
+        scales = [require_array(state, name, shape) for name in ("mean", "inverse_scale")]
+        return cls(channel_of, require_array(state, "state_of", shape[1:]), state["machines"], *scales)
+
+
+def _signals(values: np.ndarray, channel_of: np.ndarray, state_of: np.ndarray) -> np.ndarray:
+    spread = values[:, channel_of]
+    return np.where(np.isnan(state_of) | np.isnan(spread), spread, spread == state_of)
+
+
+def _scale(signal: np.ndarray) -> tuple[float, float, bool]:
+    """The mean, the inverse of the scale, and whether the signal varies."""
+    if not len(seen := signal[np.isfinite(signal)]):
+        return np.nan, np.nan, False
+    measured = measure(seen[:, None])
+    return measured.mean[0], inverse_scale_of(measured)[0], measured.deviation[0] > 0
+
+
+def _with_medians(by_machine: np.ndarray, default: float) -> np.ndarray:
+    """Fills the gaps with each signal's median over the machines, and appends a row of those."""
+    known = [column[np.isfinite(column)] for column in by_machine.T]
+    usual = np.array([np.median(column) if len(column) else default for column in known])
+    return np.vstack([np.where(np.isnan(by_machine), usual, by_machine), usual])
+
+
+_MOST_BINS = {DAY: 288, 7 * DAY: 672}  # Five minutes of a day, and a quarter of an hour of a week.
+_FEWEST_BINS = 4
+_MOST_UNEXPLAINED = 0.6  # The share of a signal's variance that a season may leave, on cycles that it has not seen.
+_LEAST_COVERED = 0.8  # The share of the rows whose time another cycle must have.
+
+
+class Season(NamedTuple):
+    column: int
+    period: float
+    profile: np.ndarray  # At evenly spaced times of the period. It is NaN where training had no rows.
+
+    def expected(self, local_times: np.ndarray) -> np.ndarray:
+        return _between(self.profile[None], 0, local_times / self.period * len(self.profile))
+
+
+def learn_season(
+    column: int, values: np.ndarray, local_times: np.ndarray, step: float
+) -> tuple[Season, np.ndarray] | None:
+    """The daily or weekly season that predicts the values best, if either does well.
+
+    With it comes what each row is expected to be, going by the other days or weeks alone.
+    """
+    known = np.isfinite(values) & np.isfinite(local_times)
+    if known.sum() < 2 or np.ptp(local_times[known]) < DAY:
+        return None
+    local_times = np.where(known, local_times, local_times[known][0])
+    elapsed = (local_times - local_times[known].mean()) / local_times[known].std()
+    level = values - elapsed * np.mean((elapsed * values)[known])  # A trend is no part of the season.
+    best, least_error = None, _MOST_UNEXPLAINED * float(level[known].var())
+    for period, most in _MOST_BINS.items():
+        if (bins := min(most, round(period / step))) < _FEWEST_BINS:
+            continue
+        positions = local_times / period * bins
+        cycles, slots = np.divmod(np.rint(positions).astype(np.int64), bins)
+        cycles = np.unique(cycles, return_inverse=True)[1]
+        cells, shape = (cycles * bins + slots)[known], (cycles.max() + 1, bins)
+        counts = np.bincount(cells, minlength=shape[0] * bins).reshape(shape)
+        sums = np.bincount(cells, level[known], shape[0] * bins).reshape(shape)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            profile = sums.sum(axis=0) / counts.sum(axis=0)
+            others = counts.sum(axis=0) - counts
+            expected = _between(np.where(others > 0, (sums.sum(axis=0) - sums) / others, np.nan), cycles, positions)
+        errors = (level - expected)[known]
+        if np.isfinite(errors).mean() >= _LEAST_COVERED and (error := float(np.nanmean(errors**2))) < least_error:
+            best, least_error = (Season(column, period, profile), expected), error
+    return best
+
+
+def _between(profiles: np.ndarray, which: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
+    """The profiles between their bins. They wrap around."""
+    bins, whole = profiles.shape[1], np.floor(np.nan_to_num(positions) + 1e-6)
+    earlier, later = (profiles[which, (whole.astype(np.int64) + ahead) % bins] for ahead in (0, 1))
+    return earlier + np.nan_to_num(later - earlier) * (positions - whole)
+
+
+def departures(signals: np.ndarray, seasons: Sequence[Season], expected: Sequence[np.ndarray]) -> np.ndarray:
+    """The signals, and after them a column for each season: its signal minus what was expected."""
+    return np.column_stack(
+        [signals, *(signals[:, own.column] - usual for own, usual in zip(seasons, expected, strict=True))]
+    )
+
+
+SHORT_GAP = 6  # So many steps can always be missing without an incident.
+_USUAL_GAPS = 3  # A hole is so many times longer than nearly all of training's intervals.
+_ROWS_TO_SEE_A_RATE = 64
+_SUMMER_TIME_MONTHS = (3, 4, 9, 10, 11)
+
+
+class Intervals(NamedTuple):
+    """For each row: the time since the row before it, and what follows from that."""
+
+    skipped: np.ndarray  # The steps without a row before it. More than SHORT_GAP stand for any longer break.
+    is_after_hole: np.ndarray
+    is_repeat: np.ndarray  # Its step already has a row.
+    latest: float  # The time of the last row that moved the clock.
+
+
+class Clock(NamedTuple):
+    step: float  # The usual time between rows. It is 0 if most rows share their time with others.
+    is_regular: bool  # Whether a longer interval means that rows were lost.
+    longest_interval: float  # A longer one is a hole.
+
+    @classmethod
+    def learn(cls, runs: list[np.ndarray]) -> "Clock":
+        """From the sorted times of each run."""
+        intervals = np.concatenate([np.diff(ticks) for ticks in runs])
+        forward = intervals[intervals > 0]
+        if not len(forward):
+            raise ValueError("All rows of a series have the same time. Name the right column with time=, or drop it.")
+        step = float(np.median(forward))
+        # Jitter moves the median, so the mean of the intervals near it is the better measure.
+        single = forward[np.abs(forward / step - 1) < 0.5]
+        step = float(single.mean()) if len(single) else step
+        in_steps = forward / step
+        is_regular = bool(np.mean(np.abs(in_steps - in_steps.round().clip(1)) < 0.15) > 0.8)
+        longest = max((SHORT_GAP + 1.5) * step, _USUAL_GAPS * float(np.quantile(forward, 0.99, method="lower")))
+        return cls(step if len(forward) > len(intervals) / 2.5 else 0.0, is_regular, longest)
+
+    def warn_if_unlike(self, times: Times) -> None:
+        """Windows are counted in steps, so another rate of rows makes every shape strange."""
+        if len(times.ticks) < _ROWS_TO_SEE_A_RATE or not self.step:
+            return
+        intervals = np.diff(times.ticks[: 64 * _ROWS_TO_SEE_A_RATE])
+        if (intervals > 0).any() and not 0.55 < (ratio := np.median(intervals[intervals > 0]) / self.step) < 1.8:
+            warn(f"The rows of X lie {ratio:.2g} times as far apart as those of the training data. Resample them.")
+
+    def intervals(self, times: Times, latest: float) -> Intervals:
+        """For rows in order, which follow one at the time ``latest``, or NaN if they follow none."""
+        ticks = np.where(np.isnan(times.ticks), latest, times.ticks)
+        before = np.concatenate([[latest], ticks[:-1]])
+        intervals = ticks - before
+        if times.is_naive and (np.abs(intervals - self.step) > HOUR / 2).any():
+            intervals = intervals - HOUR * clock_changes(before, ticks, self.step)
+        # Only a watch meets rows that are older than one it has had. Much older ones start the series afresh.
+        if is_late := -self.longest_interval <= intervals[0] < 0:
+            ticks = np.maximum(ticks, latest)
+            intervals = np.diff(ticks, prepend=latest)
+        skipped = np.zeros(len(ticks), np.int64)
+        if self.step and self.is_regular:
+            skipped = np.fmin(np.fmax(intervals / self.step - 0.75, 0), SHORT_GAP).astype(np.int64)
+        skipped[np.abs(intervals) > self.longest_interval] = SHORT_GAP + 1
+        is_repeat = intervals == 0 if self.step or is_late else np.zeros(len(ticks), bool)
+        return Intervals(skipped, intervals > self.longest_interval, is_repeat, float(ticks[-1]))
+
+
+def in_order(times: Times) -> np.ndarray | None:
+    """The order of one machine's rows in time, or None if they are in it. The autumn's repeated hour stays as it is."""
+    ticks = times.ticks
+    if len(ticks) < 2 or not ((intervals := np.diff(ticks)) < 0).any():
+        return None
+    turns_back = np.zeros(len(ticks), np.int64)
+    if times.is_naive and np.mean(intervals < 0) < 0.25:  # In shuffled rows, such a jump is chance.
+        turns_back[1:] = np.cumsum(clock_changes(ticks[:-1], ticks[1:], float(np.nanmedian(np.abs(intervals)))) < 0)
+    return np.lexsort((np.nan_to_num(ticks, nan=-np.inf), turns_back))
+
+
+def clock_changes(before: np.ndarray, after: np.ndarray, step: float) -> np.ndarray:
+    """1 where summer time seems to begin between two local times, −1 where it seems to end, and 0 elsewhere.
+
+    That is a jump of one hour, early on a Sunday in spring or autumn.
+    """
+    jumps = (after - before - step) / HOUR
+    changes = np.where(np.abs(np.abs(jumps) - 1) <= max(step / 2, 1e6) / HOUR, np.sign(jumps), 0) * (step <= HOUR)
+    at = np.flatnonzero(changes)
+    days, hours = np.divmod(after[at], DAY)
+    months = days.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64) % 12 + 1
+    is_sunday = days % 7 == 3  # Times count from a Thursday.
+    is_on_the_hour = hours % HOUR <= max(1.5 * step, 1e6)
+    changes[at] *= is_sunday & is_on_the_hour & (hours < 5 * HOUR) & np.isin(months, _SUMMER_TIME_MONTHS)
+    return changes
+
 
 _SAME_READING = 3.0  # Within so many deviations, a second row for one step is the same reading, sent again.
 
 
-class Steps(NamedTuple):
+class Aligned(NamedTuple):
     values: np.ndarray  # A row for each step, of NaN where the log has none.
     of_row: np.ndarray | None  # Each row's step, which is −1 for the one before these. None if the steps are the rows.
     holes: np.ndarray  # The rows that follow a hole in the times.
@@ -21,27 +258,27 @@ _NO_ROWS = np.empty(0, np.int64)
 
 
 @dataclass
-class Stepper:
+class Aligner:
     """Remembers the last row, so that the steps do not depend on how the rows are cut."""
 
     latest: float = np.nan
     last_row: np.ndarray | None = None
 
-    def lay(self, rows: np.ndarray, times: Times | None, clock: Clock | None, longest_bridge: int) -> Steps:
+    def align(self, rows: np.ndarray, times: Times | None, clock: Clock | None, longest_bridge: int) -> Aligned:
         """A hole becomes more steps of NaN than the longest bridge, so that no window crosses it."""
         if clock is None or times is None:
-            return Steps(rows, None, _NO_ROWS)
+            return Aligned(rows, None, _NO_ROWS)
         earlier, self.last_row = self.last_row, rows[-1:].copy()
         if len(rows) == 1 and 0 < (tick := float(times.ticks[0])) - self.latest < 1.5 * clock.step:
             self.latest = tick  # The next row of a live log has come on time.
-            return Steps(rows, None, _NO_ROWS)
-        pace = clock.pace(times, self.latest)
-        self.latest = pace.latest
-        if not (pace.skipped.any() or pace.is_repeat.any()):
-            return Steps(rows, None, _NO_ROWS)
+            return Aligned(rows, None, _NO_ROWS)
+        gaps = clock.intervals(times, self.latest)
+        self.latest = gaps.latest
+        if not (gaps.skipped.any() or gaps.is_repeat.any()):
+            return Aligned(rows, None, _NO_ROWS)
         changes = np.diff(rows, axis=0, prepend=rows[:1] if earlier is None else earlier)
-        is_step = ~pace.is_repeat | (np.abs(changes) > _SAME_READING).any(axis=1)
-        of_row = np.cumsum(np.where(pace.skipped > SHORT_GAP, longest_bridge + 1, pace.skipped) + is_step) - 1
+        is_step = ~gaps.is_repeat | (np.abs(changes) > _SAME_READING).any(axis=1)
+        of_row = np.cumsum(np.where(gaps.skipped > SHORT_GAP, longest_bridge + 1, gaps.skipped) + is_step) - 1
         values = np.full((of_row[-1] + 1, rows.shape[1]), np.nan)
         values[of_row[is_step]] = rows[is_step]
-        return Steps(values, of_row, np.flatnonzero(pace.is_after_hole))
+        return Aligned(values, of_row, np.flatnonzero(gaps.is_after_hole))

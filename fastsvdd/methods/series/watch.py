@@ -1,18 +1,21 @@
 """Follows a live log, and reports incidents as they open and close."""
 
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from datetime import date, datetime, timedelta
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastsvdd.core.model import Model
 from fastsvdd.data.cells import TimeReader
-from fastsvdd.methods.series import checkpoint
-from fastsvdd.methods.series.follower import Follower
-from fastsvdd.methods.series.incidents import Case, Incident, Pager, Place
+from fastsvdd.data.rows import ArrayRows
+from fastsvdd.methods.series.incidents import ANOMALY, Incident, IncidentTracker, OpenIncident, Position, inside_scores
 from fastsvdd.methods.series.logs import Stretch, runs_in
-from fastsvdd.methods.series.scorer import SeriesScorer
+from fastsvdd.methods.series.scorer import OnlineScorer, SeriesScorer
+from fastsvdd.methods.series.steps import Aligner
+from fastsvdd.runtime import files
+from fastsvdd.runtime.reporting import progress
 
 
 class Watch:
@@ -31,10 +34,10 @@ class Watch:
         assert isinstance(model.scorer, SeriesScorer)
         self._model, self._scorer, self._reader = model, model.scorer, TimeReader()
         self._names = model.schema.names or range(model.schema.channels)
-        self._machines: dict[str, tuple[Follower, Pager]] = {}
+        self._machines: dict[str, tuple[OnlineScorer, IncidentTracker]] = {}
         self.rows_seen = 0
         if resume is not None:
-            self.rows_seen, self._machines = checkpoint.read(resume, model)
+            self.rows_seen, self._machines = _read_state(resume, model)
 
     def update(self, rows: Any) -> list[Incident]:
         """Takes the next rows, and returns the incidents that they opened or closed, in the order of their raising.
@@ -62,42 +65,165 @@ class Watch:
     def open_incidents(self) -> list[Incident]:
         """The incidents that are open now, with their channels and peaks so far."""
         return in_order_of_raising(
-            self._incident(pager, case, None) for _, pager in self._machines.values() for case in pager.open_cases
+            self._incident(tracker, case, None)
+            for _, tracker in self._machines.values()
+            for case in tracker.open_incidents
         )
 
     def close(self) -> list[Incident]:
         """Ends every series, and returns the incidents that this closes. Later rows begin new series."""
-        pagers = [pager for _, pager in self._machines.values()]
+        trackers = [tracker for _, tracker in self._machines.values()]
         self._machines = {}
         return in_order_of_raising(
-            self._incident(pager, case, case.last_alarm or pager.previous)
-            for pager in pagers
-            for case in pager.open_cases
+            self._incident(tracker, case, case.last_alarm or tracker.previous)
+            for tracker in trackers
+            for case in tracker.open_incidents
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the state to ``path``, for ``SeriesDetector.watch(resume=path)``. The model is not part of it."""
-        checkpoint.write(path, self._model, self.rows_seen, self._machines)
+        _write_state(path, self._model, self.rows_seen, self._machines)
 
     def follow(self, stretch: Stretch) -> tuple[np.ndarray, list[Incident]]:
-        """For the package's own use: one machine's verdicts from ``Views.judge``, and its part of ``update``."""
+        """For the package's own use: one machine's outputs from ``Views.score``, and its part of ``update``."""
         scorer, threshold = self._scorer, self._model.calibration.threshold
         if stretch.machine not in self._machines:
-            pager = Pager(stretch.label, np.zeros(len(self._names), np.int64))
-            self._machines[stretch.machine] = Follower.start(scorer), pager
-        follower, pager = self._machines[stretch.machine]
-        verdicts, holes = follower.judge(scorer, stretch, threshold)
-        known = list(pager.open_cases)
+            tracker = IncidentTracker(stretch.label, np.zeros(len(self._names), np.int64))
+            self._machines[stretch.machine] = OnlineScorer.start(scorer), tracker
+        online, tracker = self._machines[stretch.machine]
+        outputs, holes = online.score(scorer, stretch, threshold)
+        known = list(tracker.open_incidents)
         # Empty lines of a log name no machine, and are none that has fallen silent.
         is_nameless = stretch.label is None and scorer.log_format.by is not None
         silence = scorer.longest_silence + np.inf if is_nameless else scorer.longest_silence
-        closed = pager.read(stretch, verdicts, holes, threshold, silence)
-        opened = [(case, None) for case in pager.open_cases if case not in known]
-        return verdicts, [self._incident(pager, case, last) for case, last in (*closed, *opened)]
+        closed = tracker.read(stretch, outputs, holes, threshold, silence)
+        opened = [(case, None) for case in tracker.open_incidents if case not in known]
+        return outputs, [self._incident(tracker, case, last) for case, last in (*closed, *opened)]
 
-    def _incident(self, pager: Pager, case: Case, last: Place | None) -> Incident:
-        return pager.incident(case, last, self._names, self._model.calibration.threshold)
+    def _incident(self, tracker: IncidentTracker, case: OpenIncident, last: Position | None) -> Incident:
+        return tracker.incident(case, last, self._names, self._model.calibration.threshold)
 
 
 def in_order_of_raising(incidents: Iterable[Incident]) -> list[Incident]:
     return sorted(incidents, key=lambda incident: (incident.raised, incident.kind, incident.first))
+
+
+Machines = dict[str, tuple[OnlineScorer, IncidentTracker]]
+
+# A file names each kind of record by its key here.
+_RECORDS = {"Follower": OnlineScorer, "Stepper": Aligner, "Pager": IncidentTracker, "Case": OpenIncident}
+_TAGS = {kind: tag for tag, kind in _RECORDS.items()}
+_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set)}
+
+
+def _write_state(path: str | os.PathLike[str], model: Model, rows_seen: int, machines: Machines) -> None:
+    files.write(path, {"watch_of": _identity(model), "rows_seen": rows_seen, "machines": _encoded(machines)})
+
+
+def _read_state(path: str | os.PathLike[str], model: Model) -> tuple[int, Machines]:
+    state = files.read(path)[1]
+    if "watch_of" not in state:
+        raise ValueError(f"{path} holds a model, and not the state of a watch.")
+    if state["watch_of"] != _identity(model):
+        raise ValueError(f"{path} is the state of another model's watch. Begin a new watch with this model.")
+    return state["rows_seen"], _decoded(state["machines"])
+
+
+def _identity(model: Model) -> list[Any]:
+    """It leaves out the threshold, so that a watch can go on with a new rate."""
+    assert isinstance(model.scorer, SeriesScorer)
+    return [model.digest, [view.spread for view in model.scorer.views.views]]
+
+
+def _encoded(value: Any) -> Any:
+    """The value as nested dicts, in which the file can hold arrays. Each says what it was."""
+    kind = _TAGS.get(type(value), type(value).__name__)
+    if kind in _RECORDS:
+        return {"is": kind, "parts": {name: _encoded(part) for name, part in vars(value).items()}}
+    if isinstance(value, dict | list | tuple | set):
+        parts = value.items() if isinstance(value, dict) else value
+        return {"is": kind, "parts": {str(at): _encoded(part) for at, part in enumerate(parts)}}
+    if isinstance(value, date):
+        return {"is": "datetime" if isinstance(value, datetime) else "date", "text": value.isoformat()}
+    if isinstance(value, timedelta):
+        return {"is": "timedelta", "microseconds": value // timedelta(microseconds=1)}
+    return value if isinstance(value, np.ndarray | str | int | float | None) else str(value)
+
+
+def _decoded(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if (kind := node["is"]) == "timedelta":
+        return timedelta(microseconds=node["microseconds"])
+    if kind in ("date", "datetime"):
+        return (date if kind == "date" else datetime).fromisoformat(node["text"])
+    parts = {name: _decoded(part) for name, part in node["parts"].items()}
+    if kind in _RECORDS:
+        return _RECORDS[kind](**parts)
+    return dict(parts.values()) if kind == "dict" else _COLLECTIONS[kind](parts.values())
+
+
+class Review(NamedTuple):
+    """Arrays have a value, or a row, for each row of the logs."""
+
+    scores: np.ndarray  # They look only back.
+    blame: np.ndarray  # A column for each channel.
+    is_inside: np.ndarray  # An incident of the kind "anomaly".
+    incidents: list[Incident]
+    stretches: list[Stretch]
+
+    def inside_scores(self) -> np.ndarray:
+        """The scores by which rows count towards the false alarm rate."""
+        scores = np.empty(len(self.scores))
+        for stretch in self.stretches:
+            scores[stretch.rows] = inside_scores(self.scores[stretch.rows])
+        return scores
+
+
+def review(model: Model, X: Any, verbose: bool | None = False) -> Review:
+    stretches = stretches_in(model, X)
+    count, incidents = sum(len(stretch.rows) for stretch in stretches), []
+    scores, is_inside, order = np.empty(count), np.zeros(count, bool), np.empty(count, np.int64)
+    blame = np.empty((count, model.schema.channels), np.float32)
+    for stretch in _with_progress(stretches, verbose):
+        watch = Watch(model)
+        outputs, changed = watch.follow(stretch)
+        own = [incident for incident in changed if incident.last is not None] + watch.close()
+        scores[stretch.rows], blame[stretch.rows] = outputs[0], outputs[2:].T
+        order[stretch.rows] = np.arange(len(stretch.rows))
+        for incident in own:
+            if incident.kind == ANOMALY:
+                is_inside[stretch.rows[order[incident.first] : order[incident.last] + 1]] = True
+        incidents += own
+    return Review(scores, blame, is_inside, in_order_of_raising(incidents), stretches)
+
+
+def rank_rows(model: Model, X: Any, verbose: bool | None = False) -> np.ndarray:
+    """Each row's score, looking both ways in time."""
+    assert isinstance(model.scorer, SeriesScorer)
+    stretches = stretches_in(model, X)
+    scores = np.empty(sum(len(stretch.rows) for stretch in stretches))
+    for stretch in _with_progress(stretches, verbose):
+        scores[stretch.rows] = model.scorer.rank(stretch)
+    return scores
+
+
+def recalibrated(model: Model, X: Any, rate: float | None, verbose: bool | None = False) -> Model:
+    """The model with a threshold from fresh normal logs."""
+    found = review(model, X, verbose)
+    digest = sum(ArrayRows(stretch.values).survey().digest for stretch in found.stretches) % 2**64
+    return model.calibrated(found.inside_scores(), rate, digest)
+
+
+def stretches_in(model: Model, X: Any) -> list[Stretch]:
+    assert isinstance(model.scorer, SeriesScorer)
+    if not (stretches := list(model.scorer.stretches(runs_in(X, model.schema), model.schema, 0, TimeReader()))):
+        raise ValueError("X has no rows: there is nothing to score.")
+    return stretches
+
+
+def _with_progress(stretches: list[Stretch], verbose: bool | None) -> Iterator[Stretch]:
+    with progress("scoring", sum(len(stretch.rows) for stretch in stretches), verbose) as advance:
+        for stretch in stretches:
+            yield stretch
+            advance(len(stretch.rows))
