@@ -1,3 +1,3 @@
 """Options that the tests and the benchmarks share."""
 
-pytest_plugins = ["benchmarks.plugin"]
+pytest_plugins = ["benchmarks.support.plugin"]

@@ -1,4 +1,4 @@
-"""Detection, false alarms and explanations on the real tables, by the protocol of benchmarks/tables.py."""
+"""Detection, false alarms and explanations on the real tables, by the protocol of benchmarks/support/tables.py."""
 
 from functools import partial
 from itertools import chain
@@ -6,10 +6,10 @@ from itertools import chain
 import numpy as np
 import pytest
 
-from benchmarks.comparison import timed
-from benchmarks.methods import METHODS, OURS
-from benchmarks.results import record
-from benchmarks.tables import contaminated, macrodata, splits
+from benchmarks.support.comparison import timed
+from benchmarks.support.methods import METHODS, OURS
+from benchmarks.support.results import record
+from benchmarks.support.tables import contaminated, macrodata, splits
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 AUC_TARGETS = {"FastSVDD": 86.6, "KernelSVDD": 85.5, "KernelDensity": 85.5}

@@ -8,10 +8,10 @@ from sklearn.metrics import roc_auc_score
 
 import fastsvdd
 from benchmarks import reproduce
-from benchmarks.comparison import timed
-from benchmarks.methods import METHODS
-from benchmarks.results import FOLDER
-from benchmarks.tables import SEEDS, data_path, macrodata, splits
+from benchmarks.support.comparison import timed
+from benchmarks.support.methods import METHODS
+from benchmarks.support.results import FOLDER
+from benchmarks.support.tables import SEEDS, data_path, macrodata, splits
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 STEP_ROWS = 128

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import fastsvdd
-from benchmarks.peers import PyodDeepSVDD
-from benchmarks.tables import seeded_rows
+from benchmarks.support.peers import PyodDeepSVDD
+from benchmarks.support.tables import seeded_rows
 from fastsvdd.nn.layers import SLOPE
 from fastsvdd.ops.dense import DenseTrainer
 

@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.comparison import median_seconds, timed
-from benchmarks.remembering import remembering
-from benchmarks.tables import data_path
+from benchmarks.support.comparison import median_seconds, timed
+from benchmarks.support.remembering import remembering
+from benchmarks.support.tables import data_path
 from fastsvdd import DefectDetector
 from fastsvdd.data.image_files import image_paths
 from fastsvdd.methods.backbones.patch_network import PatchNetwork
@@ -91,7 +91,7 @@ def test_speed_beside_patchcore(compare):
         pytest.skip("needs ANOMALIB_PYTHON, the Python of an environment with anomalib: see docs/performance.md")
     folder = data_path("parts/bottle")
     good, model = image_paths(folder / "train/good")[:200], DefectDetector(random_state=0)
-    command = [python, "-P", Path(__file__).with_name("patchcore.py"), folder]
+    command = [python, "-P", Path(__file__).parent / "support" / "patchcore.py", folder]
     theirs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout.splitlines()[-1])
     PatchNetwork.pretrained(model.backbone)  # Imports and the download.
     fit = compare.once(lambda: timed(lambda: model.fit(good))[0])

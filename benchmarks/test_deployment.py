@@ -12,10 +12,10 @@ import pytest
 from sklearn import neighbors
 
 import fastsvdd
-from benchmarks.comparison import python, timed
-from benchmarks.methods import METHODS, OURS
-from benchmarks.peers import ScikitLearn
-from benchmarks.tables import frame_of, seeded_rows
+from benchmarks.support.comparison import python, timed
+from benchmarks.support.methods import METHODS, OURS
+from benchmarks.support.peers import ScikitLearn
+from benchmarks.support.tables import frame_of, seeded_rows
 
 PANDAS_SCRIPT = """
 import pickle, sys

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fastsvdd
-from benchmarks.comparison import timed
-from benchmarks.devices import finished, needs_gpu
-from benchmarks.memory import peak_megabytes
-from benchmarks.peers import Neighbours
-from benchmarks.tables import seeded_rows
+from benchmarks.support.comparison import timed
+from benchmarks.support.devices import finished, needs_gpu
+from benchmarks.support.memory import peak_megabytes
+from benchmarks.support.peers import Neighbours
+from benchmarks.support.tables import seeded_rows
 
 MILLION = 1_000_000
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fastsvdd
-from benchmarks.comparison import median_seconds
-from benchmarks.devices import captured, finished, needs_gpu
-from benchmarks.tables import seeded_rows
+from benchmarks.support.comparison import median_seconds
+from benchmarks.support.devices import captured, finished, needs_gpu
+from benchmarks.support.tables import seeded_rows
 
 pytestmark = needs_gpu
 BATCH = 256

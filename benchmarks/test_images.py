@@ -9,11 +9,11 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import fastsvdd
-from benchmarks.comparison import timed
-from benchmarks.devices import finished, needs_gpu
-from benchmarks.memory import peak_megabytes
-from benchmarks.remembering import remembering
-from benchmarks.tables import data_path
+from benchmarks.support.comparison import timed
+from benchmarks.support.devices import finished, needs_gpu
+from benchmarks.support.memory import peak_megabytes
+from benchmarks.support.remembering import remembering
+from benchmarks.support.tables import data_path
 from fastsvdd.methods.backbones.pretrained import VisionModel
 from fastsvdd.ops.frozen import has_bfloat16
 

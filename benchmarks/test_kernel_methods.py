@@ -7,7 +7,7 @@ import pytest
 from sklearn import neighbors, svm
 
 import fastsvdd
-from benchmarks.tables import real_rows, seeded_rows
+from benchmarks.support.tables import real_rows, seeded_rows
 
 long = pytest.mark.long
 SETTINGS = {"nu": 0.1, "gamma": "scale", "cache_size": 4000}

@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn import svm
 
 import fastsvdd
-from benchmarks.comparison import timed
+from benchmarks.support.comparison import timed
 from benchmarks.test_kernel_methods import label, rows_of
 from fastsvdd import ops
 from fastsvdd.runtime.array_ops import Expansion

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.devices import finished, needs_gpu
-from benchmarks.tables import seeded_rows
+from benchmarks.support.devices import finished, needs_gpu
+from benchmarks.support.tables import seeded_rows
 from fastsvdd import ops
 from fastsvdd.runtime.array_ops import Centers
 

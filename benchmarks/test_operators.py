@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.devices import captured, finished, needs_gpu
+from benchmarks.support.devices import captured, finished, needs_gpu
 from fastsvdd import ops
 
 NU = 0.1

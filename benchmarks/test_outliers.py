@@ -8,7 +8,7 @@ from sklearn.ensemble import IsolationForest
 from sklearn.impute import KNNImputer
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from benchmarks.tables import SEEDS, data_path, seeded_rows
+from benchmarks.support.tables import SEEDS, data_path, seeded_rows
 from fastsvdd import find_outliers
 from fastsvdd.methods.outliers.columns import Table
 from fastsvdd.methods.outliers.reading import read_columns

@@ -12,12 +12,12 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 
 import fastsvdd
-from benchmarks.comparison import format_seconds, timed
-from benchmarks.growth import crossing, exponent, series
-from benchmarks.memory import peak_megabytes
-from benchmarks.methods import METHODS
-from benchmarks.results import record, recorded
-from benchmarks.tables import data_path, seeded_rows
+from benchmarks.support.comparison import format_seconds, timed
+from benchmarks.support.growth import crossing, exponent, series
+from benchmarks.support.memory import peak_megabytes
+from benchmarks.support.methods import METHODS
+from benchmarks.support.results import record, recorded
+from benchmarks.support.tables import data_path, seeded_rows
 
 EPOCHS = 10
 SETTINGS = {

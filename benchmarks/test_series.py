@@ -13,9 +13,9 @@ import pytest
 from sklearn.ensemble import IsolationForest
 
 import fastsvdd
-from benchmarks.comparison import median_seconds, timed
-from benchmarks.series_measures import Tally, vus_pr
-from benchmarks.tables import data_path
+from benchmarks.support.comparison import median_seconds, timed
+from benchmarks.support.series_measures import Tally, vus_pr
+from benchmarks.support.tables import data_path
 
 
 class Labelled(NamedTuple):

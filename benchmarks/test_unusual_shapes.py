@@ -13,10 +13,10 @@ from sklearn import neighbors, svm
 from sklearn.preprocessing import scale
 
 import fastsvdd
-from benchmarks.comparison import format_seconds, python, timed
-from benchmarks.methods import METHODS
-from benchmarks.peers import ScikitLearn
-from benchmarks.tables import frame_of, seeded_rows
+from benchmarks.support.comparison import format_seconds, python, timed
+from benchmarks.support.methods import METHODS
+from benchmarks.support.peers import ScikitLearn
+from benchmarks.support.tables import frame_of, seeded_rows
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::UserWarning")]
 KINDS = ("FastSVDD", "DeepSVDD", "KernelSVDD", "OneClassSVM", "KernelDensity")
@@ -122,7 +122,7 @@ def test_every_command(compare, shape, tmp_path):
 
 RIVAL = """
 import sys, fastsvdd
-from benchmarks.tables import seeded_rows
+from benchmarks.support.tables import seeded_rows
 model, rows = getattr(fastsvdd, sys.argv[1])(), seeded_rows(12_000, 17)
 print(flush=True)
 while True:

@@ -90,5 +90,5 @@ def test_an_example_detects(name, shown, capsys):
 def test_links_and_mentions_of_pages_lead_somewhere():
     for page in PAGES:
         assert all((page.parent / link).exists() for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text())), page
-    for source in [*ROOT.glob("fastsvdd/**/*.py"), *ROOT.glob("benchmarks/*.py")]:
+    for source in [*ROOT.glob("fastsvdd/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]:
         assert all((ROOT / name).exists() for name in re.findall(r"docs/[\w-]+\.md", source.read_text())), source

@@ -8,7 +8,7 @@ from sklearn.neighbors import LocalOutlierFactor
 from sklearn.pipeline import make_pipeline
 
 import fastsvdd
-from benchmarks.peers import Neighbours, PyodDeepSVDD, ScikitLearn
+from benchmarks.support.peers import Neighbours, PyodDeepSVDD, ScikitLearn
 
 
 def ours(kind, **fixed):

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 import pytest
 
-from benchmarks.comparison import Comparison, Line, format_table
-from benchmarks.results import record, recorded
+from benchmarks.support.comparison import Comparison, Line, format_table
+from benchmarks.support.results import record, recorded
 
 LINES = pytest.StashKey[dict[str, list[Line]]]()  # By benchmark.
 _SECONDS, _LONG_SECONDS = 900, 6 * 3600  # The time limits of a benchmark, and of a long one.

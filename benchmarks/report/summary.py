@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.results import recorded
+from benchmarks.support.results import recorded
 
 # How the work of each line begins.
 HEADLINES = (

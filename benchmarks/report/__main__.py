@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.comparison import format_seconds
-from benchmarks.growth import crossing, exponent, series
-from benchmarks.results import recorded
-from benchmarks.summary import sections, table
+from benchmarks.report.summary import sections, table
+from benchmarks.support.comparison import format_seconds
+from benchmarks.support.growth import crossing, exponent, series
+from benchmarks.support.results import recorded
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 FIELDS = {
     "fit": "fit (s)",
     "auc": "AUC",

@@ -9,7 +9,7 @@ from typing import Any
 
 import fastsvdd
 
-FOLDER = Path(__file__).parent.parent / "results"
+FOLDER = Path(__file__).parents[2] / "results"
 
 
 def record(name: str, results: Any) -> None:
