@@ -104,6 +104,29 @@ def _float_matrix(rows: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(rows, dtype=np.float32 if rows.dtype == np.float32 else np.float64)
 
 
+_COVER_ROUNDS = 6
+_COVER_POWER = 4  # Of the squared distance. A random sample, with 0, misses the rare points.
+_COVER_SHARE_KEPT = 0.6  # Of the candidates, after each round. The nearest ones would hardly ever be drawn.
+
+
+def cover(points: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
+    """The sorted positions of at most ``count`` points. Each round draws those far from the centres so far."""
+    if len(points) <= count:
+        return np.arange(len(points))
+    candidates, distances = np.arange(len(points)), np.full(len(points), np.inf)
+    chosen: list[np.ndarray] = []
+    for left in range(count, 0, -count // _COVER_ROUNDS):
+        # The largest of log weight + Gumbel noise are a weighted sample without replacement.
+        keys = generator.gumbel(size=len(candidates)) + (_COVER_POWER * np.log(distances) if chosen else 0)
+        chosen.append(candidates[np.argsort(-keys)[: min(left, -(-count // _COVER_ROUNDS))]])
+        if len(chosen) < _COVER_ROUNDS:
+            distances = np.minimum(distances, Centers(points[chosen[-1]]).distances(points[candidates]))
+            farthest = np.argsort(-distances)[: max(2 * count, int(_COVER_SHARE_KEPT * len(candidates)))]
+            farthest = farthest[distances[farthest] > 0]  # Without the centres, and copies of them.
+            candidates, distances = candidates[farthest], distances[farthest]
+    return np.sort(np.concatenate(chosen))
+
+
 KINDS = ("rbf", "linear", "poly", "sigmoid", "precomputed")  # In the order of csrc/core/kernel.h.
 
 Table = Any  # A contiguous float32 or float64 matrix, or a float64 CSR matrix without repeated entries.

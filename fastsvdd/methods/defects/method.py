@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsvdd.methods.defects.cover import cover
 from fastsvdd.methods.defects.memory import Memory, centred, image_scores, joined, leading_directions, projected
-from fastsvdd.runtime.array_ops import Centers
+from fastsvdd.runtime.array_ops import Centers, cover
 
 Describe = Callable[[int], list[Tensor]]  # A photograph's patches × features, for each depth.
 

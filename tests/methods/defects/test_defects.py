@@ -15,9 +15,9 @@ import fastsvdd
 from fastsvdd import DefectDetector
 from fastsvdd.methods.backbones import patch_network
 from fastsvdd.methods.defects import fitting, method
-from fastsvdd.methods.defects.cover import cover
 from fastsvdd.methods.defects.findings import Finding
 from fastsvdd.methods.defects.patches import describe, seen_size
+from fastsvdd.runtime.array_ops import cover
 from tests.photographs import part, write_backbone, write_folder
 from tests.stand_in_device import stand_in_device
 
