@@ -10,6 +10,7 @@ from fastsvdd.data.columns import measure
 from fastsvdd.data.rows import ArrayRows, as_table, as_tensor, channel_axis
 from fastsvdd.data.scaling import TableScaling, require_float32_to_hold
 from fastsvdd.data.training import Training
+from fastsvdd.nn.features import log_roughness
 from fastsvdd.runtime.array_ops import LARGEST_SCALED
 from fastsvdd.runtime.files import State
 from fastsvdd.runtime.native import CPU
@@ -114,14 +115,6 @@ class ChannelModule(nn.Module):
         rows = _without_contrast(rows) if self.contrast else rows
         mean, factor = _along_channels(self.values.mean, rows), _along_channels(self.values.inverse_scale, rows)
         return ((rows - mean) * factor).clamp(-LARGEST_SCALED, LARGEST_SCALED).float()
-
-
-def log_roughness(sequences: Tensor) -> Tensor:
-    """The logarithm of the spread of each channel's first differences. Two steps are too few to have one."""
-    if sequences.shape[1] < 3:
-        return torch.zeros_like(sequences[:, 0])
-    steps = sequences[:, 1:] - sequences[:, :-1]
-    return ((steps - steps.mean(1, keepdim=True)).square().mean(1) + 1e-12).log() / 2
 
 
 def _extremes(rows: Tensor) -> tuple[Tensor, Tensor]:

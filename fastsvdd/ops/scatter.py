@@ -1,5 +1,8 @@
-"""The features, the scatter matrix and the last layer of ``FastSVDD``."""
+"""Random features, their scatter matrix, and the matrix that whitens them."""
 
+from collections.abc import Iterable
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,22 +10,23 @@ from torch.nn import functional
 from fastsvdd.ops import pointers
 from fastsvdd.runtime import native
 
-_ROWS_SUMMED = 4096  # In float32. More would let rounding reach the ridge.
-_WIDEST_NATIVE = 2048  # A wider matrix leaves the cache, and LAPACK's blocks do better.
+ROWS_SUMMED = 4096  # In float32. More would let rounding reach the ridge.
 
 
-def inverse_factor(scatter: Tensor, factor: float, ridge: float, device: str) -> Tensor | None:
-    """L⁻¹ in float32 on the device, where LLᵀ = factor × scatter + ridge × I. None if that is not positive definite."""
-    width = len(scatter)
-    if device == native.CPU and width <= _WIDEST_NATIVE:
-        given = pointers.address(scatter, "scatter", torch.float64, (width, width)), width, factor, ridge
-        inverse = torch.empty_like(scatter, dtype=torch.float32)
-        return inverse if native.module.solve_whitening(*given, inverse.data_ptr(), native.context()) else None
-    covariance = scatter.to(device) * factor
-    covariance.diagonal().add_(ridge)
-    lower, failed = torch.linalg.cholesky_ex(covariance)
-    identity = torch.eye(width, dtype=torch.float32, device=device)
-    return None if failed else torch.linalg.solve_triangular(lower.float(), identity, upper=False).contiguous()
+def inverse_cholesky(covariance: Tensor, ridge: float, dtype: torch.dtype = torch.float64) -> Tensor:
+    """The whitening matrix L⁻¹, where L is the lower triangle with LLᵀ = ``covariance`` + ``ridge`` × I.
+
+    The covariance is float64. Rounding can leave a direction without variance slightly negative, so the ridge, which
+    must be positive, grows until the factor exists.
+    """
+    identity = torch.eye(len(covariance), dtype=dtype, device=covariance.device)
+    while 0 < ridge < torch.inf:
+        lower, failed = torch.linalg.cholesky_ex(covariance.add(identity, alpha=ridge))
+        if not failed:
+            # The inverse of Lᵀ in LAPACK's column order is L⁻¹ in row order, which saves a copy.
+            return torch.linalg.solve_triangular(lower.T.to(dtype), identity, upper=True).T.contiguous()
+        ridge *= 10
+    raise ValueError("The features' covariance is not finite. X's values may be too large: standardise them.")
 
 
 def relu_features(rows: Tensor, units: Tensor) -> Tensor:
@@ -35,7 +39,29 @@ def relu_features(rows: Tensor, units: Tensor) -> Tensor:
     return features[:, :width]
 
 
-def add_scatter(rows: Tensor, origin: Tensor, weights: Tensor | None, total: Tensor, scatter: Tensor) -> None:
+def mean_and_scatter(
+    chunks: Iterable[tuple[Tensor, np.ndarray | None]], width: int
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The total weight, the mean and the scatter in float64, of chunks of float32 rows with their weights or None.
+
+    Float32 products are taken about the first chunk's mean.
+    """
+    weight, origin, total, scatter = 0.0, None, torch.zeros(width).double(), torch.zeros(width, width).double()
+    for rows, given in chunks:
+        if origin is None:
+            origin, total, scatter = rows.mean(0), total.to(rows.device), scatter.to(rows.device)
+        weights = None if given is None else rows.new_tensor(given)
+        _add_scatter(rows.contiguous(), origin, weights, total, scatter)
+        weight += len(rows) if weights is None else float(weights.double().sum())
+    if not total.isfinite().all():
+        raise ValueError("The features of these rows are not finite. Check the backbone, or standardise X.")
+    if weight:
+        lower = scatter.addr_(total, total, alpha=-1 / weight).tril_()
+        total, scatter = total / weight + origin, lower + lower.tril(-1).T
+    return weight, total.numpy(force=True), scatter.contiguous().numpy(force=True)
+
+
+def _add_scatter(rows: Tensor, origin: Tensor, weights: Tensor | None, total: Tensor, scatter: Tensor) -> None:
     """Adds Σ w (row − origin) to ``total``, and Σ w (row − origin)(row − origin)ᵀ to ``scatter``'s lower triangle.
 
     The first three are float32, and the sums float64. What lands above the diagonal is unspecified.
@@ -46,7 +72,7 @@ def add_scatter(rows: Tensor, origin: Tensor, weights: Tensor | None, total: Ten
         weighted = centred if weights is None else centred * weights[:, None]
         total += weighted.sum(0, dtype=torch.float64)
         # Blocks of equal size, so that fewer rows of padding are needed than there are blocks.
-        blocks = max(1, -(-count // _ROWS_SUMMED))
+        blocks = max(1, -(-count // ROWS_SUMMED))
         padded = (functional.pad(part, (0, 0, 0, -count % blocks)) for part in (weighted, centred))
         left, right = (part.view(blocks, -(-count // blocks), width) for part in padded)
         scatter += (left.mT @ right).sum(0, dtype=torch.float64)

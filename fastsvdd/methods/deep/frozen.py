@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.methods.deep.whitening import whitening
-from fastsvdd.methods.fast.features import Features
 from fastsvdd.nn.branched import BranchedNetwork, Rescaling
 from fastsvdd.nn.dense import DenseNetwork
+from fastsvdd.nn.features import Features
 from fastsvdd.runtime.torch_settings import outputs_of
 
 _SPREAD = 0.3  # The deviation of each frozen output. On real tables 0.05 and 1 both did a little worse.

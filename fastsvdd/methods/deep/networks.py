@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.methods.fast import features
-from fastsvdd.nn import image_network, mlp, sequence_network
+from fastsvdd.nn import features, image_network, mlp, sequence_network
 from fastsvdd.nn.branched import BranchedNetwork, Rescaling
 from fastsvdd.nn.dense import DenseNetwork
 from fastsvdd.nn.layers import SLOPE, Stack, unbiased

@@ -1,5 +1,6 @@
-"""The rows that a ``FastSVDD`` learns from, seen through its features."""
+"""The rows that a ``FastSVDD`` learns from, seen through its features, and the last layer that their moments give."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,15 +12,16 @@ from torch import Tensor
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.data.rows import Selection
 from fastsvdd.data.training import Training
-from fastsvdd.methods.fast.features import Features, TableFeatures
-from fastsvdd.methods.fast.moments import Moments, Whitening
-from fastsvdd.ops.scatter import relu_features
+from fastsvdd.methods.fast.scorer import FastSphere, Moments
+from fastsvdd.nn.features import Features, TableFeatures
+from fastsvdd.ops.scatter import ROWS_SUMMED, inverse_cholesky, mean_and_scatter, relu_features
+from fastsvdd.runtime.array_ops import CHUNK_VALUES
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import on_device
 
 MOST_NATIVE_INPUTS = 512  # For a wider table, torch's product is quicker than packing the weights for each chunk.
-_MOST_ROWS_AT_ONCE = 4096  # On the CPU, where their features then stay in the cache.
+ROWS_PER_FEATURE = 1.1  # With more rows than this, the scatter spans all that the features can.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +43,7 @@ class LearnedRows:
         return self.rows.training
 
     def with_features_stored(self) -> "LearnedRows":
-        parts = []
-        with progress("embedding", len(self), self.training.verbose) as advance:
-            for part in self._parts(None):
-                parts.append(self._hidden(part))
-                advance(len(parts[-1]))
-        return replace(self, hidden=torch.cat(parts))
+        return replace(self, hidden=torch.cat([self._hidden(part) for part in self._parts(None, "embedding")]))
 
     def weights(self, part: Selection) -> np.ndarray | None:
         """The selected rows' weights, or None if all are 1."""
@@ -55,41 +52,30 @@ class LearnedRows:
             return trusted
         index = np.arange(*part.indices(len(self))) if isinstance(part, slice) else part
         ages = self.ages[index] if isinstance(self.ages, np.ndarray) else self.ages - index
-        return 0.5 ** (ages / self.half_life) * (1 if trusted is None else trusted)
+        return np.exp2(-ages / self.half_life) * (1 if trusted is None else trusted)
 
     def moments(self, index: np.ndarray | None = None) -> Moments:
         """The moments of some of this rank's rows, or of all."""
+        chunks = ((self._hidden(part), self.weights(part)) for part in self._parts(index, "fitting"))
+        return Moments(*mean_and_scatter(chunks, self.features.width))
 
-        def chunks() -> Iterator[tuple[Tensor, Tensor | None]]:
-            with progress("fitting", len(self), self.training.verbose if index is None else False) as advance:
-                for part in self._parts(index):
-                    hidden, given = self._hidden(part), self.weights(part)
-                    yield hidden, None if given is None else torch.tensor(given, dtype=torch.float32).to(hidden.device)
-                    advance(len(hidden))
-
-        return Moments.of(chunks(), self.features.width)
-
-    def plain_center(self) -> Tensor:
-        """The mean of a sample's ``_plain_points``, over all ranks."""
+    def plain_distances(self) -> np.ndarray:
+        """Each row's squared distance from a sample's mean, without the whitening that lets a model learn outliers."""
         ranks, sample = self.training.ranks, self.training.spread(2048)
         sums = [self._plain_points(part, self.rows.inputs).sum(0).cpu() for part in self._parts(sample)]
-        return (torch.stack(ranks.total(sums)).sum(0) / ranks.total(len(sample))).to(self.rows.device)
-
-    def plain_distances(self, center: Tensor) -> np.ndarray:
-        """Each row's squared distance from ``center``, without the whitening that lets a model learn its outliers."""
+        center = (torch.stack(ranks.total(sums)).sum(0) / ranks.total(len(sample))).to(self.rows.device)
         points = (self._plain_points(part, lambda part: self.rows.as_scored(part)[0]) for part in self._parts(None))
-        distances = [(each - center).square().sum(1).numpy(force=True) for each in points]
-        return np.concatenate([np.empty(0, np.float32), *distances])
+        return np.concatenate([[], *((each - center).square().sum(1).numpy(force=True) for each in points)])
 
-    def measure(self, index: np.ndarray, whitening: Whitening) -> np.ndarray:
+    def measure(self, index: np.ndarray, sphere: FastSphere) -> np.ndarray:
         """Three values for each row: its squared distance as it was learned (clipped), as it is, and out of range."""
-        parts, table = [np.empty((3, 0))], self._native_table
-        packed = None if table is None else table.pack(whitening.mean, whitening.matrix, gain=0)
+        parts = [np.empty((3, 0))]
 
         def distances(scaled: Tensor, hidden: Tensor | None = None) -> Tensor:
-            if packed is not None:
-                return torch.from_numpy(packed.scores(scaled.numpy(), np.zeros(len(scaled))))
-            return whitening(self._features(scaled) if hidden is None else hidden).double().square().sum(1)
+            if self._is_native:
+                return torch.from_numpy(sphere.scores(scaled.numpy(), np.zeros(len(scaled))))
+            mapping = sphere.module_on(self.rows.device).mapping
+            return (mapping(scaled) if hidden is None else mapping.whiten(hidden)).double().square().sum(1)
 
         for part in self._parts(index):
             clipped, (scaled, out_of_range) = self.rows.inputs(part), self.rows.as_scored(part)
@@ -101,23 +87,29 @@ class LearnedRows:
         return np.concatenate(parts, axis=1)
 
     @cached_property
-    def _native_table(self) -> TableFeatures | None:
-        is_narrow = self.rows.device == CPU and self.training.rows.width <= MOST_NATIVE_INPUTS
-        return self.features if is_narrow and isinstance(self.features, TableFeatures) else None
+    def _is_native(self) -> bool:
+        is_narrow = self.training.rows.width <= MOST_NATIVE_INPUTS
+        return self.rows.device == CPU and is_narrow and isinstance(self.features, TableFeatures)
 
     @cached_property
     def _features(self) -> Callable[[Tensor], Tensor]:
-        if self._native_table is not None:
-            return partial(relu_features, units=self._native_table.weight)
+        if self._is_native:
+            return partial(relu_features, units=self.features.get_buffer("weight"))
         return on_device(self.features, self.rows.device)
 
-    def _parts(self, index: np.ndarray | None) -> Iterator[Selection]:
-        size = min(self.features.rows_at_once(self.training.rows.width), _MOST_ROWS_AT_ONCE)
+    def _parts(self, index: np.ndarray | None, task: str = "") -> Iterator[Selection]:
+        """Chunks of the rows at ``index``, or of all rows, with a progress bar if that ``task`` has a name."""
+        rows = self.training.rows
+        size = min(self.features.most_rows, max(1, 4 * CHUNK_VALUES // rows.width), ROWS_SUMMED)
         if self.rows.device != CPU:  # It takes more rows to fill a card. A network's layers take more memory.
-            size *= 32 if len(self.training.rows.shape) == 2 else 8
-        if index is None:
-            return self.training.rows.chunks(size)
-        return (index[start : start + size] for start in range(0, len(index), size))
+            size *= 32 if len(rows.shape) == 2 else 8
+        if index is not None:
+            yield from (index[start : start + size] for start in range(0, len(index), size))
+            return
+        with progress(task, len(rows), self.training.verbose if task else False) as advance:
+            for part in rows.chunks(size):
+                yield part
+                advance(part.stop - part.start)
 
     def _hidden(self, part: Selection) -> Tensor:
         return self._features(self.rows.inputs(part)) if self.hidden is None else self.hidden[part]
@@ -127,3 +119,47 @@ class LearnedRows:
         if isinstance(self.features, TableFeatures):
             return read(part)[:, : self.rows.preparation.encoded_shape[0]]
         return self._features(read(part)) if self.hidden is None else self.hidden[part]
+
+
+def solved(sphere: FastSphere, moments: Moments, ridge: float, device: str) -> FastSphere:
+    """The sphere with the last layer for these moments. ``ridge`` is a share of the features' mean variance."""
+    covariance = torch.from_numpy(moments.scatter).to(device) / moments.weight
+    matrix = inverse_cholesky(covariance, _added_variance(moments, ridge), torch.float32)
+    return replace(sphere, moments=moments, whitening=matrix.numpy(force=True))
+
+
+def blurred(moments: Moments, rows: int, ridge: float, seed: int) -> tuple[Moments, Moments]:
+    """Moments of so few distinct rows that the model would learn them by heart, made coarser.
+
+    With fewer rows than features, the rows are the only points whose features lie in the span of the scatter, so
+    anyone could find them from a model file. The first result has enough added to every variance to limit the
+    degrees of freedom, Σ λᵢ/(λᵢ + added). The second, which is the one to keep, also has only the strongest
+    directions, fewer than half as many as the rows. All other directions share what is left evenly.
+    """
+    scatter, width = torch.from_numpy(moments.scatter), len(moments.mean)
+    freedom = rows * max(0.2, rows / (3 * width))
+    count, generator = min((rows - 1) // 2, math.ceil(2 * freedom), width // 2), torch.Generator().manual_seed(seed)
+    basis, rough = torch.randn(width, count, generator=generator, dtype=torch.float32), scatter.float()
+    for _ in range(2):  # Each product turns the basis further toward the strongest directions.
+        basis = torch.linalg.qr(rough @ basis).Q
+    basis = basis.double()
+    within = basis.T @ scatter @ basis
+    variances = torch.linalg.eigvalsh(within).numpy().clip(0)
+    rest = max(0, moments.scatter.trace() - variances.sum())
+
+    usual = _added_variance(moments, ridge) * moments.weight
+    candidates = usual * np.geomspace(1, 1e10, 250)  # In steps of a tenth, up to far above any variance.
+    degrees = (variances / (variances + candidates[:, None])).sum(axis=1) + rest / (2 * rest / rows + candidates)
+    added, even = candidates[np.argmax(degrees <= freedom)] - usual, rest / (width - count)
+    within.diagonal().sub_(even)
+    whole, kept = scatter.clone(), basis @ within @ basis.T
+    whole.diagonal().add_(added)
+    kept.diagonal().add_(added + even)
+    return replace(moments, scatter=whole.numpy()), replace(moments, scatter=kept.numpy())
+
+
+def _added_variance(moments: Moments, ridge: float) -> float:
+    """The ridge as a variance. Its floor keeps float32's rounding of constant features from being blown up."""
+    if not math.isfinite(moments.variance):
+        raise ValueError("X's values are too large: their features' squares overflow. Standardise them.")
+    return max(ridge * moments.variance, 1e-8 * float(np.square(moments.mean).mean()), 1e-12)

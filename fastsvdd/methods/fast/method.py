@@ -22,12 +22,11 @@ from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones.pretrained import VisionModel
-from fastsvdd.methods.fast import features
-from fastsvdd.methods.fast.backbones import Embedding
-from fastsvdd.methods.fast.learned_rows import MOST_NATIVE_INPUTS, LearnedRows
-from fastsvdd.methods.fast.moments import Moments, Whitening
-from fastsvdd.methods.fast.scorer import FastSphere
+from fastsvdd.methods.fast.learned_rows import MOST_NATIVE_INPUTS, ROWS_PER_FEATURE, LearnedRows, blurred, solved
+from fastsvdd.methods.fast.scorer import FastSphere, Moments
 from fastsvdd.methods.fast.stream import Stream, far_limit
+from fastsvdd.nn import features
+from fastsvdd.nn.features import Embedding
 from fastsvdd.nn.layers import BuiltInNetwork
 from fastsvdd.runtime.native import CPU, torch_on_one_thread
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
@@ -76,7 +75,8 @@ class Settings:
         return math.inf if self.half_life is None else max(2 * self.half_life, 2 * scores_needed(self.rate))
 
     def ridge_for(self, hidden: features.Features) -> float:
-        return hidden.default_ridge if self.ridge is None else self.ridge
+        is_plain = isinstance(hidden, features.TableFeatures | features.SequenceFeatures)
+        return (1e-4 if is_plain else 0.1) if self.ridge is None else self.ridge
 
 
 @contextmanager
@@ -102,7 +102,7 @@ def choose_features(
     could_hide = isinstance(learned.features, features.TableFeatures) and settings.false_alarm_rate is not None
     if not settings.nu and not (could_hide and 20 <= training.total < _ROWS_TO_HIDE * settings.width):
         return learned
-    distances = learned.plain_distances(learned.plain_center())
+    distances = learned.plain_distances()
     share, factor = (settings.nu, 1) if settings.nu else (max(0.01, 1.5 / training.total), _GROSS)
     limit = factor * cutoff(training.ranks.join(distances), share)
     near = distances <= (limit or math.inf)
@@ -118,13 +118,14 @@ def solve(learned: LearnedRows, settings: Settings) -> tuple[FastSphere, np.ndar
     dependent = find_dependent_rows(training, find_copies=training.total < _ROWS_FOR_COPIES * learned.features.width)
     distinct = training.total if training.groups is not None else dependent.number
     whole = kept = training.ranks.total(learned.moments())
-    if training.rows.width < learned.features.width:  # Otherwise the features could not single out a row.
-        whole, kept = whole.blurred(distinct, ridge, training.seed)
-    whitening = whole.whitening(ridge, training.device)
-    matrix = (whitening if kept is whole else kept.whitening(ridge, training.device)).matrix.cpu()
+    width, hidden = learned.features.width, learned.features
+    if training.rows.width < width and distinct < ROWS_PER_FEATURE * width:  # Or no row could be singled out.
+        whole, kept = blurred(whole, distinct, ridge, training.seed)
+    units = hidden.weight.numpy() if isinstance(hidden, features.TableFeatures) else hidden
     stream = Stream.after_fit(training, *shares_far_out(learned.rows))
-    sphere = FastSphere(np.zeros(len(matrix) + 1), 1.0, learned.features, kept, matrix, stream)
-    return with_unseen_scores(sphere, left_out_distances(learned, whole, whitening, dependent, settings), settings)
+    sphere = solved(FastSphere(np.zeros(width + 1), 0, units, kept, np.empty(0), stream), kept, ridge, training.device)
+    exact = sphere if kept is whole else solved(sphere, whole, ridge, training.device)
+    return with_unseen_scores(sphere, left_out_distances(learned, exact, dependent, settings), settings)
 
 
 def with_unseen_scores(sphere: FastSphere, measured: np.ndarray, settings: Settings) -> tuple[FastSphere, np.ndarray]:
@@ -167,15 +168,14 @@ def cutoff(distances: np.ndarray, nu: float) -> float:
 
 def left_out_distances(
     learned: LearnedRows,
-    moments: Moments,
-    whitening: Whitening,
+    sphere: FastSphere,
     dependent: DependentRows,
     settings: Settings,
     positions: np.ndarray | None = None,
 ) -> np.ndarray:
     """Returns what ``LearnedRows.measure`` does for a sample of recent rows, each as if it were unseen.
 
-    ``whitening`` is that of ``moments``. ``positions`` are the rows' places in a stream of which they are a sample.
+    ``positions`` are the rows' places in a stream of which they are a sample.
     """
     training, parts = learned.training, [np.empty((3, 0))]
     first = 0 if positions is not None else math.ceil(min(len(learned), max(0, learned.ages + 1 - settings.oldest)))
@@ -183,8 +183,8 @@ def left_out_distances(
     wanted = scores_needed(settings.rate, splits.ENOUGH_ALARMS)
 
     def measure_without(removed: Moments, held: np.ndarray) -> np.ndarray:
-        rest = moments + removed * -1
-        return learned.measure(held, rest.whitening(settings.ridge_for(learned.features), training.device))
+        rest = sphere.moments + removed * -1
+        return learned.measure(held, solved(sphere, rest, settings.ridge_for(learned.features), training.device))
 
     if training.groups is not None:
         for fold in splits.folds(training, dependent, splits.SMALL_FOLDS):
@@ -194,8 +194,8 @@ def left_out_distances(
         for fold in splits.block_folds(recent, dependent.lag, wanted, positions):
             parts.append(measure_without(learned.moments(first + fold.removed), first + fold.held))
     elif len(probes := first + splits.probes(recent, settings.rate)):
-        parts.append(learned.measure(probes, whitening))
-        parts[-1][0] = moments.left_out(parts[-1][0], _weights_with_copies(learned, dependent, probes))
+        parts.append(learned.measure(probes, sphere))
+        parts[-1][0] = sphere.moments.left_out(parts[-1][0], _weights_with_copies(learned, dependent, probes))
     return np.concatenate(training.ranks.gather(np.concatenate(parts, axis=1)), axis=1)
 
 
@@ -241,18 +241,17 @@ def _preparation(training: Training, settings: Settings) -> Preparation:
 
 def _embedding(backbone: nn.Module | str | os.PathLike[str], sample: torch.Tensor, is_levelled: bool) -> Embedding:
     if isinstance(backbone, nn.Module):
-        embedding = Embedding.of_module(backbone)
+        module = features.frozen_copy(backbone)
     elif sample.dim() != 4 or sample.shape[1] not in (1, 3) or not (is_levelled or (sample - 0.5).abs().max() < 0.51):
         raise ValueError(
             "A vision model takes a folder, a list of paths or Pillow images of any depth, or an N×C×H×W array of 1 or "
             "3 channels, as 8-bit values or from 0 to 1."
         )
     else:
-        embedding = Embedding(VisionModel.pretrained(backbone))
-    embedding.width = outputs_of(embedding, sample[:2]).shape[1]
-    if embedding.width > _WIDEST:
-        raise ValueError(f"The backbone gives {embedding.width} features, and the most is {_WIDEST}. Pool them.")
-    return embedding
+        module = VisionModel.pretrained(backbone).eval()
+    if (width := outputs_of(module, sample[:2]).shape[1]) > _WIDEST:
+        raise ValueError(f"The backbone gives {width} features, and the most is {_WIDEST}. Pool them.")
+    return Embedding(module, width)
 
 
 def _weights_with_copies(learned: LearnedRows, dependent: DependentRows, probes: np.ndarray) -> np.ndarray:

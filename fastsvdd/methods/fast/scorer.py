@@ -1,82 +1,149 @@
-"""What a fitted ``FastSVDD`` has learned."""
+"""What a fitted ``FastSVDD`` has learned. For a table it is all arrays, and scoring needs no torch."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from fastsvdd.core.scorer import Sphere
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.methods.backbones.pretrained import VisionModel
-from fastsvdd.methods.fast import features
-from fastsvdd.methods.fast.backbones import Embedding
-from fastsvdd.methods.fast.moments import Moments, Whitening
 from fastsvdd.methods.fast.stream import Stream
 from fastsvdd.runtime.array_ops import DenseScorer
 from fastsvdd.runtime.files import State, require_array
-from fastsvdd.runtime.torch_settings import with_weights
+from fastsvdd.runtime.parameters import require_number
+from fastsvdd.runtime.values import Value
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fastsvdd.nn.features import Features
+
+_PRODUCTS_AT_ONCE = 1 << 34  # A fraction of a second, so that Ctrl-C acts soon.
+
+
+@dataclass(frozen=True, eq=False)
+class Moments(Value):
+    """The weight, mean and scatter of some rows' features, in float64. They add up, so chunks change nothing."""
+
+    weight: float
+    mean: np.ndarray
+    scatter: np.ndarray
+
+    def __add__(self, other: Moments) -> Moments:
+        weight, between = self.weight + other.weight, other.mean - self.mean
+        if not other.weight or weight <= 0:
+            return self
+        shift = between * (other.weight / weight)
+        scatter = np.outer(self.weight * between, shift)
+        scatter += self.scatter
+        scatter += other.scatter
+        return Moments(weight, self.mean + shift, scatter)
+
+    def __mul__(self, factor: float) -> Moments:
+        """With every row's weight multiplied. Adding rows of weight −1 takes them out again."""
+        return Moments(self.weight * factor, self.mean, self.scatter * factor)
+
+    @property
+    def variance(self) -> float:
+        """The features' mean variance."""
+        return float(self.scatter.diagonal().mean()) / self.weight
+
+    def left_out(self, distances: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The squared distances that learned rows would have had, if so much weight of each had been left out.
+
+        By Sherman and Morrison, with q = d/n and r = n/(n − k), that is (n − k) r² q/(1 − k r q).
+        """
+        ratio = self.weight / np.maximum(self.weight - weights, 1e-3 * self.weight)
+        return ratio * distances / np.maximum(1 - (ratio - 1) * distances, 1e-6)
 
 
 @dataclass(frozen=True, eq=False)
 class FastSphere(Sphere):
-    """φ is ``whitening`` × (the ``features`` − their mean), so the centre is the origin.
+    """φ is ``whitening`` × (the features − their mean), so the centre is the origin.
 
     The ``moments`` and the ``stream`` are what ``partial_fit`` goes on from.
     """
 
-    features: features.Features
+    hidden: np.ndarray | Features  # A table's random units, as `TableFeatures.weight` has them, or any other module.
     moments: Moments
-    whitening: Tensor
+    whitening: np.ndarray
     stream: Stream
 
+    @cached_property
+    def features(self) -> Features:
+        from fastsvdd.nn.features import TableFeatures
+
+        return TableFeatures.of(self.hidden) if isinstance(self.hidden, np.ndarray) else self.hidden
+
     def mapping(self) -> nn.Module:
-        return nn.Sequential(self.features, Whitening(self.moments.mean, self.whitening))
+        from fastsvdd.nn.features import Whitened
+
+        return Whitened(self.features, self.moments.mean, self.whitening)
 
     def pack(self) -> DenseScorer | None:
-        if not isinstance(self.features, features.TableFeatures):
+        if not isinstance(self.hidden, np.ndarray):
             return None
-        return self.features.pack(self.moments.mean.float(), self.whitening, self.gain)
+        return DenseScorer(
+            1, [self.hidden, self.whitening], 0, self.center[:-1], self.gain, self.moments.mean.astype(np.float32)
+        )
 
     @cached_property
     def rounding_length(self) -> float:
-        size = (self.moments.mean.square() + self.moments.scatter.diagonal() / self.moments.weight).mean()
-        return 0.1 * float(torch.linalg.matrix_norm(self.whitening)) * float(size) ** 0.5
+        mean_square = np.square(self.moments.mean).mean() + self.moments.variance
+        return 0.1 * float(np.sqrt(mean_square * np.square(self.whitening).sum()))
 
     def rows_per_chunk(self, width: int, on_gpu: bool = False) -> int:
-        return min(super().rows_per_chunk(width, on_gpu), self.features.rows_at_once(width) * (8 if on_gpu else 1))
+        most = min(_PRODUCTS_AT_ONCE // self.whitening.size, getattr(self.hidden, "most_rows", _PRODUCTS_AT_ONCE))
+        return min(super().rows_per_chunk(width, on_gpu), most * (8 if on_gpu else 1))
 
     def state(self) -> State:
-        backbone = getattr(self.features, "backbone", None)
-        vision_model = backbone.state() if isinstance(backbone, VisionModel) else None
-        return {
-            **super().state(),
-            "features": None if vision_model else dict(self.features.state_dict()),
-            "units": self.features.units_asked,
-            "vision_model": vision_model,
-            "moments": self.moments.state(),
-        }
+        state = super().state() | {"vision_model": None}
+        hidden = state.pop("hidden")
+        if isinstance(hidden, np.ndarray):
+            return state | {"features": {"weight": hidden}}
+        from fastsvdd.methods.backbones.pretrained import VisionModel
+
+        if isinstance(backbone := getattr(hidden, "backbone", None), VisionModel):
+            return state | {"vision_model": backbone.state()}
+        return state | {"features": dict(hidden.state_dict()), "units": hidden.units_asked}
 
     @classmethod
-    def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> "FastSphere":
-        center = require_array(state, "center", (None,))
+    def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> FastSphere:
+        center, shape, moments = require_array(state, "center", (None,)), preparation.row_shape, state["moments"]
         width = len(center) - 1
-        hidden: features.Features
-        if "backbone" in modules or state["vision_model"] is not None:
-            own = modules.get("backbone")
-            hidden = Embedding(VisionModel.restore(state["vision_model"])) if own is None else Embedding.of_module(own)
-            hidden.width = width
-        else:
-            with torch.device("meta"):  # No memory is taken for sizes that the weights then fail to match.
-                hidden = features.built_in(preparation.row_shape, state["units"])
-            if hidden.width != width:
-                raise ValueError(f"its centre has {width} coordinates for {hidden.width} features")
+        require_number("its weight", moments["weight"], 0)
+        is_table = len(shape) == 1 and not modules
         return cls(
             np.zeros_like(center),
             float(state["gain"]),
-            hidden if state["vision_model"] else with_weights(hidden, state["features"]),
-            Moments.restore(state["moments"], width),
-            torch.from_numpy(require_array(state, "whitening", (width, width), np.float32)),
+            require_array(state["features"], "weight", (width, shape[0] + 1), np.float32)
+            if is_table
+            else _restored_module(state, shape, width, modules),
+            Moments(
+                float(moments["weight"]),
+                require_array(moments, "mean", (width,)),
+                require_array(moments, "scatter", (width, width)),
+            ),
+            require_array(state, "whitening", (width, width), np.float32),
             Stream.restore(state["stream"], preparation.schema.row_shape),
         )
+
+
+def _restored_module(state: State, shape: tuple[int, ...], width: int, modules: dict[str, Any]) -> Features:
+    from fastsvdd.methods.backbones.pretrained import VisionModel
+    from fastsvdd.nn import features
+    from fastsvdd.nn.layers import shapes_only
+    from fastsvdd.runtime.torch_settings import with_weights
+
+    if state["vision_model"] is not None:
+        return features.Embedding(VisionModel.restore(state["vision_model"]), width)
+    if modules:
+        return with_weights(features.Embedding(features.frozen_copy(modules["backbone"]), width), state["features"])
+    with shapes_only():  # No memory is taken for sizes that the weights then fail to match.
+        hidden = features.built_in(shape, state["units"])
+    if hidden.width != width:
+        raise ValueError(f"its centre has {width} coordinates for {hidden.width} features")
+    return with_weights(hidden, state["features"])

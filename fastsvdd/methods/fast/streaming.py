@@ -15,13 +15,12 @@ from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import ArrayRows, Rows
 from fastsvdd.data.training import Training
 from fastsvdd.methods.fast import method
-from fastsvdd.methods.fast.backbones import Embedding
-from fastsvdd.methods.fast.learned_rows import LearnedRows
+from fastsvdd.methods.fast.learned_rows import LearnedRows, solved
 from fastsvdd.methods.fast.method import Settings
-from fastsvdd.methods.fast.moments import Moments, Whitening
 from fastsvdd.methods.fast.scorer import FastSphere
 from fastsvdd.methods.fast.screening import BLOCK, Screened, screen
 from fastsvdd.methods.fast.stream import LEARNED, SET_ASIDE, STRANGE, Stream
+from fastsvdd.nn.features import Embedding
 from fastsvdd.runtime.reporting import warn
 
 _MOST_VALUES_KEPT = 1 << 23  # In the sample: 64 MB.
@@ -111,7 +110,7 @@ class _Update:
         status = np.where(verdict.strange, STRANGE, LEARNED)
         if self.settings.nu:
             recent = self._through_features(rows.after(self.stream.rows))
-            distances = recent.plain_distances(recent.plain_center())
+            distances = recent.plain_distances()
             suspect = distances[-len(rows) :] > method.cutoff(distances, self.settings.nu)
             status[suspect & ~verdict.strange] = SET_ASIDE
         fading = max(0.5 ** (len(rows) / (self.settings.half_life or math.inf)), 1e-12)
@@ -138,10 +137,10 @@ class _Update:
         if len(trusted) >= min(_ROWS_TO_JUDGE, settings.half_life or math.inf) and self._must_start_again(trusted):
             self._start_again(ArrayRows(stream.rows), stream.status == STRANGE)
         elif self._sample_can_calibrate():
-            ages, moments = stream.seen - 1 - stream.positions, self.sphere.moments
+            ages = stream.seen - 1 - stream.positions
             learned = self._through_features(ArrayRows(stream.rows), ages, stream.status == LEARNED)
-            whitening, dependent = self._whitening(moments), find_dependent_rows(learned.training)
-            measured = method.left_out_distances(learned, moments, whitening, dependent, settings, stream.positions)
+            dependent = find_dependent_rows(learned.training)
+            measured = method.left_out_distances(learned, self.sphere, dependent, settings, stream.positions)
             sphere, unseen_scores = method.with_unseen_scores(self.sphere, measured, settings)
             if settings.false_alarm_rate is None:  # With a ν of 0, one strange row would be the boundary.
                 calibration = method.own_boundary(self._prepared(ArrayRows(trusted)), sphere, settings.nu)
@@ -184,10 +183,8 @@ class _Update:
 
     def _learn(self, learned: LearnedRows, fading: float = 1) -> None:
         moments = self.sphere.moments * fading + learned.moments()
-        self.change_sphere(moments=moments, whitening=self._whitening(moments).matrix.cpu())
-
-    def _whitening(self, moments: Moments) -> Whitening:
-        return moments.whitening(self.settings.ridge_for(self.sphere.features), self.new.device)
+        ridge = self.settings.ridge_for(self.sphere.features)
+        self.model = replace(self.model, scorer=solved(self.sphere, moments, ridge, self.new.device))
 
     def _prepared(self, rows: Rows) -> PreparedRows:
         return PreparedRows(_with_rows(self.new, rows), self.model.preparation)

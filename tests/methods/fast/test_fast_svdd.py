@@ -1,5 +1,8 @@
 """FastSVDD's closed form, against NumPy and against real refits."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,17 +11,16 @@ from hypothesis import strategies as st
 
 import fastsvdd
 from fastsvdd import FastSVDD
-from fastsvdd.methods.fast.moments import Moments
-from fastsvdd.ops.scatter import inverse_factor, relu_features
+from fastsvdd.methods.fast.scorer import Moments
+from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter, relu_features
 from fastsvdd.runtime import native
-from fastsvdd.runtime.native import CPU
-from tests.support import gaussian, moved, threads, torch_scores
+from tests.support import ROOT, gaussian, moved, threads, torch_scores
 
 
 def moments_of(rows, weights=None, chunks=1):
     rows = torch.tensor(rows, dtype=torch.float32).tensor_split(chunks)
-    weights = [None] * chunks if weights is None else torch.tensor(weights, dtype=torch.float32).tensor_split(chunks)
-    return Moments.of(zip(rows, weights, strict=True), rows[0].shape[1])
+    weights = [None] * chunks if weights is None else np.array_split(weights, chunks)
+    return Moments(*mean_and_scatter(zip(rows, weights, strict=True), rows[0].shape[1]))
 
 
 @given(st.integers(3, 1300), st.integers(1, 150), st.integers(1, 3), st.booleans())
@@ -39,11 +41,16 @@ def test_native_features_match_their_formula(count, columns, width):
 
 
 @given(st.integers(1, 200))
-def test_the_native_last_layer_is_the_inverse_of_lapacks_factor(width):
-    scatter = (rows := gaussian(width // 2 + 1, width)).T @ rows
-    expected = np.linalg.inv(np.linalg.cholesky(scatter / 7 + 1e-4 * np.eye(width)))
-    np.testing.assert_allclose(inverse_factor(torch.tensor(scatter), 1 / 7, 1e-4, CPU), expected, rtol=1e-5, atol=1e-6)
-    assert inverse_factor(torch.tensor(scatter), -1, 0, CPU) is None
+def test_the_whitening_matrix_is_the_inverse_of_numpys_factor(width):
+    covariance = (rows := gaussian(width // 2 + 1, width)).T @ rows / 7
+    expected = np.linalg.inv(np.linalg.cholesky(covariance + 1e-4 * np.eye(width)))
+    np.testing.assert_allclose(inverse_cholesky(torch.tensor(covariance), 1e-4), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_the_ridge_grows_until_a_factor_exists():
+    assert inverse_cholesky(torch.tensor([[-0.75]], dtype=torch.float64), 0.01).item() == pytest.approx(2)
+    with pytest.raises(ValueError, match="not finite"):
+        inverse_cholesky(torch.tensor([[np.nan]], dtype=torch.float64), 0.01)
 
 
 def test_a_fit_leaves_torchs_threads_as_they_were():
@@ -57,14 +64,14 @@ def test_a_fit_leaves_torchs_threads_as_they_were():
 def test_moments_do_not_depend_on_threads():
     with threads(1):
         alone = moments_of(gaussian(3000, 200))
-    assert torch.equal(moments_of(gaussian(3000, 200)).scatter, alone.scatter)
+    assert np.array_equal(moments_of(gaussian(3000, 200)).scatter, alone.scatter)
 
 
 @pytest.mark.parametrize("copies", [1, 3])
 def test_left_out_distances_are_those_of_a_refit(copies):
     rest, row = gaussian(30, 5), 2 * gaussian(1, 5, 1)
     whole = moments_of(np.concatenate([rest, row.repeat(copies, axis=0)]))
-    inside = whole.whitening(0, CPU)(torch.tensor(row).float()).square().sum(1).numpy()
+    inside = (row - whole.mean) @ np.linalg.solve(whole.scatter / whole.weight, row[0] - whole.mean)
     offset = (row - rest.mean(axis=0))[0]
     expected = offset @ np.linalg.solve(np.cov(rest.T, bias=True), offset)
     assert whole.left_out(inside, np.array([copies])) == pytest.approx(expected, rel=1e-4)
@@ -118,14 +125,14 @@ def test_a_gross_outlier_among_the_training_rows_is_not_learned(count):
 
 def rows_recovered(detector, scatter, rows):
     """How many rows are found as points whose features have no part along the scatter's weakest directions."""
-    model, (values, vectors) = detector.model_, torch.linalg.eigh(scatter)
+    model, (values, vectors) = detector.model_, torch.linalg.eigh(torch.tensor(scatter))
     weakest = vectors[:, values < values[len(values) // 4] + 1e-7 * values[-1]]
     points = torch.tensor(rows + 0.1 * gaussian(*rows.shape, 5), requires_grad=True)  # A generous start.
     preparation, search = model.preparation.module(), torch.optim.Adam([points], 0.02)
     for step in range(300):
         search.param_groups[0]["lr"] = 0.02 * 0.985**step
         search.zero_grad()
-        hidden = model.scorer.features(preparation(points)[0]).double() - model.scorer.moments.mean
+        hidden = model.scorer.features(preparation(points)[0]).double() - torch.tensor(model.scorer.moments.mean)
         (hidden @ weakest).norm(dim=1).sum().backward()
         search.step()
     return int((np.abs(points.detach().numpy() - rows).max(axis=1) < 0.01).sum())
@@ -141,6 +148,22 @@ def test_a_model_file_does_not_give_its_rows_away(copies, tmp_path):
     exact = moments_of(sphere.features(torch.from_numpy(detector.model_.preparation.prepare(rows)[0])).numpy())
     assert rows_recovered(detector, exact.scatter, rows) > 80
     assert rows_recovered(detector, sphere.moments.scatter, rows) == 0
+
+
+def test_a_saved_model_of_a_table_scores_without_torch():
+    script = """
+import sys
+import numpy as np
+from fastsvdd.core.loading import read_model
+
+for path in sys.argv[1:]:
+    assert read_model(path).scores(np.zeros((5, 3))).shape == (5,)
+assert not {"torch", "sklearn", "scipy", "pyarrow"} & sys.modules.keys()
+"""
+    paths = [
+        ROOT / "tests/saved_models" / name for name in ("version_1/stream-table.svdd", "version_2/stream-rows.svdd")
+    ]
+    subprocess.run([sys.executable, "-c", script, *paths], check=True, cwd=ROOT)
 
 
 def test_a_memory_map_gives_the_arrays_model(tmp_path):

@@ -1,16 +1,16 @@
-"""Random hidden features for tables, sequences and images. Each takes scaled rows, and none is trained."""
+"""Hidden features that are never trained: random ones for tables, sequences and images, and a backbone's outputs."""
 
 import math
+import sys
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastsvdd.data.channels import log_roughness
-from fastsvdd.runtime.array_ops import CHUNK_VALUES, DenseScorer
+from fastsvdd.nn.layers import BuiltInNetwork
+from fastsvdd.runtime.torch_settings import private_copy
 
-_PRODUCTS_AT_ONCE = 1 << 34
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
 _COLUMNS_SEEN = (1, 2, 3)  # By three units in four. The fourth sees every column.
 _COLUMNS_PER_PICK = 8  # Those numbers are multiplied by one for every so many columns of the table.
@@ -22,16 +22,12 @@ _BLUR = 4  # and how many neighbours are averaged for it, so that a model file g
 class Features(nn.Module):
     """A map from scaled rows to a float32 matrix. Built from sizes alone, it has the shapes of its saved state."""
 
-    default_ridge: float
     width: int
     units_asked: int | None = None  # `FastSVDD`'s width, from which `built_in` makes the same features again.
+    most_rows = sys.maxsize  # In one call, for features whose intermediate results are far larger than the rows.
 
     def draw(self, sample: Tensor, generator: torch.Generator) -> None:
         """Chooses the weights, for rows like these."""
-
-    def rows_at_once(self, values: int) -> int:
-        """How many rows of so many values make a chunk: a few megabytes, and a fraction of a second."""
-        return max(1, min(4 * CHUNK_VALUES // values, _PRODUCTS_AT_ONCE // self.width**2))
 
 
 class TableFeatures(Features):
@@ -40,13 +36,19 @@ class TableFeatures(Features):
     The last ``copies`` inputs are the first ones again, as ranks. Half of the units see those in their place.
     """
 
-    default_ridge = 1e-4
     weight: Tensor
 
     def __init__(self, inputs: int, width: int, copies: int = 0) -> None:
         super().__init__()
         self.width, self.copies = width, copies
         self.register_buffer("weight", torch.empty(width, inputs + 1, dtype=torch.float32))
+
+    @classmethod
+    def of(cls, weight: np.ndarray) -> "TableFeatures":
+        """The units that have these weights."""
+        units = cls(weight.shape[1] - 1, len(weight))
+        units.weight = torch.from_numpy(weight)
+        return units
 
     def draw(self, sample: Tensor, generator: torch.Generator) -> None:
         """Most units see a few columns, and so notice a fault in those however many others there are."""
@@ -79,15 +81,9 @@ class TableFeatures(Features):
     def forward(self, rows: Tensor) -> Tensor:
         return (torch.cat([rows, torch.ones_like(rows[:, :1])], dim=1) @ self.weight.T).relu_()
 
-    def pack(self, mean: Tensor, whitening: Tensor, gain: float) -> DenseScorer:
-        """These features and a last layer, as one native call."""
-        return DenseScorer(1, [self.weight.numpy(), whitening.numpy()], 0, np.zeros(self.width), gain, mean.numpy())
-
 
 class SequenceFeatures(Features):
     """A window's values as one row of a table, and each channel's roughness, which a stuck sensor loses."""
-
-    default_ridge = TableFeatures.default_ridge
 
     def __init__(self, steps: int, channels: int, width: int) -> None:
         super().__init__()
@@ -108,7 +104,7 @@ class ImageFeatures(Features):
     alone. Contrast and each channel's brightness follow as features of their own.
     """
 
-    default_ridge = 0.1
+    most_rows = 128
     filters: Tensor
 
     def __init__(self, shape: tuple[int, ...], width: int) -> None:
@@ -130,15 +126,57 @@ class ImageFeatures(Features):
         smooth = functional.avg_pool2d(functional.pad(noise, (1, 1, 1, 1)), 3, stride=1).flatten(1)
         self.filters = functional.normalize(smooth - smooth.mean(1, keepdim=True)).view(noise.shape)
 
-    def rows_at_once(self, values: int) -> int:
-        return min(super().rows_at_once(values), 128)  # The responses are many times the size of the images.
-
     def forward(self, images: Tensor) -> Tensor:
         small = images if self.shrink == (1, 1) else functional.avg_pool2d(images, self.shrink)
         responses = functional.conv2d(small, self.filters.to(memory_format=torch.channels_last)).relu_()
         energies = functional.avg_pool2d(responses, self.cell, self.stride).flatten(1) + 1e-3
         total = energies.sum(1, keepdim=True)
         return torch.cat([(energies / total).sqrt(), 0.2 * total.log(), 0.1 * small.mean((2, 3))], dim=1)
+
+
+class Embedding(Features):
+    """A backbone's ``width`` outputs, at unit length."""
+
+    def __init__(self, backbone: nn.Module, width: int) -> None:
+        super().__init__()
+        self.backbone, self.width = backbone.eval().requires_grad_(False), width
+        self.most_rows = getattr(backbone, "images_at_once", 256)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return functional.normalize(self.backbone(rows).reshape(rows.shape[0], -1).float())
+
+
+class Whitened(nn.Module):
+    """W(h − μ) for the ``features`` h, a ``mean`` μ and a ``matrix`` W."""
+
+    mean: Tensor
+    matrix: Tensor
+
+    def __init__(self, features: Features, mean: np.ndarray, matrix: np.ndarray) -> None:
+        super().__init__()
+        self.features = features
+        self.register_buffer("mean", torch.from_numpy(mean).float())
+        self.register_buffer("matrix", torch.from_numpy(matrix))
+
+    def whiten(self, hidden: Tensor) -> Tensor:
+        return (hidden - self.mean) @ self.matrix.T
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.whiten(self.features(rows))
+
+
+def frozen_copy(module: nn.Module) -> nn.Module:
+    """A caller's module as a backbone. Deep SVDD's last layer has squeezed out much of what the one before shows."""
+    module = private_copy(module).eval()
+    return module.without_last_layer() if isinstance(module, BuiltInNetwork) else module
+
+
+def log_roughness(sequences: Tensor) -> Tensor:
+    """The logarithm of the spread of each channel's first differences. Two steps are too few to have one."""
+    if sequences.shape[1] < 3:
+        return torch.zeros_like(sequences[:, 0])
+    steps = sequences[:, 1:] - sequences[:, :-1]
+    return ((steps - steps.mean(1, keepdim=True)).square().mean(1) + 1e-12).log() / 2
 
 
 def built_in(row_shape: tuple[int, ...], width: int, copies: int = 0) -> Features:
