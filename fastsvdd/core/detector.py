@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from sklearn import get_config
@@ -18,7 +18,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from fastsvdd.core.calibration import anomaly_labels, auc
-from fastsvdd.core.model import Model, Parameters, choose_device
+from fastsvdd.core.model import Model, Parameters, Values, choose_device, like
 from fastsvdd.core.splits import cross_fit
 from fastsvdd.data.counters import warn_of_counters
 from fastsvdd.data.frames import is_frame, with_columns_of
@@ -26,16 +26,12 @@ from fastsvdd.data.rows import SparseRows, as_array
 from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.data.training import AnyOrder, Training, read_groups, read_weights
 from fastsvdd.runtime.distributed import Group, ProcessGroup
-from fastsvdd.runtime.native import is_tensor, loaded_torch
+from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.parameters import is_module, require_choice, seed_from
 from fastsvdd.runtime.values import read_only, torch_defaults
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 T = TypeVar("T")
 _PLAIN = frozenset((int, float, bool, str, type(None)))
-Values: TypeAlias = "np.ndarray | Tensor"  # A tensor on X's device if X is a tensor, and otherwise an array.
 
 
 class Detector(Parameters, OutlierMixin, BaseEstimator):
@@ -295,13 +291,6 @@ class SphereTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
     @property
     def _n_features_out(self) -> int:
         return len(self.center_)
-
-
-def like(X: Any, values: Values) -> Values:
-    """The values as a tensor on ``X``'s device if ``X`` is a tensor."""
-    if type(X) is np.ndarray or not is_tensor(X):
-        return values
-    return values if is_tensor(values) else loaded_torch().from_numpy(values).to(X.device)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
@@ -13,9 +13,13 @@ from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import Rows
 from fastsvdd.data.schema import Schema
 from fastsvdd.runtime import files
-from fastsvdd.runtime.native import CPU, usable_device
+from fastsvdd.runtime.native import CPU, is_tensor, loaded_torch, usable_device
 from fastsvdd.runtime.parameters import require_number
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Values: TypeAlias = "np.ndarray | Tensor"  # A tensor on X's device if X is a tensor, and otherwise an array.
 Device = Any  # A name such as "cuda:1", a ``torch.device``, or None for where the input is.
 
 
@@ -119,3 +123,10 @@ class Model:
 def choose_device(device: Device, rows: Rows) -> str:
     """The device that was asked for, or else the one that holds the rows."""
     return usable_device(rows.device if device is None else device)
+
+
+def like(X: Any, values: Values) -> Values:
+    """The values as a tensor on ``X``'s device if ``X`` is a tensor."""
+    if type(X) is np.ndarray or not is_tensor(X):
+        return values
+    return values if is_tensor(values) else loaded_torch().from_numpy(values).to(X.device)

@@ -1,13 +1,13 @@
 """SeriesDetector, and the steps of its fit. docs/series.md describes the method."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from fastsvdd.core.detector import Detector, Values, like
-from fastsvdd.core.model import Device, Model
+from fastsvdd.core.detector import Detector
+from fastsvdd.core.model import Model, Values, like
 from fastsvdd.data.cells import TimeReader
 from fastsvdd.data.columns import LinearScaling
 from fastsvdd.data.frames import is_frame
@@ -16,13 +16,13 @@ from fastsvdd.data.rows import ArrayRows
 from fastsvdd.data.schema import Accepts, NamedRows, Schema
 from fastsvdd.data.training import Training
 from fastsvdd.methods.series.columns import Columns
-from fastsvdd.methods.series.incidents import Incident, inside_scores, runs_of
+from fastsvdd.methods.series.incidents import inside_scores, runs_of
 from fastsvdd.methods.series.learning import TrainingSeries, learn_views
 from fastsvdd.methods.series.logs import LogFormat, Stretch, runs_in
 from fastsvdd.methods.series.scorer import SeriesScorer
 from fastsvdd.methods.series.steps import SHORT_GAP, Aligner, Clock, Season, Signals, departures, learn_season
 from fastsvdd.methods.series.views import Bridging, Views
-from fastsvdd.methods.series.watch import Review, Watch, rank_rows, recalibrated, review
+from fastsvdd.methods.series.watch import SeriesMethods, review
 from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.parameters import require_number
 
@@ -43,7 +43,8 @@ _TAIL_OF_NOISE, _SHORTEST_TAIL = 0.55, 0.15
 _JOINED_SHARES = (0.01, 0.06)  # From the one rate to the other, the rows between alarms come to count in full.
 
 
-class SeriesDetector(Detector):
+@dataclass(eq=False, repr=False, kw_only=True)
+class SeriesDetector(SeriesMethods, Detector):
     """Finds incidents in the logs of sensors and servers: when each began and ended, and which channels are to blame.
 
     It compares windows of every length from 1 to 512 rows with those of healthy logs, and catches spikes, changes of
@@ -88,27 +89,14 @@ class SeriesDetector(Detector):
     400
     """
 
-    false_alarm_rate: float
+    time: str | None = None
+    by: str | None = None
+    false_alarm_rate: float = 0.01
+    random_state: Any = 0
+
     missing = "impute"  # Not a parameter: empty cells are always accepted.
     _fewest_rows = FEWEST_ROWS
     _warns_of_counters = False
-
-    def __init__(
-        self,
-        *,
-        time: str | None = None,
-        by: str | None = None,
-        false_alarm_rate: float = 0.01,
-        device: Device = None,
-        random_state: Any = 0,
-        verbose: bool | None = None,
-    ) -> None:
-        self.time = time
-        self.by = by
-        self.false_alarm_rate = false_alarm_rate
-        self.device = device
-        self.random_state = random_state
-        self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None) -> Self:  # type: ignore[override]
         """Learns from healthy logs ``X``, of at least 100 rows. ``y`` is ignored."""
@@ -120,43 +108,13 @@ class SeriesDetector(Detector):
         model, scores = self._fit_logs(X)
         return like(X, np.where(scores > model.calibration.threshold, -1, 1))
 
-    def incidents(self, X: Any) -> list[Incident]:
-        """Returns what goes on a pager, in the order in which it would. No incident is raised by a later row."""
-        return self._review(X).incidents
-
-    def watch(self, resume: str | os.PathLike[str] | None = None) -> Watch:
-        """Returns a watch, which takes rows as they come. ``resume`` is a file that ``Watch.save`` wrote."""
-        return Watch(self._fitted(), resume)
-
-    def anomaly_score(self, X: Any) -> Values:
-        """Returns each row's score, for ranking. Higher is stranger. It looks both ways in time."""
-        return like(X, rank_rows(self._fitted(), X, self.verbose))
-
-    def alarm_score(self, X: Any) -> Values:
-        """Returns each row's score that looks only back. ``threshold_`` and ``p_value`` refer to it."""
-        return like(X, self._review(X).scores)
-
-    def is_anomaly(self, X: Any) -> Values:
-        """Returns whether each row lies inside an incident of the kind "anomaly"."""
-        return like(X, self._review(X).is_inside)
-
     def predict(self, X: Any) -> Values:
         """Returns −1 for a row inside an incident of the kind "anomaly", and 1 for any other."""
-        return like(X, np.where(self._review(X).is_inside, -1, 1))
+        return like(X, np.where(review(self._fitted(), X, self.verbose).is_inside, -1, 1))
 
     def score_samples(self, X: Any) -> Values:
         """Returns minus ``alarm_score``, to which ``offset_`` refers."""
         return -self.alarm_score(X)
-
-    def p_value(self, X: Any) -> Values:
-        """Returns, for each row, the share of normal rows whose ``alarm_score`` is at least as high."""
-        model = self._fitted()
-        return like(X, model.calibration.p_values(review(model, X, self.verbose).scores))
-
-    def explain(self, X: Any) -> Values:
-        """Returns each channel's share in each row's ``alarm_score``. A row's shares sum to 1."""
-        squares = self._review(X).blame.astype(np.float64) ** 2 + np.finfo(np.float32).tiny
-        return like(X, squares / squares.sum(axis=1, keepdims=True))
 
     def to_onnx(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
         """Raises an error that says why this model has no ONNX form."""
@@ -166,11 +124,15 @@ class SeriesDetector(Detector):
     def _accepts(self) -> Accepts:
         return Accepts(gaps=True)
 
+    def _check(self) -> None:
+        require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
+
     def _calibrated(self, model: Model, X: Any, rate: float | None) -> Model:
-        return recalibrated(model, X, rate, self.verbose)
+        found = review(model, X, self.verbose)
+        digest = sum(ArrayRows(stretch.values).survey().digest for stretch in found.stretches) % 2**64
+        return model.calibrated(found.inside_scores(), rate, digest)
 
     def _fit_logs(self, X: Any) -> tuple[Model, np.ndarray]:
-        require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
         if not (runs := [run for run in runs_in(X) if len(run)]):
             raise ValueError(f"SeriesDetector needs at least {FEWEST_ROWS} rows, but X has none.")
         log_format, channels = LogFormat.learn(runs[0], self.time, self.by)
@@ -185,9 +147,6 @@ class SeriesDetector(Detector):
             model = Model(Preparation(training.schema, None, LinearScaling()), scorer, calibration)
         self._adopt(model, training)
         return model, scores
-
-    def _review(self, X: Any) -> Review:
-        return review(self._fitted(), X, self.verbose)
 
     def _margins(self, X: Any) -> np.ndarray:
         model = self._fitted()
@@ -221,22 +180,15 @@ def learn_series(
     steps, step_of_row, longest_run = _joined_steps(
         departures(rows, seasons, expected), stretches, clock, int(bridges.max())
     )
-    is_empty = np.isnan(steps[step_of_row]).mean(axis=0)
-    lost = 0.0 if clock is None else _share_of_lost_rows(step_of_row)
-    bridging = tuple(map(Bridging, bridges.tolist(), (_BRIDGED_SHARE + 2 * (is_empty + lost)).tolist()))
+    missing_share = np.isnan(steps[step_of_row]).mean(axis=0) + _share_of_lost_rows(step_of_row)
+    bridging = tuple(map(Bridging, bridges.tolist(), (_BRIDGED_SHARE + 2 * missing_share).tolist()))
 
-    series = TrainingSeries(
-        steps, bridging, channel_of, rows.shape[1], longest_run, int(np.isfinite(steps).any(axis=1).sum())
-    )
+    series = TrainingSeries(steps, bridging, channel_of, rows.shape[1], longest_run)
     learned, held_out = learn_views(series, training.seed, training.verbose)
     views, scores = _with_lasting_gain(Views(learned, bridging, values.shape[1]), held_out, len(steps))
-    by_row = np.empty(len(values))
-    by_row[np.concatenate([stretch.rows for stretch in stretches])] = inside_scores(scores[step_of_row])
-    return (
-        SeriesScorer(log_format, signals, seasons, clock, views, silence),
-        _calibration_scores(scores[step_of_row]),
-        by_row,
-    )
+    scores, by_row = scores[step_of_row], np.empty(len(values))
+    by_row[np.concatenate([stretch.rows for stretch in stretches])] = inside_scores(scores)
+    return SeriesScorer(log_format, signals, seasons, clock, views, silence), _calibration_scores(scores), by_row
 
 
 def _calibration_scores(scores: np.ndarray) -> np.ndarray:
@@ -310,9 +262,11 @@ def _learn_seasons(
 
 
 def _longest_silence(stretches: list[Stretch], channel: int) -> float:
-    if not any(np.isfinite(stretch.values[:, channel]).any() for stretch in stretches):
+    """The most empty cells in a row that are no incident. A channel that training never filled cannot go missing."""
+    is_empty = [np.isnan(stretch.values[:, channel]) for stretch in stretches]
+    if all(map(np.all, is_empty)):
         return np.inf
-    gaps = [end - begin for stretch in stretches for begin, end in runs_of(np.isnan(stretch.values[:, channel]))]
+    gaps = [end - begin for flags in is_empty for begin, end in runs_of(flags)]
     usual = 3 * np.quantile(gaps, 0.9, method="higher") if len(gaps) >= _GAPS_OF_A_SLOW_CHANNEL else 0
     return float(max(SHORT_GAP, usual))
 
@@ -322,17 +276,14 @@ def _joined_steps(
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """The steps of all stretches with a break after each, each row's step, and the most rows of one stretch."""
     parts, step_of_row, steps_before = [], [], 0
-    bounds = np.cumsum([len(stretch.rows) for stretch in stretches])[:-1]
-    for stretch, own in zip(stretches, np.split(rows, bounds), strict=True):
-        steps = Aligner().align(own, stretch.times, clock, longest_bridge)
-        step_of_row.append(steps_before + (np.arange(len(own)) if steps.of_row is None else steps.of_row))
-        parts += [steps.values, np.full((longest_bridge + 1, rows.shape[1]), np.nan)]
-        steps_before += len(steps.values) + longest_bridge + 1
-    return (
-        np.ascontiguousarray(np.concatenate(parts)),
-        np.concatenate(step_of_row),
-        max(len(part) for part in parts[::2]),
-    )
+    separator = np.full((longest_bridge + 1, rows.shape[1]), np.nan)
+    for stretch in stretches:
+        own, rows = np.split(rows, [len(stretch.rows)])
+        steps, of_row, _ = Aligner().align(own, stretch.times, clock, longest_bridge)
+        step_of_row.append(steps_before + of_row)
+        parts += [steps, separator]
+        steps_before += len(steps) + len(separator)
+    return np.ascontiguousarray(np.concatenate(parts)), np.concatenate(step_of_row), max(map(len, parts[::2]))
 
 
 def _share_of_lost_rows(step_of_row: np.ndarray) -> float:

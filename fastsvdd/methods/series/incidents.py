@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastsvdd.methods.series.logs import Stretch
+from fastsvdd.methods.series.views import running_maximum
 
 ANOMALY, MISSING = "anomaly", "missing data"
-QUIET_ROWS = 64  # An anomaly closes after so many rows without an alarm, so that a fault is not reported in pieces.
+QUIET_ROWS = 64  # An anomaly closes after this many rows without an alarm, so that a fault is not reported in pieces.
 _NORMAL_EDGE = 1.0  # The score, and the blame, at the edge of normal data.
 _BLAMED_SHARE = 0.7  # A channel is named if it has this share of the blame of the one most to blame,
-_CLEAR_BLAME = 3.0  # or if it alone has so many times the threshold.
+_CLEAR_BLAME = 3.0  # or if it alone has this many times the threshold.
 
 
 class Incident(NamedTuple):
@@ -51,7 +52,7 @@ Position = tuple[int, Any]  # A row's position and time.
 
 @dataclass(eq=False)
 class OpenIncident:
-    """An incident that is open."""
+    """A saved watch holds these fields, and those of ``IncidentTracker``, by name."""
 
     kind: str
     first: Position
@@ -61,6 +62,16 @@ class OpenIncident:
     waits_for: set[int] = field(default_factory=set)  # The channels that are still silent.
     age: int = 0  # The number of the machine's row at which a silence was raised, or an anomaly was last in alarm.
     last_alarm: Position | None = None
+
+    def report(self, last: Position | None, series: Any, names: Sequence[Any], threshold: float) -> Incident:
+        most = max(self.blame.values())
+        least = min(most, max(_NORMAL_EDGE, min(_BLAMED_SHARE * most, _CLEAR_BLAME * threshold)))
+        channels = [names[at] for at in sorted(self.blame, key=lambda at: -self.blame[at]) if self.blame[at] >= least]
+        (first, start), (last_row, end) = self.first, last or (None, None)
+        return Incident(first, last_row, self.raised, start, end, series, channels, self.peak, self.kind)
+
+
+Change = tuple[OpenIncident, Position | None]  # An incident and its last row, or None if it is still open.
 
 
 @dataclass
@@ -76,28 +87,22 @@ class IncidentTracker:
     silences: list[OpenIncident] = field(default_factory=list)
     silent_since: dict[int, Position] = field(default_factory=dict)
 
-    def read(
-        self, stretch: Stretch, outputs: np.ndarray, holes: np.ndarray, threshold: float, longest_silence: np.ndarray
-    ) -> list[tuple[OpenIncident, Position]]:
-        """Returns the cases that these rows close, with their last rows. ``outputs`` are those of ``Views.score``."""
+    def update(
+        self, stretch: Stretch, outputs: np.ndarray, holes: list[int], threshold: float, longest_silence: np.ndarray
+    ) -> list[Change]:
+        """Returns the incidents that these rows close or open. ``outputs`` are those of ``Views.score``."""
+        known = self.open_incidents
         closed = [*self._anomalies(stretch, outputs, threshold), *self._silences(stretch, longest_silence)]
-        for row in holes.tolist():
+        for row in holes:
             after, everything = self._position(stretch, row), dict.fromkeys(range(len(longest_silence)), 1.0)
             closed.append((OpenIncident(MISSING, self._position(stretch, row - 1), after[0], everything), after))
         self.previous = self._position(stretch, len(stretch.rows) - 1)
         self.rows_seen += len(stretch.rows)
-        return closed
+        return closed + [(ongoing, None) for ongoing in self.open_incidents if ongoing not in known]
 
     @property
     def open_incidents(self) -> list[OpenIncident]:
-        return [self.anomaly, *self.silences] if self.anomaly else self.silences
-
-    def incident(self, case: OpenIncident, last: Position | None, names: Sequence[Any], threshold: float) -> Incident:
-        most = max(case.blame.values())
-        least = min(most, max(_NORMAL_EDGE, min(_BLAMED_SHARE * most, _CLEAR_BLAME * threshold)))
-        channels = [names[at] for at in sorted(case.blame, key=lambda at: -case.blame[at]) if case.blame[at] >= least]
-        (first, start), (last_row, end) = case.first, last or (None, None)
-        return Incident(first, last_row, case.raised, start, end, self.label, channels, case.peak, case.kind)
+        return [ongoing for ongoing in (self.anomaly, *self.silences) if ongoing]
 
     def _position(self, stretch: Stretch, row: int) -> Position:
         if row < 0:
@@ -105,9 +110,7 @@ class IncidentTracker:
             return self.previous
         return int(stretch.rows[row]), stretch.time_at(row)
 
-    def _anomalies(
-        self, stretch: Stretch, outputs: np.ndarray, threshold: float
-    ) -> Iterator[tuple[OpenIncident, Position]]:
+    def _anomalies(self, stretch: Stretch, outputs: np.ndarray, threshold: float) -> Iterator[Change]:
         """An incident is raised at the threshold, and dated from where the score rose halfway to it."""
         count, calm = outputs.shape[1], min(threshold, (threshold + _NORMAL_EDGE) / 2)
         if float(outputs[0].max()) <= calm:
@@ -125,61 +128,53 @@ class IncidentTracker:
 
         for begin, end in runs_of(in_alarm):
             yield from self._closed_by(begin)
-            case = self.anomaly = self.anomaly or OpenIncident(ANOMALY, rise_to(begin), int(stretch.rows[begin]), {})
-            case.age, case.last_alarm = self.rows_seen + end - 1, self._position(stretch, end - 1)
-            case.peak = max(case.peak, float(scores[begin:end].max()))
+            ongoing = self.anomaly = self.anomaly or OpenIncident(ANOMALY, rise_to(begin), int(stretch.rows[begin]), {})
+            ongoing.age, ongoing.last_alarm = self.rows_seen + end - 1, self._position(stretch, end - 1)
+            ongoing.peak = max(ongoing.peak, float(scores[begin:end].max()))
             for channel, blame in enumerate(outputs[2:, begin:end].max(axis=1).tolist()):
-                case.blame[channel] = max(blame, case.blame.get(channel, 0.0))
+                ongoing.blame[channel] = max(blame, ongoing.blame.get(channel, 0.0))
         self.rise = None if is_calm[-1] or in_alarm[-1] else rise_to(count - 1)
         yield from self._closed_by(count)
 
-    def _closed_by(self, rows: int) -> Iterator[tuple[OpenIncident, Position]]:
-        """The open anomaly, if it has been quiet for long enough after so many rows of this stretch."""
-        if (case := self.anomaly) and case.last_alarm and self.rows_seen + rows - 1 - case.age >= QUIET_ROWS:
+    def _closed_by(self, rows: int) -> Iterator[Change]:
+        """The open anomaly, if it has been quiet for long enough after the first ``rows`` of this stretch."""
+        if (ongoing := self.anomaly) and self.rows_seen + rows - 1 - ongoing.age >= QUIET_ROWS:
             self.anomaly = None
-            yield case, case.last_alarm
+            yield ongoing, ongoing.last_alarm
 
-    def _silences(self, stretch: Stretch, longest: np.ndarray) -> Iterator[tuple[OpenIncident, Position]]:
+    def _silences(self, stretch: Stretch, longest: np.ndarray) -> Iterator[Change]:
         """Channels that fall silent at about the same time share an incident, which lasts until all are back."""
         is_empty = np.isnan(stretch.values)
         if not self.silent_since and not is_empty.any():
             return
-        events: list[tuple[int, bool, int, Position | None]] = []
-        for channel in sorted({*np.flatnonzero(is_empty.any(axis=0)).tolist(), *self.silent_since}):
-            events += self._silence_events(stretch, channel, is_empty[:, channel], longest[channel])
-        for row, _, channel, since in sorted(events, key=lambda event: event[:3]):
+        rows = np.arange(len(is_empty))[:, None]
+        # For each cell, the row after its channel's last value. It is negative if that was in an earlier stretch.
+        begins = np.maximum.accumulate(np.where(is_empty, -self.silent_rows, rows + 1))
+        lengths = rows + 1 - begins
+        is_silent = lengths > longest
+
+        def since(row: int, channel: int) -> Position:
+            begin = int(begins[row, channel])
+            return self.silent_since[channel] if begin < 0 else self._position(stretch, begin)
+
+        changes = np.argwhere(np.diff(is_silent, axis=0, prepend=[self.silent_rows > longest])).tolist()
+        for row, begins_here, channel in sorted((row, is_silent[row, at], at) for row, at in changes):
             age = self.rows_seen + row
-            if since is not None:
+            if begins_here:
                 if not self.silences or age - self.silences[-1].age > longest[channel]:
-                    self.silences.append(OpenIncident(MISSING, since, int(stretch.rows[row]), {}, age=age))
+                    self.silences.append(
+                        OpenIncident(MISSING, since(row, channel), int(stretch.rows[row]), {}, age=age)
+                    )
                 self.silences[-1].blame[channel] = 1.0
                 self.silences[-1].waits_for.add(channel)
                 continue
-            case = next(case for case in self.silences if channel in case.waits_for)
-            case.waits_for.remove(channel)
-            if not case.waits_for:
-                self.silences.remove(case)
-                yield case, self._position(stretch, row - 1)
-
-    def _silence_events(
-        self, stretch: Stretch, channel: int, is_empty: np.ndarray, longest: float
-    ) -> Iterator[tuple[int, bool, int, Position | None]]:
-        """The rows at which the channel's silence becomes too long, with where it began, and at which it ends."""
-        earlier, since = int(self.silent_rows[channel]), self.silent_since.pop(channel, None)
-        self.silent_rows[channel] = 0
-        if earlier > longest and not is_empty[0]:
-            yield 0, False, channel, None
-        runs = np.array(runs_of(is_empty), np.int64).reshape(-1, 2)
-        runs[runs[:, 0] == 0, 0] = -earlier
-        for begin, end in runs[(runs[:, 1] - runs[:, 0] > longest) | (runs[:, 1] == len(is_empty))].tolist():
-            first = since if begin < 0 else self._position(stretch, begin)
-            assert first is not None
-            if 0 <= begin + longest < end:
-                yield begin + int(longest), True, channel, first
-            if end == len(is_empty):
-                self.silent_rows[channel], self.silent_since[channel] = end - begin, first
-            else:
-                yield end, False, channel, None
+            ongoing = next(each for each in self.silences if channel in each.waits_for)
+            ongoing.waits_for.remove(channel)
+            if not ongoing.waits_for:
+                self.silences.remove(ongoing)
+                yield ongoing, self._position(stretch, row - 1)
+        self.silent_since = {channel: since(-1, channel) for channel in np.flatnonzero(is_empty[-1]).tolist()}
+        self.silent_rows = lengths[-1].copy()
 
 
 def runs_of(flags: np.ndarray) -> list[list[int]]:
@@ -189,6 +184,6 @@ def runs_of(flags: np.ndarray) -> list[list[int]]:
 
 def inside_scores(scores: np.ndarray) -> np.ndarray:
     """For each row, the highest threshold at which it lies between the first and the last alarm of an incident."""
-    from scipy.ndimage import grey_closing  # Only here, because a watch does not need it.
-
-    return grey_closing(np.pad(scores, QUIET_ROWS), QUIET_ROWS)[QUIET_ROWS:-QUIET_ROWS]
+    # That is the least, over the windows of QUIET_ROWS that hold the row, of the window's highest score.
+    highest = running_maximum(np.pad(scores, QUIET_ROWS - 1), QUIET_ROWS)
+    return -running_maximum(-highest, QUIET_ROWS)

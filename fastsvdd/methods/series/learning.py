@@ -5,7 +5,8 @@ The numbers here were chosen on two thirds of the series in benchmarks/test_seri
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -39,7 +40,8 @@ _WANDERING_UNCERTAINTY, _WANDERING_SURPRISE_UNCERTAINTY, _UNSEEN_SHAPES_UNCERTAI
 _EXTREMES, _EXTREMES_OF_A_SWITCH = (120, 4.0), (4000, 1.5)
 
 
-class TrainingSeries(NamedTuple):
+@dataclass
+class TrainingSeries:
     """The steps of all training runs, one after another, with rows of NaN between them that no window crosses."""
 
     steps: np.ndarray
@@ -47,7 +49,11 @@ class TrainingSeries(NamedTuple):
     channel_of: Sequence[int]  # For each column.
     signals: int  # The columns after so many hold departures from a season, of which only the level is judged.
     longest_run: int
-    length: int  # The steps that have a value.
+
+    @cached_property
+    def length(self) -> int:
+        """The steps that have a value."""
+        return int(np.isfinite(self.steps).any(axis=1).sum())
 
     def values(self, view: View) -> np.ndarray:
         """The values of a view that needs no centres."""
@@ -210,7 +216,7 @@ def with_centers(
 def _first_and_last_copies(rows: np.ndarray) -> np.ndarray:
     """The positions of the complete rows. Of equal rows two stay, so that one is left where the other overlaps."""
     complete = np.flatnonzero(np.isfinite(rows).all(axis=1))
-    keys = fingerprints(rows[complete])
+    keys = fingerprints(rows)[complete]
     first, last = np.unique(keys, return_index=True)[1], np.unique(keys[::-1], return_index=True)[1]
     return np.union1d(complete[first], complete[::-1][last])
 

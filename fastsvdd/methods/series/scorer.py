@@ -1,8 +1,7 @@
-"""What SeriesDetector has learned."""
+"""What SeriesDetector has learned, and the scores that it gives one machine's rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -37,39 +36,30 @@ class SeriesScorer(Scorer):
                 yield stretch
             first_row += len(run)
 
-    def steps(self, stretch: Stretch, stepper: Aligner) -> Aligned:
+    def steps(self, stretch: Stretch, aligner: Aligner) -> Aligned:
         rows = self.signals.of(stretch.values, stretch.machine)
         if self.seasons:
             if stretch.times is None or (local := stretch.times.local) is None:
                 raise ValueError(f"The model knows the time of day, so {self.log_format.time!r} must hold dates.")
             rows = departures(rows, self.seasons, [season.expected(local) for season in self.seasons])
-        return stepper.align(rows, stretch.times, self.clock, self._longest_bridge)
+        return aligner.align(rows, stretch.times, self.clock, self.views.longest_bridge)
 
     def rank(self, stretch: Stretch) -> np.ndarray:
         """Each row's score, looking both ways in time."""
-        steps = self.steps(stretch, Aligner())
-        scores = rank_steps(self.views, np.ascontiguousarray(steps.values))
-        return scores if steps.of_row is None else scores[steps.of_row]
-
-    @cached_property
-    def _longest_bridge(self) -> int:
-        return max(longest for longest, _ in self.views.bridging)
+        steps, of_row, _ = self.steps(stretch, Aligner())
+        return rank_steps(self.views, np.ascontiguousarray(steps))[of_row]
 
     def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
         raise TypeError("A model of a series judges whole logs, and not rows one by one. Use its incidents.")
 
     def module(self) -> Any:
         raise TypeError(
-            "SeriesDetector has no ONNX form: its verdicts depend on the times of the rows, and on baselines that last "
+            "SeriesDetector has no ONNX form: its scores depend on the times of the rows, and on baselines that last "
             "from call to call. Deploy the saved model with a watch, or export FastSVDD on sliding_windows."
         )
 
     def rounding(self, scores: np.ndarray) -> np.ndarray:
         return 1e-5 * np.abs(scores)  # Scores are float32, and instruction sets round their sums differently.
-
-    @property
-    def runs_on_gpu(self) -> bool:
-        return False
 
     def state(self) -> State:
         seasons = {str(at): season._asdict() for at, season in enumerate(self.seasons)}
@@ -96,35 +86,28 @@ class SeriesScorer(Scorer):
         return cls(LogFormat(time, by, zone), signals, seasons, clock, views, silence)
 
 
-_VALUES_AT_ONCE = 1 << 18  # Few enough for Ctrl-C to act within a second.
-
-
 @dataclass
 class OnlineScorer:
-    """What the scores need of earlier rows. Its size never changes."""
+    """What one machine's alarm scores need of its earlier rows. A saved watch holds these fields, by name."""
 
     history: np.ndarray  # The last steps.
     memory: np.ndarray  # See `Views.new_memory`.
-    verdict: np.ndarray  # Of the last step.
+    verdict: np.ndarray  # The last step's outputs, which a repeated row gets too.
     steps_seen: int = 0
     stepper: Aligner = field(default_factory=Aligner)
 
     @classmethod
-    def start(cls, scorer: SeriesScorer) -> "OnlineScorer":
-        views = scorer.views
+    def start(cls, views: Views) -> Self:
         history = np.full((views.history, len(views.bridging)), np.nan)
         return cls(history, views.new_memory(), np.zeros((2 + views.channels, 1), np.float32))
 
-    def score(self, scorer: SeriesScorer, stretch: Stretch, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    def score(self, scorer: SeriesScorer, stretch: Stretch, threshold: float) -> tuple[np.ndarray, list[int]]:
         """A column of ``Views.score`` for each row, and the rows that follow a hole."""
-        views, steps, is_new_machine = (
-            scorer.views,
-            scorer.steps(stretch, self.stepper),
-            not scorer.signals.knows(stretch.machine),
-        )
-        size, parts = max(1, _VALUES_AT_ONCE // steps.values.shape[1]), [self.verdict]
-        for start in range(0, len(steps.values), size):
-            recent = np.concatenate([self.history, steps.values[start : start + size]])
+        steps, of_row, holes = scorer.steps(stretch, self.stepper)
+        views, is_new_machine = scorer.views, stretch.machine not in scorer.signals.row_of
+        parts = [self.verdict]
+        for start in range(0, len(steps), views.chunk_steps):
+            recent = np.concatenate([self.history, steps[start : start + views.chunk_steps]])
             count = len(recent) - len(self.history)
             values = views.measure(recent, self.steps_seen, count)
             parts.append(views.score(values, self.steps_seen, count, self.memory, threshold, is_new_machine))
@@ -132,4 +115,4 @@ class OnlineScorer:
             self.steps_seen += count
         outputs = np.concatenate(parts, axis=1)
         self.verdict = outputs[:, -1:].copy()
-        return outputs[:, 1:] if steps.of_row is None else outputs[:, steps.of_row + 1], steps.holes
+        return outputs.take(of_row + 1, axis=1), holes

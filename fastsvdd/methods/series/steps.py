@@ -47,18 +47,15 @@ class Signals(Value):
         inverse_scale[(varies == 0) & varies.any(axis=0)] = np.nan
         return cls(channel_of, state_of, list(values), _with_medians(mean, 0.0), _with_medians(inverse_scale, 1.0))
 
-    def knows(self, machine: str) -> bool:
-        return machine in self._rows
-
     def of(self, values: np.ndarray, machine: str) -> np.ndarray:
-        row = self._rows.get(machine, -1)
+        row = self.row_of.get(machine, -1)
         signals = _signals(values, self.channel_of, self.state_of) if self._has_states else values
         with np.errstate(over="ignore"):
             scaled = (signals - self.mean[row]) * self.inverse_scale[row]
-        return np.minimum(np.maximum(scaled, -_LARGEST, out=scaled), _LARGEST, out=scaled)
+        return scaled.clip(-_LARGEST, _LARGEST, out=scaled)
 
     @cached_property
-    def _rows(self) -> dict[str, int]:
+    def row_of(self) -> dict[str, int]:
         return {machine: row for row, machine in enumerate(self.machines)}
 
     @cached_property
@@ -88,8 +85,7 @@ def _scale(signal: np.ndarray) -> tuple[float, float, bool]:
 
 def _with_medians(by_machine: np.ndarray, default: float) -> np.ndarray:
     """Fills the gaps with each signal's median over the machines, and appends a row of those."""
-    known = [column[np.isfinite(column)] for column in by_machine.T]
-    usual = np.array([np.median(column) if len(column) else default for column in known])
+    usual = np.ma.median(np.ma.masked_invalid(by_machine), axis=0).filled(default)
     return np.vstack([np.where(np.isnan(by_machine), usual, by_machine), usual])
 
 
@@ -158,16 +154,8 @@ def departures(signals: np.ndarray, seasons: Sequence[Season], expected: Sequenc
 SHORT_GAP = 6  # So many steps can always be missing without an incident.
 _USUAL_GAPS = 3  # A hole is so many times longer than nearly all of training's intervals.
 _ROWS_TO_SEE_A_RATE = 64
+_RATE_TOLERANCE = 1.8  # Just short of a rate that is doubled or halved.
 _SUMMER_TIME_MONTHS = (3, 4, 9, 10, 11)
-
-
-class Intervals(NamedTuple):
-    """For each row: the time since the row before it, and what follows from that."""
-
-    skipped: np.ndarray  # The steps without a row before it. More than SHORT_GAP stand for any longer break.
-    is_after_hole: np.ndarray
-    is_repeat: np.ndarray  # Its step already has a row.
-    latest: float  # The time of the last row that moved the clock.
 
 
 class Clock(NamedTuple):
@@ -192,30 +180,13 @@ class Clock(NamedTuple):
         return cls(step if len(forward) > len(intervals) / 2.5 else 0.0, is_regular, longest)
 
     def warn_if_unlike(self, times: Times) -> None:
-        """Windows are counted in steps, so another rate of rows makes every shape strange."""
+        """Windows are counted in steps, so another rate of rows makes every shape anomalous."""
         if len(times.ticks) < _ROWS_TO_SEE_A_RATE or not self.step:
             return
-        intervals = np.diff(times.ticks[: 64 * _ROWS_TO_SEE_A_RATE])
-        if (intervals > 0).any() and not 0.55 < (ratio := np.median(intervals[intervals > 0]) / self.step) < 1.8:
+        intervals = np.diff(times.ticks)
+        ratios = intervals[intervals > 0] / self.step
+        if len(ratios) and not 1 / _RATE_TOLERANCE < (ratio := np.median(ratios)) < _RATE_TOLERANCE:
             warn(f"The rows of X lie {ratio:.2g} times as far apart as those of the training data. Resample them.")
-
-    def intervals(self, times: Times, latest: float) -> Intervals:
-        """For rows in order, which follow one at the time ``latest``, or NaN if they follow none."""
-        ticks = np.where(np.isnan(times.ticks), latest, times.ticks)
-        before = np.concatenate([[latest], ticks[:-1]])
-        intervals = ticks - before
-        if times.is_naive and (np.abs(intervals - self.step) > HOUR / 2).any():
-            intervals = intervals - HOUR * clock_changes(before, ticks, self.step)
-        # Only a watch meets rows that are older than one it has had. Much older ones start the series afresh.
-        if is_late := -self.longest_interval <= intervals[0] < 0:
-            ticks = np.maximum(ticks, latest)
-            intervals = np.diff(ticks, prepend=latest)
-        skipped = np.zeros(len(ticks), np.int64)
-        if self.step and self.is_regular:
-            skipped = np.fmin(np.fmax(intervals / self.step - 0.75, 0), SHORT_GAP).astype(np.int64)
-        skipped[np.abs(intervals) > self.longest_interval] = SHORT_GAP + 1
-        is_repeat = intervals == 0 if self.step or is_late else np.zeros(len(ticks), bool)
-        return Intervals(skipped, intervals > self.longest_interval, is_repeat, float(ticks[-1]))
 
 
 def in_order(times: Times) -> np.ndarray | None:
@@ -248,37 +219,46 @@ def clock_changes(before: np.ndarray, after: np.ndarray, step: float) -> np.ndar
 _SAME_READING = 3.0  # Within so many deviations, a second row for one step is the same reading, sent again.
 
 
-class Aligned(NamedTuple):
-    values: np.ndarray  # A row for each step, of NaN where the log has none.
-    of_row: np.ndarray | None  # Each row's step, which is −1 for the one before these. None if the steps are the rows.
-    holes: np.ndarray  # The rows that follow a hole in the times.
-
-
-_NO_ROWS = np.empty(0, np.int64)
+# The steps, with rows of NaN where the log has none; each row's step, which is −1 for the one before these; and the
+# rows that follow a hole in the times.
+Aligned = tuple[np.ndarray, np.ndarray, list[int]]
 
 
 @dataclass
 class Aligner:
-    """Remembers the last row, so that the steps do not depend on how the rows are cut."""
+    """Puts one machine's rows on the steps of its clock. It remembers the last row, so the rows may be cut anywhere."""
 
-    latest: float = np.nan
+    latest: float = np.nan  # The time of the last row that moved the clock.
     last_row: np.ndarray | None = None
 
     def align(self, rows: np.ndarray, times: Times | None, clock: Clock | None, longest_bridge: int) -> Aligned:
         """A hole becomes more steps of NaN than the longest bridge, so that no window crosses it."""
         if clock is None or times is None:
-            return Aligned(rows, None, _NO_ROWS)
+            return rows, np.arange(len(rows)), []
         earlier, self.last_row = self.last_row, rows[-1:].copy()
         if len(rows) == 1 and 0 < (tick := float(times.ticks[0])) - self.latest < 1.5 * clock.step:
             self.latest = tick  # The next row of a live log has come on time.
-            return Aligned(rows, None, _NO_ROWS)
-        gaps = clock.intervals(times, self.latest)
-        self.latest = gaps.latest
-        if not (gaps.skipped.any() or gaps.is_repeat.any()):
-            return Aligned(rows, None, _NO_ROWS)
+            return rows, np.arange(1), []
+
+        ticks = np.where(np.isnan(times.ticks), self.latest, times.ticks)
+        before = np.append(self.latest, ticks[:-1])
+        intervals = ticks - before
+        if times.is_naive:
+            intervals -= HOUR * clock_changes(before, ticks, clock.step)
+        # Only a watch meets rows that are older than one it has had. Much older ones start the series afresh.
+        if is_late := -clock.longest_interval <= intervals[0] < 0:
+            ticks = np.maximum(ticks, self.latest)
+            intervals = np.diff(ticks, prepend=self.latest)
+        self.latest = float(ticks[-1])
+
+        skipped = np.zeros(len(rows), np.int64)  # The steps without a row, before each row.
+        if clock.step and clock.is_regular:
+            skipped[:] = np.fmin(np.fmax(intervals / clock.step - 0.75, 0), SHORT_GAP)
+        skipped[np.abs(intervals) > clock.longest_interval] = longest_bridge + 1
+        is_repeat = (intervals == 0) & bool(clock.step or is_late)
         changes = np.diff(rows, axis=0, prepend=rows[:1] if earlier is None else earlier)
-        is_step = ~gaps.is_repeat | (np.abs(changes) > _SAME_READING).any(axis=1)
-        of_row = np.cumsum(np.where(gaps.skipped > SHORT_GAP, longest_bridge + 1, gaps.skipped) + is_step) - 1
-        values = np.full((of_row[-1] + 1, rows.shape[1]), np.nan)
-        values[of_row[is_step]] = rows[is_step]
-        return Aligned(values, of_row, np.flatnonzero(gaps.is_after_hole))
+        is_step = ~is_repeat | (np.abs(changes) > _SAME_READING).any(axis=1)
+        of_row = np.cumsum(skipped + is_step) - 1
+        steps = np.full((of_row[-1] + 1, rows.shape[1]), np.nan)
+        steps[of_row[is_step]] = rows[is_step]
+        return steps, of_row, np.flatnonzero(intervals > clock.longest_interval).tolist()

@@ -5,7 +5,7 @@ A series is a matrix of steps: a row for each tick of its clock, standardised, w
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import starmap
@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import CHUNK_VALUES
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.values import Value
 
 # The kinds that measure a distance to the nearest centre, with their codes in csrc/core/series_view.h. The others are
 # sums of terms: "surprise", "level", "change" and "relation".
 DISTANCE_KINDS = {"shape": 1, "texture": 2}
-_FURTHEST = 4096  # No view reaches so many steps back.
+_FURTHEST = 4096  # A file whose views reach this far back is damaged.
 
 
 class Term(NamedTuple):
@@ -93,7 +94,17 @@ class Views(Value):
     def history(self) -> int:
         """The earlier steps that a value can depend on. A window may end a stride early, and begin inside a gap."""
         furthest = max(term.lag + term.width + view.stride for view in self.views for term in view.terms)
-        return furthest + max(longest for longest, _ in self.bridging) + 2
+        return furthest + self.longest_bridge + 2
+
+    @cached_property
+    def longest_bridge(self) -> int:
+        return max(longest for longest, _ in self.bridging)
+
+    @cached_property
+    def chunk_steps(self) -> int:
+        """The steps to measure at once: a multiple of every stride, and few enough for Ctrl-C to act promptly."""
+        stride = max(view.stride for view in self.views)
+        return max(1, CHUNK_VALUES // 2 // len(self.bridging) // stride) * stride
 
     @cached_property
     def _packed(self) -> Any:
@@ -108,11 +119,6 @@ class Views(Value):
     def measure(self, steps: np.ndarray, before: int, count: int) -> np.ndarray:
         """Each view's values in turn, where it is due among the last ``count`` steps. ``before`` came earlier."""
         return self._packed.measure(steps, before, count, native.threads())
-
-    def split(self, values: np.ndarray, count: int) -> Iterator[tuple[View, np.ndarray]]:
-        """Each view with its part of what ``measure`` gave, for steps that began at a multiple of every stride."""
-        bounds = np.cumsum([count // view.stride for view in self.views])
-        return zip(self.views, np.split(values, bounds[:-1]), strict=True)
 
     def new_memory(self) -> np.ndarray:
         """The baselines and recent evidence of a series that has not begun."""
@@ -148,8 +154,9 @@ class Views(Value):
         return restored
 
 
-_RANKED_AT_ONCE = 1 << 19
-_LONGEST_STRIDE = 128  # Chunks begin at multiples of it.
+# The ranking looks both ways in time: each step is scored by all the windows that cover it. Its weights were chosen on
+# two thirds of the series in benchmarks/test_series.py. They are not in a model's file, so saved models depend on them.
+
 _MOST_LEVEL_RATIO = 1e3  # A constant's least change has an enormous ratio, which must not drown the other channels.
 
 # Pooling the channels averages out noise, as a long window does. So the more channels there are, the less a window
@@ -158,15 +165,13 @@ _SHORT_WINDOW = 32
 _SURPRISE_WEIGHT, _USUAL_SURPRISE = 0.5, 1.5
 _RELATION_WEIGHT = 0.3
 
-# A single bad point makes all its windows strange. It gets a score of its own, if it is the greatest surprise within
-# so many steps either way and beyond training's.
+# A single bad point makes all its windows anomalous. It gets a score of its own, if it is the greatest surprise within
+# _SPIKE_REACH steps either way and beyond training's.
 _SPIKE_WEIGHT, _SPIKE_REACH, _LEAST_SPIKE = 1.5, 8, 1.3
 
 
 def rank_steps(views: Views, steps: np.ndarray) -> np.ndarray:
     """A score for each step. It is about 0 where the series is normal."""
-    from scipy.ndimage import maximum_filter1d  # Only here, because a watch does not need it.
-
     found, scores = _profiles(views, steps), np.zeros(len(steps))
     extremes = [view.extreme for view in views.views if view.kind == "surprise"]
     noise = 1 / math.sqrt(max(1, len(extremes)))  # What is left of it after pooling.
@@ -177,7 +182,7 @@ def rank_steps(views: Views, steps: np.ndarray) -> np.ndarray:
             scores += (reduce(np.maximum, weighted) + sum(weighted) / len(weighted)) / 2
     for ratios in found["surprise"].values():
         scores += _SURPRISE_WEIGHT * np.maximum(ratios - _USUAL_SURPRISE * noise, 0)
-        is_peak = ratios >= maximum_filter1d(ratios, 2 * _SPIKE_REACH + 1)
+        is_peak = ratios >= running_maximum(np.pad(ratios, _SPIKE_REACH), 2 * _SPIKE_REACH + 1)
         scores += _SPIKE_WEIGHT * noise**2 * is_peak * np.maximum(ratios - max(_LEAST_SPIKE, min(extremes)), 0)
     for kind in ("relation", "level", "change"):
         if short := [ratios for window, ratios in found[kind].items() if window <= _SHORT_WINDOW]:
@@ -188,13 +193,13 @@ def rank_steps(views: Views, steps: np.ndarray) -> np.ndarray:
 
 def _profiles(views: Views, steps: np.ndarray) -> dict[str, dict[int, np.ndarray]]:
     """For each kind of view and each window, the ratio at each step: over all channels, and all covering windows."""
-    size = max(1, _RANKED_AT_ONCE // steps.shape[1] // _LONGEST_STRIDE) * _LONGEST_STRIDE
     parts: dict[tuple[str, int, int], list[np.ndarray]] = defaultdict(list)
-    for start in range(0, len(steps), size):
-        count = min(size, len(steps) - start)
+    for start in range(0, len(steps), views.chunk_steps):
+        count = min(views.chunk_steps, len(steps) - start)
         values = views.measure(steps[max(0, start - views.history) : start + count], start, count)
         ratios = defaultdict(list)
-        for view, own in views.split(values, count):
+        for view in views.views:
+            own, values = np.split(values, [count // view.stride])
             ratios[view.kind, view.window, view.stride].append(_ratios(view, own))
         for key, by_channel in ratios.items():
             parts[key].append(_over_channels(by_channel))
@@ -233,3 +238,11 @@ def _over_windows(ratios: np.ndarray, window: int, stride: int, steps: int) -> n
     )
     means = sums / np.maximum(counts, 1)
     return np.append(means, means[-1]).repeat(stride)[:steps]
+
+
+def running_maximum(values: np.ndarray, width: int) -> np.ndarray:
+    """The maximum of each window of ``width`` values. Each pass joins two windows into one of up to twice the width."""
+    covered = 1
+    while shift := min(covered, width - covered):
+        values, covered = np.maximum(values[:-shift], values[shift:]), covered + shift
+    return values

@@ -1,4 +1,4 @@
-"""Follows a live log, and reports incidents as they open and close."""
+"""Takes logs through a fitted model: a live one as its rows come, and a finished one in the same way."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -7,15 +7,48 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsvdd.core.model import Model
+from fastsvdd.core.model import Model, Values, like
 from fastsvdd.data.cells import TimeReader
-from fastsvdd.data.rows import ArrayRows
 from fastsvdd.methods.series.incidents import ANOMALY, Incident, IncidentTracker, OpenIncident, Position, inside_scores
 from fastsvdd.methods.series.logs import Stretch, runs_in
 from fastsvdd.methods.series.scorer import OnlineScorer, SeriesScorer
 from fastsvdd.methods.series.steps import Aligner
 from fastsvdd.runtime import files
 from fastsvdd.runtime.reporting import progress
+
+
+class SeriesMethods:
+    """What a fitted model of a series does, without scikit-learn. A subclass supplies ``_fitted()`` and ``verbose``."""
+
+    def incidents(self: Any, X: Any) -> list[Incident]:
+        """Returns what goes on a pager, in the order in which it would. No incident is raised by a later row."""
+        return review(self._fitted(), X, self.verbose).incidents
+
+    def watch(self: Any, resume: str | os.PathLike[str] | None = None) -> "Watch":
+        """Returns a watch, which takes rows as they come. ``resume`` is a file that ``Watch.save`` wrote."""
+        return Watch(self._fitted(), resume)
+
+    def anomaly_score(self: Any, X: Any) -> Values:
+        """Returns each row's score, for ranking. Higher is more anomalous. It looks both ways in time."""
+        return like(X, rank_rows(self._fitted(), X, self.verbose))
+
+    def alarm_score(self: Any, X: Any) -> Values:
+        """Returns each row's score that looks only back. ``threshold_`` and ``p_value`` refer to it."""
+        return like(X, review(self._fitted(), X, self.verbose).scores)
+
+    def is_anomaly(self: Any, X: Any) -> Values:
+        """Returns whether each row lies inside an incident of the kind "anomaly"."""
+        return like(X, review(self._fitted(), X, self.verbose).is_inside)
+
+    def p_value(self: Any, X: Any) -> Values:
+        """Returns, for each row, the share of normal rows whose ``alarm_score`` is at least as high."""
+        model = self._fitted()
+        return like(X, model.calibration.p_values(review(model, X, self.verbose).scores))
+
+    def explain(self: Any, X: Any) -> Values:
+        """Returns each channel's share in each row's ``alarm_score``. A row's shares sum to 1."""
+        squares = review(self._fitted(), X, self.verbose).blame.astype(np.float64) ** 2 + np.finfo(np.float32).tiny
+        return like(X, squares / squares.sum(axis=1, keepdims=True))
 
 
 class Watch:
@@ -33,11 +66,9 @@ class Watch:
     def __init__(self, model: Model, resume: str | os.PathLike[str] | None = None) -> None:
         assert isinstance(model.scorer, SeriesScorer)
         self._model, self._scorer, self._reader = model, model.scorer, TimeReader()
+        self._threshold = model.calibration.threshold
         self._names = model.schema.names or range(model.schema.channels)
-        self._machines: dict[str, tuple[OnlineScorer, IncidentTracker]] = {}
-        self.rows_seen = 0
-        if resume is not None:
-            self.rows_seen, self._machines = _read_state(resume, model)
+        self.rows_seen, self._machines = (0, {}) if resume is None else _read_state(resume, self._identity())
 
     def update(self, rows: Any) -> list[Incident]:
         """Takes the next rows, and returns the incidents that they opened or closed, in the order of their raising.
@@ -65,50 +96,51 @@ class Watch:
     def open_incidents(self) -> list[Incident]:
         """The incidents that are open now, with their channels and peaks so far."""
         return in_order_of_raising(
-            self._incident(tracker, case, None)
+            self._incident(tracker, ongoing, None)
             for _, tracker in self._machines.values()
-            for case in tracker.open_incidents
+            for ongoing in tracker.open_incidents
         )
 
     def close(self) -> list[Incident]:
         """Ends every series, and returns the incidents that this closes. Later rows begin new series."""
-        trackers = [tracker for _, tracker in self._machines.values()]
-        self._machines = {}
+        machines, self._machines = self._machines, {}
         return in_order_of_raising(
-            self._incident(tracker, case, case.last_alarm or tracker.previous)
-            for tracker in trackers
-            for case in tracker.open_incidents
+            self._incident(tracker, ongoing, ongoing.last_alarm or tracker.previous)
+            for _, tracker in machines.values()
+            for ongoing in tracker.open_incidents
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the state to ``path``, for ``SeriesDetector.watch(resume=path)``. The model is not part of it."""
-        _write_state(path, self._model, self.rows_seen, self._machines)
+        files.write(
+            path, {"watch_of": self._identity(), "rows_seen": self.rows_seen, "machines": _encoded(self._machines)}
+        )
 
     def follow(self, stretch: Stretch) -> tuple[np.ndarray, list[Incident]]:
         """For the package's own use: one machine's outputs from ``Views.score``, and its part of ``update``."""
-        scorer, threshold = self._scorer, self._model.calibration.threshold
+        scorer = self._scorer
         if stretch.machine not in self._machines:
             tracker = IncidentTracker(stretch.label, np.zeros(len(self._names), np.int64))
-            self._machines[stretch.machine] = OnlineScorer.start(scorer), tracker
+            self._machines[stretch.machine] = OnlineScorer.start(scorer.views), tracker
         online, tracker = self._machines[stretch.machine]
-        outputs, holes = online.score(scorer, stretch, threshold)
-        known = list(tracker.open_incidents)
-        # Empty lines of a log name no machine, and are none that has fallen silent.
+        outputs, holes = online.score(scorer, stretch, self._threshold)
+        # Empty lines of a log name no machine, so they cannot show that one has fallen silent.
         is_nameless = stretch.label is None and scorer.log_format.by is not None
         silence = scorer.longest_silence + np.inf if is_nameless else scorer.longest_silence
-        closed = tracker.read(stretch, outputs, holes, threshold, silence)
-        opened = [(case, None) for case in tracker.open_incidents if case not in known]
-        return outputs, [self._incident(tracker, case, last) for case, last in (*closed, *opened)]
+        changed = tracker.update(stretch, outputs, holes, self._threshold, silence)
+        return outputs, [self._incident(tracker, *change) for change in changed]
 
-    def _incident(self, tracker: IncidentTracker, case: OpenIncident, last: Position | None) -> Incident:
-        return tracker.incident(case, last, self._names, self._model.calibration.threshold)
+    def _incident(self, tracker: IncidentTracker, ongoing: OpenIncident, last: Position | None) -> Incident:
+        return ongoing.report(last, tracker.label, self._names, self._threshold)
+
+    def _identity(self) -> list[Any]:
+        """What tells this watch's model from others. It leaves out the threshold, so that the rate may change."""
+        return [self._model.digest, [view.spread for view in self._scorer.views.views]]
 
 
 def in_order_of_raising(incidents: Iterable[Incident]) -> list[Incident]:
     return sorted(incidents, key=lambda incident: (incident.raised, incident.kind, incident.first))
 
-
-Machines = dict[str, tuple[OnlineScorer, IncidentTracker]]
 
 # A file names each kind of record by its key here.
 _RECORDS = {"Follower": OnlineScorer, "Stepper": Aligner, "Pager": IncidentTracker, "Case": OpenIncident}
@@ -116,23 +148,15 @@ _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set)}
 
 
-def _write_state(path: str | os.PathLike[str], model: Model, rows_seen: int, machines: Machines) -> None:
-    files.write(path, {"watch_of": _identity(model), "rows_seen": rows_seen, "machines": _encoded(machines)})
-
-
-def _read_state(path: str | os.PathLike[str], model: Model) -> tuple[int, Machines]:
+def _read_state(
+    path: str | os.PathLike[str], identity: list[Any]
+) -> tuple[int, dict[str, tuple[OnlineScorer, IncidentTracker]]]:
     state = files.read(path)[1]
     if "watch_of" not in state:
         raise ValueError(f"{path} holds a model, and not the state of a watch.")
-    if state["watch_of"] != _identity(model):
+    if state["watch_of"] != identity:
         raise ValueError(f"{path} is the state of another model's watch. Begin a new watch with this model.")
     return state["rows_seen"], _decoded(state["machines"])
-
-
-def _identity(model: Model) -> list[Any]:
-    """It leaves out the threshold, so that a watch can go on with a new rate."""
-    assert isinstance(model.scorer, SeriesScorer)
-    return [model.digest, [view.spread for view in model.scorer.views.views]]
 
 
 def _encoded(value: Any) -> Any:
@@ -171,6 +195,7 @@ class Review(NamedTuple):
     is_inside: np.ndarray  # An incident of the kind "anomaly".
     incidents: list[Incident]
     stretches: list[Stretch]
+    spans: list[list[tuple[int, int, Incident]]]  # Each stretch's incidents, with their first and last rows within it.
 
     def inside_scores(self) -> np.ndarray:
         """The scores by which rows count towards the false alarm rate."""
@@ -182,20 +207,21 @@ class Review(NamedTuple):
 
 def review(model: Model, X: Any, verbose: bool | None = False) -> Review:
     stretches = stretches_in(model, X)
-    count, incidents = sum(len(stretch.rows) for stretch in stretches), []
+    count, spans = sum(len(stretch.rows) for stretch in stretches), []
     scores, is_inside, order = np.empty(count), np.zeros(count, bool), np.empty(count, np.int64)
     blame = np.empty((count, model.schema.channels), np.float32)
     for stretch in _with_progress(stretches, verbose):
         watch = Watch(model)
         outputs, changed = watch.follow(stretch)
-        own = [incident for incident in changed if incident.last is not None] + watch.close()
         scores[stretch.rows], blame[stretch.rows] = outputs[0], outputs[2:].T
         order[stretch.rows] = np.arange(len(stretch.rows))
-        for incident in own:
-            if incident.kind == ANOMALY:
-                is_inside[stretch.rows[order[incident.first] : order[incident.last] + 1]] = True
-        incidents += own
-    return Review(scores, blame, is_inside, in_order_of_raising(incidents), stretches)
+        spans.append(
+            [(order[each.first], order[each.last], each) for each in changed + watch.close() if each.last is not None]
+        )
+        for first, last, incident in spans[-1]:
+            is_inside[stretch.rows[first : last + 1]] |= incident.kind == ANOMALY
+    incidents = in_order_of_raising(incident for own in spans for _, _, incident in own)
+    return Review(scores, blame, is_inside, incidents, stretches, spans)
 
 
 def rank_rows(model: Model, X: Any, verbose: bool | None = False) -> np.ndarray:
@@ -206,13 +232,6 @@ def rank_rows(model: Model, X: Any, verbose: bool | None = False) -> np.ndarray:
     for stretch in _with_progress(stretches, verbose):
         scores[stretch.rows] = model.scorer.rank(stretch)
     return scores
-
-
-def recalibrated(model: Model, X: Any, rate: float | None, verbose: bool | None = False) -> Model:
-    """The model with a threshold from fresh normal logs."""
-    found = review(model, X, verbose)
-    digest = sum(ArrayRows(stretch.values).survey().digest for stretch in found.stretches) % 2**64
-    return model.calibrated(found.inside_scores(), rate, digest)
 
 
 def stretches_in(model: Model, X: Any) -> list[Stretch]:

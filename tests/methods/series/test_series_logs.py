@@ -245,3 +245,8 @@ def test_odd_training_data_and_extreme_rows_give_finite_scores(train):
     for later in ([0.5], [np.nan] * 20, np.r_[train, 1e308, -1e308, train]):
         assert np.isfinite([model.anomaly_score(later), model.alarm_score(later)]).all()
     assert model.is_anomaly(later)[len(train)]
+
+
+def test_a_window_that_no_run_holds_is_left_out():
+    runs = [machine(256, seed) for seed in range(4)]  # The texture of 256 rows needs the row before them too.
+    assert worst(fastsvdd.SeriesDetector().fit(runs).incidents(spiked()[CHANNELS].to_numpy())).raised == 600
