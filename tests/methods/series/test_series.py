@@ -7,10 +7,12 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.ndimage import grey_closing
 from sklearn.base import clone
 
 import fastsvdd
-from fastsvdd.methods.series.views import Bridging, Term, View
+from fastsvdd.methods.series.incidents import QUIET_ROWS, inside_scores
+from fastsvdd.methods.series.views import Bridging, Term, View, running_maximum
 from tests.series_logs import machine, monitor, overlapping
 
 AT, ROWS = 700, 1500
@@ -217,3 +219,11 @@ def test_windows_are_described_as_their_formulas_say(window, seed, end):
 def test_a_rate_in_the_place_of_logs_is_named():
     with pytest.raises(TypeError, match="takes rows first"):
         monitor().calibrate(0.02)
+
+
+@given(st.integers(1, 70), st.integers(0, 200))
+def test_running_maxima_agree_with_their_definition_and_with_scipy(width, more):
+    values = np.random.default_rng(more).random(width + more)
+    assert running_maximum(values, width).tolist() == [values[at : at + width].max() for at in range(more + 1)]
+    closed = grey_closing(np.pad(values, QUIET_ROWS), QUIET_ROWS)[QUIET_ROWS:-QUIET_ROWS]
+    assert np.array_equal(inside_scores(values), closed)

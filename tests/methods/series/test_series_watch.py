@@ -1,6 +1,8 @@
 """A watch gives the incidents of the whole log, however the rows are cut, saved and resumed."""
 
 import pickle
+import subprocess
+import sys
 from functools import cache
 from itertools import pairwise
 
@@ -107,3 +109,26 @@ def test_late_rows_raise_nothing_and_a_clock_that_restarts_is_followed():
     incidents = watched(monitor("log").watch(), parts)
     assert [each.raised for each in incidents if each.peak > 3] == [450, 1050]
     assert not missing(incidents)
+
+
+def test_a_saved_model_scores_logs_without_torch_scikit_learn_or_scipy(tmp_path):
+    monitor().save(tmp_path / "model")
+    program = """
+import sys
+import numpy as np
+from fastsvdd.core.loading import read_model
+from fastsvdd.methods.series.watch import SeriesMethods
+
+class Saved(SeriesMethods):
+    verbose = False
+
+    def _fitted(self):
+        return read_model(sys.argv[1])
+
+rows = np.random.default_rng(0).normal(size=(300, 4))
+for name in ("anomaly_score", "alarm_score", "is_anomaly", "p_value", "explain", "incidents"):
+    getattr(Saved(), name)(rows)
+Saved().watch().update(rows)
+assert not {"torch", "sklearn", "scipy"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path / "model"], check=True)
