@@ -9,16 +9,20 @@
 namespace fastsvdd::bindings {
 namespace {
 
-std::unique_ptr<cpu::TableScaler> make_scaler(const Array<double>& vectors, const Array<int64_t>& ranked,
-                                              const Array<float>& curves) {
+std::unique_ptr<cpu::TableScaler> make_scaler(const Array<int64_t>& order, const Array<double>& vectors,
+                                              const Array<int64_t>& ranked, const Array<float>& curves) {
   using cpu::TableScaling;
-  const TableScaling scaling{matrix_of(vectors), {ranked.data(), ranked.data() + ranked.size()}, matrix_of(curves)};
+  const TableScaling scaling{{order.data(), order.data() + order.size()},
+                             matrix_of(vectors),
+                             {ranked.data(), ranked.data() + ranked.size()},
+                             matrix_of(curves)};
   const int64_t knots_and_slopes = scaling.curves.rows - TableScaling::kTerms;
-  require(scaling.vectors.rows == TableScaling::kVectors && scaling.curves.columns == ranked.size() &&
-              knots_and_slopes > 0 && knots_and_slopes % 2 == 1,
+  require(scaling.vectors.rows == TableScaling::kVectors && scaling.vectors.columns == order.size() &&
+              scaling.curves.columns == ranked.size() && knots_and_slopes > 0 && knots_and_slopes % 2 == 1,
           "the scaling has the wrong shape");
-  require(std::ranges::all_of(scaling.ranked, [&](int64_t at) { return 0 <= at && at < scaling.vectors.columns; }),
-          "a copy's column does not exist");
+  const auto exists = [&](int64_t at) { return 0 <= at && at < scaling.vectors.columns; };
+  require(std::ranges::all_of(scaling.order, exists), "a scaled column does not exist");
+  require(std::ranges::all_of(scaling.ranked, exists), "a copy's column does not exist");
   return with_isa([&](auto isa) { return cpu::make_table_scaler<isa>(scaling); });
 }
 
@@ -26,14 +30,14 @@ py::tuple scale(const cpu::TableScaler& scaler, const py::array& rows, bool clip
   return with_matrix(rows, [&](auto matrix) {
     require(matrix.columns == scaler.columns(), "the rows do not fit the scaling");
     Array<float> scaled({matrix.rows, scaler.width()});
-    Array<double> excess(matrix.rows);
+    Array<double> out_of_range(matrix.rows);
     const Matrix<float> output{scaled.mutable_data(), matrix.rows, scaler.width()};
-    double* excesses = excess.mutable_data();
+    double* distances = out_of_range.mutable_data();
     {
       py::gil_scoped_release release;
-      scaler.scale(matrix, clipped, output, excesses, {threads});
+      scaler.scale(matrix, clipped, output, distances, {threads});
     }
-    return py::make_tuple(scaled, excess);
+    return py::make_tuple(scaled, out_of_range);
   });
 }
 
@@ -118,7 +122,7 @@ py::object differences(const py::array& rows, const py::array& usual, int64_t mo
 
 void bind_table(py::module_& module) {
   module.attr("largest_scaled") = cpu::kLargestScaled;
-  module.attr("largest_excess") = cpu::kLargestExcess;
+  module.attr("largest_out_of_range") = cpu::kLargestOutOfRange;
   module.def("standardise", standardise);
   module.def("all_finite", all_finite);
   module.def("fingerprints", fingerprints);

@@ -21,6 +21,7 @@ class PackedScaler final : public TableScaler {
   explicit PackedScaler(const TableScaling& given)
       : columns_(given.vectors.columns),
         segments_((given.curves.rows - TableScaling::kTerms) / 2),
+        order_(given.order),
         vectors_(given.vectors.rows, columns_),
         ranked_(given.ranked),
         curves_(given.curves.rows, given.curves.columns) {
@@ -31,23 +32,23 @@ class PackedScaler final : public TableScaler {
   int64_t columns() const override { return columns_; }
   int64_t width() const override { return columns_ + std::ssize(ranked_); }
 
-  void scale(Matrix<const float> rows, bool clipped, Matrix<float> scaled, double* excess,
+  void scale(Matrix<const float> rows, bool clipped, Matrix<float> scaled, double* out_of_range,
              Context context) const override {
-    clipped ? run<true>(rows, scaled, excess, context) : run<false>(rows, scaled, excess, context);
+    clipped ? run<true>(rows, scaled, out_of_range, context) : run<false>(rows, scaled, out_of_range, context);
   }
 
-  void scale(Matrix<const double> rows, bool clipped, Matrix<float> scaled, double* excess,
+  void scale(Matrix<const double> rows, bool clipped, Matrix<float> scaled, double* out_of_range,
              Context context) const override {
-    clipped ? run<true>(rows, scaled, excess, context) : run<false>(rows, scaled, excess, context);
+    clipped ? run<true>(rows, scaled, out_of_range, context) : run<false>(rows, scaled, out_of_range, context);
   }
 
  private:
   template <bool clipped, typename T>
-  void run(Matrix<const T> rows, Matrix<float> scaled, double* excess, Context context) const {
+  void run(Matrix<const T> rows, Matrix<float> scaled, double* out_of_range, Context context) const {
     const int threads = threads_for(rows.rows * width(), kValuesPerThread, context);
     parallel_for(rows.rows, threads, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        excess[row] = standardise<clipped>(rows[row], scaled[row]);
+        out_of_range[row] = standardise<clipped>(rows[row], scaled[row]);
         for (int64_t first = 0; first < std::ssize(ranked_); first += kLanes<float>) add_copies(scaled[row], first);
       }
     });
@@ -59,15 +60,17 @@ class PackedScaler final : public TableScaler {
     const double *low = vectors_[TableScaling::kLow], *high = vectors_[TableScaling::kHigh];
     const double *clip_low = vectors_[TableScaling::kClipLow], *clip_high = vectors_[TableScaling::kClipHigh];
     const double* inverse_unit = vectors_[TableScaling::kInverseUnit];
+    const int64_t* order = order_.data();
     double squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (int64_t column = 0; column < columns_; ++column) {
-      const double value = clipped ? clamp<double>(row[column], clip_low[column], clip_high[column]) : row[column];
+      const double given = row[order[column]];
+      const double value = clipped ? clamp(given, clip_low[column], clip_high[column]) : given;
       // Halves, because the difference of two finite values can overflow, and infinity × 0 is NaN.
       const double standard = (value / 2 - mean[column] / 2) * inverse_scale[column] * 2;
       scaled[column] = static_cast<float>(clamp(standard, -kLargestScaled, kLargestScaled));
       const double outside = larger(low[column] - value, value - high[column]);
-      const double beyond = clamp(outside * inverse_unit[column], 0.0, kLargestExcess);
+      const double beyond = clamp(outside * inverse_unit[column], 0.0, kLargestOutOfRange);
       squares += beyond * beyond;
     }
     return squares == 0 ? 0 : std::log(1 + std::sqrt(squares));
@@ -94,6 +97,7 @@ class PackedScaler final : public TableScaler {
   }
 
   int64_t columns_, segments_;
+  std::vector<int64_t> order_;
   PaddedMatrix<double> vectors_;
   std::vector<int64_t> ranked_;
   PaddedMatrix<float> curves_;

@@ -1,4 +1,4 @@
-// The native form of fastsvdd.preparation.tables.TableScaling, which explains the vectors and the curves.
+// The native form of fastsvdd.data.scaling.TableScaling, which explains the vectors and the curves.
 #pragma once
 
 #include <memory>
@@ -10,16 +10,17 @@
 
 namespace fastsvdd::cpu {
 
-constexpr double kLargestScaled = 1e12;  // Scaled values stop here, so that a float32 network cannot overflow.
-constexpr double kLargestExcess = 1e38;  // An excess stops here. ONNX export needs a bound that float32 holds.
+constexpr double kLargestScaled = 1e12;      // Scaled values stop here, so that a float32 network cannot overflow.
+constexpr double kLargestOutOfRange = 1e38;  // ONNX export needs a bound that float32 holds.
 
 struct TableScaling {
   enum Vector { kMean, kInverseScale, kLow, kHigh, kInverseUnit, kClipLow, kClipHigh, kVectors };
   // The first rows of `curves`. They are followed by each curve's knots, and then by its slopes between them.
   enum Term { kBase, kTailGain, kLowRate, kHighRate, kTerms };
 
-  Matrix<const double> vectors;  // With a column for each of the table's.
-  std::vector<int64_t> ranked;   // The columns that get a second copy, through a curve.
+  std::vector<int64_t> order;    // The table's column behind each scaled one.
+  Matrix<const double> vectors;  // With a column for each scaled one.
+  std::vector<int64_t> ranked;   // The scaled columns that get a second copy, through a curve.
   Matrix<const float> curves;    // With a column for each of those.
 };
 
@@ -32,9 +33,9 @@ class TableScaler {
 
   // Writes finite rows in scaled form, and for each log(1 + its distance outside the widened training range).
   // With `clipped`, values are first cut off as for training.
-  virtual void scale(Matrix<const float> rows, bool clipped, Matrix<float> scaled, double* excess,
+  virtual void scale(Matrix<const float> rows, bool clipped, Matrix<float> scaled, double* out_of_range,
                      Context context) const = 0;
-  virtual void scale(Matrix<const double> rows, bool clipped, Matrix<float> scaled, double* excess,
+  virtual void scale(Matrix<const double> rows, bool clipped, Matrix<float> scaled, double* out_of_range,
                      Context context) const = 0;
 };
 

@@ -24,7 +24,6 @@ from fastsvdd.data.images import ImageRows, Photographs
 from fastsvdd.data.rows import ArrayRows, Rows, read_array
 from fastsvdd.data.schema import Accepts, NamedRows, Schema
 from fastsvdd.data.sources import listed
-from fastsvdd.data.training import AnyOrder
 from fastsvdd.data.windows import sliding_windows
 from fastsvdd.runtime.distributed import Group
 
@@ -57,7 +56,7 @@ def run(options: Namespace) -> None:
     if options.method == "series":
         detector.fit(lesson.rows)
     else:
-        detector.fit(AnyOrder(lesson.rows) if is_table else lesson.rows, groups=groups)
+        detector.fit(lesson.rows, groups=groups)
     model = replace(detector.model_, notes=detector.model_.notes | lesson.notes)
     model.save(options.output)
     things = "windows" if options.window else f"{tables.first.unit.replace('line', 'row')}s"

@@ -24,7 +24,7 @@ from fastsvdd.data.counters import warn_of_counters
 from fastsvdd.data.frames import is_frame, with_columns_of
 from fastsvdd.data.rows import SparseRows, as_array
 from fastsvdd.data.schema import Accepts, Schema
-from fastsvdd.data.training import AnyOrder, Training, read_groups, read_weights
+from fastsvdd.data.training import Training, read_groups, read_weights
 from fastsvdd.runtime.distributed import Group, ProcessGroup
 from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.parameters import is_module, require_choice, seed_from
@@ -213,10 +213,7 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
         with ranks.together(), torch_defaults():
             require_choice("missing", self.missing, ("error", "impute"))
             self._check()
-            any_order = isinstance(X, AnyOrder)
-            schema, rows = Schema.learn(
-                _own_class(type(self)).__name__, X.frame if any_order else X, self._accepts, ranks
-            )
+            schema, rows = Schema.learn(_own_class(type(self)).__name__, X, self._accepts, ranks)
             digest = schema.checked_digest(rows)
             training = Training(
                 schema,
@@ -229,7 +226,6 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
                 ranks.total(digest) % 2**64,
                 read_groups(groups, len(rows), ranks),
                 None if sample_weight is None else read_weights(sample_weight, len(rows)),
-                any_order=any_order,
             )
             if training.weights is not None and not training.weights.all():
                 training = training.subset(np.flatnonzero(training.weights))

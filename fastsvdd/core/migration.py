@@ -18,6 +18,10 @@ def migrated(state: State, version: int) -> State:
 
 
 def _from_version_2(old: State) -> State:
+    scaling = old["preparation"]["scaling"]
+    for table in (scaling, scaling.get("values"), scaling.get("roughness")):
+        if table and {"ranked", "mean"} <= table.keys():  # Scaled columns kept the order of the input.
+            table["order"] = np.arange(len(table["mean"]))
     return old
 
 

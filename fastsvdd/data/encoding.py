@@ -46,13 +46,10 @@ class Encoding(Value):
     gap_surprises: np.ndarray  # For each input column.
 
     @classmethod
-    def learn(cls, training: Training, every_value: bool) -> "Encoding | None":
-        """Returns None if the rows need no encoding. With ``every_value``, rare categories have indicators too."""
+    def learn(cls, training: Training, order: np.ndarray, every_value: bool) -> "Encoding":
+        """Each kind of encoded column follows ``order``. With ``every_value``, rare categories have indicators too."""
         schema = training.schema
-        if not (schema.accepts.gaps or schema.categories or training.any_order):
-            return None
         sample = as_table(training.pooled_sample(max(16, 4096 * schema.channels // training.rows.width)))
-        order = _order_by_contents(sample) if training.any_order else np.arange(schema.channels)
         is_categorical = np.isin(order, list(schema.categories))
         numeric, categorical = order[~is_categorical], order[is_categorical]
         levels = np.array([len(schema.categories[column]) for column in categorical], np.int64)
@@ -152,12 +149,6 @@ class Encoding(Value):
         from fastsvdd.data.torch_twins import EncodingModule
 
         return EncodingModule(self, _encoded)
-
-
-def _order_by_contents(sample: np.ndarray) -> np.ndarray:
-    """An order of the columns that depends neither on their names nor on their places."""
-    columns = np.nan_to_num(sample.T).clip(-1e100, 1e100)
-    return np.array(sorted(range(len(columns)), key=lambda at: (columns[at].sum(), columns[at].tobytes())))
 
 
 def _count(training: Training, categorical: np.ndarray, starts: np.ndarray, slots: int) -> list[np.ndarray]:

@@ -10,18 +10,20 @@ import numpy as np
 
 from fastsvdd.data.columns import LinearScaling, measure, sample_size
 from fastsvdd.data.encoding import Encoding
-from fastsvdd.data.rows import Rows, SparseRows, channel_axis
+from fastsvdd.data.rows import Rows, SparseRows, as_array, channel_axis
 from fastsvdd.data.scaling import TableScaling, require_float32_to_hold
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.training import Training
-from fastsvdd.runtime.array_ops import CHUNK_VALUES, all_finite
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, all_finite
 from fastsvdd.runtime.files import State, require_array
-from fastsvdd.runtime.native import is_tensor
+from fastsvdd.runtime.native import CPU, is_tensor
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import Value
 
 if TYPE_CHECKING:
     from fastsvdd.data.channels import ChannelScaling
+
+_ROWS_FOR_ORDER = 256  # Any number gives an order. With more, fewer columns tie and must be read in full.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +45,12 @@ class Preparation(Value):
     ) -> Preparation:
         """With ``ranks``, each numeric column of a standardised table has a second copy: its Gaussian rank.
 
-        A caller's ``own_module`` has a fixed number of inputs: the numeric columns, and one for every category.
+        A caller's ``own_module`` has a fixed number of inputs: the numeric columns, and one for every category, in
+        the given order. Any other network gets a table's columns in ``order_by_contents``.
         """
         if standardize == "contrast" and len(training.rows.shape) != 4:
             raise ValueError(f"standardize='contrast' is for N×C×H×W images, but X has shape {training.rows.shape}.")
-        encoding, encoded, indicators = _encode(training, own_module)
+        encoding, encoded, indicators = _encode(training, keep_order=own_module, every_value=own_module)
         width = encoded.rows.width
         if len(encoded.rows.shape) == 2:
             sample = encoded.pooled_sample(sample_size(width))
@@ -55,6 +58,8 @@ class Preparation(Value):
             if not standardize:
                 require_float32_to_hold(columns)
             table = TableScaling.of(columns, indicators, bool(standardize))
+            if encoding is None and not own_module:  # An encoding has put them in that order already.
+                table = replace(table, order=order_by_contents(training))
             scaling: Any = table.with_ranks(columns) if ranks and standardize and not own_module else table
             typical = np.concatenate([columns.mean, sample[:, width - indicators :].mean(axis=0, dtype=np.float64)])
         else:
@@ -69,8 +74,9 @@ class Preparation(Value):
         return cls(training.schema, encoding, scaling, typical, shown)
 
     @classmethod
-    def for_kernel(cls, training: Training, standardize: bool) -> Preparation:
-        encoding, encoded, indicators = _encode(training, every_value=False)
+    def for_kernel(cls, training: Training, standardize: bool, keep_order: bool = False) -> Preparation:
+        """With ``keep_order``, encoded columns stay in the given order too, as a caller who sees them expects."""
+        encoding, encoded, indicators = _encode(training, keep_order, every_value=False)
         return cls(
             training.schema, encoding, LinearScaling.learn(encoded, indicators) if standardize else LinearScaling()
         )
@@ -180,13 +186,41 @@ def network_sample_size(width: int) -> int:
     return min(2048, max(64, 4 * CHUNK_VALUES // width))
 
 
-def _encode(training: Training, every_value: bool) -> tuple[Encoding | None, Training, int]:
-    """Returns the encoding, the encoded rows, and the number of indicators at the end of each."""
-    if training.schema.accepts.gaps and isinstance(training.rows, SparseRows):
-        raise ValueError("missing='impute' needs dense rows, but X is sparse. Fill its gaps, or pass X.toarray().")
-    encoding = Encoding.learn(training, every_value)
-    if encoding is None:
+def order_by_contents(training: Training) -> np.ndarray:
+    """An order of a table's columns that depends neither on their places nor on their units.
+
+    Random weights fall on a network's inputs by place, so this makes a seed give one model for every order. A column's
+    key is a sum of its values with a random factor for each row, which no other column shares by chance.
+    """
+    rows, rng = training.rows, np.random.default_rng(0)
+
+    def keys(values: np.ndarray) -> np.ndarray:
+        # A matrix product would round a column differently in different places.
+        return (rng.random((len(values), 1)) * np.nan_to_num(values.clip(-LARGEST_VALUE, LARGEST_VALUE), nan=-1)).sum(
+            axis=0
+        )
+
+    sample = training.pooled_sample(_ROWS_FOR_ORDER).astype(np.float64).clip(-LARGEST_VALUE, LARGEST_VALUE)
+    sample -= np.fmin.reduce(sample)
+    in_sample = keys(sample / np.fmax(np.fmax.reduce(sample), 1 / LARGEST_VALUE))
+    # Columns that are rarely set may all be empty in the sample. Only those that are equal in every row go by name.
+    _, kinds, counts = np.unique(in_sample, return_inverse=True, return_counts=True)
+    in_all, read = np.zeros(rows.width), rows.host if rows.device == CPU else rows.stored
+    if (tied := counts[kinds] > 1).any():
+        in_all[tied] = training.ranks.total(sum(keys(as_array(read(chunk)[:, tied])) for chunk in rows.chunks()))
+    names = np.array(training.schema.names or [""] * rows.width, str)
+    return np.lexsort((names, in_all, in_sample))
+
+
+def _encode(training: Training, keep_order: bool, every_value: bool) -> tuple[Encoding | None, Training, int]:
+    """Returns the encoding if the rows need one, the encoded rows, and the number of indicators at the end of each."""
+    schema = training.schema
+    if not (schema.accepts.gaps or schema.categories):
         return None, training, 0
+    if isinstance(training.rows, SparseRows):
+        raise ValueError("missing='impute' needs dense rows, but X is sparse. Fill its gaps, or pass X.toarray().")
+    order = np.arange(schema.channels) if keep_order or len(schema.row_shape) > 1 else order_by_contents(training)
+    encoding = Encoding.learn(training, order, every_value)
     return encoding, encoding.encoded(training), encoding.width - len(encoding.numeric)
 
 

@@ -22,7 +22,7 @@ _MOST_RANKED = 256  # Wider tables are embeddings or pixels, for which copies wo
 
 @dataclass(frozen=True, eq=False)
 class TableScaling(Value):
-    """A scaled row is the standardised columns in float32, and then a copy of the ``ranked`` ones through ``curves``.
+    """A scaled row is the standardised columns in float32 and in ``order``, and then copies through ``curves``.
 
     Its ``out_of_range`` is log(1 + its distance outside the range from ``low`` to ``high``). The vectors are those of
     ``Columns``. csrc/cpu/table_scaler.h is the native form of ``TableModule``.
@@ -35,7 +35,8 @@ class TableScaling(Value):
     inverse_unit: np.ndarray
     clip_low: np.ndarray
     clip_high: np.ndarray
-    ranked: np.ndarray
+    order: np.ndarray  # The vectors above are in the order of the input, and the scaled row is in this one.
+    ranked: np.ndarray  # The places in the scaled row of the columns that have a copy.
     curves: np.ndarray
 
     @classmethod
@@ -49,13 +50,15 @@ class TableScaling(Value):
         if indicators:
             indicator = _OF_AN_INDICATOR if standardize else (0, 1, *_OF_AN_INDICATOR[2:])
             vectors = np.column_stack([vectors, np.transpose([indicator] * (indicators - 1) + [_OF_THE_SURPRISE])])
-        return cls(**dict(zip(_VECTORS, vectors, strict=True)), ranked=np.empty(0, np.int64), curves=NO_CURVES)
+        order, ranked = np.arange(vectors.shape[1]), np.empty(0, np.int64)
+        return cls(**dict(zip(_VECTORS, vectors, strict=True)), order=order, ranked=ranked, curves=NO_CURVES)
 
     def with_ranks(self, columns: Columns) -> "TableScaling":
         """This scaling with a second copy of each numeric column, on which a heavy tail hides nothing."""
         if not 0 < (count := len(columns.ordered)) <= _MOST_RANKED:
             return self
-        standard = (columns.ordered - self.mean[:count, None]) * self.inverse_scale[:count, None]
+        numeric = self.order[:count]
+        standard = (columns.ordered[numeric] - self.mean[numeric, None]) * self.inverse_scale[numeric, None]
         rough = replace(self, ranked=np.arange(count), curves=rank_curves(standard))
         sample = np.zeros((standard.shape[1], len(self.mean)))
         sample[:, :count] = columns.ordered.T
@@ -77,8 +80,14 @@ class TableScaling(Value):
     @classmethod
     def restore(cls, state: State, shape: tuple[int, ...]) -> "TableScaling":
         vectors = {name: require_array(state, name, shape) for name in _VECTORS}
-        ranked = require_array(state, "ranked", (None,), np.int64)
-        return cls(**vectors, ranked=ranked, curves=require_array(state, "curves", (None, len(ranked)), np.float32))
+        order, ranked = (
+            require_array(state, "order", shape, np.int64),
+            require_array(state, "ranked", (None,), np.int64),
+        )
+        if not np.array_equal(np.sort(order), np.arange(len(order))):
+            raise ValueError("its scaling's 'order' does not name each column once")
+        curves = require_array(state, "curves", (None, len(ranked)), np.float32)
+        return cls(**vectors, order=order, ranked=ranked, curves=curves)
 
     def prepare(self, rows: np.ndarray, clipped: bool = False) -> tuple[np.ndarray, np.ndarray]:
         return self._native.scale(rows, clipped, native.threads())
@@ -90,7 +99,9 @@ class TableScaling(Value):
 
     @cached_property
     def _native(self) -> Any:
-        return TableScaler(np.array([getattr(self, name) for name in _VECTORS]), self.ranked, self.curves)
+        return TableScaler(
+            self.order, np.array([getattr(self, name)[self.order] for name in _VECTORS]), self.ranked, self.curves
+        )
 
 
 def require_float32_to_hold(columns: Columns) -> None:

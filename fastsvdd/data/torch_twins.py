@@ -63,7 +63,7 @@ class TableModule(Constants):
         rows = rows.double().clamp(self.clip_low, self.clip_high) if clipped else rows.double()
         scaled = ((rows - self.mean) * self.inverse_scale).clamp(-LARGEST_OUT_OF_RANGE, LARGEST_OUT_OF_RANGE)
         # Dividing, where a clamp would do, leaves the column a gradient for `explain`.
-        scaled = (scaled / (scaled.detach().abs() / LARGEST_SCALED).clamp(min=1)).float()
+        scaled = (scaled / (scaled.detach().abs() / LARGEST_SCALED).clamp(min=1)).float().index_select(1, self.order)
         if len(self.ranked):
             scaled = torch.cat([scaled, through_curves(scaled.index_select(1, self.ranked), self.curves)], dim=1)
         return scaled, self.out_of_range(rows)

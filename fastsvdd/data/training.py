@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +13,6 @@ from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor
 
 _GOLDEN_STEP = (5**0.5 - 1) / 2
-
-
-class AnyOrder(NamedTuple):
-    """``fit(AnyOrder(frame))`` gives the same scores in whatever order the frame has its columns."""
-
-    frame: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +31,6 @@ class Training:
     weights: np.ndarray | None = None  # All above 0.
     index: np.ndarray | None = None  # Each row's position in X, if these are not all of its rows.
     given: int | None = None  # How many rows X had, if these are not all of them.
-    any_order: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -11,7 +11,7 @@ from fastsvdd.runtime import native
 CHUNK_VALUES = 1 << 19  # A few megabytes, which stay in the processor's cache.
 LARGEST_VALUE = 1e30  # Values are clipped to this where their squares, products or sums could overflow.
 LARGEST_SCALED: float = native.module.largest_scaled
-LARGEST_OUT_OF_RANGE: float = native.module.largest_excess
+LARGEST_OUT_OF_RANGE: float = native.module.largest_out_of_range
 
 TableScaler: Any = native.module.TableScaler  # csrc/cpu/table_scaler.h describes it.
 standardise: Callable[..., np.ndarray] = native.module.standardise  # (rows − mean) × inverse_scale, in float64.

@@ -6,7 +6,6 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from fastsvdd.data.training import AnyOrder
 from tests.detectors import every_preparing_detector
 from tests.support import gaussian
 
@@ -98,12 +97,6 @@ def test_many_values_that_later_rows_will_not_share_are_refused_unless_declared(
     with pytest.raises(ValueError, match=r"'extra'.*identifiers.*categorical type"):
         make().fit(frame)
     assert make().fit(frame.astype({"extra": "category"})).is_anomaly(frame).mean() < 0.1
-
-
-def test_the_order_of_named_columns_need_not_matter(make):
-    frame, order = payments(300), ["online", "kind", "amount", "items"]
-    first, second = (make().fit(AnyOrder(each)).anomaly_score(each) for each in (frame, frame[order]))
-    np.testing.assert_allclose(first, second, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_a_row_far_out_is_an_anomaly_in_any_direction(make, columns):
             for weight in model.model_.scorer.mapping().state_dict().values()
             if weight.dim() == 2 and len(weight)
         )
-        first = first.numpy()[:, :columns].astype(float)
+        first = first.numpy()[:, model.model_.preparation.scaling.order.argsort()].astype(float)
         directions[0] = -np.linalg.pinv(first).sum(axis=1)
         directions[1] -= np.linalg.pinv(first) @ (first @ directions[1])
     assert model.is_anomaly(1000 * directions / np.linalg.norm(directions, axis=1, keepdims=True)).all()

@@ -46,9 +46,27 @@ class _RankCopies(nn.Module):
         return torch.cat([rows, through_curves(rows.index_select(1, self.ranked), self.curves)], dim=1)
 
 
+class _Reordering(nn.Module):
+    order: Tensor
+
+    def __init__(self, order: np.ndarray) -> None:
+        super().__init__()
+        self.register_buffer("order", torch.tensor(order))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows.index_select(1, self.order)
+
+
 def for_standardised_rows(network: nn.Module, preparation: Preparation) -> nn.Module:
-    """The network as a caller can pass it on: a caller's module gets no copies of columns, so it makes its own."""
+    """The network as a caller can pass it on. A caller's module gets the columns as given, with no copies."""
     scaling = preparation.scaling
-    if not (isinstance(network, BranchedNetwork) and isinstance(scaling, TableScaling) and len(scaling.ranked)):
+    if not (isinstance(network, BranchedNetwork) and isinstance(scaling, TableScaling)):
         return network
-    return BranchedNetwork(nn.Sequential(_RankCopies(scaling), network.front), network.trained, network.frozen).eval()
+    order = scaling.order.copy()
+    if encoding := preparation.encoding:
+        order[: len(encoding.numeric)] = encoding.numeric.argsort().argsort()
+    steps: list[nn.Module] = [_Reordering(order)] if (np.diff(order) < 0).any() else []
+    steps += [_RankCopies(scaling)] if len(scaling.ranked) else []
+    if not steps:
+        return network
+    return BranchedNetwork(nn.Sequential(*steps, network.front), network.trained, network.frozen).eval()

@@ -108,7 +108,9 @@ class OneClassSVM(MachineDetector):
     def _learn(self, training: Training) -> Model:
         require_choice("standardize", self.standardize, (False,) if self.kernel == "precomputed" else (True, False))
         settings = self._settings(Settings)
-        preparation = Preparation.for_kernel(training, self.standardize)
+        preparation = Preparation.for_kernel(
+            training, self.standardize, callable(self.kernel) or self.kernel == "linear"
+        )
         return Model(preparation, *fit_machine(PreparedRows(training, preparation), settings, is_sphere=False))
 
     @property
