@@ -26,7 +26,9 @@ def streamed(model, rows, size):
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:A false alarm rate")
 @pytest.mark.parametrize(("size", "nu"), [(1, 0), (370, 0), (370, 0.1), (2500, 0), (2500, 0.1), (9000, 0)])
-def test_chunks_of_any_size_give_a_single_fits_recall_and_false_alarms(size, nu):
+def test_chunks_of_any_size_give_a_single_fits_recall_and_false_alarms(size, nu, monkeypatch):
+    # Both models get the same random features, which would otherwise differ as those of two seeds do.
+    monkeypatch.setattr("fastsvdd.data.preparation.order_by_contents", lambda training: np.arange(6))
     whole, model = new(nu=nu).fit(ROWS), streamed(new(nu=nu), ROWS, size)
     assert 0.035 < model.is_anomaly(FRESH).mean() < 0.065
     assert model.is_anomaly(FAULTS).mean() > whole.is_anomaly(FAULTS).mean() - 0.03
