@@ -15,7 +15,7 @@ from fastsvdd.cli.summary import Summary
 from fastsvdd.cli.writing import beside, is_parquet, require_apart, table_writer
 from fastsvdd.core.loading import read_model
 from fastsvdd.core.model import Model
-from fastsvdd.core.reasons import reasons_at
+from fastsvdd.core.reasons import top_reasons
 from fastsvdd.data import cells, roles
 from fastsvdd.data.formats import files_in, read_source
 from fastsvdd.data.rows import ArrayRows
@@ -132,18 +132,14 @@ def _reasons(
 ) -> list[tuple[str, str]]:
     """The ``top_reason`` and the ``reason`` of these values, which are those rows of the batch."""
     model, features = judge.model, judge.features
-    shares = model.explain(ArrayRows(values), device)
-    if shares.ndim == 4:
+    if values.ndim == 4:
+        shares = model.explain(ArrayRows(values), device)
         places = np.unravel_index(shares.sum(axis=1).reshape(len(shares), -1).argmax(axis=1), shares.shape[2:])
         return [(f"pixel x={x} y={y}",) * 2 for y, x in zip(*places, strict=True)]
-    shares = shares.reshape(len(shares), -1, shares.shape[-1])  # A table's row is a window of one step.
-    columns = shares.sum(axis=1).argmax(axis=1)
-    steps = shares[np.arange(len(shares)), :, columns].argmax(axis=1)
-    reasons = reasons_at(model, values, steps * shares.shape[2] + columns, device)
-    texts = []
-    for reason, column, back, row in zip(
-        reasons, columns.tolist(), (shares.shape[1] - 1 - steps).tolist(), rows, strict=True
-    ):
+    positions, reasons = top_reasons(model, values, device)
+    steps, columns = np.divmod(positions, values.shape[-1])  # A table's row is a window of one step.
+    backs, texts = values[0].size // values.shape[-1] - 1 - steps, []
+    for reason, column, back, row in zip(reasons, columns.tolist(), backs.tolist(), rows, strict=True):
         name = features.names[column] if features else f"channel {column}"
         if reason.value is None and features and row >= back:  # It may be a word or a new category.
             written: Any = judge.source.column(judged.batch, features.positions[column])[row - back].as_py()

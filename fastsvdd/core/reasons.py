@@ -3,7 +3,7 @@
 import math
 from collections import UserList
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from fastsvdd.core.model import Device, Model, choose_device
 from fastsvdd.data.image_files import UnreadableImageError
 from fastsvdd.data.images import ImageRows
 from fastsvdd.data.rows import ArrayRows
+from fastsvdd.runtime.array_ops import LARGEST_VALUE
 from fastsvdd.runtime.reporting import warn
 
 
@@ -61,102 +62,177 @@ def _rounded(expected: float, value: Any) -> str:
     return f"{float(text):.15g}" if "e+" in text else text
 
 
-_MOST_CATEGORIES = 32  # Only so many of a column's commonest values are tried.
-_MOST_STEPS = 10
-_NEAR_ENOUGH = 0.05  # In deviations of the column. The search ends when its next step is shorter.
+MOST_CATEGORIES = 32  # Only this many of a column's commonest values are tried.
+_SUSPECTS, _WILD_SUSPECTS = 32, 4  # The cells of a row that are tried one by one.
+_OVERSHOOT = 0.4  # In deviations. A cell that contradicts the others often belongs on the far side of the middle.
+_NUDGE = 0.02  # In deviations. Moves that are this small add up in the score.
+_SEARCH_STEPS = 10
 
-Scores = Callable[[np.ndarray, np.ndarray], np.ndarray]  # Of these rows, with these values in their cells.
 
+@dataclass
+class Corrector:
+    """Finds reasons from scores alone: it corrects a cell, and scores the row again.
 
-def reasons_at(model: Model, rows: np.ndarray, cells: np.ndarray, device: Device = None) -> list[Reason]:
-    """For each row or window, the reason at one cell, which is given as a position in the flattened row.
-
-    ``rows`` hold what ``Model.read`` gives, so a category that training never saw has the value None here.
+    Rows are a float64 matrix of numbers and category codes. They are changed in place, and put back. Each vector has a
+    value for each column.
     """
-    schema, flat = model.schema, rows.reshape(len(rows), -1).astype(np.float64, copy=False)
 
-    def scores(chosen: np.ndarray, values: np.ndarray) -> np.ndarray:
-        changed = flat[chosen]
-        changed[np.arange(len(chosen)), cells[chosen]] = values
-        return model.scores(ArrayRows(changed.reshape(-1, *rows.shape[1:])), device).clip(max=1e100)
+    scores: Callable[[np.ndarray], np.ndarray]
+    typical: np.ndarray
+    deviation: np.ndarray
+    low: np.ndarray  # The range of normal values. Nothing is expected outside it.
+    high: np.ndarray
+    codes: dict[int, np.ndarray]  # By column, the categories to try, the commonest first. Its vectors hold NaN.
 
-    columns, expected = cells % schema.channels, np.zeros(len(rows))
-    typical, deviation, common = _usual_values(model)
-    values = flat[np.arange(len(rows)), cells]
-    numeric = np.flatnonzero(~np.isin(columns, list(schema.categories)))
-    middle, step = typical[columns[numeric]], deviation[columns[numeric]]
-    step = np.where(np.isnan(step), np.nan_to_num(np.abs(values[numeric] - middle) / 3, nan=1), step)
-    threshold, normal = model.calibration.threshold, model.calibration.scores
-    steep = abs(threshold) if normal is None else threshold - normal[0]
-    expected[numeric] = _lowest(scores, numeric, middle, step, steep)
-    for column, codes in common.items():
-        if len(chosen := np.flatnonzero(columns == column)) and len(codes):
-            tried = scores(chosen.repeat(len(codes)), np.tile(codes, len(chosen)))
-            expected[chosen] = codes[tried.reshape(len(chosen), -1).argmin(axis=1)]
+    def blame(self, rows: np.ndarray, rarities: np.ndarray) -> np.ndarray:
+        """Each row's column whose rough correction lowers its score most.
 
-    def reason(column: int, value: float, wanted: float) -> Reason:
+        ``rarities`` says how rare each cell's category or gap is, on a scale where 1 is strange by itself. If a row has
+        wild cells, which are that rare or well outside their range, one of them is blamed.
+        """
+        is_wild = (rows < self.low - self.deviation) | (rows > self.high + self.deviation) | (rarities >= 1)
+        with np.errstate(over="ignore"):
+            oddness = np.nan_to_num(np.abs(rows - self.typical) / self.deviation, nan=1.5) + 4 * rarities
+        order = np.argsort(np.where(is_wild, -oddness, 1 / (1 + oddness)))
+        counts = np.minimum(is_wild.sum(axis=1), _WILD_SUSPECTS)
+        counts[is_tame := counts == 0] = _SUSPECTS
+        if rows.shape[1] > _SUSPECTS and is_tame.any():
+            order[is_tame, _SUSPECTS - 1] = self._steepest(rows[is_tame], order[is_tame])
+
+        blamed = order[:, 0]
+        for count in np.unique(counts[counts > 1]):
+            chosen = counts == count
+            some, suspects = rows[chosen], order[chosen, :count]
+            tried = [self._scores_with(some, columns, self._rough(some, columns)) for columns in suspects.T]
+            blamed[chosen] = _pick(suspects, np.argmin(tried, axis=0))
+        return blamed
+
+    def correct(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """For each row, the value in its column that gives the lowest score. A category is never the row's own."""
+        expected = self.typical[columns]
+        if (is_number := ~np.isnan(expected)).any():
+            expected[is_number] = self._search(rows[is_number], columns[is_number])
+        for column, codes in self.codes.items():
+            if (chosen := columns == column).any():
+                some = rows[chosen]
+                tried = [self._scores_with(some, columns[chosen], code) for code in codes]
+                expected[chosen] = codes[np.argmin(tried, axis=0)]
+        return expected
+
+    def _scores_with(self, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The scores with these values in those cells. One that changes nothing is no correction, and gets infinity."""
+        cells = np.arange(len(rows)), columns
+        own, rows[cells] = rows[cells], values
+        scores = self.scores(rows)
+        rows[cells] = own
+        return np.where(own == values, np.inf, scores)
+
+    def _rough(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """A first correction: a number just past its column's middle, or the commonest other category."""
+        own, typical = _pick(rows, columns), self.typical[columns]
+        values = typical + _OVERSHOOT * self.deviation[columns] * np.where(own > typical, -1, 1)
+        values = values.clip(self.low[columns], self.high[columns])
+        for column, codes in self.codes.items():
+            chosen = columns == column
+            values[chosen] = np.where(own[chosen] == codes[0], codes[:2][-1], codes[0])
+        return values
+
+    def _steepest(self, rows: np.ndarray, order: np.ndarray) -> np.ndarray:
+        """Bisects the columns for a number that looks ordinary, but lowers the score steeply on its way to the middle.
+
+        The columns are dealt out in ``order`` to the two halves in turn, so that ordinary slopes cancel between them.
+        """
+        nudges = np.nan_to_num(_NUDGE * self.deviation * np.sign(self.typical - rows))
+        before, each = self.scores(rows), np.arange(len(rows))[:, None]
+        gain = before - self.scores(rows + nudges)
+        while order.shape[1] > 1:
+            first, second = order[:, ::2], order[:, 1::2]
+            nudged = rows.copy()
+            nudged[each, first] += nudges[each, first]
+            of_first = before - self.scores(nudged)
+            # Of an odd number, the second half is filled up with the last column.
+            second = np.hstack([second, order[:, -1:]])[:, : first.shape[1]]
+            order = np.where((2 * of_first >= gain)[:, None], first, second)
+            gain = np.maximum(of_first, gain - of_first)
+        return order[:, 0]
+
+    def _search(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Walks downhill from the column's middle. A step that fails is halved and turned round."""
+        best, step = self.typical[columns], self.deviation[columns]
+        lowest = self._scores_with(rows, columns, best)
+        for _ in range(_SEARCH_STEPS):
+            trial = (best + step).clip(self.low[columns], self.high[columns])
+            is_better = (scores := self._scores_with(rows, columns, trial)) < lowest
+            best, lowest = np.where(is_better, trial, best), np.minimum(scores, lowest)
+            step = np.where(is_better, step, -step / 2)
+        return best
+
+
+def _pick(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return rows[np.arange(len(rows)), columns]
+
+
+def top_reasons(model: Model, values: np.ndarray, device: Device = None) -> tuple[np.ndarray, list[Reason]]:
+    """For each row or window, the cell that is most to blame, as a position in the flattened row, and its reason.
+
+    ``values`` hold what ``Model.read`` gives. Only windows need torch.
+    """
+    if values.ndim == 2:
+        encoding, rows = model.preparation.encoding, values.astype(np.float64)
+        rarities = np.zeros_like(rows) if encoding is None else encoding.surprise(rows)
+        cells = _corrector(model, device).blame(rows, rarities)
+    else:
+        shares = model.explain(ArrayRows(values), device)
+        channels = shares.sum(axis=1).argmax(axis=1)
+        cells = _pick(shares.swapaxes(1, 2), channels).argmax(axis=1) * shares.shape[2] + channels
+    return cells, reasons_at(model, values, cells, device)
+
+
+def reasons_at(model: Model, values: np.ndarray, cells: np.ndarray, device: Device = None) -> list[Reason]:
+    """For each row or window, the reason at one cell. A category that training never saw has the value None here."""
+    schema, rows = model.schema, values.reshape(len(values), -1).astype(np.float64)
+
+    def reason(column: int, value: float, expected: float) -> Reason:
         name = schema.names[column] if schema.names else column
         if (labels := schema.categories.get(column)) is None:
-            return Reason(name, None if value != value else value, wanted)
-        return Reason(name, labels[int(value)] if value >= 0 else None, labels[int(wanted)] if labels else None)
+            return Reason(name, None if math.isnan(value) else value, expected)
+        return Reason(name, *(labels[int(code)] if code >= 0 else None for code in (value, expected)))
 
-    return list(map(reason, columns.tolist(), values.tolist(), expected.tolist()))
-
-
-def _usual_values(model: Model) -> tuple[np.ndarray, np.ndarray, dict[int, np.ndarray]]:
-    """Each numeric column's mean and deviation, which is NaN if the model has none, and each other's common codes."""
-    preparation, count = model.preparation, model.schema.channels
-    encoding = preparation.encoding
-    width, numeric = (count, np.arange(count)) if encoding is None else (encoding.width, encoding.numeric)
-    encoded = model.scorer.typical(preparation).reshape(-1, width).mean(axis=0)
-    typical, deviation = np.zeros(count), np.full(count, np.nan)
-    typical[numeric] = encoded[: len(numeric)]
-    inverse = getattr(preparation.scaling, "values", preparation.scaling).inverse_scale  # type: ignore[union-attr]
-    if inverse is not None and (inverse[: len(numeric)] != 1).any():
-        deviation[numeric] = 1 / np.where(inverse > 0, inverse, np.inf)[: len(numeric)]
-    if encoding is None:
-        return typical, deviation, {}
-    order = np.argsort(-encoded[len(numeric) :][: len(encoding.codes)], kind="stable")
-    codes, owners = encoding.codes[order], encoding.indicated[order]
-    return typical, deviation, {at: codes[owners == at][:_MOST_CATEGORIES] for at in model.schema.categories}
+    expected = _corrector(model, device).correct(rows, cells)
+    return list(map(reason, (cells % schema.channels).tolist(), _pick(rows, cells).tolist(), expected.tolist()))
 
 
-def _lowest(scores: Scores, rows: np.ndarray, middle: np.ndarray, step: np.ndarray, steep: float) -> np.ndarray:
-    """Each row's value with the lowest score. It walks downhill until it has a bracket, and then fits parabolas."""
-    best, active = np.zeros(len(rows)), np.flatnonzero(step > 0)
-    if not len(active):
-        return middle
+def _corrector(model: Model, device: Device) -> Corrector:
+    """For flattened rows or windows, from what the model knows of its encoded columns."""
+    schema, encoding = model.schema, model.preparation.encoding
+    width, numeric = (
+        (schema.channels, range(schema.channels)) if encoding is None else (encoding.width, encoding.numeric)
+    )
+    typical, deviation, low, high = (
+        vector.reshape(-1, width).mean(axis=0)
+        for vector in (model.scorer.typical(model.preparation), *model.scorer.spread(model.preparation))
+    )
+    # A model that does not standardise knows no deviations. The range of a Gaussian sample is about six of them.
+    deviation = np.where(deviation == 1, (high - low) / 6, deviation).clip(1 / LARGEST_VALUE)
+    vectors = np.full((4, schema.channels), np.nan)
+    vectors[:, numeric] = np.array([typical, deviation, low, high])[:, : len(numeric)]
 
-    def at(offsets: np.ndarray) -> np.ndarray:
-        chosen = active.repeat(offsets.shape[1])
-        return scores(rows[chosen], middle[chosen] + step[chosen] * offsets.ravel()).reshape(offsets.shape)
-
-    offsets = np.tile([-1.2, 0, 1.2], (len(active), 1))
-    heights = at(offsets)
-    for _ in range(_MOST_STEPS):
-        lowest = heights.argmin(axis=1)[:, None]
-        around = lowest.clip(1, offsets.shape[1] - 2) + np.arange(-1, 2)
-        offsets, heights = np.take_along_axis(offsets, around, 1), np.take_along_axis(heights, around, 1)
-        (left, centre, right), (rise_left, _, rise_right) = offsets.T, (heights - heights[:, 1:2]).T
-        pull_left, pull_right = rise_right * (centre - left), rise_left * (right - centre)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            vertex = (pull_right * (right - centre) - pull_left * (centre - left)) / (2 * (pull_left + pull_right))
-        beyond = np.where(rise_left < rise_right, 3 * left - 2 * centre, 3 * right - 2 * centre)
-        trial = np.where(np.minimum(rise_left, rise_right) < 0, beyond, centre + np.nan_to_num(vertex))
-        best[active] = offsets[np.arange(len(active)), heights.argmin(axis=1)]
-        # A parabola through far points can miss a narrow valley, so a steep bracket must shrink before the end.
-        longer = np.where(right - centre > centre - left, right, left) - centre
-        is_early = (np.abs(trial - centre) < _NEAR_ENOUGH) & (np.abs(longer) > 4 * _NEAR_ENOUGH)
-        is_early &= np.maximum(rise_left, rise_right) > steep
-        trial = np.where(is_early, centre + longer / 4, trial)
-        best[active] = np.where(done := np.abs(trial - best[active]) < _NEAR_ENOUGH, trial, best[active])
-        active, offsets, heights, trial = active[~done], offsets[~done], heights[~done], trial[~done, None]
-        if not len(active):
-            break
-        offsets, heights = np.hstack([offsets, trial]), np.hstack([heights, at(trial)])
-        order = offsets.argsort(axis=1)
-        offsets, heights = np.take_along_axis(offsets, order, 1), np.take_along_axis(heights, order, 1)
-    return middle + step * best
+    codes: dict[int, np.ndarray] = {}
+    cells = math.prod(schema.row_shape)
+    for column in schema.categories:
+        assert encoding is not None
+        own = np.flatnonzero(encoding.indicated == column)
+        commonest = encoding.codes[own[np.argsort(-typical[len(numeric) + own], kind="stable")]][:MOST_CATEGORIES]
+        codes |= dict.fromkeys(range(column, cells, schema.channels), commonest if len(own) else np.array([np.nan]))
+    typical, deviation, low, high = np.tile(vectors, cells // schema.channels)
+    return Corrector(
+        lambda rows: model.scores(ArrayRows(rows.reshape(-1, *schema.row_shape)), device),
+        typical,
+        deviation,
+        low,
+        high,
+        codes,
+    )
 
 
 def inspect_photographs(

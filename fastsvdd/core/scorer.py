@@ -13,7 +13,7 @@ from fastsvdd.core.calibration import Calibration
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import Rows, SparseRows
 from fastsvdd.runtime import native
-from fastsvdd.runtime.array_ops import CHUNK_VALUES, DenseScorer
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, DenseScorer
 from fastsvdd.runtime.files import State
 from fastsvdd.runtime.values import Value, cpu_by_default
 
@@ -57,6 +57,14 @@ class Scorer(Value):
         """The encoded row from which ``explain`` measures."""
         assert preparation.typical is not None
         return preparation.typical
+
+    def spread(self, preparation: Preparation) -> tuple[np.ndarray, ...]:
+        """Each encoded column's deviation, as its scaling has it, and its least and greatest normal value."""
+        scaling: Any = getattr(preparation.scaling, "values", preparation.scaling)
+        # The scaling's range is the training range, widened alike on both sides. Rounding keeps an end at 0 exact.
+        middle = (scaling.low.clip(-LARGEST_VALUE) + scaling.high.clip(max=LARGEST_VALUE)) / 2 * scaling.inverse_unit
+        low, high = (np.round(middle + side / 2, 9) / scaling.inverse_unit for side in (-1, 1))
+        return 1 / np.where(scaling.inverse_scale > 0, scaling.inverse_scale, 1), low, high
 
     def rows_per_chunk(self, width: int, on_gpu: bool = False) -> int:
         """How many rows of so many values to score at once: few enough for Ctrl-C to act within a second."""

@@ -55,6 +55,14 @@ class KernelScorer(Scorer):
         scaling, middle = preparation.linear, self.once("middle", self._middle)
         return middle if scaling.inverse_scale is None else middle / scaling.inverse_scale + scaling.mean
 
+    def spread(self, preparation: Preparation) -> tuple[np.ndarray, ...]:
+        """The kept rows include the outermost ones, so their range is about that of the training rows."""
+        scaling, ends = preparation.linear, [self.rows.min(axis=0), self.rows.max(axis=0)]
+        low, high = (end.toarray().ravel() if self.takes_sparse else end for end in ends)
+        if (inverse := scaling.inverse_scale) is None:
+            return np.ones_like(low), low, high
+        return 1 / inverse, low / inverse + scaling.mean, high / inverse + scaling.mean
+
     def _middle(self) -> np.ndarray:
         """The mean, and the kept rows' median in a column where a wild value has dragged the mean away from them."""
         if not isinstance(self.rows, np.ndarray):
