@@ -8,15 +8,17 @@ import torch
 import fastsvdd
 from benchmarks.support.peers import PyodDeepSVDD
 from benchmarks.support.tables import seeded_rows
-from fastsvdd.nn.layers import SLOPE
-from fastsvdd.ops.dense import DenseTrainer
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import SLOPE
 
 
 def test_training_steps(compare):
     rows, centers = (torch.from_numpy(seeded_rows(12_800, 32, seed, np.float32)) for seed in range(2))
     order, starts = np.random.default_rng(0).permutation(len(rows)), 128 * np.arange(101)
     network = fastsvdd.nn.mlp(32, (128, 64, 32))
-    trainer = DenseTrainer([layer.weight for layer in network.linear_layers()], SLOPE, 0, 1e-6)
+    layers = [np.stack([weight.detach(), *np.zeros((2, *weight.shape), np.float32)]) for weight in network.parameters()]
+    steps = rows.numpy(), centers.numpy(), order, starts
+    native_loop = partial(native.module.train_dense, layers, *steps, 0, SLOPE, 1e-4, 1e-6, 0, native.threads())
     optimizer = torch.optim.Adam(network.parameters(), 1e-4, weight_decay=1e-6, fused=True)
 
     def torch_loop():
@@ -26,7 +28,7 @@ def test_training_steps(compare):
             optimizer.step()
 
     work = "100 training steps, 32-128-64-32 at batch 128"
-    compare.speed(work, partial(trainer.run, rows, centers, order, starts, 1e-4), {"torch, fused Adam": torch_loop}, 6)
+    compare.speed(work, native_loop, {"torch, fused Adam": torch_loop}, 6)
 
 
 def test_fit_beside_pyod(compare):

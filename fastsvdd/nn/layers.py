@@ -1,16 +1,15 @@
-"""Bias-free layers that draw their first weights from a given generator."""
+"""Bias-free layers that draw their first weights from a given generator, and the dense and branched networks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-SLOPE = 0.01  # Of every leaky ReLU, as in the authors' code.
-
-Layer = TypeVar("Layer", bound=nn.Module)
+from fastsvdd.runtime.array_ops import SLOPE
 
 _WEIGHTS_DEVICE = ContextVar("weights_device", default="cpu")
 
@@ -23,15 +22,11 @@ class BuiltInNetwork(nn.Module):
 
 
 class Stack(nn.Sequential, BuiltInNetwork):
-    """Layers in a row, of which the last is linear."""
+    """Layers in a row, of which the last is linear. A subclass's ``mirror`` builds a decoder for it."""
 
     @property
-    def last_layer(self) -> nn.Linear:
-        return cast(nn.Linear, self[-1])
-
-    def mirror(self, generator: torch.Generator | None = None) -> nn.Module:
-        """A new decoder, from this network's output back to its input."""
-        raise NotImplementedError
+    def last_layer(self) -> Any:
+        return self[-1]
 
     def without_last_layer(self) -> nn.Module:
         return nn.Sequential(*list(self)[:-1])
@@ -48,11 +43,95 @@ def shapes_only() -> Iterator[None]:
         _WEIGHTS_DEVICE.reset(token)
 
 
-def unbiased(kind: type[Layer], *sizes: Any, generator: torch.Generator | None, **options: Any) -> Layer:
+def unbiased(kind: Any, *sizes: Any, generator: torch.Generator | None, **options: Any) -> Any:
     """A linear or convolutional layer on the CPU, with torch's usual first weights. None is the global generator."""
-    layer: Any = kind(*sizes, bias=False, device="meta", **options)
+    layer = kind(*sizes, bias=False, device="meta", **options)
     weight = torch.empty(layer.weight.shape, dtype=torch.float32, device=_WEIGHTS_DEVICE.get())
     bound = weight.shape[1:].numel() ** -0.5
     layer.weight = nn.Parameter(weight.uniform_(-bound, bound, generator=generator))
-    built: Layer = layer
-    return built
+    return layer
+
+
+class ConstantInput(nn.Module):
+    """Appends a constant column. Without one, a bias-free network sends the mean of standardised rows to 0, far from
+    the centre, and the most typical row raises an alarm."""
+
+    value: Tensor
+
+    def __init__(self, value: float) -> None:
+        super().__init__()
+        self.register_buffer("value", torch.tensor(value, dtype=torch.float32, device="cpu"))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.cat([rows, self.value.expand(rows.shape[0], 1)], dim=1)
+
+
+class DenseNetwork(Stack):
+    """What ``mlp`` builds."""
+
+    def mirror(self, generator: torch.Generator | None = None) -> nn.Module:
+        """A new decoder, from this network's output back to its input."""
+        widths = [layer.in_features for layer in self if isinstance(layer, nn.Linear)]
+        widths[0] -= isinstance(self[0], ConstantInput)
+        return mlp(self.last_layer.out_features, widths[::-1], generator=generator)
+
+
+def mlp(
+    in_features: int,
+    layers: Sequence[int] = (256, 128),
+    *,
+    constant: float | None = None,
+    generator: torch.Generator | None = None,
+) -> DenseNetwork:
+    """Linear layers of the given widths, without biases, and a leaky ReLU after each but the last.
+
+    ``constant`` adds an input of that value. About 1.5 √d suits d standardised columns.
+
+    >>> mlp(10, (32, 8))(torch.ones(5, 10)).shape
+    torch.Size([5, 8])
+    """
+    if not len(layers) or min(in_features, *layers) < 1:
+        raise ValueError(f"An mlp needs inputs and layers of at least one unit, but got {in_features} and {layers}.")
+    modules: list[nn.Module] = [] if constant is None else [ConstantInput(constant)]
+    for inputs, outputs in pairwise([in_features + len(modules), *layers]):
+        modules += [unbiased(nn.Linear, inputs, outputs, generator=generator), nn.LeakyReLU(SLOPE)]
+    return DenseNetwork(*modules[:-1])
+
+
+class BranchedNetwork(BuiltInNetwork):
+    """φ(x) = trained(z) − frozen(z), where z = front(x).
+
+    Deep SVDD's loss is least for a constant φ. Here that needs the trained branch to equal the frozen one, which it
+    can learn to do only where there are rows. This is random network distillation (Burda et al., 2018).
+    """
+
+    def __init__(self, front: nn.Module, trained: Stack, frozen: nn.Module) -> None:
+        super().__init__()
+        self.front, self.trained, self.frozen = front, trained, frozen.requires_grad_(False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        inputs = self.front(rows)
+        return self.trained(inputs) - self.frozen(inputs)
+
+    def without_last_layer(self) -> nn.Module:
+        return nn.Sequential(self.front, self.trained.without_last_layer())
+
+
+def trained_branch(network: nn.Module) -> nn.Module:
+    """The part of a network that training changes."""
+    return network.trained if isinstance(network, BranchedNetwork) else network
+
+
+class Rescaling(nn.Module):
+    """(x − mean) × scale, column by column."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(columns, dtype=torch.float32))
+        self.register_buffer("scale", torch.ones(columns, dtype=torch.float32))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (rows - self.mean) * self.scale

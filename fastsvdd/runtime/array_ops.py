@@ -8,6 +8,7 @@ import numpy as np
 
 from fastsvdd.runtime import native
 
+SLOPE = 0.01  # Of the leaky ReLUs in Deep SVDD's networks, as in the authors' code.
 CHUNK_VALUES = 1 << 19  # A few megabytes, which stay in the processor's cache.
 LARGEST_VALUE = 1e30  # Values are clipped to this where their squares, products or sums could overflow.
 LARGEST_SCALED: float = native.module.largest_scaled

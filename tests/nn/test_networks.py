@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastsvdd.methods.deep.networks import settle_batch_norm
-from fastsvdd.nn import blocks, cifar10_lenet, image_network, mlp, mnist_lenet, sequence_network
+from fastsvdd.nn import cifar10_lenet, convolutional, image_network, mlp, mnist_lenet, sequence_network
 
 
 def generator():
@@ -27,7 +27,7 @@ def assert_trains_like_float64(network, images):
 
 @pytest.fixture(autouse=True)
 def in_float32(monkeypatch):
-    monkeypatch.setattr(blocks, "has_bfloat16", lambda: False)
+    monkeypatch.setattr(convolutional, "has_bfloat16", lambda: False)
 
 
 WIDE = (3, 12, 10), (32, 40, 4, 6)  # A fused block, a wide one, and a fused one again.
@@ -84,7 +84,7 @@ def test_only_a_wide_blocks_training_step_is_in_bfloat16(monkeypatch):
     images = torch.rand(16, *WIDE[0], generator=generator())
 
     def outputs_and_gradient(has_bfloat16):
-        monkeypatch.setattr(blocks, "has_bfloat16", lambda: has_bfloat16)
+        monkeypatch.setattr(convolutional, "has_bfloat16", lambda: has_bfloat16)
         network = image_network(*WIDE, generator=generator())
         settle_batch_norm(network, images, 16)
         scored = network(images)

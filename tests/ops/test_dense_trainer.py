@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastsvdd.nn import mlp
-from fastsvdd.ops.dense import DenseTrainer
+from fastsvdd.runtime import native
 from tests.ops.test_loss_ops import plain_soft
 from tests.support import threads
 
@@ -20,12 +20,13 @@ def problem(columns, layers, batch):
 
 
 def train(network, rows, centers, batches, nu):
-    trainer = DenseTrainer([layer.weight for layer in network.linear_layers()], 0.01, nu, 1e-2)
-    losses = [
-        trainer.run(rows, centers, np.concatenate(part), np.cumsum([0, *map(len, part)]), 1e-3)
-        for part in (batches[:5], batches[5:])
-    ]
-    return np.concatenate(losses), trainer.weights
+    weights = [weight.detach().numpy() for weight in network.parameters()]
+    layers = [np.stack([weight, 0 * weight, 0 * weight]) for weight in weights]  # With Adam's two moments.
+    losses = []
+    for taken, part in ((0, batches[:5]), (5, batches[5:])):
+        steps = rows.numpy(), centers.numpy(), np.concatenate(part), np.cumsum([0, *map(len, part)])
+        losses.append(native.module.train_dense(layers, *steps, nu, 0.01, 1e-3, 1e-2, taken, native.threads()))
+    return np.concatenate(losses), [torch.from_numpy(layer[0]) for layer in layers]
 
 
 @pytest.mark.parametrize("nu", [0, 0.001, 0.25, 1])

@@ -1,5 +1,9 @@
 """The Python that is particular to a GPU, under the stand-in device: what is where, and what crosses."""
 
+import gc
+import weakref
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -165,6 +169,31 @@ def test_a_training_step_copies_nothing_to_the_host(objective, gpus):
         return len(gpus.downloads)
 
     assert copies(2) == copies(6)
+
+
+@pytest.mark.parametrize("options", [{}, {"validation": (FRESH, np.arange(600) % 2)}, {"anomalies": FRESH[:9] + 4}])
+def test_a_fit_frees_its_graphs_without_the_garbage_collector(options, gpus, monkeypatch):
+    """A graph that the collector frees during a later capture spoils that capture."""
+    graphs = []
+
+    class Graph:
+        def __init__(self):
+            graphs.append(weakref.ref(self))
+
+        def replay(self):
+            pass
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+    fastsvdd.DeepSVDD(epochs=1).fit(ROWS, anomalies=FRESH[:9])  # torch's first optimiser leaves cycles as it imports.
+    gc.disable()
+    try:
+        fastsvdd.DeepSVDD(epochs=3, pretrain_epochs=3).fit(there(ROWS), **options)
+        assert len(graphs) >= 2
+        assert not any(graph() for graph in graphs)
+    finally:
+        gc.enable()
+        monkeypatch.undo()  # Before the stand-in puts torch's own back.
 
 
 @every_sphere

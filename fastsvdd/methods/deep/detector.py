@@ -1,7 +1,7 @@
 """The ``DeepSVDD`` detector."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -9,20 +9,20 @@ from torch import nn
 
 from fastsvdd.core.calibration import no_lower_than
 from fastsvdd.core.detector import Detector, SphereTransformer
-from fastsvdd.core.model import Device, Model
+from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.splits import hold_out, thinned
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.training import Training
 from fastsvdd.methods.deep import method
-from fastsvdd.methods.deep.copies import for_standardised_rows, without_redundant_copies
-from fastsvdd.methods.deep.validation import read_labelled
+from fastsvdd.methods.deep.networks import for_standardised_rows, without_redundant_copies
 from fastsvdd.runtime.values import read_only
 
 _OWN_ROWS = 512  # Of the fitted rows, whose scores set a floor under the threshold.
 
 
-class DeepSVDD(SphereTransformer, Detector):
+@dataclass(eq=False, repr=False, kw_only=True)
+class DeepSVDD(method.Settings, SphereTransformer, Detector):
     """Deep SVDD (Ruff et al., 2018): a network is trained to map normal rows close to a fixed centre.
 
     The built-in networks are a trained branch minus a frozen random one. The first learns to cancel the second only
@@ -89,47 +89,6 @@ class DeepSVDD(SphereTransformer, Detector):
     array([False,  True])
     """
 
-    def __init__(
-        self,
-        objective: str = "one-class",
-        *,
-        nu: float = 0.1,
-        layers: Sequence[int] | None = None,
-        network: nn.Module | None = None,
-        epochs: int | None = None,
-        pretrain_epochs: int = 0,
-        batch_size: int = 128,
-        learning_rate: float | None = None,
-        learning_rate_drop: float | None = 0.7,
-        weight_decay: float = 1e-6,
-        anomaly_weight: float = 1.0,
-        standardize: bool | str = True,
-        missing: str = "error",
-        distributed: bool = False,
-        false_alarm_rate: float | None = 0.05,
-        device: Device = None,
-        random_state: Any = None,
-        verbose: bool | None = None,
-    ) -> None:
-        self.objective = objective
-        self.nu = nu
-        self.layers = layers
-        self.network = network
-        self.epochs = epochs
-        self.pretrain_epochs = pretrain_epochs
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.learning_rate_drop = learning_rate_drop
-        self.weight_decay = weight_decay
-        self.anomaly_weight = anomaly_weight
-        self.standardize = standardize
-        self.missing = missing
-        self.distributed = distributed
-        self.false_alarm_rate = false_alarm_rate
-        self.device = device
-        self.random_state = random_state
-        self.verbose = verbose
-
     def fit(
         self,
         X: Any,
@@ -160,14 +119,13 @@ class DeepSVDD(SphereTransformer, Detector):
         return self._fit(X, groups, columns, anomalies=anomalies, validation=validation)
 
     def _learn(self, training: Training, anomalies: Any = None, validation: Any = None) -> Model:
-        settings, rate = self._settings(method.Settings), self.false_alarm_rate
+        rate = self.false_alarm_rate
         known = None if anomalies is None or not len(anomalies) else training.schema.read(anomalies)
-        labelled = None if validation is None else read_labelled(validation, training.schema)
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
         preparation = Preparation.for_network(fitted, self.standardize, ranks=True, own_module=self.network is not None)
         preparation = without_redundant_copies(preparation, fitted)
         unseen = PreparedRows(held, preparation)
-        sphere = method.train(PreparedRows(fitted, preparation), unseen, known, labelled, settings)
+        sphere = method.train(PreparedRows(fitted, preparation), unseen, known, validation, self)
         if rate is None:
             return Model(preparation, sphere, sphere.own_boundary())
         own = PreparedRows(fitted.subset(thinned(np.arange(len(fitted)), _OWN_ROWS)), preparation)
@@ -177,7 +135,7 @@ class DeepSVDD(SphereTransformer, Detector):
     @property
     def network_(self) -> nn.Module:
         model: Any = self.model_
-        return model.scorer.once("network_", lambda: for_standardised_rows(model.scorer.network, model.preparation))
+        return model.scorer.once("network_", lambda: for_standardised_rows(model.scorer.mapping(), model.preparation))
 
     @property
     def radius_(self) -> float:

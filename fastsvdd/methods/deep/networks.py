@@ -1,82 +1,90 @@
-"""Chooses the network for a shape of input, and readies it for scoring."""
+"""``DeepSVDD``'s built-in networks: their sizes, inputs and first weights, and the whitening of their outputs."""
 
+import copy
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.scaling import TableScaling
+from fastsvdd.data.torch_twins import through_curves
+from fastsvdd.data.training import Training
 from fastsvdd.nn import features, image_network, mlp, sequence_network
-from fastsvdd.nn.branched import BranchedNetwork, Rescaling
-from fastsvdd.nn.dense import DenseNetwork
-from fastsvdd.nn.layers import SLOPE, Stack, unbiased
-from fastsvdd.runtime.array_ops import DenseScorer
+from fastsvdd.nn.layers import BranchedNetwork, DenseNetwork, Rescaling, unbiased
+from fastsvdd.ops.scatter import inverse_cholesky
+from fastsvdd.runtime.torch_settings import outputs_of
 
-_DENSE_LAYERS = (512, 64)  # Wide and shallow detects best.
+_UNITS = 512  # Of a table's hidden layer, and of the frozen features of other rows. Wide and shallow detects best.
+_OUTPUTS = 64
+_LEARNING_RATE = 1e-3
 _MOST_FIRST_WEIGHTS = 1 << 18  # With many columns the first layer is narrower, or Adam's state would leave the cache.
 _FEWEST_UNITS = 128  # Of a default first layer, and of any frozen one.
-_FROZEN_FEATURES = 512  # Of images and sequences.
 _CONSTANT = 1.5  # A dense network's constant input, in lengths of a typical row.
+
+_SPREAD = 0.3  # The deviation of each frozen output. On real tables 0.05 and 1 both did a little worse.
+# The deviation of a dense unit's bias, beside the deviation of 1 of its input. With much less, the kinks crowd around
+# the mean row, which then looks strange.
+_BIAS = 0.5
+_ROWS_FOR_SPREAD = 256
+_COPY_WEIGHT = 0.5  # Of a column's rank copy, beside the column. More suits heavy tails, and less suits light ones.
+_LOW_DEVIATION = 0.3  # A column is turned down if its deviation is below this share of the largest,
+_LEAST_WEIGHT = 0.25  # but no further than to this weight.
+_STRETCH = 0.3  # A direction is scaled by its variance to minus this power. Full whitening would be 0.5.
+_STRETCHED_COLUMNS = 12, 18  # It fades out between these. On real tables with more, it lost about a point of AUC.
+_INPUT_RIDGE = 0.05  # Beside a mean variance of 1.
+_FEATURE_RIDGE = 0.3  # As a share of the features' mean variance.
+
+# As a share of the mean variance. On real tables the AUC rises as this falls to about 0.03, and is level below.
+_OUTPUT_RIDGE = 0.03
+_ALIKE = 1e-3  # Outputs that deviate by less than this share of their size are all alike, but for rounding.
+_MOST_OUTPUTS = 1024  # The sample has at most twice as many rows, and shows too little of more directions.
+
+_REDUNDANT = 0.995  # A copy with this correlation with its column shows a network nothing new.
 
 
 def sizes(row_shape: tuple[int, ...], layers: Sequence[int] | None) -> tuple[tuple[int, ...] | None, int]:
     """The trained branch's layers, unless its builder is to choose them, and the frozen branch's hidden units."""
     if len(row_shape) > 1:
-        return None if layers is None else tuple(layers), _FROZEN_FEATURES
+        return None if layers is None else tuple(layers), _UNITS
     if layers is None:
-        layers = (min(_DENSE_LAYERS[0], max(_FEWEST_UNITS, _MOST_FIRST_WEIGHTS // row_shape[0])), _DENSE_LAYERS[1])
+        layers = (min(_UNITS, max(_FEWEST_UNITS, _MOST_FIRST_WEIGHTS // row_shape[0])), _OUTPUTS)
     # A trained branch as wide as the frozen one could learn all of it, far from the rows too.
-    widest = max(layers[:-1], default=0)
-    return tuple(layers), max(_FEWEST_UNITS, 2 * widest)
+    return tuple(layers), max(_FEWEST_UNITS, 2 * max(layers[:-1], default=0))
 
 
 def built_in(
-    preparation: Preparation, layers: Sequence[int] | None, frozen_units: int, generator: torch.Generator | None
+    shape: tuple[int, ...], layers: Any, frozen_units: int, generator: torch.Generator | None = None
 ) -> nn.Module:
-    """A network of these sizes. ``frozen.draw_branches`` or a model file then gives it its weights."""
-    shape = preparation.row_shape
-    trained: Stack
+    """A network of these sizes. ``initialise`` or a model file then gives it its weights."""
     if len(shape) == 1:
-        constant = _CONSTANT * math.sqrt(shape[0])
-        trained = mlp(shape[0], layers or (), constant=constant, generator=generator)
+        dense = partial(mlp, shape[0], constant=_CONSTANT * math.sqrt(shape[0]), generator=generator)
+        if not frozen_units:
+            return dense(layers)
+        return BranchedNetwork(Rescaling(shape[0]), dense(layers), dense((frozen_units, layers[-1])))
+    if len(shape) == 2:
+        trained = sequence_network(shape[0], shape[1], layers, generator=generator)
     else:
-        trained = (
-            image_network(shape, layers, generator=generator)
-            if len(shape) == 3
-            else sequence_network(shape[0], shape[1], layers, generator=generator)
-        )
+        trained = image_network(shape, layers, generator=generator)
     if not frozen_units:
         return trained
-    outputs = trained.last_layer.out_features
-    if len(shape) == 1:
-        frozen = mlp(shape[0], (frozen_units, outputs), constant=constant, generator=generator)
-        return BranchedNetwork(Rescaling(shape[0]), trained, frozen)
     hidden = features.built_in(shape, frozen_units)
-    projection = unbiased(nn.Linear, hidden.width, outputs, generator=generator)
+    projection = unbiased(nn.Linear, hidden.width, trained.last_layer.out_features, generator=generator)
     return BranchedNetwork(nn.Identity(), trained, nn.Sequential(hidden, projection))
 
 
 def default_learning_rate(network: nn.Module) -> float:
     """Adam moves every weight by about the rate, and the weights on each of very many columns are small."""
     if isinstance(network, BranchedNetwork) and isinstance(network.trained, DenseNetwork):
-        return float(np.clip(0.05 / math.sqrt(network.trained.linear_layers()[0].in_features), 1e-3, 3e-3))
-    return 1e-3
-
-
-def packed(network: nn.Module, center: np.ndarray | None = None, gain: float = 0.0) -> DenseScorer | None:
-    """The native form of a built-in network, if it is dense."""
-    branches = [network.trained, network.frozen] if isinstance(network, BranchedNetwork) else [network]
-    if not isinstance(branches[0], DenseNetwork):
-        return None
-    constant = float(branches[0].get_buffer("0.value"))
-    weights: list[list[Tensor]] = [list(branch.parameters()) for branch in branches]
-    if isinstance(rescaling := getattr(network, "front", None), Rescaling):
-        weights = [[rescaling.folded_into(first, constant), *others] for first, *others in weights]
-    center = np.zeros(len(weights[0][-1])) if center is None else center
-    trained, *frozen = ([weight.detach().numpy() for weight in branch] for branch in weights)
-    return DenseScorer(constant, trained, SLOPE, center, gain, frozen=frozen[0] if frozen else ())
+        return float(np.clip(0.05 / math.sqrt(network.trained[1].in_features), _LEARNING_RATE, 3e-3))
+    return _LEARNING_RATE
 
 
 def settle_batch_norm(network: nn.Module, inputs: Tensor, batch: int) -> None:
@@ -98,3 +106,137 @@ def settle_batch_norm(network: nn.Module, inputs: Tensor, batch: int) -> None:
             network(inputs[first::batches])
     for norm, momentum in zip(norms, momenta, strict=True):
         norm.eval().momentum = momentum
+
+
+@torch.no_grad()
+def initialise(network: Any, sample: Tensor, preparation: Preparation, generator: torch.Generator) -> None:
+    """Draws the first weights of a branched network, to suit a sample of its rows."""
+    first, *_, last = network.frozen
+    weight = last.weight.normal_(generator=generator)
+    if isinstance(preparation.scaling, TableScaling):
+        columns = sample.shape[1] - len(preparation.scaling.ranked)  # The rank copies follow them.
+        _learn_rescaling(network.front, sample, columns)
+        stretch = _partial_whitening(network.front(sample), columns)
+        for branch in (network.trained, network.frozen):
+            _draw_units(branch, stretch, generator)
+    else:
+        first.draw(sample, generator)
+        hidden = outputs_of(first, sample)  # Whitening favours the combinations in which normal rows vary least.
+        weight.copy_(weight.double() @ whitening(hidden - hidden.mean(0), _FEATURE_RIDGE))
+    spread_out = sample[:: -(-len(sample) // _ROWS_FOR_SPREAD)]
+    outputs = outputs_of(nn.Sequential(network.front, network.frozen), spread_out)
+    spread = float((outputs - outputs.mean(0)).square().mean().sqrt())
+    size = max(float(outputs.abs().mean()), _ALIKE)
+    weight *= _SPREAD / (spread if spread > _ALIKE * size else size)
+
+
+def _learn_rescaling(rescaling: Rescaling, sample: Tensor, columns: int) -> None:
+    """The sample gets a mean of 0 and a mean variance of 1, standardised or not.
+
+    A column that varies far less than the others, such as a rare category's, is turned down. Its weights are hardly
+    ever trained, so the few normal rows that set it would otherwise raise the threshold above real faults.
+    """
+    rescaling.mean.copy_(sample.mean(0, dtype=torch.float64))
+    deviations = sample.std(0, correction=0)
+    rescaling.scale.copy_((deviations / (_LOW_DEVIATION * float(deviations.max()) or 1.0)).clamp(_LEAST_WEIGHT, 1))
+    rescaling.scale[columns:] *= _COPY_WEIGHT
+    rescaling.scale /= float(rescaling(sample).double().square().mean().sqrt()) or 1.0
+
+
+def _partial_whitening(inputs: Tensor, columns: int) -> Tensor | None:
+    """A matrix that stretches the directions in which the rows vary least, and keeps their total variance.
+
+    Among a few columns those directions are relations that a fault breaks. Among many they are mostly noise, so the
+    stretch fades as the columns grow, and is then None.
+    """
+    if not (power := float(np.interp(columns, _STRETCHED_COLUMNS, (_STRETCH, 0)))):
+        return None
+    variances, directions = torch.linalg.eigh((inputs.T @ inputs / len(inputs)).double())
+    factors = (variances.clamp_(min=0) + _INPUT_RIDGE) ** -power
+    factors /= float((variances * factors.square()).mean().sqrt()) or 1.0
+    return ((directions * factors) @ directions.T).float()
+
+
+def _draw_units(branch: Any, stretch: Tensor | None, generator: torch.Generator) -> None:
+    """Each first unit looks along a random direction, and has its kink near the middle of the rows."""
+    weight = branch[1].weight.normal_(generator=generator)
+    directions = functional.normalize(weight[:, :-1])
+    weight[:, :-1] = directions if stretch is None else directions @ stretch
+    weight[:, -1] *= _BIAS / branch[0].value
+
+
+def whitening(offsets: Tensor, ridge: float) -> Tensor:
+    """A float64 matrix A for which the rows of ``offsets @ A.T`` spread alike in all directions, up to the ridge."""
+    scatter = offsets.double().T @ offsets.double()
+    return inverse_cholesky(scatter / (float(scatter.diagonal().mean()) or 1.0), ridge)
+
+
+@torch.no_grad()
+def with_whitened_outputs(network: BranchedNetwork, center: Tensor, outputs: Tensor) -> tuple[BranchedNetwork, Tensor]:
+    """The network Aφ and the centre Ac, given φ's ``outputs`` on training rows. Their mean distance stays as it was.
+
+    Training leaves most of its error in a few directions. There it would hide the faults that show in the others.
+    """
+    offsets = (outputs - center).cpu().double()
+    loss, spread = float(offsets.square().sum()), float((offsets - offsets[0]).square().sum())
+    if len(center) > _MOST_OUTPUTS or not _ALIKE**2 * loss < spread < torch.inf:
+        return network, center
+    matrix = whitening(offsets, _OUTPUT_RIDGE)
+    matrix *= (loss / (offsets @ matrix.T).square().sum()).sqrt()
+    whitened, matrix = copy.deepcopy(network), matrix.to(center.device)
+    for branch in (whitened.trained, whitened.frozen):
+        *_, last = branch.parameters()
+        last.copy_(matrix @ last.double())
+    return whitened, (matrix @ center.double()).float()
+
+
+def without_redundant_copies(preparation: Preparation, training: Training) -> Preparation:
+    """The copy of a column with two values or light tails is nearly the column itself, and would only cost time."""
+    if not isinstance(scaling := preparation.scaling, TableScaling) or not len(scaling.ranked):
+        return preparation
+    sample = PreparedRows(training, preparation).sample().numpy(force=True)
+    sample = sample - sample.mean(axis=0)
+    columns, copies = sample[:, scaling.ranked], sample[:, -len(scaling.ranked) :]
+    lengths = np.linalg.norm(columns, axis=0) * np.linalg.norm(copies, axis=0)
+    differs = (columns * copies).sum(axis=0) < _REDUNDANT * lengths
+    curves = np.ascontiguousarray(scaling.curves[:, differs])
+    return replace(preparation, scaling=replace(scaling, ranked=scaling.ranked[differs], curves=curves))
+
+
+class _RankCopies(nn.Module):
+    ranked: Tensor
+    curves: Tensor
+
+    def __init__(self, scaling: TableScaling) -> None:
+        super().__init__()
+        self.register_buffer("ranked", torch.tensor(scaling.ranked))
+        self.register_buffer("curves", torch.tensor(scaling.curves))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.cat([rows, through_curves(rows.index_select(1, self.ranked), self.curves)], dim=1)
+
+
+class _Reordering(nn.Module):
+    order: Tensor
+
+    def __init__(self, order: np.ndarray) -> None:
+        super().__init__()
+        self.register_buffer("order", torch.tensor(order))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows.index_select(1, self.order)
+
+
+def for_standardised_rows(network: nn.Module, preparation: Preparation) -> nn.Module:
+    """The network as a caller can pass it on. A caller's module gets the columns as given, with no copies."""
+    scaling = preparation.scaling
+    if not (isinstance(network, BranchedNetwork) and isinstance(scaling, TableScaling)):
+        return network
+    order = scaling.order.copy()
+    if encoding := preparation.encoding:
+        order[: len(encoding.numeric)] = encoding.numeric.argsort().argsort()
+    steps: list[nn.Module] = [_Reordering(order)] if (np.diff(order) < 0).any() else []
+    steps += [_RankCopies(scaling)] if len(scaling.ranked) else []
+    if not steps:
+        return network
+    return BranchedNetwork(nn.Sequential(*steps, network.front), network.trained, network.frozen).eval()

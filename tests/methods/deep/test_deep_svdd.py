@@ -10,10 +10,11 @@ from torch import nn
 
 import fastsvdd
 from fastsvdd import DeepSVDD
-from fastsvdd.methods.deep import method
-from tests.support import gaussian, moved
+from fastsvdd.methods.deep import networks
+from tests.support import ROOT, gaussian, moved, run_python
 
 ROWS = gaussian(500, 6)
+TABLE_MODELS = "version_1/deep-frame.svdd", "version_2/deep-frame.svdd", "version_2/whitened-rows.svdd"
 
 
 def own_network():
@@ -67,7 +68,7 @@ def test_it_tells_one_digit_from_the_others(objective):
 
 
 def test_both_trainers_give_the_same_model(monkeypatch):
-    monkeypatch.setattr(method, "with_whitened_outputs", lambda network, center, outputs: (network, center))
+    monkeypatch.setattr(networks, "with_whitened_outputs", lambda network, center, outputs: (network, center))
     settings = {"epochs": 3, "learning_rate_drop": 0.5, "random_state": 0}
     start = DeepSVDD(layers=(16, 8), epochs=0, random_state=0).fit(ROWS).network_
     native, through_torch = (
@@ -196,3 +197,24 @@ def test_unscaled_values_that_float32_loses_are_refused(kind, scale, offset):
 def test_two_rows_are_enough_to_flag_a_far_one(seed):
     rows = gaussian(2, 3, seed)
     assert DeepSVDD(random_state=0).fit(rows).is_anomaly(rows + 1e6).all()
+
+
+@pytest.mark.heavy
+def test_a_saved_model_of_a_table_scores_without_torch(tmp_path):
+    model = DeepSVDD(epochs=2, random_state=0).fit(np.exp(ROWS))
+    model.save(tmp_path / "model.svdd")
+    released = [ROOT / "tests/saved_models" / name for name in TABLE_MODELS]
+    script = f"""
+        import sys, numpy
+        from fastsvdd.core.loading import read_model
+        for path in {list(map(str, released))}:
+            read_model(path)  # Which scores a row.
+        print(read_model({str(tmp_path / "model.svdd")!r}).scores(numpy.ones((2, 6)))[0], "torch" in sys.modules)
+    """
+    assert run_python("-c", script).split() == [str(model.anomaly_score(np.ones((1, 6)))[0]), "False"]
+
+
+def test_changing_the_fitted_network_leaves_the_model_alone():
+    model, same = (DeepSVDD(epochs=2, random_state=0).fit(ROWS) for _ in range(2))
+    nn.init.zeros_(model.network_.trained[1].weight)
+    assert np.array_equal(model.explain(ROWS[:5]), same.explain(ROWS[:5]))
