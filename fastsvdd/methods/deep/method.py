@@ -113,10 +113,10 @@ class _Fit:
         self._is_built_in = settings.network is None
         self._is_native = self._is_built_in and len(shape) == 1 and rows.device == CPU
         self._whitens = self._is_built_in and settings.epochs != 0
-        self._sizes: Any = shape, None, 0
+        self._sizes: tuple[Any, Any, int] = shape, None, 0
         if settings.network is None:
             self._sizes = shape, *networks.sizes(shape, settings.layers)
-            self._network: Any = networks.built_in(*self._sizes, generator=self._generator)
+            self._network: Any = networks.built_in(*self._sizes, self._generator)
             networks.initialise(self._network, self._sample.cpu(), rows.preparation, self._generator)
             if not settings.pretrain_epochs:
                 # What a random start adds to the outputs far from the rows, training would never take away.

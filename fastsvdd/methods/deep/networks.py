@@ -60,9 +60,7 @@ def sizes(row_shape: tuple[int, ...], layers: Sequence[int] | None) -> tuple[tup
     return tuple(layers), max(_FEWEST_UNITS, 2 * max(layers[:-1], default=0))
 
 
-def built_in(
-    shape: tuple[int, ...], layers: Any, frozen_units: int, generator: torch.Generator | None = None
-) -> nn.Module:
+def built_in(shape: tuple[int, ...], layers: Any, frozen_units: int, generator: torch.Generator | None) -> Any:
     """A network of these sizes. ``initialise`` or a model file then gives it its weights."""
     if len(shape) == 1:
         dense = partial(mlp, shape[0], constant=_CONSTANT * math.sqrt(shape[0]), generator=generator)
@@ -83,7 +81,7 @@ def built_in(
 def default_learning_rate(network: nn.Module) -> float:
     """Adam moves every weight by about the rate, and the weights on each of very many columns are small."""
     if isinstance(network, BranchedNetwork) and isinstance(network.trained, DenseNetwork):
-        return float(np.clip(0.05 / math.sqrt(network.trained[1].in_features), _LEARNING_RATE, 3e-3))
+        return float(np.clip(0.05 / math.sqrt(next(network.parameters()).shape[1]), _LEARNING_RATE, 3e-3))
     return _LEARNING_RATE
 
 

@@ -41,7 +41,7 @@ class DeepSphere(Sphere):
         from fastsvdd.runtime.torch_settings import with_weights
 
         with shapes_only():  # No memory is taken for sizes that the weights then fail to match.
-            network = built_in(self.row_shape, self.layers, self.frozen_units)
+            network = built_in(self.row_shape, self.layers, self.frozen_units, None)
         return with_weights(network, copy.deepcopy(self.network))
 
     def pack(self) -> DenseScorer | None:
@@ -90,7 +90,7 @@ class DeepSphere(Sphere):
 
 def packed(weights: State, center: np.ndarray | None = None, gain: float = 0.0) -> DenseScorer:
     """The native form of a dense network, with or without a frozen branch, from its ``state_dict`` as arrays."""
-    constant = float(weights.get("trained.0.value", weights.get("0.value")))
+    constant = float(weights["0.value" if "0.value" in weights else "trained.0.value"])
     trained: list[Any] = []
     frozen: list[Any] = []
     for name, weight in weights.items():
