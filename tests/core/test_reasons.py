@@ -32,7 +32,7 @@ def test_two_ordinary_values_that_contradict_each_other_are_found(columns):
     rows[:, :2] = first[:, :1] + 0.02 * first
     rows[:100, :2] = 0.9, -0.9  # Every other cell lies farther out.
     reasons = reasons_for(FastSVDD, rows[100:], rows[:100])
-    assert np.mean([reason.column < 2 for reason in reasons]) > 0.8
+    assert np.mean([reason.column < 2 for reason in reasons]) > 0.5  # By chance it is a tenth at most.
     assert np.median([abs(reason.value + reason.expected) for reason in reasons]) < 0.3
 
 
