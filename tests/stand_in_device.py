@@ -163,18 +163,10 @@ def device_sums(pairs, weights, function, ranges, results, _):
         array_at(1, results, len(queries))[:] = expansion(queries, ranges and array_at("int64", *ranges))
 
 
-def device_choose_nearest(pairs, ranges, indices, leads, _):
+def device_nearest(pairs, distances, indices, _):
     queries, centers = (array_at(pairs[0], *matrix) for matrix in pairs[1:3])
     if len(queries):
-        array_at("int64", indices, len(queries))[:] = Centers(centers).nearest(queries, array_at("int64", *ranges))[1]
-        array_at(pairs[0], leads, len(queries))[:] = np.inf
-
-
-def device_measure_nearest(pairs, distances, indices, _):
-    queries, centers = (array_at(pairs[0], *matrix) for matrix in pairs[1:3])
-    if len(chosen := array_at("int64", indices, len(queries))):
-        squares = np.square(queries.astype(float) - centers[chosen]).sum(1)
-        array_at(1, distances, len(queries))[:] = np.where(chosen < 0, np.inf, squares)
+        array_at(1, distances, len(queries))[:] = Centers(centers).distances(queries)
 
 
 @contextmanager
@@ -198,7 +190,7 @@ def stand_in_device():
         **dict.fromkeys(("Stream", "CUDAGraph", "current_stream", "synchronize"), mock.Mock()),
         **dict.fromkeys(("get_sync_debug_mode", "set_sync_debug_mode"), mock.Mock()),
     }
-    of_module = (device_coordinates, device_sums, device_choose_nearest, device_measure_nearest)
+    of_module = (device_coordinates, device_sums, device_nearest)
     with ExitStack() as stack:
         for owner, replacements in [
             (torch.cuda, of_cuda),

@@ -12,8 +12,7 @@ namespace {
 
 using DeviceMatrix = std::tuple<Address, int64_t, int64_t>;  // (data, rows, columns)
 
-// (dtype, queries, support, the matrix of their arguments or 0)
-using PairFields = std::tuple<int, DeviceMatrix, DeviceMatrix, Address>;
+using PairFields = std::tuple<int, DeviceMatrix, DeviceMatrix>;  // (dtype, queries, support)
 
 template <typename T>
 Matrix<const T> matrix_at(DeviceMatrix fields) {
@@ -27,7 +26,7 @@ void with_pairs(PairFields fields, Body body) {
     const auto all = [](DeviceMatrix rows) {
       return cuda::Points<T>{matrix_at<T>(rows), {nullptr, std::get<1>(rows)}};
     };
-    body(cuda::Pairs<T>{all(std::get<1>(fields)), all(std::get<2>(fields)), pointer<const T>(std::get<3>(fields))});
+    body(cuda::Pairs<T>{all(std::get<1>(fields)), all(std::get<2>(fields))});
   });
 }
 
@@ -54,18 +53,10 @@ void sums(PairFields fields, Address weights, FunctionFields function, std::opti
   });
 }
 
-void choose_nearest(PairFields fields, DeviceMatrix excluded, Address indices, Address leads, Place place) {
+void nearest(PairFields fields, Address distances, Address indices, Place place) {
   with_pairs(fields, [&]<typename T>(cuda::Pairs<T> pairs) {
     require(pairs.support.rows.count < (int64_t{1} << 31), "a GPU searches fewer than 2³¹ centres");
-    cuda::Nearest<T>::choose(pairs, matrix_at<int64_t>(excluded), pointer<int64_t>(indices), pointer<T>(leads),
-                             context_of(place));
-  });
-}
-
-void measure_nearest(PairFields fields, Address distances, Address indices, Place place) {
-  with_pairs(fields, [&]<typename T>(cuda::Pairs<T> pairs) {
-    cuda::Nearest<T>::measure(pairs.queries.coordinates, pairs.support.coordinates,
-                              {pointer<double>(distances), pointer<int64_t>(indices)}, context_of(place));
+    cuda::find_nearest(pairs, {pointer<double>(distances), pointer<int64_t>(indices)}, context_of(place));
   });
 }
 
@@ -75,8 +66,7 @@ void bind_device(py::module_& module) {
   module.def("device_obstacle", cuda::obstacle, WithoutGil());
   module.def("device_coordinates", coordinates, WithoutGil());
   module.def("device_sums", sums, WithoutGil());
-  module.def("device_choose_nearest", choose_nearest, WithoutGil());
-  module.def("device_measure_nearest", measure_nearest, WithoutGil());
+  module.def("device_nearest", nearest, WithoutGil());
 }
 
 }  // namespace fastsvdd::bindings

@@ -74,25 +74,27 @@ class Scorer {
   std::unique_ptr<cpu::KernelScorer> scorer_;
 };
 
-// (tolerance, float32 error, largest working set, most steps)
-using SettingsFields = std::tuple<double, double, int64_t, int64_t>;
+// (tolerance, least curvature, float32 error, largest working set, most steps)
+using SettingsFields = std::tuple<double, double, double, int64_t, int64_t>;
 
 // `vectors` holds the linear term, the upper bounds and the kernel's diagonal, and perhaps then α and the gradient to
 // start from. Returns (α, gradient, violation, steps).
 py::tuple solve(Gram& gram, int64_t size, const Array<double>& vectors, double total, SettingsFields fields,
                 const py::function& poll) {
   const Matrix<const double> given = matrix_of(vectors);
-  const auto [tolerance, float32_error, largest_working_set, most_steps] = fields;
+  const auto [tolerance, least_curvature, float32_error, largest_working_set, most_steps] = fields;
   require(
       size > 0 && (given.rows == 3 || given.rows == 5) && given.columns == size && largest_working_set >= 2 &&
           total > 0 &&
           std::all_of(given[1], given[1] + size, [](double upper) { return upper > 0 && std::isfinite(upper); }) &&
           std::all_of(given.data, given.data + given.rows * size, [](double value) { return std::isfinite(value); }),
       "the dual problem is malformed");
-  const SolverSettings settings{tolerance, float32_error, largest_working_set, most_steps, [&] {
-                                  py::gil_scoped_acquire acquire;
-                                  poll();
-                                }};
+  const auto poll_with_gil = [&] {
+    py::gil_scoped_acquire acquire;
+    poll();
+  };
+  const SolverSettings settings{tolerance,           least_curvature, float32_error,
+                                largest_working_set, most_steps,      poll_with_gil};
   DualSolution solution;
   {
     py::gil_scoped_release release;

@@ -1,6 +1,5 @@
 // Passes over a table's values: scaling, moments, the check for NaN and infinity, and each row's fingerprint.
 #include <algorithm>
-#include <limits>
 
 #include "bindings/arrays.h"
 #include "cpu/table_passes.h"
@@ -102,22 +101,6 @@ py::tuple moments(const py::array& rows, const py::array& shares) {
   });
 }
 
-// (values, positions, starts) of rows − usual as compressed sparse rows, or None if it has more than `most` entries.
-py::object differences(const py::array& rows, const py::array& usual, int64_t most) {
-  return with_passes(rows, [&]<typename T>(auto passes, Matrix<const T> matrix) -> py::object {
-    require(matrix.columns <= std::numeric_limits<int32_t>::max(), "the rows are too wide");
-    Array<double> values(most);
-    Array<int32_t> positions(most);
-    Array<int64_t> starts(matrix.rows + 1);
-    if (!passes.differences(matrix, vector_of(exactly<T>(usual), matrix.columns), most, values.mutable_data(),
-                            positions.mutable_data(), starts.mutable_data())) {
-      return py::none();
-    }
-    const py::slice used(0, starts.at(matrix.rows), 1);
-    return py::make_tuple(values[used], positions[used], starts);
-  });
-}
-
 }  // namespace
 
 void bind_table(py::module_& module) {
@@ -126,7 +109,6 @@ void bind_table(py::module_& module) {
   module.def("standardise", standardise);
   module.def("all_finite", all_finite);
   module.def("fingerprints", fingerprints);
-  module.def("differences", differences);
   module.def("digest", digest);
   module.def("moments", moments);
   py::class_<cpu::TableScaler>(module, "TableScaler").def(py::init(&make_scaler)).def("scale", scale);

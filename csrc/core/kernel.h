@@ -12,7 +12,7 @@ namespace fastsvdd {
 // A kernel's value is a function of one number, its argument: −γ‖x − y‖² log₂e for the Gaussian, and ⟨x, y⟩ for the
 // rest.
 struct KernelFunction {
-  enum Kind { kGaussian, kLinear, kPolynomial, kSigmoid, kPrecomputed };  // As in fastsvdd.ops.kernel.KINDS.
+  enum Kind { kGaussian, kLinear, kPolynomial, kSigmoid, kPrecomputed };  // As in runtime/array_ops.py's KINDS.
 
   Kind kind;
   double gamma, coef0;

@@ -168,10 +168,9 @@ class Solver {
       const int64_t size = std::ssize(chosen), most = std::min(settings_.most_steps - steps_, 100 * size + 2000);
       // On a small working set, more steps cost less than another round.
       const double goal = std::max(0.5 * tolerance, ends.violation() / (size <= 256 ? 3000 : 300));
-      steps_ += gram_.optimise(
-          all_of(chosen),
-          {size, alpha.data(), upper.data(), gradient.data(), goal, std::min(most, (int64_t{1} << 28) / size)},
-          precision);
+      const int64_t steps = std::min(most, (int64_t{1} << 28) / size);
+      const WorkingSet set{size, alpha.data(), upper.data(), gradient.data(), goal, settings_.least_curvature, steps};
+      steps_ += gram_.optimise(all_of(chosen), set, precision);
       freed = 0;
       for (int64_t at = 0; at < size; ++at) {
         freed += !is_free(chosen[at]) && alpha[at] != before[at];

@@ -40,7 +40,8 @@ struct DualProblem {
 
 struct SolverSettings {
   double tolerance;
-  double float32_error;  // Relative, of a sum of float32 kernel values. 0 asks for float64 throughout.
+  double least_curvature;  // Of a step. It is above 0, and far below the kernel's usual values.
+  double float32_error;    // Relative, of a sum of float32 kernel values. 0 asks for float64 throughout.
   int64_t largest_working_set;
   int64_t most_steps;
   std::function<void()> poll;  // Is called often, and may throw.

@@ -13,15 +13,15 @@ namespace fastsvdd {
 
 // Copies of a row have no curvature between them, and the sigmoid kernel's can be negative.
 template <typename T, typename V>
-FASTSVDD_SHARED_INLINE V pair_curvature(T rising_diagonal, V falling_diagonal, V between) {
-  const V curvature = falling_diagonal + rising_diagonal - 2 * between, least = V{} + T(1e-12);
-  return curvature > least ? curvature : least;
+FASTSVDD_SHARED_INLINE V pair_curvature(T rising_diagonal, V falling_diagonal, V between, T least) {
+  const V curvature = falling_diagonal + rising_diagonal - 2 * between;
+  return curvature > least ? curvature : V{} + least;
 }
 
 // Twice the gain of an unbounded step. It is negative where the step would go the wrong way.
 template <typename V>
 FASTSVDD_SHARED_INLINE V pair_gain(V slope, V curvature) {
-  return slope * (slope > 0 ? slope : -slope) / curvature;
+  return slope / curvature * (slope > 0 ? slope : -slope);  // In this order, tiny kernel values do not underflow.
 }
 
 // Takes the step, and returns its length. A weight that reaches a bound lands on it exactly.
@@ -39,7 +39,7 @@ struct WorkingSet {
   double* alpha;
   const double* upper;
   const double* gradient;  // Less a constant that brings it near 0, where float32 resolves it finely.
-  double tolerance;
+  double tolerance, least_curvature;
   int64_t most_steps;
 };
 

@@ -64,29 +64,6 @@ void TablePasses<isa, T>::moments(Matrix<const T> rows, const double* shares, do
   }
 }
 
-template <Isa isa, typename T>
-bool TablePasses<isa, T>::differences(Matrix<const T> rows, const T* usual, int64_t most, double* values,
-                                      int32_t* positions, int64_t* starts) {
-  int64_t count = starts[0] = 0;
-  for (int64_t row = 0; row < rows.rows; starts[++row] = count) {
-    for (int64_t first = 0; first < rows.columns; first += 64) {
-      const T *own = rows[row] + first, *others = usual + first;
-      const int width = std::min<int64_t>(64, rows.columns - first);
-      uint64_t unequal = 0;
-      int at = 0;
-      for (; at + kLanes<T> <= width; at += kLanes<T>)
-        unequal |= lane_bits<T>(load(own + at) != load(others + at)) << at;
-      for (; at < width; ++at) unequal |= uint64_t{own[at] != others[at]} << at;
-      for (; unequal; unequal &= unequal - 1, ++count) {
-        if (count == most) return false;
-        at = std::countr_zero(unequal);
-        values[count] = double{own[at]} - others[at], positions[count] = first + at;
-      }
-    }
-  }
-  return true;
-}
-
 template struct TablePasses<kIsa, float>;
 template struct TablePasses<kIsa, double>;
 

@@ -16,10 +16,6 @@ struct TablePasses {
 
   // The mean row under shares that sum to 1, and each row's squared distance from it.
   static void moments(Matrix<const T> rows, const double* shares, double* mean, double* squares);
-
-  // Writes rows − usual as compressed sparse rows. Returns false if that has more than `most` entries.
-  static bool differences(Matrix<const T> rows, const T* usual, int64_t most, double* values, int32_t* positions,
-                          int64_t* starts);
 };
 
 }  // namespace fastsvdd::cpu

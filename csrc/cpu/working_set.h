@@ -58,12 +58,13 @@ int64_t optimise_working_set(Matrix<const T> kernel, WorkingSet set) {
     rising = lowest.index(), to = kernel[rising], place = Vector<T>{};
     const T own = diagonal[rising];
     for (int64_t at = 0; at < padded; at += kLanes<T>, place += T(kLanes<T>)) {
-      const Vector<T> curvature = pair_curvature(own, load(diagonal + at), load(to + at));
+      const Vector<T> curvature = pair_curvature(own, load(diagonal + at), load(to + at), T(set.least_curvature));
       best.offer(pair_gain(load(gradient + at) - load(falling_bar + at) - least, curvature), place);
     }
     if (!(best.value() > 0)) return steps;
     falling = best.index();
-    const T wanted = (gradient[falling] - least) / pair_curvature(own, diagonal[falling], to[falling]);
+    const T wanted =
+        (gradient[falling] - least) / pair_curvature(own, diagonal[falling], to[falling], T(set.least_curvature));
     step = static_cast<T>(move_weight(wanted, set.alpha[rising], set.upper[rising], set.alpha[falling]));
     set_bars(rising);
     set_bars(falling);

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
     const int64_t rising = lowest.row;
     const auto curvature = [&](int64_t row) {
-      return pair_curvature(kernel[rising][rising], kernel[row][row], kernel[rising][row]);
+      return pair_curvature(kernel[rising][rising], kernel[row][row], kernel[rising][row], T(set.least_curvature));
     };
     for (int64_t row = threadIdx.x; row < set.size; row += blockDim.x) {
       if (set.alpha[row] > 0) best = better(best, {pair_gain(T(gradient[row] + lowest.value), curvature(row)), row});

@@ -150,7 +150,7 @@ void Kernels<T>::sum(Pairs<T> pairs, const double* weights, KernelFunction funct
   if (function.kind != KernelFunction::kGaussian) {
     return reduce_pairs<Argument::product>(pairs, Sum<T, OfProduct<T>>{{function}, all, results}, context);
   }
-  reduce_distances(pairs, Sum<T, Gaussian<T>>{Gaussian<T>(function), all, results}, context);
+  reduce_pairs<Argument::distance>(pairs, Sum<T, Gaussian<T>>{Gaussian<T>(function), all, results}, context);
 }
 
 template <typename T>

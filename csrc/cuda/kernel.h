@@ -17,7 +17,6 @@ struct Points {
 template <typename T>
 struct Pairs {
   Points<T> queries, support;
-  const T* given = nullptr;  // In float32, optionally −‖x − y‖² for every pair, with a row for each query.
 };
 
 // Kernel values in T. All pointers are to the device's memory.

@@ -7,44 +7,32 @@ namespace {
 
 template <typename T>
 struct Closest {
-  // The two largest arguments, which are minus the squared distances, and the centre that has the first.
+  // The largest argument, which is minus the squared distance, and the centre that has it.
   struct Part {
-    T best, second;
+    T best;
     int center;
   };
   using Running = Part;
 
   int64_t count;
-  Exclusions excluded;
   int64_t* indices;
-  T* leads;
 
-  __device__ Part start() const { return {T(-INFINITY), T(-INFINITY), -1}; }
+  __device__ Part start() const { return {T(-INFINITY), -1}; }
 
-  __device__ void take(Part& found, int64_t query, int64_t first, T (&arguments)[kOwnSupport]) const {
-    leave_out(excluded, count, query, first, arguments);
+  __device__ void take(Part& found, int64_t, int64_t first, T (&arguments)[kOwnSupport]) const {
     FASTSVDD_UNROLL
     for (int j = 0; j < kOwnSupport; ++j) {
-      const T argument = arguments[j];
-      if (argument > found.best) {
-        found = {argument, found.best, static_cast<int>(first) + j};
-      } else if (argument > found.second) {
-        found.second = argument;
-      }
+      if (first + j < count && arguments[j] > found.best) found = {arguments[j], static_cast<int>(first) + j};
     }
   }
 
   __device__ Part part(Part found) const { return found; }
 
   __device__ Part operator()(Part a, Part b) const {
-    const bool a_wins = a.best > b.best || (a.best == b.best && a.center < b.center);
-    const Part winner = a_wins ? a : b, loser = a_wins ? b : a;
-    return {winner.best, winner.second > loser.best ? winner.second : loser.best, winner.center};
+    return a.best > b.best || (a.best == b.best && a.center < b.center) ? a : b;
   }
 
-  __device__ void finish(int64_t query, Part found) const {
-    indices[query] = found.center, leads[query] = found.best - found.second;
-  }
+  __device__ void finish(int64_t query, Part found) const { indices[query] = found.center; }
 };
 
 // A warp for each query.
@@ -63,16 +51,13 @@ __global__ void measure_chosen(Matrix<const T> queries, Matrix<const T> centers,
 }  // namespace
 
 template <typename T>
-void Nearest<T>::choose(Pairs<T> pairs, Exclusions excluded, int64_t* indices, T* leads, Context context) {
-  reduce_distances(pairs, Closest<T>{pairs.support.rows.count, excluded, indices, leads}, context);
-}
-
-template <typename T>
-void Nearest<T>::measure(Matrix<const T> queries, Matrix<const T> centers, Neighbours results, Context context) {
+void find_nearest(Pairs<T> pairs, Neighbours results, Context context) {
+  const Matrix<const T> queries = pairs.queries.coordinates, centers = pairs.support.coordinates;
+  reduce_pairs<Argument::distance>(pairs, Closest<T>{centers.rows, results.indices}, context);
   launch(measure_chosen<T>, divide_up(queries.rows * kWarp, kThreads), kThreads, context, queries, centers, results);
 }
 
-template struct Nearest<float>;
-template struct Nearest<double>;
+template void find_nearest(Pairs<float>, Neighbours, Context);
+template void find_nearest(Pairs<double>, Neighbours, Context);
 
 }  // namespace fastsvdd::cuda

@@ -4,14 +4,9 @@
 
 namespace fastsvdd::cuda {
 
-// All pointers are to the device's memory. There are fewer than 2³¹ centres.
+// Each query's nearest centre and its squared distance, or −1 and infinity if none is at a finite distance. All
+// pointers are to the device's memory. There are fewer than 2³¹ centres.
 template <typename T>
-struct Nearest {
-  // Each query's nearest centre, or −1 if none is at a finite distance, and how much farther the second nearest is.
-  static void choose(Pairs<T> pairs, Exclusions excluded, int64_t* indices, T* leads, Context context);
-
-  // Writes the squared distances to the centres that `results` names.
-  static void measure(Matrix<const T> queries, Matrix<const T> centers, Neighbours results, Context context);
-};
+void find_nearest(Pairs<T> pairs, Neighbours results, Context context);
 
 }  // namespace fastsvdd::cuda

@@ -21,8 +21,8 @@ constexpr int kQueries = kSide * kOwnQueries, kSupport = kSide * kOwnSupport;
 template <typename T>
 constexpr int kResidentBlocks = sizeof(T) == 4 ? 2 : 1;
 
-// What a pair's argument is: −‖x − y‖² from differences, which never cancel; ⟨x, y⟩; or an entry of `Pairs::given`.
-enum class Argument { distance, product, given };
+// What a pair's argument is: −‖x − y‖² from differences, which never cancel, or ⟨x, y⟩.
+enum class Argument { distance, product };
 
 __device__ int own_top() { return threadIdx.x / kSide * kOwnQueries; }
 __device__ int own_left() { return threadIdx.x % kSide * kOwnSupport; }
@@ -42,32 +42,21 @@ __device__ void stage(const Points<T>& points, int64_t first, int64_t left, T (*
 // Adds this thread's share of the tile whose first query is `top`, and whose first support row is `left`.
 template <Argument argument, typename T>
 __device__ void add_tile(const Pairs<T>& pairs, int64_t top, int64_t left, T (&sums)[kOwnQueries][kOwnSupport]) {
-  if constexpr (argument == Argument::given) {
+  alignas(16) __shared__ T queries[kDepth][kQueries + 4];
+  alignas(16) __shared__ T support[kDepth][kSupport + 4];
+  for (int64_t column = 0; column < pairs.queries.coordinates.columns; column += kDepth) {
+    __syncthreads();  // The last columns have been read.
+    stage<kQueries>(pairs.queries, top, column, queries);
+    stage<kSupport>(pairs.support, left, column, support);
+    __syncthreads();  // These are written.
     FASTSVDD_UNROLL
-    for (int i = 0; i < kOwnQueries; ++i) {
+    for (int depth = 0; depth < kDepth; ++depth) {
       FASTSVDD_UNROLL
-      for (int j = 0; j < kOwnSupport; ++j) {
-        const int64_t query = top + own_top() + i, row = left + own_left() + j, width = pairs.support.rows.count;
-        if (query < pairs.queries.rows.count && row < width) sums[i][j] += pairs.given[query * width + row];
-      }
-    }
-  } else {
-    alignas(16) __shared__ T queries[kDepth][kQueries + 4];
-    alignas(16) __shared__ T support[kDepth][kSupport + 4];
-    for (int64_t column = 0; column < pairs.queries.coordinates.columns; column += kDepth) {
-      __syncthreads();  // The last columns have been read.
-      stage<kQueries>(pairs.queries, top, column, queries);
-      stage<kSupport>(pairs.support, left, column, support);
-      __syncthreads();  // These are written.
-      FASTSVDD_UNROLL
-      for (int depth = 0; depth < kDepth; ++depth) {
+      for (int i = 0; i < kOwnQueries; ++i) {
         FASTSVDD_UNROLL
-        for (int i = 0; i < kOwnQueries; ++i) {
-          FASTSVDD_UNROLL
-          for (int j = 0; j < kOwnSupport; ++j) {
-            const T x = queries[depth][own_top() + i], y = support[depth][own_left() + j], difference = x - y;
-            sums[i][j] += argument == Argument::distance ? -difference * difference : x * y;
-          }
+        for (int j = 0; j < kOwnSupport; ++j) {
+          const T x = queries[depth][own_top() + i], y = support[depth][own_left() + j], difference = x - y;
+          sums[i][j] += argument == Argument::distance ? -difference * difference : x * y;
         }
       }
     }
@@ -163,15 +152,6 @@ void reduce_pairs(Pairs<T> pairs, Reduction reduction, Context context) {
     launch(reduce_tiles<argument, T, Reduction>, now * split.ways, kThreads, context, pairs, reduction, split, parts);
     launch(combine_segments<Reduction>, now, kQueries, context, reduction, split, queries, parts);
   }
-}
-
-// Reduces −‖x − y‖², from the given matrix if there is one.
-template <typename T, typename Reduction>
-void reduce_distances(Pairs<T> pairs, Reduction reduction, Context context) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (pairs.given) return reduce_pairs<Argument::given>(pairs, reduction, context);
-  }
-  reduce_pairs<Argument::distance>(pairs, reduction, context);
 }
 
 }  // namespace

@@ -19,8 +19,6 @@ standardise: Callable[..., np.ndarray] = native.module.standardise  # (rows − 
 all_finite: Callable[[np.ndarray], bool] = native.module.all_finite  # For contiguous float32 or float64 values.
 # From rows and their shares, which sum to 1, to the mean row and each row's squared distance from it.
 moments: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] = native.module.moments
-# From rows, a row and a number, to the CSR parts of the rows less that row. None if they have more entries than that.
-differences: Callable[[np.ndarray, np.ndarray, int], tuple[np.ndarray, ...] | None] = native.module.differences
 
 
 def fingerprints(rows: Any) -> Any:
@@ -147,6 +145,7 @@ class SolverSettings(NamedTuple):
     """csrc/core/smo.h describes these."""
 
     tolerance: float
+    least_curvature: float
     float32_error: float
     largest_working_set: int
     most_steps: int

@@ -6,9 +6,8 @@ import torch
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from fastsvdd import ops
-from fastsvdd.ops import device_pairs, pointers
-from fastsvdd.ops.kernel import DeviceExpansion
-from fastsvdd.ops.nearest import DeviceCenters
+from fastsvdd.ops import pointers
+from fastsvdd.ops.pairwise import DeviceExpansion
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import Centers, Expansion, KernelFunction, SolverSettings, solve_dual
 from tests.support import gaussian
@@ -57,28 +56,11 @@ def random_ranges(queries, support):
 def test_the_nearest_centre_is_the_cpus(shape, dtype, apart, gpu):
     queries, count, columns = shape
     rows = (gaussian(queries + count, columns) + apart * (np.arange(queries + count)[:, None] % 3)).astype(dtype)
-    rows, centers, excluded = rows[:queries], rows[queries:], random_ranges(queries, count)
-    centers[count // 2 :] = centers[: count - count // 2]  # The first of equal centres must win.
+    rows, centers = rows[:queries], rows[queries:]
+    centers[count // 2 :] = centers[: count - count // 2]
     centers[3:4, 0] = 1e30
-    found = DeviceCenters(torch.tensor(centers, device=gpu)).nearest(
-        *(torch.tensor(part, device=gpu) for part in (rows, excluded))
-    )
-    distances, indices = Centers(centers).nearest(rows, excluded)
-    np.testing.assert_allclose(found[0].cpu(), distances, rtol=1e-6)
-    if not apart:
-        np.testing.assert_array_equal(found[1].cpu(), indices)
-
-
-def test_wide_rows_go_through_products_in_chunks(gpu, monkeypatch):
-    monkeypatch.setattr(device_pairs, "_ENTRIES_AT_ONCE", 2000)
-    x, y = (torch.tensor(gaussian(count, 70, count), dtype=torch.float32, device=gpu) for count in (45, 100))
-    x[::7] *= 5
-    assert device_pairs.Products.suit(y)
-    distances = (x.double()[:, None] - y.double()).square().sum(2)
-    with torch.autocast(gpu.type, torch.bfloat16):
-        nearest, sums = ops.nearest_distance(x, y), ops.kernel_sum(x, y, y[:, 0].abs(), 0.01)
-    torch.testing.assert_close(nearest, distances.amin(1).float())
-    torch.testing.assert_close(sums.double(), (-0.01 * distances).exp() @ y[:, 0].abs().double(), rtol=1e-5, atol=0)
+    found = ops.nearest_distance(*(torch.tensor(part, device=gpu) for part in (rows, centers)))
+    np.testing.assert_allclose(found.cpu(), Centers(centers).distances(rows), rtol=1e-6)
 
 
 @pytest.mark.parametrize("logarithmic", [False, True])
@@ -112,7 +94,7 @@ def test_the_solver_meets_the_optimality_conditions(kind, float32_error, gpu):
     rows, function = gaussian(150, 3), KernelFunction(kind, 0.3, 1.0, 2)
     matrix = pairwise_kernels(rows, metric=kind, filter_params=True, gamma=0.3, coef0=1.0, degree=2)
     vectors = np.stack([np.zeros(150), np.ones(150), matrix.diagonal()])
-    settings = SolverSettings(1e-3, float32_error, 64, 10**5)
+    settings = SolverSettings(1e-3, 1e-12, float32_error, 64, 10**5)
     alpha, *_ = solve_dual(
         rows, function, np.zeros(3), vectors, 30.0, settings, list, torch.empty(0, device=gpu).device
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastsvdd.data.rows import as_tensor, is_sparse
 from fastsvdd.methods.kernel.formulas import GaussianTerms, ProductTerms, Terms
 from fastsvdd.methods.kernel.training_set import TrainingSet, dense, squared_norms
-from fastsvdd.ops.kernel import DeviceExpansion
+from fastsvdd.ops.pairwise import DeviceExpansion
 from fastsvdd.runtime.array_ops import Expansion, KernelFunction, Table
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_number
