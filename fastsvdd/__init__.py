@@ -11,9 +11,9 @@ _HOMES = {
     "DeepSVDD": "methods.deep.detector",
     "DefectDetector": "methods.defects.detector",
     "FastSVDD": "methods.fast.detector",
-    "KernelDensity": "methods.kernel.kde",
-    "KernelSVDD": "methods.kernel.svdd",
-    "OneClassSVM": "methods.kernel.svm",
+    "KernelDensity": "methods.kernel.detectors",
+    "KernelSVDD": "methods.kernel.detectors",
+    "OneClassSVM": "methods.kernel.detectors",
     "SeriesDetector": "methods.series.detector",
     "auc_scorer": "core.detector",
     "find_outliers": "methods.outliers.find",
@@ -47,9 +47,7 @@ if TYPE_CHECKING:
     from fastsvdd.methods.deep.detector import DeepSVDD
     from fastsvdd.methods.defects.detector import DefectDetector
     from fastsvdd.methods.fast.detector import FastSVDD
-    from fastsvdd.methods.kernel.kde import KernelDensity
-    from fastsvdd.methods.kernel.svdd import KernelSVDD
-    from fastsvdd.methods.kernel.svm import OneClassSVM
+    from fastsvdd.methods.kernel.detectors import KernelDensity, KernelSVDD, OneClassSVM
     from fastsvdd.methods.outliers.find import find_outliers
     from fastsvdd.methods.series.detector import SeriesDetector
     from fastsvdd.runtime.native import info

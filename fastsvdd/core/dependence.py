@@ -7,11 +7,11 @@ dependent rows out together.
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from fastsvdd.data.rows import ArrayRows, Rows, SparseRows
 from fastsvdd.data.training import Training
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, fingerprint_terms, fingerprints
+from fastsvdd.runtime.native import is_tensor
 
 _MOST_COPIES = (4, 32)  # The bounds of the number of equal rows that can still be one observation.
 _PATTERNS_TO_JUDGE = 20  # With fewer distinct rows, their counts may share a factor by chance.
@@ -38,9 +38,9 @@ def find_dependent_rows(training: Training, find_copies: bool = True) -> Depende
 def _copies(training: Training) -> tuple[np.ndarray | None, int]:
     """Numbers the rows so that one observation that was stored several times has one number."""
     own = training.rows.fingerprints()
-    if isinstance(own, Tensor) and training.ranks.size == 1 and len(own.unique()) == len(own):
+    if is_tensor(own) and training.ranks.size == 1 and len(own.unique()) == len(own):
         return None, len(own)  # Nothing had to leave the GPU.
-    prints = training.ranks.join(own.numpy(force=True) if isinstance(own, Tensor) else own)
+    prints = training.ranks.join(own.numpy(force=True) if is_tensor(own) else own)
     ordered = np.sort(prints)
     if (ordered[1:] != ordered[:-1]).all():
         return None, len(prints)

@@ -19,9 +19,9 @@ SCORERS = {
     "DeepSVDD": ("methods.deep.scorer", "DeepSphere"),
     "DefectDetector": ("methods.defects.scorer", "DefectScorer"),
     "FastSVDD": ("methods.fast.scorer", "FastSphere"),
-    "KernelDensity": ("methods.kernel.density", "Density"),
-    "KernelSVDD": ("methods.kernel.machine", "Machine"),
-    "OneClassSVM": ("methods.kernel.machine", "Machine"),
+    "KernelDensity": ("methods.kernel.scorers", "Density"),
+    "KernelSVDD": ("methods.kernel.scorers", "Machine"),
+    "OneClassSVM": ("methods.kernel.scorers", "Machine"),
     "SeriesDetector": ("methods.series.scorer", "SeriesScorer"),
 }
 

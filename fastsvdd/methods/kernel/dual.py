@@ -1,23 +1,33 @@
-"""The dual problem that SVDD and the one-class SVM share, and its two solvers."""
+"""The dual problem that SVDD and the one-class SVM share, and its solvers.
+
+``solve_without_copies`` is the native solver. It calls ``solve_screened``, which calls ``solve_whole``. All three meet
+the tolerance on every row: the first two only spare the last some rows, where that pays.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 
-from fastsvdd.methods.kernel.kernels import Kernel
+from fastsvdd.methods.kernel.kernels import FLOAT64_ERROR, Kernel, Projection, Sums, rows_per_call
 from fastsvdd.runtime import native
-from fastsvdd.runtime.array_ops import SolverSettings, Table, differences, solve_dual
+from fastsvdd.runtime.array_ops import SolverSettings, Table, fingerprints, solve_dual
 from fastsvdd.runtime.reporting import require
 
-MOST_ROWS_FOR_CVXPY = 5000
-_SMALL = 1e-3  # Smaller kernel values are magnified, because the native solver takes no curvature below 1e-12.
-# A dense table is solved sooner as a sparse one if it is at least so large, and at most this share of it is unusual.
-_FEWEST_SPARSE_ROWS, _FEWEST_SPARSE_COLUMNS, _MOST_UNUSUAL = 256, 128, 0.06
-_SAMPLED_ROWS = 15
+_MOST_ROWS_FOR_CVXPY = 5000
+_WORKING_SETS = 64, 4096  # The least and the greatest limit on a working set's rows.
+
+_FEWEST_ROWS_TO_MERGE = 2000  # Fewer are solved in a few milliseconds, copies and all.
+_MOST_DISTINCT = 0.8  # As a share of the rows. Merging fewer copies saves less than it costs.
+
+_FEWEST_ROWS_TO_SCREEN = 50_000  # At γ = 1/variance. A pass over fewer is about as quick as making the projections.
+_COARSENING = 8
+_ROUGH = 1e-5  # The sample's tolerance, as a share of the largest gradient. Its noise is far greater.
+_MOST_CANDIDATES = 0.7  # As a share of the rows.
+_MOST_MISSED = 0.02  # Of the support. Each row that joins late costs a pass over all that have joined.
+_MOST_TERMS_TO_RANK = 20_000  # A projection of this size already ranks as well as the sample's own noise allows.
+_PROBES = 2048
 
 
 @dataclass
@@ -30,30 +40,17 @@ class Problem:
     linear: np.ndarray
     upper: np.ndarray
     total: float
-
-    @property
-    def usual_value(self) -> float:
-        """The size of the kernel's values, which a wild row does not change."""
-        return 1.0 if self.kernel.is_local else self._usual_diagonal
-
-    @cached_property
-    def _usual_diagonal(self) -> float:
-        sizes = np.abs(self.diagonal)
-        return float(np.median(sizes) or sizes.mean() or 1)
+    usual_value: float  # The size of the kernel's values, which a wild row does not change.
+    tolerance: float
+    most_steps: int
+    cache_megabytes: float
+    device: str
+    poll: Callable[[], object]  # Is called several times a second, so that Ctrl-C can act.
 
     def on_rows(self, chosen: np.ndarray) -> "Problem":
         """The problem in which only these rows have weight. It is not for a precomputed kernel."""
         parts = {name: getattr(self, name)[chosen] for name in ("rows", "diagonal", "linear", "upper")}
         return replace(self, **parts)
-
-
-@dataclass
-class Effort:
-    tolerance: float
-    cache_megabytes: float
-    most_steps: int
-    device: str
-    poll: Callable[[], object]
 
 
 @dataclass
@@ -64,46 +61,177 @@ class Solution:
     converged: bool
 
 
-def solve_natively(problem: Problem, effort: Effort, start: tuple[np.ndarray, np.ndarray] | None = None) -> Solution:
-    """``start`` is a feasible α and its gradient."""
-    largest_working_set = max(64, min(4096, math.isqrt(int(effort.cache_megabytes * 2**20 / 8))))
-    kernel = problem.kernel
-    origin = kernel.origin if kernel.is_local else np.zeros(problem.rows.shape[1])  # Other rows come centred.
-    rows, function, factor = problem.rows, kernel.function, 1.0
-    if problem.usual_value < _SMALL:
-        rows, function, factor = kernel.magnified(
-            rows, min(1 / problem.usual_value, 1e200 / (np.abs(problem.diagonal).max() + 1e-100))
-        )
-    error = kernel.float32_error
-    if error and (unusual := _sparse_differences(rows, effort.device)) is not None:
-        rows, error = unusual, 0.0  # Sparse rows have float64 kernel values.
-    settings = SolverSettings(effort.tolerance * factor, error, largest_working_set, effort.most_steps)
-    first = [] if start is None else [start[0], start[1] * factor]
-    vectors = np.array([problem.linear * factor, problem.upper, problem.diagonal * factor, *first])
-    alpha, gradient, violation, steps = solve_dual(
-        rows, function, origin, vectors, problem.total, settings, effort.poll, effort.device
+def solve_whole(problem: Problem, *start: np.ndarray) -> Solution:
+    """Runs the native code on all rows. ``start`` is nothing, or a feasible α and its gradient."""
+    kernel, rows = problem.kernel, problem.rows
+    settings = SolverSettings(
+        tolerance=problem.tolerance,
+        least_curvature=FLOAT64_ERROR * min(problem.usual_value, 1),
+        float32_error=kernel.float32_error,
+        largest_working_set=int(np.clip(math.sqrt(problem.cache_megabytes * 2**20 / 8), *_WORKING_SETS)),
+        most_steps=problem.most_steps,
     )
-    return Solution(alpha, gradient / factor, steps, violation <= settings.tolerance)
+    origin = kernel.origin if kernel.is_gaussian else np.zeros(rows.shape[1])  # Other rows come centred.
+    vectors = np.array([problem.linear, problem.upper, problem.diagonal, *start])
+    alpha, gradient, violation, steps = solve_dual(
+        rows, kernel.function, origin, vectors, problem.total, settings, problem.poll, problem.device
+    )
+    return Solution(alpha, gradient, steps, violation <= problem.tolerance)
 
 
-def _sparse_differences(rows: np.ndarray, device: str) -> Table | None:
-    """The rows less each column's usual value, if that leaves a sparse matrix. A Gaussian kernel sees no difference."""
-    count, columns = rows.shape
-    if columns < _FEWEST_SPARSE_COLUMNS or count < _FEWEST_SPARSE_ROWS or native.on_gpu(device):
+def solve_without_copies(problem: Problem) -> Solution:
+    """Solves on the distinct rows. Copies have one gradient, so only the sum of their weights matters."""
+    if (found := _copies(problem)) is None:
+        return solve_screened(problem)
+    first, pattern = found
+    merged = replace(problem.on_rows(first), upper=np.bincount(pattern, problem.upper))
+    solution = solve_screened(merged)
+    alpha = np.where((solution.alpha == merged.upper)[pattern], problem.upper, 0)
+
+    # The copies of a free row fill up one after another, so that as few as possible are in the support.
+    rows = np.flatnonzero(((solution.alpha > 0) & (solution.alpha < merged.upper))[pattern])
+    rows = rows[np.argsort(pattern[rows], kind="stable")]
+    for copies in np.split(rows, np.flatnonzero(np.diff(pattern[rows])) + 1):
+        upper = problem.upper[copies]
+        alpha[copies] = (solution.alpha[pattern[copies]] - (upper.cumsum() - upper)).clip(0, upper)
+    return replace(solution, alpha=alpha, gradient=solution.gradient[pattern])
+
+
+def _copies(problem: Problem) -> tuple[np.ndarray, np.ndarray] | None:
+    """The position of each distinct row and, for each row, which of those it equals. None if too few are copies."""
+    rows = problem.rows
+    if (
+        len(problem.upper) < _FEWEST_ROWS_TO_MERGE
+        or not isinstance(rows, np.ndarray)
+        or problem.kernel.function.kind == "precomputed"
+    ):
         return None
-    sample = rows[:: count // _SAMPLED_ROWS]
-    usual = np.sort(sample, axis=0)[len(sample) // 2].copy()
-    parts = differences(rows, usual, int(_MOST_UNUSUAL * rows.size))
-    return None if parts is None else sparse.csr_matrix(parts, rows.shape)
+    prints = fingerprints(rows)
+    if np.count_nonzero(np.diff(np.sort(prints))) > _MOST_DISTINCT * len(rows):
+        return None
+    _, first, pattern = np.unique(prints, return_index=True, return_inverse=True)
+    # Different rows can have one fingerprint.
+    return (first, pattern) if np.array_equal(rows[first[pattern]], rows) else None
 
 
-def solve_with_cvxpy(problem: Problem, effort: Effort) -> Solution:
-    cvxpy = require("cvxpy")
-    matrix, linear = problem.kernel.matrix(problem.rows), problem.linear / problem.total
+def solve_screened(problem: Problem) -> Solution:
+    """Solves a large Gaussian problem on the rows near its boundary, and proves that the others lie inside it.
+
+    The solver's cost is a pass of all rows over the support, and most rows are nowhere near the boundary. So:
+
+    1. The solution for an eighth of the rows ranks them all, and only the lowest are candidates.
+    2. The problem is solved on the candidates alone.
+    3. A ``Projection`` of that solution proves most other rows optimal at weight 0. Those left in doubt get exact
+       gradients and join the candidates, and the solver goes on from where it was. That repeats until no weight moves.
+
+    A proved row's gradient is only an estimate, but it is above the boundary.
+    """
+    if not _screening_pays(problem) or (chosen := _candidates(problem)) is None:
+        return solve_whole(problem)
+    part = solve_whole(problem.on_rows(chosen))
+    alpha, gradient, steps = np.zeros(len(problem.upper)), np.empty(len(problem.upper)), 0
+    while True:
+        moved = not np.array_equal(alpha[chosen], part.alpha)
+        alpha[chosen], gradient[chosen], steps = part.alpha, part.gradient, steps + part.steps
+        if not moved or not len(doubtful := _prove_others(problem, chosen, alpha, gradient)):
+            return Solution(alpha, gradient, steps, part.converged)
+        chosen = np.sort(np.concatenate([chosen, doubtful]))
+        remaining = replace(problem.on_rows(chosen), most_steps=max(0, problem.most_steps - steps))
+        part = solve_whole(remaining, alpha[chosen], gradient[chosen])
+
+
+def _screening_pays(problem: Problem) -> bool:
+    """With one or two columns, the solver's own passes are quicker: see csrc/cpu/kernel_grid.h.
+
+    A narrower kernel needs more landmarks, and so more rows to repay them.
+    """
+    rows, kernel = problem.rows, problem.kernel
+    if not kernel.is_gaussian or not isinstance(rows, np.ndarray) or native.on_gpu(problem.device):
+        return False
+    if len(rows) < _FEWEST_ROWS_TO_SCREEN or rows.shape[1] <= 2:
+        return False
+    sharpness = kernel.function.gamma * rows[:: len(rows) // _PROBES].var(axis=0, dtype=np.float64).sum()
+    return bool(len(rows) >= _FEWEST_ROWS_TO_SCREEN * sharpness**2)
+
+
+def _candidates(problem: Problem) -> np.ndarray | None:
+    """The sorted positions of the rows that may be in the support, or None if there is no quick way to tell."""
+    count, capacity = len(problem.upper), problem.upper.sum()
+    expected = count * problem.total / capacity
+    # The margin covers the noise of a sample's boundary, which counts for more in a small support.
+    margin = 0.05 * expected + 30 * math.sqrt(expected)
+    if expected + margin > _MOST_CANDIDATES * count:
+        return None
+
+    random = np.random.default_rng(0)
+    starts = np.arange(0, count - _COARSENING + 1, _COARSENING)
+    sample = problem.on_rows(starts + random.integers(_COARSENING, size=len(starts)))
+    upper, tolerance = sample.upper * (capacity / sample.upper.sum()), max(problem.tolerance, _ROUGH * problem.total)
+    rough = solve_screened(replace(sample, upper=upper, tolerance=tolerance))
+    projection, exact_sums = _sums(sample, rough.alpha, rough.gradient, min(expected / 2, _MOST_TERMS_TO_RANK))
+
+    # Probes show whether a narrow kernel defeats the projection: it would miss support rows, or prove too little.
+    probes = problem.rows[random.integers(count, size=_PROBES)]
+    exact, estimated = exact_sums(probes), projection.estimates(probes)
+    lowest, level = np.argsort(exact)[: math.ceil(_PROBES * expected / count)], rough.gradient[rough.alpha > 0].max()
+    missed = (estimated[lowest] > np.quantile(estimated, (expected + margin) / count)).mean()
+    doubtful = projection.in_doubt(probes, estimated, lambda low, _: low > level)
+    if missed > _MOST_MISSED or len(doubtful) > _MOST_CANDIDATES * _PROBES:
+        return None
+
+    order = np.argsort(_in_chunks(projection.estimates, projection.landmarks, problem.rows, problem))
+    filled = np.searchsorted(problem.upper[order].cumsum(), problem.total)
+    return np.sort(order[: filled + math.ceil(margin)])
+
+
+def _prove_others(problem: Problem, chosen: np.ndarray, alpha: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """Fills in the gradients of the rows that are not chosen, and returns those that could not be proved inside."""
+    others, can_rise = np.delete(np.arange(len(alpha)), chosen), chosen[alpha[chosen] < problem.upper[chosen]]
+    if not len(others):
+        return others
+    # The boundary lies between these two, and the rows within float32's noise of it are looked at again later.
+    level = max(gradient[alpha > 0].max(), gradient[can_rise].min(initial=np.inf))
+    level += 4 * problem.kernel.float32_error * level
+    projection, exact_sums = _sums(problem, alpha, gradient, int(np.count_nonzero(alpha)))
+    rows = problem.rows[others]
+    gradient[others] = estimates = _in_chunks(projection.estimates, projection.landmarks, rows, problem)
+    doubtful = others[projection.in_doubt(rows, estimates, lambda low, _: low > level)]
+    gradient[doubtful] = _in_chunks(exact_sums, problem.rows[alpha > 0], problem.rows[doubtful], problem)
+    return doubtful
+
+
+def _sums(problem: Problem, alpha: np.ndarray, gradient: np.ndarray, terms: float) -> tuple[Projection, Sums]:
+    """The gradient as a function of a row, estimated and exact. The Gaussian kernel's has no linear term."""
+    kernel, chosen = problem.kernel, alpha > 0
+    support, weights = problem.rows[chosen], alpha[chosen]
+    return Projection(kernel, support, weights, (weights * gradient[chosen]).sum(), terms), kernel.sums(
+        support, weights
+    )
+
+
+def _in_chunks(sums: Sums, support: np.ndarray, rows: np.ndarray, problem: Problem) -> np.ndarray:
+    """The rows' ``sums`` over that support, with the problem's poll between chunks."""
+    results, size = np.empty(len(rows)), rows_per_call(support)
+    for start in range(0, len(rows), size):
+        results[start : start + size] = sums(rows[start : start + size])
+        problem.poll()
+    return results
+
+
+def solve_with_cvxpy(problem: Problem) -> Solution:
+    if len(problem.upper) > _MOST_ROWS_FOR_CVXPY:
+        raise ValueError(
+            f"solver='cvxpy' factors the full kernel matrix and takes up to {_MOST_ROWS_FOR_CVXPY} rows, but X has "
+            f"{len(problem.upper)}. solver='native' finds the same solution."
+        )
+    cvxpy, kernel, linear = require("cvxpy"), problem.kernel, problem.linear / problem.total
+    matrix = problem.rows if kernel.function.kind == "precomputed" else kernel.matrix(problem.rows)
     scale, upper = float(np.abs(matrix).mean()) or 1.0, np.minimum(problem.upper / problem.total, 2)
     variable = cvxpy.Variable(len(matrix))
     whole = cvxpy.sum(variable) == 1
-    objective = cvxpy.quad_form(variable, cvxpy.psd_wrap(matrix / scale)) / 2 + linear / scale @ variable
+    objective = (
+        cvxpy.quad_form(variable, cvxpy.psd_wrap((matrix + matrix.T) / 2 / scale)) / 2 + linear / scale @ variable
+    )
     program = cvxpy.Problem(cvxpy.Minimize(objective), [variable >= 0, variable <= upper, whole])
     accuracy = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), 1e-11)
     try:
@@ -122,3 +250,6 @@ def solve_with_cvxpy(problem: Problem, effort: Effort) -> Solution:
         alpha[free] *= (problem.total - alpha[~free].sum()) / alpha[free].sum()
     alpha = alpha.clip(0, problem.upper)
     return Solution(alpha, matrix @ alpha + problem.linear, program.solver_stats.num_iters, program.status == "optimal")
+
+
+SOLVERS = {"native": solve_without_copies, "cvxpy": solve_with_cvxpy}

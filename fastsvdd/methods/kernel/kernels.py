@@ -1,147 +1,93 @@
-"""The kernels. One is chosen at the start of a fit, and everything that depends on the choice is a method of it."""
+"""The kernels, their weighted sums over stored rows, and short sums that stand for long ones."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from fastsvdd.data.rows import as_tensor, is_sparse
-from fastsvdd.methods.kernel.formulas import GaussianTerms, ProductTerms, Terms
-from fastsvdd.methods.kernel.training_set import TrainingSet, dense, squared_norms
-from fastsvdd.ops.pairwise import DeviceExpansion
-from fastsvdd.runtime.array_ops import Expansion, KernelFunction, Table
+from fastsvdd.data.rows import is_sparse
+from fastsvdd.runtime.array_ops import KINDS, Centers, Expansion, KernelFunction, Table, cover
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_number
 from fastsvdd.runtime.values import Value
 
 Sums = Callable[..., np.ndarray]  # From rows, and for a Gaussian's logarithm the ranges to leave out, to their sums.
 
-_FARTHEST_IN_FLOAT32 = 2.0**20  # γ‖x − mean‖². Beyond it, float32 coordinates blur a ten-thousandth of a bandwidth.
-_ROWS_FOR_MEDIAN = 256
+FLOAT64_ERROR = 1e-12  # A generous relative error of a sum of float64 kernel values.
+HIGHEST_DEGREE = 1 << 20
+_PRODUCTS_PER_CALL = 1 << 33  # About a fifth of a second, after which Ctrl-C can act.
+_PRODUCTS_PER_EXPONENTIAL = 16
+_FEWEST_ROWS_PER_CALL = 192  # Fewer would leave threads idle.
+
+_TERMS_PER_LANDMARK = 20  # This balances the estimates against the exact sums for the rows that they leave in doubt.
+_LANDMARKS = 256, 2048  # The fewest and the most. Factoring the matrix of more costs more than it saves.
+_RIDGE = 1e-5  # It keeps the landmarks' weights small, so that they do not cancel in float32.
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel(Value):
-    """A function of the dot product: polynomial or sigmoid. The subclasses say how the other kernels differ."""
+    """A kernel with a formula: Gaussian, linear, polynomial or sigmoid."""
 
     function: KernelFunction
-    origin: np.ndarray  # What is subtracted from rows before the kernel sees them.
+    # What is subtracted from rows before the kernel sees them, so that nothing cancels. It lies among the rows where a
+    # shift changes no score, as with a Gaussian or a sphere in the rows' own space, and is otherwise 0.
+    origin: np.ndarray
     float32_error: float = 0.0  # A generous relative error of a sum, or 0 if kernel values are float64.
 
-    is_local: ClassVar = False  # Whether k(x, x) is 1 and values fall to 0 with distance.
-    suits_a_gpu: ClassVar = True  # Whether sums take a pass over the support rows, which a GPU can make.
+    @cached_property
+    def is_gaussian(self) -> bool:
+        return self.function.kind == "rbf"
+
+    @property
+    def error(self) -> float:
+        """A bound on the relative error of a sum."""
+        return self.float32_error or FLOAT64_ERROR
 
     def diagonal(self, rows: Table) -> np.ndarray:
         """k(x, x) for each row."""
+        if self.is_gaussian:
+            return np.ones(rows.shape[0])
         with np.errstate(over="ignore"):
-            base = self.function.gamma * squared_norms(rows) + self.function.coef0
-            return np.tanh(base) if self.function.kind == "sigmoid" else base**self.function.degree
+            return of_products(self.function, squared_norms(self._centred(rows)), np)
 
-    def solver_rows(self, table: TrainingSet) -> Table:
-        """What the solver takes: the rows, or the matrix of their kernel values."""
-        return table.values
-
-    def solver_diagonal(self, table: TrainingSet, rows: Table) -> np.ndarray:
-        return self.diagonal(table.values)
-
-    def magnified(self, rows: Table, factor: float) -> tuple[Table, KernelFunction, float]:
-        """Returns rows and a function whose kernel values are larger, and by what: ``factor`` if it can be done."""
-        kind, gamma, coef0, degree = self.function
-        if kind != "poly" or not degree:
-            return rows, self.function, 1.0
-        return (
-            rows,
-            KernelFunction(kind, gamma * factor ** (1 / degree), coef0 * factor ** (1 / degree), degree),
-            factor,
-        )
+    def solver_input(self, rows: Table, index: np.ndarray) -> tuple[Table, np.ndarray]:
+        """What the solver takes for the training rows at the positions ``index``, and their k(x, x)."""
+        return self._centred(rows), self.diagonal(rows)
 
     def matrix(self, rows: Table) -> np.ndarray:
-        """All kernel values among ``solver_rows``."""
-        matrix = self.terms(rows, np.ones(rows.shape[0])).matrix(as_tensor(dense(rows))).numpy()
-        return (matrix + matrix.T) / 2
+        """All kernel values among the rows of ``solver_input``, in float64."""
+        return np.array([self.float64_sums(rows[[at]], np.ones(1), rows) for at in range(rows.shape[0])])
 
-    def kept(self, rows: Table) -> Table:
-        """What a model must keep of its support rows."""
-        return rows.astype(np.float64, copy=False)
+    def float64_sums(self, support: Table, weights: np.ndarray, rows: Table) -> np.ndarray:
+        return Expansion(support, weights, self.function, self.origin, single=False, reused=False)(rows)
 
-    def sums(self, kept: Table, weights: np.ndarray, index: np.ndarray, logarithmic: bool = False) -> Sums:
-        """Σⱼ wⱼ k(x, yⱼ) over the ``kept`` rows, whose positions among the training rows are ``index``."""
-        return Expansion(kept, weights, self.function, self.origin, self.float32_error > 0, logarithmic)
-
-    def device_sums(self, kept: np.ndarray, weights: np.ndarray, device: str, logarithmic: bool) -> Sums:
-        support, weighting, origin = (as_tensor(part).to(device) for part in (kept, weights, self.origin))
-        expansion = DeviceExpansion(support, weighting, self.function, origin, self.float32_error > 0, logarithmic)
-
-        def sums(rows: Tensor, excluded: np.ndarray | None = None) -> np.ndarray:
-            return expansion(rows, None if excluded is None else as_tensor(excluded).to(device)).numpy(force=True)
-
-        return sums
-
-    def terms(self, kept: Table, weights: np.ndarray) -> Terms:
-        """The same sums in plain torch."""
-        return ProductTerms(dense(kept), weights, self.function, self.origin)
+    def sums(self, support: Table, weights: np.ndarray, logarithmic: bool = False) -> Sums:
+        """x ↦ Σⱼ wⱼ k(x, yⱼ) over the ``support``, packed for many calls."""
+        if self.function.kind != "linear":
+            return Expansion(support, weights, self.function, self.origin, self.float32_error > 0, logarithmic)
+        normal = self._centred(support).T @ weights
+        return lambda rows: self._centred(rows) @ normal
 
     def state(self) -> State:
         return {**self.function._asdict(), "origin": self.origin, "float32_error": self.float32_error}
 
     @staticmethod
     def restore(state: State) -> "Kernel":
-        require_choice("its kernel", state["kind"], KERNELS)
+        require_choice("its kernel", state["kind"], KINDS)
         require_number("its gamma", state["gamma"], 0, ends="[)")
-        require_integer("its degree", state["degree"], 0, 1 << 20)
+        require_integer("its degree", state["degree"], 0, HIGHEST_DEGREE)
         function = KernelFunction(state["kind"], state["gamma"], float(state["coef0"]), state["degree"])
-        own = [state["constant_diagonal"]] if state["kind"] == "precomputed" else []
         origin = require_array(state, "origin", (None,))
-        return KERNELS[function.kind](function, origin, float(state["float32_error"]), *own)
-
-
-class Gaussian(Kernel):
-    is_local = True
-
-    @classmethod
-    def of(cls, gamma: float, table: TrainingSet, in_float64: bool = False) -> "Gaussian":
-        """Its values are float32, unless these rows need more."""
-        reach, origin, error = gamma * table.squared_deviations.max(), table.mean, 0.0
-        if reach > _FARTHEST_IN_FLOAT32 and not is_sparse(table.values):
-            # A wild row can draw the mean so far off that subtracting it would round all other rows to one point.
-            origin = np.median(table.values[:: 1 + len(table) // _ROWS_FOR_MEDIAN], axis=0).astype(np.float64)
-        elif not (in_float64 or is_sparse(table.values)):
-            error = 2.0**-23 * (8 + math.sqrt(len(table.mean)) * min(reach, 16) / 2 + 4 * math.sqrt(reach))
-        return cls(KernelFunction("rbf", gamma), origin, error)
-
-    def diagonal(self, rows: Table) -> np.ndarray:
-        return np.ones(rows.shape[0])
-
-    def terms(self, kept: Table, weights: np.ndarray) -> Terms:
-        return GaussianTerms(dense(kept), weights, self.function, self.origin)
-
-
-class Linear(Kernel):
-    """A sphere in the rows' own space moves with them, so it has its origin among them, and nothing cancels."""
-
-    suits_a_gpu = False
-
-    def diagonal(self, rows: Table) -> np.ndarray:
-        return squared_norms(self._centred(rows))
-
-    def solver_rows(self, table: TrainingSet) -> Table:
-        return self._centred(table.values)
-
-    def magnified(self, rows: Table, factor: float) -> tuple[Table, KernelFunction, float]:
-        return rows.astype(np.float64) * factor**0.5, self.function, factor
-
-    def matrix(self, rows: Table) -> np.ndarray:
-        return dense(rows @ rows.T).astype(np.float64)
-
-    def sums(self, kept: Table, weights: np.ndarray, index: np.ndarray, logarithmic: bool = False) -> Sums:
-        normal = self._centred(kept).T @ weights
-        return lambda rows: self._centred(rows) @ normal
+        if function.kind == "precomputed":
+            return Precomputed(function, origin, constant_diagonal=state["constant_diagonal"])
+        return Kernel(function, origin, float(state["float32_error"]))
 
     def _centred(self, rows: Table) -> Table:
-        return rows - self.origin if self.origin.any() else rows
+        """The native code centres only a Gaussian's rows itself."""
+        return rows if self.is_gaussian or not self.origin.any() else rows - self.origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,14 +95,6 @@ class Precomputed(Kernel):
     """A row holds its kernel values with every training row, and perhaps then its own k(x, x)."""
 
     constant_diagonal: float | None = None  # k(x, x), if it is the same for all training rows.
-
-    suits_a_gpu = False
-
-    @classmethod
-    def of(cls, table: TrainingSet) -> "Precomputed":
-        diagonal = np.asarray(table.values[np.arange(len(table)), table.index]).ravel()
-        constant = float(diagonal.mean()) if np.allclose(diagonal, diagonal[0], 1e-6, 0) else None
-        return cls(KernelFunction("precomputed"), np.zeros(table.values.shape[1]), 0.0, constant)
 
     def diagonal(self, rows: Table) -> np.ndarray:
         if rows.shape[1] > len(self.origin):
@@ -168,55 +106,33 @@ class Precomputed(Kernel):
             )
         return np.full(len(rows), self.constant_diagonal)
 
-    def solver_rows(self, table: TrainingSet) -> Table:
-        matrix = dense(table.values)
-        return np.ascontiguousarray(matrix if len(table) == matrix.shape[1] else matrix[:, table.index], np.float64)
-
-    def solver_diagonal(self, table: TrainingSet, rows: Table) -> np.ndarray:
-        return rows.diagonal()
-
-    def magnified(self, rows: Table, factor: float) -> tuple[Table, KernelFunction, float]:
-        return rows * factor, self.function, factor
-
-    def matrix(self, rows: Table) -> np.ndarray:
-        return rows
-
-    def kept(self, rows: Table) -> Table:
-        return np.empty((rows.shape[0], 0))
-
-    def sums(self, kept: Table, weights: np.ndarray, index: np.ndarray, logarithmic: bool = False) -> Sums:
-        return lambda rows: rows[:, index] @ weights
-
-    def terms(self, kept: Table, weights: np.ndarray) -> Terms:
-        raise ValueError("A precomputed or callable kernel has no formula to explain or to export.")
+    def solver_input(self, rows: Table, index: np.ndarray) -> tuple[Table, np.ndarray]:
+        matrix = np.ascontiguousarray(dense(rows if len(index) == rows.shape[1] else rows[:, index]), np.float64)
+        return matrix, matrix.diagonal()
 
     def state(self) -> State:
         return {**super().state(), "constant_diagonal": self.constant_diagonal}
 
 
 @dataclass(frozen=True, eq=False)
-class CallableKernel(Precomputed):
-    """The caller's function computes the values."""
+class CallableKernel(Kernel):
+    """The caller's function computes the values, and the solver takes them as precomputed."""
 
     compute: Any = None
 
-    def solver_rows(self, table: TrainingSet) -> Table:
-        return self._values(table.values, table.values)
+    def solver_input(self, rows: Table, index: np.ndarray) -> tuple[Table, np.ndarray]:
+        matrix = self._values(rows, rows)
+        return matrix, matrix.diagonal()
 
-    def kept(self, rows: Table) -> Table:
-        return rows.astype(np.float64, copy=False)
-
-    def sums(self, kept: Table, weights: np.ndarray, index: np.ndarray, logarithmic: bool = False) -> Sums:
-        return lambda rows: self._values(rows, kept) @ weights
+    def sums(self, support: Table, weights: np.ndarray, logarithmic: bool = False) -> Sums:
+        return lambda rows: self._values(rows, support) @ weights
 
     def state(self) -> State:
         raise ValueError("A model file holds no code, so it cannot hold a callable kernel. Use pickle.")
 
     def _values(self, rows: Table, others: Table) -> np.ndarray:
-        matrix, shape = (
-            np.ascontiguousarray(dense(self.compute(rows, others)), np.float64),
-            (rows.shape[0], others.shape[0]),
-        )
+        matrix = np.ascontiguousarray(dense(self.compute(rows, others)), np.float64)
+        shape = rows.shape[0], others.shape[0]
         if matrix.shape != shape or not np.isfinite(matrix).all():
             raise ValueError(
                 f"The kernel must return a finite matrix of shape {shape}, but gave one of {matrix.shape}."
@@ -224,10 +140,65 @@ class CallableKernel(Precomputed):
         return matrix
 
 
-KERNELS: dict[str, Any] = {
-    "rbf": Gaussian,
-    "linear": Linear,
-    "poly": Kernel,
-    "sigmoid": Kernel,
-    "precomputed": Precomputed,
-}
+class Projection:
+    """A short Gaussian sum that stands for a long one, with a bound on how far apart they can be.
+
+    The sum f(x) = Σⱼ wⱼ k(x, yⱼ) is the inner product of φ(x) with a vector w in the kernel's feature space. Projecting
+    w on a few landmarks gives a quick estimate, and leaves a remainder r. By Cauchy and Schwarz the estimate is off by
+    at most ‖r‖. Since r is almost orthogonal to the landmarks, only the part of φ(x) that its nearest landmark l does
+    not explain counts, which gives ‖r‖ √(1 − k(x, l)²).
+
+    ``squared_norm`` is wᵀKw, which the solver knows. The projection is sized to replace exact sums of ``terms`` terms.
+    The same arguments always give the same projection.
+    """
+
+    def __init__(self, kernel: Kernel, support: np.ndarray, weights: np.ndarray, squared_norm: float, terms: float):
+        count = int(np.clip(terms / _TERMS_PER_LANDMARK, *_LANDMARKS))
+        self.landmarks = landmarks = support[cover(support, count, np.random.default_rng(0))]
+        self._gamma, self._centers = kernel.function.gamma, Centers(landmarks)
+
+        # The landmarks' weights need not be exact, because the bound comes from what they really leave.
+        products, centred = kernel.float64_sums(support, weights, landmarks), landmarks - kernel.origin
+        gram = centred @ centred.T
+        distances = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)
+        own = np.linalg.solve(np.exp(-self._gamma * distances) + _RIDGE * np.eye(len(gram)), products)
+        residuals = products - kernel.float64_sums(landmarks, own, landmarks)  # ⟨r, φ(l)⟩ for each landmark.
+
+        squared_remainder = max(squared_norm - own @ (products + residuals), 0)
+        self._remainder = math.sqrt(squared_remainder + 2 * kernel.error * squared_norm)
+        self._error = np.abs(residuals).max() + kernel.error * (np.abs(own).sum() + weights.sum())
+        self.estimates = kernel.sums(landmarks, own)
+
+    def in_doubt(
+        self, rows: np.ndarray, estimates: np.ndarray, settles: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """The positions of the rows for which ``settles(low, high)`` is false of the bounds on their sums."""
+        error = self._error + self._remainder
+        doubtful = np.flatnonzero(~settles(estimates - error, estimates + error))
+        unexplained = np.sqrt(-np.expm1(-2 * self._gamma * self._centers.distances(rows[doubtful])))
+        errors, estimates = self._error + self._remainder * unexplained, estimates[doubtful]
+        return doubtful[~settles(estimates - errors, estimates + errors)]
+
+
+def of_products(function: KernelFunction, products: Any, library: Any) -> Any:
+    """The values of a kernel that is a function of the dot product. ``library`` is NumPy or torch."""
+    if function.kind == "linear":
+        return products
+    base = function.gamma * products + function.coef0
+    return library.tanh(base) if function.kind == "sigmoid" else base**function.degree
+
+
+def rows_per_call(support: Table) -> int:
+    """How many rows to sum over this support at once."""
+    products: int = support.size + _PRODUCTS_PER_EXPONENTIAL * support.shape[0]
+    return max(_FEWEST_ROWS_PER_CALL, _PRODUCTS_PER_CALL // products)
+
+
+def squared_norms(rows: Table) -> np.ndarray:
+    if is_sparse(rows):
+        return np.asarray(rows.multiply(rows).sum(axis=1)).ravel()
+    return np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
+
+
+def dense(rows: Table) -> np.ndarray:
+    return rows.toarray() if is_sparse(rows) else rows

@@ -7,9 +7,12 @@ import numpy as np
 
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.data.rows import SparseRows, is_sparse
-from fastsvdd.runtime.array_ops import Table, all_finite, moments
+from fastsvdd.methods.kernel.kernels import Kernel, squared_norms
+from fastsvdd.runtime.array_ops import KernelFunction, Table, all_finite, moments
 
 _DENSE_ENOUGH = 0.25  # A sparse matrix with a larger share of its cells filled is quicker as a dense one.
+_FARTHEST_IN_FLOAT32 = 2.0**20  # γ‖x − mean‖². Beyond it, float32 coordinates blur a ten-thousandth of a bandwidth.
+_ROWS_FOR_MEDIAN = 256
 
 
 @dataclass
@@ -18,8 +21,6 @@ class TrainingSet:
     weights: np.ndarray  # All above 0.
     index: np.ndarray  # Of each row among the caller's.
     is_standardised: bool = False
-    given_shape: tuple[int, ...] = ()  # Of the caller's X.
-    given_sparse: bool = False
 
     def __post_init__(self) -> None:
         self.total_weight = float(self.weights.sum())
@@ -32,9 +33,7 @@ class TrainingSet:
         stays_sparse = isinstance(rows, SparseRows) and rows.matrix.nnz <= _DENSE_ENOUGH * len(rows) * rows.width
         values, _ = prepared.preparation.prepare(rows.stored() if stays_sparse else rows.host())
         weights = np.ones(len(rows)) if training.weights is None else training.weights
-        is_standardised = prepared.preparation.linear.mean is not None
-        shape = (training.given or len(rows), *rows.shape[1:])
-        return cls(values, weights, training.positions, is_standardised, shape, isinstance(rows, SparseRows))
+        return cls(values, weights, training.positions, prepared.preparation.linear.mean is not None)
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -65,6 +64,17 @@ class TrainingSet:
             raise ValueError("X's values are too large: their squares overflow. Scale them down.")
         return self._squares
 
+    def gaussian_kernel(self, gamma: float, in_float64: bool = False) -> Kernel:
+        """Its values are float32, unless these rows need more."""
+        function, reach = KernelFunction("rbf", gamma), gamma * self.squared_deviations.max()
+        if reach > _FARTHEST_IN_FLOAT32 and not is_sparse(self.values):
+            # A wild row can draw the mean so far off that subtracting it would round all other rows to one point.
+            sample = self.values[:: 1 + len(self) // _ROWS_FOR_MEDIAN]
+            return Kernel(function, np.median(sample, axis=0).astype(np.float64))
+        # In units of float32's last bit: the exponential and the sum, the dot product, and the coordinates' rounding.
+        error = 8 + math.sqrt(len(self.mean)) * min(reach, 16) / 2 + 4 * math.sqrt(reach)
+        return Kernel(function, self.mean, 0.0 if in_float64 or is_sparse(self.values) else 2.0**-23 * error)
+
     def variance(self, tame: bool = False) -> float:
         """The sum of the columns' variances, and 0 if that is only the mean's rounding.
 
@@ -82,13 +92,3 @@ def _sparse_moments(rows: Table, shares: np.ndarray) -> tuple[np.ndarray, np.nda
     with np.errstate(over="ignore", invalid="ignore"):
         mean = rows.T @ shares
         return mean, squared_norms(rows) - 2 * (rows @ mean) + np.square(mean).sum()
-
-
-def squared_norms(rows: Table) -> np.ndarray:
-    if is_sparse(rows):
-        return np.asarray(rows.multiply(rows).sum(axis=1)).ravel()
-    return np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
-
-
-def dense(rows: Table) -> np.ndarray:
-    return rows.toarray() if is_sparse(rows) else rows

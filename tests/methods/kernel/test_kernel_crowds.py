@@ -2,25 +2,21 @@
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import sparse
 from scipy.spatial.distance import cdist
 
 import fastsvdd
-from fastsvdd.methods.kernel import copies, dual, solver
-from fastsvdd.methods.kernel.dual import Effort, Problem
-from tests.methods.kernel.test_kernel_screening import kernel_of
+from fastsvdd.methods.kernel import dual, method
+from tests.methods.kernel.test_kernel_screening import problem_of
 from tests.support import gaussian
 
 
 def solved(rows, gamma, nu, weighted, tolerance):
     """Returns the solution and its true gradient, once it has been shown to be optimal."""
     upper = np.random.default_rng(0).uniform(0.2, 1.8, len(rows)) if weighted else np.ones(len(rows))
-    kernel = kernel_of(rows, gamma, in_float64=tolerance < 1e-4)
-    problem = Problem(rows, kernel, np.ones(len(rows)), np.zeros(len(rows)), upper, nu * upper.sum())
-    solution = copies.solve_without_copies(problem, Effort(tolerance, 200, 10**7, torch.device("cpu"), list))
+    problem = problem_of(rows, gamma, nu, upper, tolerance)
+    solution = dual.solve_without_copies(problem)
     alpha = solution.alpha
     gradient = np.exp(-gamma * cdist(rows, rows[alpha > 0], "sqeuclidean")) @ alpha[alpha > 0]
     assert solution.converged
@@ -48,37 +44,25 @@ def test_sums_on_the_grid_are_as_exact_as_float64(columns, wild):
     ("step", "nu", "weighted"), [(1, 0.1, False), (0.5, 0.3, True), (1, 1, True), (99, 0.1, False)]
 )
 def test_copies_are_solved_once(step, nu, weighted, monkeypatch):
-    rows, sizes, solve = (gaussian(3000, 3) / step).round() + 0.0, [], copies.solve_screened
-    monkeypatch.setattr(copies, "solve_screened", lambda *given: sizes.append(len(given[0].upper)) or solve(*given))
+    rows, sizes, solve = (gaussian(3000, 3) / step).round() + 0.0, [], dual.solve_screened
+    monkeypatch.setattr(dual, "solve_screened", lambda *given: sizes.append(len(given[0].upper)) or solve(*given))
     solution, _ = solved(rows, 0.2 * step**2, nu, weighted, 1e-3)
     assert sizes == [len(np.unique(rows, axis=0))]
     assert weighted or (solution.alpha % 1 > 0).sum() <= sizes[0]
 
 
 def test_rows_that_only_share_a_fingerprint_are_not_merged(monkeypatch):
-    monkeypatch.setattr(copies, "fingerprints", lambda rows: np.arange(len(rows)) // 2)
+    monkeypatch.setattr(dual, "fingerprints", lambda rows: np.arange(len(rows)) // 2)
     solved(gaussian(2000, 3), 0.2, 0.1, False, 1e-3)
 
 
 def test_a_level_boundary_flags_only_rows_at_their_bound(monkeypatch):
-    monkeypatch.setattr(solver, "_MOST_RESCORED", 0)
+    monkeypatch.setattr(method, "_MOST_RESCORED", 0)
     rows = gaussian(6000, 1)
     model = fastsvdd.OneClassSVM(nu=0.1, gamma=5).fit(rows)
     flagged = np.flatnonzero(model.is_anomaly(rows))
     assert len(flagged) > 10
     assert np.isin(flagged, model.support_[np.isclose(model.dual_coef_[0], 1)]).all()
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("share", "is_sparse"), [(0.03, True), (0.5, False)])
-def test_a_table_of_mostly_usual_values_is_solved_as_a_sparse_one(dtype, share, is_sparse, monkeypatch):
-    kinds, solve = [], dual.solve_dual
-    monkeypatch.setattr(dual, "solve_dual", lambda *given: kinds.append(sparse.issparse(given[0])) or solve(*given))
-    unusual = np.random.default_rng(0).random((400, 150)) < share
-    rows = (unusual * gaussian(400, 150) + np.geomspace(1e-3, 1e12 if dtype is np.float64 else 1e4, 150)).astype(dtype)
-    rows[7] = np.median(rows, axis=0)
-    solved(rows, 1 / rows.var(axis=0, dtype=np.float64).sum(), 0.2, True, 1e-3)
-    assert kinds == [is_sparse]
 
 
 @pytest.mark.parametrize("wild", [1e20, 3e38])

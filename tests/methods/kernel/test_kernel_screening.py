@@ -2,22 +2,25 @@
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import rbf_kernel
 
 import fastsvdd
-from fastsvdd.methods.kernel import machine, screening
-from fastsvdd.methods.kernel.dual import Effort, Problem
-from fastsvdd.methods.kernel.kernels import Gaussian
-from fastsvdd.methods.kernel.projection import Projection
+from fastsvdd.methods.kernel import dual, scorers
+from fastsvdd.methods.kernel.kernels import Projection
 from fastsvdd.methods.kernel.training_set import TrainingSet
 from tests.support import gaussian
 
 
 def kernel_of(rows, gamma, in_float64=False):
-    return Gaussian.of(gamma, TrainingSet(rows, np.ones(len(rows)), np.arange(len(rows))), in_float64)
+    return TrainingSet(rows, np.ones(len(rows)), np.arange(len(rows))).gaussian_kernel(gamma, in_float64)
+
+
+def problem_of(rows, gamma, nu, upper, tolerance):
+    kernel, ones = kernel_of(rows, gamma, in_float64=tolerance < 1e-4), np.ones(len(rows))
+    return dual.Problem(rows, kernel, ones, 0 * ones, upper, nu * upper.sum(), 1, tolerance, 10**7, 200, "cpu", list)
 
 
 @settings(max_examples=15)
@@ -28,7 +31,7 @@ def test_a_projections_bounds_hold(columns, sharpness, in_float64, decimals):
     gamma, weights = sharpness / columns, np.exp(gaussian(1, 900, 2)[0])
     norm, exact = weights @ rbf_kernel(support, gamma=gamma) @ weights, rbf_kernel(rows, support, gamma) @ weights
     projection = Projection(kernel_of(support + 50, gamma, in_float64), support + 50, weights, norm, 0)
-    assert projection.count <= 256
+    assert len(projection.landmarks) <= 256
 
     def holds(low, high):
         assert ((low <= exact) & (exact <= high)).all()
@@ -47,15 +50,14 @@ def test_a_projections_bounds_hold(columns, sharpness, in_float64, decimals):
     ],
 )
 def test_a_screened_solution_is_optimal_on_every_row(columns, gamma, nu, weighted, tolerance, misled, monkeypatch):
-    rows, sizes, solve = gaussian(6000, columns), [], screening.solve_natively
-    monkeypatch.setattr(screening, "_FEWEST_ROWS", 5000)
-    monkeypatch.setattr(screening, "solve_natively", lambda *given: sizes.append(len(given[0].upper)) or solve(*given))
+    rows, sizes, solve = gaussian(6000, columns), [], dual.solve_whole
+    monkeypatch.setattr(dual, "_FEWEST_ROWS_TO_SCREEN", 5000)
+    monkeypatch.setattr(dual, "solve_whole", lambda *given: sizes.append(len(given[0].upper)) or solve(*given))
     if misled:  # The candidates then lack most of the true support.
-        monkeypatch.setattr(screening, "_candidates", lambda *_: np.arange(1500))
+        monkeypatch.setattr(dual, "_candidates", lambda *_: np.arange(1500))
     upper = np.random.default_rng(0).uniform(0.2, 1.8, len(rows)) if weighted else np.ones(len(rows))
-    kernel = kernel_of(rows, gamma, in_float64=tolerance < 1e-4)
-    problem = Problem(rows, kernel, np.ones(len(rows)), np.zeros(len(rows)), upper, nu * upper.sum())
-    solution = screening.solve_screened(problem, Effort(tolerance, 200, 10**7, torch.device("cpu"), list))
+    problem = problem_of(rows, gamma, nu, upper, tolerance)
+    solution = dual.solve_screened(problem)
 
     alpha = solution.alpha
     gradient = rbf_kernel(rows, rows[alpha > 0], gamma) @ alpha[alpha > 0]
@@ -70,7 +72,7 @@ def test_a_screened_solution_is_optimal_on_every_row(columns, gamma, nu, weighte
 def test_screening_changes_no_model(monkeypatch):
     rows = gaussian(6000, 4)
     plain = fastsvdd.OneClassSVM(nu=0.1).fit(rows)
-    monkeypatch.setattr(screening, "_FEWEST_ROWS", 5000)
+    monkeypatch.setattr(dual, "_FEWEST_ROWS_TO_SCREEN", 5000)
     screened = fastsvdd.OneClassSVM(nu=0.1).fit(rows)
     np.testing.assert_allclose(screened.decision_function(rows), plain.decision_function(rows), atol=5e-3)
     assert screened.is_anomaly(rows).mean() <= 0.1
@@ -85,8 +87,37 @@ def test_screening_changes_no_model(monkeypatch):
     ],
 )
 def test_proved_verdicts_are_those_of_the_scores(model, monkeypatch):
-    monkeypatch.setattr(machine, "_FEWEST_TO_PROJECT", 500)
+    monkeypatch.setattr(scorers, "_FEWEST_TO_PROJECT", 500)
     rows = np.concatenate([gaussian(3000, 4), gaussian(6000, 4, 1), [[1e30, 0, 0, 0]]])
     model.fit(rows[:3000])
     np.testing.assert_array_equal(model.predict(rows) < 0, model.decision_function(rows) < 0)
     assert "_projection" in vars(model.model_.scorer)
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "columns", "is_screened"),
+    [
+        (fastsvdd.OneClassSVM(nu=0.02), 60_000, 4, True),
+        (fastsvdd.OneClassSVM(nu=0.02), 30_000, 4, False),
+        (fastsvdd.OneClassSVM(nu=0.02), 60_000, 2, False),
+        (fastsvdd.KernelSVDD(nu=0.02, false_alarm_rate=None), 60_000, 4, False),
+    ],
+)
+def test_screening_is_tried_only_on_many_rows_under_a_wide_kernel(model, count, columns, is_screened, monkeypatch):
+    tried = []
+    monkeypatch.setattr(dual, "_candidates", tried.append)
+    model.set_params(tol=0.1).fit(gaussian(count, columns))
+    assert bool(tried) == is_screened
+
+
+def test_a_projections_bounds_hold_between_clusters_whose_squared_norms_cancel():
+    support = gaussian(900, 3) + 1e8 * (np.arange(900) % 2)[:, None]
+    matrix, weights = np.exp(-0.5 * cdist(support, support, "sqeuclidean")), np.ones(900)
+    exact = matrix @ weights
+    projection = Projection(kernel_of(support, 0.5), support, weights, weights @ exact, 0)
+
+    def holds(low, high):
+        assert ((low <= exact) & (exact <= high)).all()
+        return np.zeros(900, bool)
+
+    projection.in_doubt(support, projection.estimates(support), holds)

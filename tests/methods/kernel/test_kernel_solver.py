@@ -243,3 +243,25 @@ def test_weights_count_in_calibration():
     rows = np.concatenate([gaussian(2000, 3), 3 * gaussian(2000, 3, 1)])
     model = KernelSVDD(random_state=0).fit(rows, sample_weight=np.repeat([1, 1e-4], 2000))
     assert 0.02 < model.is_anomaly(gaussian(2000, 3, 2)).mean() < 0.08
+
+
+@pytest.mark.parametrize("kind", [KernelSVDD, OneClassSVM])
+@pytest.mark.parametrize(("kernel", "factor"), [("linear", 1e-9), ("linear", 1e-90), ("poly", 1e-9), ("poly", 1e-30)])
+def test_tiny_kernel_values_give_the_model_of_ordinary_ones(kind, kernel, factor):
+    """Without coef0 these kernels are homogeneous, so scaling the rows scales the objective and nothing else."""
+    rows, settings = gaussian(200, 3) + 3, {"kernel": kernel, "gamma": 1, "coef0": 0, "nu": 0.2}
+    tiny = machine(kind, **settings).fit(rows * factor)
+    exact = machine(kind, tol=1e-6, **settings).fit(rows)
+    assert tiny.fit_status_ == 0
+    assert (tiny.is_anomaly(rows * factor) != exact.is_anomaly(rows)).mean() <= 0.02
+
+
+@pytest.mark.parametrize("kind", [KernelSVDD, OneClassSVM])
+def test_a_precomputed_kernel_in_a_frame_gives_the_model_of_the_array(kind):
+    pandas = pytest.importorskip("pandas")
+    bits = (gaussian(40, 6) > 0).astype(np.int64)
+    matrix = np.minimum(bits @ bits.T + 1, 3) + 9 * np.eye(40, dtype=np.int64)  # Few whole values, as codes have.
+    frame = pandas.DataFrame(matrix, columns=[f"id_{at}" for at in range(40)])
+    expected, model = (machine(kind, kernel="precomputed").fit(form) for form in (matrix, frame))
+    np.testing.assert_array_equal(model.dual_coef_, expected.dual_coef_)
+    assert not model.model_.schema.accepts.categories
