@@ -15,7 +15,7 @@ from benchmarks.support.memory import peak_megabytes
 from benchmarks.support.remembering import remembering
 from benchmarks.support.tables import data_path
 from fastsvdd.methods.backbones.pretrained import VisionModel
-from fastsvdd.ops.frozen import has_bfloat16
+from fastsvdd.runtime.torch_settings import has_bfloat16
 
 TUNED = "torch loop in our layout and precision"
 NETWORKS = {"MNIST": ((1, 28, 28), (8, 4, 32)), "CIFAR-10": ((3, 32, 32), (32, 64, 128, 128))}

@@ -1,4 +1,4 @@
-// A matrix product in 16-bit integers, of which AVX2 multiplies twice as many at once as of floats.
+// A matrix product in 16-bit integers, of which x86 multiplies twice as many at once as of floats.
 //
 // Each row of both factors is scaled to a length just under 2¹⁵ and rounded. By Cauchy–Schwarz no sum of their products
 // can then leave 32 bits. A row's results depend neither on its batch nor on the number of threads.
@@ -17,7 +17,9 @@ using Pair = int32_t;  // Two neighbours in a row, of 16 bits each.
 
 struct PairProduct {
   static FASTSVDD_INLINE Vector<Pair> of(Vector<Pair> a, Vector<Pair> b) {
-#if FASTSVDD_VECTOR_BYTES == 32
+#if FASTSVDD_VECTOR_BYTES == 64 && defined(__AVX512BW__)
+    return Vector<Pair>(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif FASTSVDD_VECTOR_BYTES == 32
     return Vector<Pair>(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 #else
     return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);

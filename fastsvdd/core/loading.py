@@ -75,4 +75,6 @@ def _restored(state: files.State, modules: dict[str, Any]) -> Model:
         scorer.scores(*preparation.prepare(np.zeros((1, *preparation.schema.row_shape))))
     parameters = {key: tuple(value) if isinstance(value, list) else value for key, value in state["parameters"].items()}
     calibration = Calibration.restore(state["calibration"])
+    if not calibration.threshold > scorer.threshold_floor:
+        raise ValueError(f"its threshold cannot be {calibration.threshold}")
     return Model(preparation, scorer, calibration, parameters, state["modules"], state["digest"], dict(state["notes"]))

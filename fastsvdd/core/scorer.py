@@ -30,6 +30,8 @@ class Scorer(Value):
     The module's ``forward`` takes the pair that ``Preparation.prepare`` returns, and gives float64 scores.
     """
 
+    threshold_floor = -math.inf  # Every fit gives a higher threshold, so a file with a lower one is damaged.
+
     def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
         """Scores prepared rows, which are arrays or a GPU's tensors. A method with native code overrides this."""
         scores = self.through_torch(lambda module: module, values, out_of_range).numpy(force=True)

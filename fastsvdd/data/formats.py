@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from fastsvdd.data.delimited import read_delimited
 from fastsvdd.data.image_files import SUFFIXES as IMAGE_SUFFIXES
+from fastsvdd.data.image_files import printable
 from fastsvdd.data.images import Photographs
 from fastsvdd.data.sources import BATCH_VALUES, Batch, Layout, Source, listed, parts_in
 from fastsvdd.data.text import LONGEST_LINE, UNPACKERS, is_pipe, pieces_of
@@ -155,7 +156,7 @@ _IMAGES_AT_ONCE = 64
 def read_images(path: str) -> Source:
     """Each image is a row, whose one column is its path below the folder."""
     photographs, folder = Photographs(path), Path(path) if Path(path).is_dir() else Path(path).parent
-    names = pa.array([str(Path(each).relative_to(folder)) for each in photographs.items], pa.large_string())
+    names = pa.array([printable(Path(each).relative_to(folder)) for each in photographs.items], pa.large_string())
     firsts = range(0, len(names), _IMAGES_AT_ONCE)
     batches = (Batch.numbered([names[first : first + _IMAGES_AT_ONCE]], first) for first in firsts)
     return Source(path, ["file"], batches, "image", stack=photographs)

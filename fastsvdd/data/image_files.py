@@ -6,14 +6,19 @@ Every detector imports this, so Pillow is imported only once there is an image.
 from __future__ import annotations
 
 import os
+import re
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from fastsvdd.runtime.reporting import warn
+
 if TYPE_CHECKING:
-    from PIL import Image, ImageFile
+    from PIL import Image
     from typing_extensions import TypeIs
 
 SUFFIXES = frozenset(
@@ -27,12 +32,13 @@ SUFFIXES = frozenset(
 # Photographs that Pillow reads only with a plugin, or not at all. They are listed, so that none is skipped in silence.
 _FOREIGN_SUFFIXES = frozenset((".heic", ".heif", ".jxl", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"))
 
-# What Pillow's decoders raise on a damaged file.
-_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, IndexError)
 _ORIENTATION = 0x0112  # The EXIF tag. From 5 on, its values swap the width and the height.
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_BITS_PER_SAMPLE, _PLANAR_CONFIGURATION = 258, 284  # TIFF's tags.
+_NAMES_SHOWN = 10
+WHITE_8 = 255
 
-Pixels: TypeAlias = "Image.Image | np.ndarray"  # An 8-bit image in mode L or RGB, or a deeper one as an H×W×C array.
+Pixels: TypeAlias = "Image.Image | np.ndarray"  # An 8-bit image in mode L or RGB, or any other as an H×W×C array.
 
 
 class UnreadableImageError(ValueError):
@@ -44,21 +50,40 @@ def is_pillow_image(value: object) -> TypeIs[Image.Image]:
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
+def printable(path: str | os.PathLike[str]) -> str:
+    """The path as valid text, with escapes for bytes that are not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def some_names(names: list[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+
+
 def image_paths(folder: Path) -> list[Path]:
-    """The images in a folder and below it, sorted. Hidden files and a raw file beside its JPEG do not count."""
-    visible = [
+    """The images in a folder and below it, sorted. A warning names other files, such as a raw one beside its JPEG."""
+    files = sorted(_visible_files(folder, ()))
+    stems = {path.with_suffix("") for path in files if path.suffix.lower() in SUFFIXES}
+    paths = [
         path
-        for path in folder.rglob("*")
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts) and not path.is_dir()
-    ]
-    paths = [path for path in visible if path.suffix.lower() in SUFFIXES]
-    stems = {path.with_suffix("") for path in paths}
-    paths += [
-        path for path in visible if path.suffix.lower() in _FOREIGN_SUFFIXES and path.with_suffix("") not in stems
+        for path in files
+        if path.suffix.lower() in (SUFFIXES if path.with_suffix("") in stems else _FOREIGN_SUFFIXES)
     ]
     if not paths:
         raise ValueError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).")
-    return sorted(paths)
+    if others := sorted(map(printable, set(files) - set(paths))):
+        warn(f"Files that are not read as images ({len(others):,}): {some_names(others)}.")
+    return paths
+
+
+def _visible_files(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """It follows links, except those that lead back to a folder that it is already in."""
+    if not path.is_dir():
+        yield path
+    elif not any(folder.is_relative_to(path.resolve()) for folder in above):
+        for inner in path.iterdir():
+            if not inner.name.startswith("."):
+                yield from _visible_files(inner, (*above, path.resolve()))
 
 
 def read_file(path: str | os.PathLike[str], least_area: float | None = None) -> tuple[Pixels, tuple[int, int]]:
@@ -67,69 +92,95 @@ def read_file(path: str | os.PathLike[str], least_area: float | None = None) -> 
 
     try:
         # Given a path, Pillow maps an uncompressed TIFF with the sides of the turned image, which scrambles it.
-        with Path(path).open("rb") as file:
+        with (
+            Path(path).open("rb") as file,
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        ):
             return _decode(file, least_area)
-    except (*_DECODING_ERRORS, Image.DecompressionBombError) as error:
-        cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UnreadableImageError(f"{path} cannot be read as an image: {cause}.") from error
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
+        causes = {
+            Image.UnidentifiedImageError: "its format is unknown",
+            Image.DecompressionBombError: f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Make it smaller",
+        }
+        cause = causes.get(type(error)) or str(error) or type(error).__name__
+        raise UnreadableImageError(f"{printable(path)} cannot be read as an image: {cause}.") from error
 
 
 def pixels_of(image: Image.Image) -> Pixels:
-    """The pixels of a Pillow image in any mode, upright."""
+    """The pixels of a Pillow image in any mode, upright. Those with an opacity are an array, which still has it."""
     from PIL import Image, ImageOps
 
+    is_16_bit_pgm = image.format == "PPM" and image.mode == "I"  # Pillow holds it in 32 bits.
     if image.getexif().get(_ORIENTATION, 1) != 1:
         image = ImageOps.exif_transpose(image)
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)[:, :, None]
-        # Pillow holds the 16 bits of some formats in 32.
-        return values.astype(np.uint16) if image.mode != "F" and 0 <= values.min() <= values.max() < 1 << 16 else values
+    if image.mode.startswith(("F", "I")):
+        return np.atleast_3d(np.asarray(image, np.uint16 if is_16_bit_pgm else None))
     mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
-    if image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")
+    if image.has_transparency_data:
+        return np.asarray(image.convert(f"{mode}A"))
     image.load()
     return image if image.mode == mode else image.convert(mode)
+
+
+def as_pillow(values: np.ndarray) -> Image.Image:
+    """H×W×C values from 0 to 255 as a grey or a colour image."""
+    from PIL import Image
+
+    return Image.fromarray((values[:, :, 0] if values.shape[2] == 1 else values).astype(np.uint8))
+
+
+def size_of(pixels: Pixels) -> tuple[int, int]:
+    """The width and the height."""
+    return pixels.size if is_pillow_image(pixels) else pixels.shape[1::-1]
 
 
 def _decode(file: BinaryIO, least_area: float | None) -> tuple[Pixels, tuple[int, int]]:
     from PIL import Image
 
     image = Image.open(file)
-    if _has_16_bit_colour(image):
-        return _read_16_bit_colour(file)
+    if _needs_two_passes(image):
+        # Pillow keeps only the high byte of each colour. Told that the byte order is the other one, it keeps the low.
+        high = np.asarray(pixels_of(image), np.uint16)
+        image = Image.open(file)
+        image.tile = list(map(_in_other_byte_order, image.tile))
+        pixels: Pixels = high << 8 | np.asarray(pixels_of(image))
+        return pixels, size_of(pixels)
     width, height = image.size
-    if least_area and image.format in ("JPEG", "MPO") and (shrink := (width * height / least_area) ** 0.5) >= 2:
+    if least_area and image.format in ("JPEG", "MPO"):
+        shrink = (width * height / least_area) ** 0.5
         image.draft(None, (max(1, round(width / shrink)), max(1, round(height / shrink))))
-        turned = image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
-        return pixels_of(image), (height, width) if turned else (width, height)
+        return pixels_of(image), (height, width) if image.getexif().get(_ORIENTATION, 1) >= 5 else (width, height)
     pixels = pixels_of(image)
     return pixels, size_of(pixels)
 
 
-def size_of(pixels: Pixels) -> tuple[int, int]:
-    """The width and the height."""
-    return pixels.size if is_pillow_image(pixels) else (pixels.shape[1], pixels.shape[0])
+def _needs_two_passes(image: Any) -> bool:
+    """Whether it has 16-bit colour. It refuses the other deep files whose values Pillow would change."""
+    if image.format not in ("PNG", "TIFF", "PPM"):
+        return False
+    codec, _, _, arguments = image.tile[0]
+    raw_mode, tags, is_deep_colour = _raw_mode(arguments), getattr(image, "tag_v2", {}), False
+    is_planar = tags.get(_PLANAR_CONFIGURATION) == 2
+    if image.mode.startswith(("F", "I")):
+        # Pillow 11 swaps bytes that libtiff has already swapped, and forgets the depth and byte order of a plane.
+        is_right = not re.search(r";\d+B", raw_mode) if codec == "libtiff" else ";" in raw_mode or not is_planar
+    else:
+        is_deep_ppm = codec.startswith("ppm") and raw_mode == "RGB" and arguments[1] > WHITE_8
+        is_deep_colour = is_deep_ppm or ";16" in raw_mode or 16 in tags.get(_BITS_PER_SAMPLE, ())
+        is_right = not is_deep_colour or (raw_mode.startswith(("RGB;", "RGBA;", "RGBX;")) and not is_planar)
+    if not is_right:
+        raise ValueError(
+            "it has over 8 bits, in a layout that Pillow decodes wrongly. Save it without opacity, as a PNG or an "
+            "uncompressed, interleaved TIFF"
+        )
+    return is_deep_colour
 
 
-def _raw_mode(tile: ImageFile._Tile) -> str:
-    return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+def _raw_mode(arguments: Any) -> str:
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
 
 
-def _has_16_bit_colour(image: ImageFile.ImageFile) -> bool:
-    modes = ("RGB;16", "RGBA;16", "RGBX;16")
-    return image.format in ("PNG", "TIFF") and any(_raw_mode(tile).startswith(modes) for tile in image.tile)
-
-
-def _read_16_bit_colour(file: BinaryIO) -> tuple[Pixels, tuple[int, int]]:
-    """Pillow keeps only the high byte of each colour. Told that the byte order is the other one, it keeps the low."""
-    from PIL import Image
-
-    def swapped(tile: ImageFile._Tile) -> ImageFile._Tile:
-        mode = _raw_mode(tile)[:-1] + _OTHER_BYTE_ORDER[_raw_mode(tile)[-1]]
-        return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
-
-    high = np.asarray(pixels_of(Image.open(file)), np.uint16)
-    image = Image.open(file)
-    image.tile = [swapped(tile) for tile in image.tile]
-    pixels = high << 8 | np.asarray(pixels_of(image))
-    return pixels, size_of(pixels)
+def _in_other_byte_order(tile: Any) -> Any:
+    mode = _raw_mode(tile.args)
+    mode = mode[:-1] + _OTHER_BYTE_ORDER[mode[-1]]
+    return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)

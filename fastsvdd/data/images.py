@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastsvdd.data.image_files import (
+    WHITE_8,
     Pixels,
     UnreadableImageError,
+    as_pillow,
     image_paths,
     is_pillow_image,
     pixels_of,
+    printable,
     read_file,
     size_of,
 )
@@ -25,7 +28,7 @@ from fastsvdd.runtime.native import is_tensor
 if TYPE_CHECKING:
     from PIL import Image
 
-_CHANNELS = (1, 3, 4)  # Grey, colour, and colour with an opacity, which is ignored.
+_CHANNELS = (1, 3, 4)  # Grey, colour, and colour with an opacity.
 _FORMS = "a folder, a path, a Pillow image, an H×W or H×W×C array, a list of those, or an N×C×H×W array"
 
 
@@ -52,7 +55,7 @@ class Photographs:
     def name(self, index: int) -> str:
         """The file's path, or else the image's position."""
         item = self.items[index] if isinstance(self.items, list) else None
-        return os.fspath(item) if isinstance(item, str | os.PathLike) else f"image {index}"
+        return printable(item) if isinstance(item, str | os.PathLike) else f"image {index}"
 
     def read(self, index: int, least_area: float | None = None) -> Photograph:
         """One image. A caller that needs no more than ``least_area`` pixels may get a large one sooner, and smaller."""
@@ -64,9 +67,7 @@ class Photographs:
             size = size_of(pixels)
         if not min(size):
             raise UnreadableImageError(f"{name} has no pixels.")
-        if isinstance(pixels, np.ndarray) and pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
-            raise UnreadableImageError(f"{name} has pixels that are NaN or infinite. Fill them in.")
-        return Photograph(name, pixels, size)
+        return Photograph(name, _checked(pixels, name) if isinstance(pixels, np.ndarray) else pixels, size)
 
     def sample(self, count: int, least_area: float | None = None) -> Iterable[Photograph]:
         """At most ``count`` evenly spaced images, beginning with the first."""
@@ -135,9 +136,7 @@ def _unread_path(image: "Image.Image") -> str | None:
     return path if unread and path and Path(path).is_file() else None
 
 
-def _array_pixels(item: Any, name: str) -> Pixels:
-    from PIL import Image
-
+def _array_pixels(item: Any, name: str) -> np.ndarray:
     values = as_array(item)
     if values.dtype.kind not in "fiub":
         raise TypeError(f"{name} must be a path, a Pillow image or an array of numbers, but is {type(item).__name__}.")
@@ -147,17 +146,27 @@ def _array_pixels(item: Any, name: str) -> Pixels:
         values = np.moveaxis(values, 0, 2)
     if values.ndim != 3 or values.shape[2] not in _CHANNELS:
         raise ValueError(f"{name} must be H×W, H×W×C or C×H×W with 1, 3 or 4 channels, but has shape {np.shape(item)}.")
-    values = values[:, :, :3] * np.uint8(255) if values.dtype == bool else values[:, :, :3]
-    if values.dtype != np.uint8 or not values.size:
-        return values
-    return Image.fromarray(np.ascontiguousarray(values[:, :, 0] if values.shape[2] == 1 else values))
+    return values * np.uint8(WHITE_8) if values.dtype == bool else values
 
 
-_WHITE_8, _WHITE_16 = 255, 65535
+def _checked(values: np.ndarray, name: str) -> Pixels:
+    """H×W×C values without their opacity, and as a Pillow image if they have 8 bits."""
+    if values.shape[2] % 2 == 0:
+        values, opacity = values[:, :, :-1], values[:, :, -1]
+        if np.ptp(opacity) and (values == values[0, 0]).all():
+            raise UnreadableImageError(
+                f"{name} is one colour, with a drawing only in its opacity. Give it a background."
+            )
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise UnreadableImageError(f"{name} has pixels that are NaN or infinite. Fill them in.")
+    return as_pillow(values) if values.dtype == np.uint8 else values
+
+
+_WHITE_16 = 65535
 _VALUES_SAMPLED = 1 << 18
 _DEAD_PIXELS = 0.001  # The share of an image at each end that has no say in the range.
 _ODD_IMAGES = 0.05  # Likewise for whole images, such as a dropped frame.
-_WELL_USED = 0.25  # Images that span so much of their type's range keep that range, as 8-bit ones do.
+_WELL_USED = 0.25  # Images that span this much of their type's range keep that range, as 8-bit ones do.
 _HEADROOM = 0.1  # Of the span, on each side, so that slightly darker or brighter parts are not yet black or white.
 _FEWEST_8_BIT_STEPS = 32  # A narrower range is too fine for an 8-bit image to be compared with.
 _DARKEST, _BRIGHTEST = -1.0, 2.0  # One dead pixel then cannot swamp its neighbours when the image shrinks.
@@ -193,6 +202,11 @@ class Levels:
             raise ValueError(f"its images cannot range from {black} to {white}")
         return cls(black, white)
 
+    def are_shares_for(self, values: np.ndarray) -> bool:
+        """Whether these levels count those pixels in shares of 16 bits. Pillow may give such pixels in 32 bits."""
+        is_deep = _is_16_bit(values) or (values.dtype.kind == "i" and values.max() > _BRIGHTEST)
+        return is_deep and self.white - self.black <= 1
+
     def applied(self, values: Any) -> Any:
         """An array or a tensor in the levels' units, on the scale from black to white."""
         return ((values - self.black) / (self.white - self.black)).clip(_DARKEST, _BRIGHTEST)
@@ -202,18 +216,24 @@ def resized(photograph: Photograph, levels: Levels | None, size: tuple[int, int]
     """The whole photograph at that width and height, as float32 C×H×W. A grey one has a single channel."""
     from PIL import Image
 
+    def resized_plane(plane: np.ndarray) -> Any:
+        values = np.divide(
+            plane, _WHITE_16 if levels and levels.are_shares_for(plane) else 1, dtype=np.result_type(plane, np.float32)
+        )
+        image = Image.fromarray((levels.applied(values) if levels else values).astype(np.float32, copy=False))
+        return image.resize(size, Image.Resampling.BICUBIC)
+
     pixels = photograph.pixels
     if isinstance(pixels, np.ndarray) and levels is None:
         pixels = _beside_8_bit_images(pixels, photograph.name)
     if isinstance(pixels, np.ndarray):
-        planes = [_resized_plane(pixels[:, :, at], levels, size) for at in range(pixels.shape[2])]
-        values = np.stack(planes)
+        values = np.stack([resized_plane(plane) for plane in np.moveaxis(pixels, 2, 0)])
         return np.tensordot(_LUMA, values, 1)[None] if grey and len(values) == 3 else values
     image = (pixels.convert("L") if grey else pixels).resize(size, Image.Resampling.BICUBIC)
-    values = np.divide(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), _WHITE_8, dtype=np.float32, order="C")
+    values = np.divide(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), WHITE_8, dtype=np.float32, order="C")
     if levels is None:
         return values
-    if not _FEWEST_8_BIT_STEPS / _WHITE_8 <= levels.white - levels.black <= 1 + 2 * _HEADROOM:
+    if not _FEWEST_8_BIT_STEPS / WHITE_8 <= levels.white - levels.black <= 1 + 2 * _HEADROOM:
         raise UnreadableImageError(
             f"{photograph.name} has 8 bits, and the training images have more, in a range that 8 bits cannot show. "
             "Give all images in one format."
@@ -223,31 +243,21 @@ def resized(photograph: Photograph, levels: Levels | None, size: tuple[int, int]
 
 def _beside_8_bit_images(values: np.ndarray, name: str) -> Pixels:
     """Deeper pixels, for a model that learned from 8 bits. Numbers from 0 to 1 stay as they are."""
-    from PIL import Image
-
     low, high = values.min(), values.max()
     if _is_16_bit(values):
         values = values >> 8
     elif _DARKEST <= low <= high <= _BRIGHTEST:
         return values
-    elif low < 0 or high > _WHITE_8:
+    elif low < 0 or high > WHITE_8:
         raise UnreadableImageError(
             f"{name} holds {values.dtype} values from {low:g} to {high:g}, and the training images have 8 bits. Give "
             "it as uint8, or as floats from 0 to 1."
         )
-    return Image.fromarray((values[:, :, 0] if values.shape[2] == 1 else values).astype(np.uint8))
-
-
-def _resized_plane(plane: np.ndarray, levels: Levels | None, size: tuple[int, int]) -> np.ndarray:
-    from PIL import Image
-
-    values = np.divide(plane, _WHITE_16 if _is_16_bit(plane) else 1, dtype=np.result_type(plane.dtype, np.float32))
-    image = Image.fromarray((values if levels is None else levels.applied(values)).astype(np.float32, copy=False))
-    return np.asarray(image.resize(size, Image.Resampling.BICUBIC))
+    return as_pillow(values)
 
 
 def _is_16_bit(values: np.ndarray) -> bool:
-    return values.dtype.kind == "u" and values.dtype.itemsize == 2
+    return values.dtype.name == "uint16"  # In either byte order.
 
 
 def range_of(photograph: Photograph) -> np.ndarray | None:
@@ -260,7 +270,7 @@ def range_of(photograph: Photograph) -> np.ndarray | None:
     return ends if ends[0] < ends[1] else np.array([sample.min(), sample.max()])
 
 
-_SAMPLED = 32  # So many photographs decide the levels, and whether all are grey.
+_SAMPLED = 32  # This many photographs decide the levels, and whether all are grey.
 _SAMPLED_AREA = 1 << 12
 _LONGEST_SIDE = 256  # For a detector that needs one size.
 _VALUES_KEPT = 1 << 26  # A fit reads its rows several times, so a quarter of a gigabyte of them stay decoded.

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from fastsvdd.nn.layers import Stack, unbiased
 from fastsvdd.ops.convolution import LANES, Convolve, Normalise, channel_moments, doubled, from_lanes, to_lanes
-from fastsvdd.ops.frozen import has_bfloat16
 from fastsvdd.ops.registry import unobserved
 from fastsvdd.runtime.array_ops import SLOPE
+from fastsvdd.runtime.torch_settings import has_bfloat16
 
 Shape = tuple[int, int, int]  # Channels, height and width.
 

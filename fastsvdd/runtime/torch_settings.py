@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import CHUNK_VALUES
 from fastsvdd.runtime.native import CPU
 
@@ -134,3 +135,8 @@ def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
     if not isinstance(parts[0], Tensor) or sum(part.shape[0] if part.dim() else 0 for part in parts) != len(inputs):
         raise ValueError("The module must return one tensor, with a row for each row of its input.")
     return torch.cat(parts).reshape(len(inputs), -1)
+
+
+def has_bfloat16() -> bool:
+    """Whether this processor multiplies bfloat16 in hardware. A lower FASTSVDD_ISA turns that off."""
+    return native.module.instruction_set == "avx512" and bool(torch.cpu._is_avx512_bf16_supported())

@@ -1,6 +1,8 @@
 """The fastsvdd command on photographs."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -78,3 +80,14 @@ def test_a_reason_is_in_the_photographs_own_pixels(run):
     x, y = map(int, re.fullmatch(r"pixel x=(\d+) y=(\d+)", table(run("score other narrow.png")).reason[0]).groups())
     assert 95 <= x <= 115
     assert 55 <= y <= 105
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_a_file_name_that_is_not_utf_8_is_escaped(run, inspector):
+    Path("today/001.png").rename(os.fsdecode(b"today/caf\xe9.png"))
+    Path(os.fsdecode(b"today/torn\xe9.png")).write_text("torn")
+    scored = table(run("score parts today --maps maps"))
+    assert scored.file.tolist() == ["000.png", r"caf\xe9.png", r"torn\xe9.png"]
+    assert scored.anomaly_score[1] > inspector.threshold_
+    assert len(list(Path("maps").iterdir())) == 1

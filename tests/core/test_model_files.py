@@ -35,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:X .* feature names")
 def test_a_released_model_gives_its_recorded_scores(path):
     model, (threshold, *scores) = fastsvdd.load(path), np.loadtxt(path.with_suffix(".txt"))
     assert model.threshold_ == pytest.approx(threshold)
-    tolerance = 0.1 if path.stem.startswith("defects") else 1e-3  # Its backbone may run in bfloat16.
+    tolerance = 0.1 if path.stem.startswith("defects") else 1e-3  # Its scores were recorded in bfloat16.
     np.testing.assert_allclose(model.anomaly_score(fresh_rows(path)), scores, rtol=tolerance, atol=1e-6)
 
 

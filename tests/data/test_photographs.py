@@ -2,6 +2,8 @@
 
 import struct
 import zlib
+from contextlib import nullcontext, suppress
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,7 +15,8 @@ from torch.utils.data import TensorDataset
 
 import fastsvdd
 from fastsvdd import DeepSVDD, FastSVDD
-from fastsvdd.data.images import ImageRows, Photographs
+from fastsvdd.data.image_files import UnreadableImageError
+from fastsvdd.data.images import ImageRows, Levels, Photographs
 from tests.photographs import part, write_folder
 
 GREY = part(0)
@@ -30,6 +33,36 @@ DEPTHS = {
 
 def pixels_in(X):
     return [np.asarray(photograph.pixels) for photograph in Photographs(X).sample(1000)]
+
+
+def png_of(values):
+    """Pillow writes few of the layouts that cameras do, so these two follow the formats' specifications."""
+
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    height, width, channels = values.shape
+    header = struct.pack(">2I5B", width, height, 8 * values.itemsize, [0, 4, 2, 6][channels - 1], 0, 0, 0)
+    lines = b"".join(b"\0" + line.astype(values.dtype.newbyteorder(">")).tobytes() for line in values)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND")))
+
+
+def tiff_of(values, order="<", planar=False, compressed=False):
+    height, width, channels = values.shape
+    stored = values.astype(values.dtype.newbyteorder(order))
+    strips = [plane.tobytes() for plane in (stored.transpose(2, 0, 1) if planar else [stored])]
+    strips = list(map(zlib.compress, strips)) if compressed else strips
+    sizes, body, entries = list(map(len, strips)), b"".join(strips), b""
+    tags = {256: [width], 257: [height], 258: [8 * values.itemsize] * channels, 259: [8 if compressed else 1]}
+    tags |= {262: [1 + (channels > 2)], 273: 8 + np.cumsum([0, *sizes[:-1]]), 277: [channels], 278: [height]}
+    tags |= {279: sizes, 284: [1 + planar], 339: [1 + "uif".index(values.dtype.kind)] * channels}
+    for tag, numbers in tags.items():
+        data = struct.pack(f"{order}{len(numbers)}I", *numbers)
+        if len(numbers) > 1:
+            body, data = body + data, struct.pack(f"{order}I", 8 + len(body))
+        entries += struct.pack(f"{order}HHI", tag, 4, len(numbers)) + data
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return start + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
 
 
 def test_every_form_gives_the_same_pixels(tmp_path):
@@ -51,7 +84,8 @@ def test_a_folder_skips_no_photograph_in_silence(tmp_path):
         Image.fromarray(GREY).save(tmp_path / name)
     for name in ("notes.txt", "a.dng", "f.heic"):
         (tmp_path / name).write_text("not an image")
-    photographs = Photographs(tmp_path)
+    with pytest.warns(UserWarning, match=r"not read as images \(2\): .*a\.dng, .*notes\.txt"):
+        photographs = Photographs(tmp_path)
     assert photographs.items == [tmp_path / name for name in [*names, "f.heic"]]
     assert all(photographs.read(index).size == (96, 64) for index in range(5))
     with pytest.raises(ValueError, match=r"f\.heic cannot be read as an image: its format is unknown"):
@@ -76,17 +110,6 @@ def test_a_jpeg_that_is_decoded_smaller_keeps_its_own_upright_size(tmp_path):
     Image.fromarray(part(0, 800, 400)).save(tmp_path / "large.jpg", exif=exif)
     photograph = Photographs(tmp_path).read(0, least_area=100 * 200)
     assert (photograph.size, photograph.pixels.size) == ((400, 800), (100, 200))
-
-
-def test_colour_keeps_its_16_bits(tmp_path):
-    def chunk(data):
-        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
-
-    deep = COLOUR.astype(np.uint16) + 7700
-    lines = b"".join(b"\0" + line.astype(">u2").tobytes() for line in deep)
-    chunks = (b"IHDR" + struct.pack(">2I5B", 96, 64, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(lines), b"IEND")
-    (tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
-    assert np.array_equal(pixels_in(tmp_path), [deep])
 
 
 @pytest.mark.parametrize("depth", DEPTHS)
@@ -148,3 +171,79 @@ def test_bad_input_is_refused_with_the_cause(tmp_path):
             read(X)
     with pytest.raises(ValueError, match="image 0 has 8 bits"):
         read([GREY], like=[GREY.astype(np.uint16) + 7700])
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_16_bit_colour_and_opacity_are_read_whole_or_refused(tmp_path, channels):
+    deep = np.dstack([COLOUR, GREY])[:, :, :channels].astype(np.uint16) + 7700
+    (tmp_path / "deep.png").write_bytes(png_of(deep))
+    if channels == 2:
+        with pytest.raises(UnreadableImageError, match=r"deep\.png.*Pillow decodes wrongly"):
+            pixels_in(tmp_path)
+    else:
+        assert np.array_equal(pixels_in(tmp_path), [deep[:, :, :3]])
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("u1", 3), ("u2", 1), ("u2", 3), ("i2", 1), ("i4", 1), ("f4", 1)])
+def test_any_layout_gives_the_right_values_or_a_refusal(tmp_path, dtype, channels):
+    values, path = (COLOUR[:, :, :channels].astype(int) + 7700).astype(dtype), tmp_path / "image"
+    files = [tiff_of(values, *layout) for layout in product("<>", (False, True), (False, True))]
+    if values.dtype.kind == "u":
+        header = f"P{5 + channels // 2} 96 64 {np.iinfo(dtype).max}\n"
+        files.append(header.encode() + values.astype(f">{dtype}").tobytes())
+    for data in files:
+        path.write_bytes(data)
+        with suppress(UnreadableImageError) if data != files[0] else nullcontext():
+            assert np.array_equal(pixels_in(path), [values])
+
+
+def test_signed_tiffs_are_read_as_their_arrays_are(tmp_path):
+    frames = [part(seed).astype(np.int16)[:, :, None] + 7700 for seed in range(8)]
+    frames[0][0, 0] = frames[4][0, 0] = -1
+    for number, frame in enumerate(frames):
+        (tmp_path / f"{number}.tif").write_bytes(tiff_of(frame))
+    files, arrays = (ImageRows.for_training(Photographs(X), any_size=True).host() for X in (tmp_path, frames))
+    np.testing.assert_allclose(files, arrays, atol=1e-5)  # Pillow gives 32 bits, which round otherwise.
+    assert files.std(axis=(1, 2, 3)).min() > 0.2
+
+
+def test_levels_from_unsigned_images_also_serve_signed_ones():
+    unsigned, levels = GREY.astype(np.uint16) + 7700, Levels(7700 / 65535, 7955 / 65535)
+    rows = ImageRows.of(Photographs([unsigned, unsigned.astype(np.int32)]), (1, 64, 96), levels)
+    np.testing.assert_allclose(rows.host()[:, 0], [GREY / 255] * 2, atol=1e-4)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_drawing_that_is_only_in_the_opacity_is_refused(tmp_path, channels):
+    drawing = np.dstack([0 * GREY] * channels + [GREY])
+    for X in (write_folder(tmp_path, [drawing]), Image.fromarray(drawing), [drawing[:, :, [0, 0, 0, -1]] / 255]):
+        with pytest.raises(UnreadableImageError, match="only in its opacity"):
+            pixels_in(X)
+    assert not pixels_in(Image.fromarray(0 * drawing))[0].any()  # A blank frame hides nothing.
+
+
+def test_linked_folders_are_read_and_a_loop_of_links_ends(tmp_path):
+    first, second = (write_folder(tmp_path / name, [GREY]) for name in ("first", "second"))
+    (first / "on").symlink_to(second)
+    (first / "up").symlink_to(tmp_path)
+    (second / "back").symlink_to(first)
+    assert Photographs(first).items == [first / "000.png", first / "on/000.png"]
+
+
+def test_a_damaged_avif_is_named(tmp_path):
+    path = write_folder(tmp_path, [COLOUR], ".avif") / "000.avif"
+    whole = path.read_bytes()
+    start = whole.index(b"mdat") + 4
+    path.write_bytes(whole[:start] + b"\xff" * (len(whole) - start))
+    with pytest.raises(UnreadableImageError, match=r"000\.avif cannot be read"):
+        pixels_in(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_huge_photograph_is_read_or_its_limit_is_named(tmp_path, monkeypatch):
+    write_folder(tmp_path, [GREY], ".jpg")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 4000)  # Pillow warns above this, and refuses above twice this.
+    assert pixels_in(tmp_path)[0].shape == (64, 96)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 2000)
+    with pytest.raises(UnreadableImageError, match="it has over 4,000 pixels"):
+        pixels_in(tmp_path)

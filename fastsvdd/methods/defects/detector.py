@@ -1,11 +1,10 @@
 """The ``DefectDetector`` detector."""
 
-import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from fastsvdd.core.detector import Detector, Values, like
@@ -14,12 +13,12 @@ from fastsvdd.data.images import ImageRows
 from fastsvdd.data.schema import Accepts
 from fastsvdd.data.training import Training
 from fastsvdd.methods.defects import fitting
-from fastsvdd.methods.defects.findings import Defect, Finding
-from fastsvdd.methods.defects.pictures import picture
+from fastsvdd.methods.defects.findings import Defect, Finding, picture
 from fastsvdd.methods.defects.scorer import DefectScorer
 
 
-class DefectDetector(Detector):
+@dataclass(eq=False, repr=False, kw_only=True)
+class DefectDetector(fitting.Settings, Detector):
     """Finds and shows defects in photographs of parts, after seeing only good ones.
 
     A pretrained network describes each patch of a photograph. A patch's score is its distance from the nearest patches
@@ -64,32 +63,13 @@ class DefectDetector(Detector):
     _fewest_rows = 1
     _warns_of_counters = False
 
-    def __init__(
-        self,
-        backbone: str | os.PathLike[str] = "facebook/dinov2-small",
-        *,
-        size: int = 280,
-        nu: float = 0.1,
-        false_alarm_rate: float = 0.05,
-        device: str | torch.device | None = None,
-        random_state: Any = None,
-        verbose: bool | None = None,
-    ) -> None:
-        self.backbone = backbone
-        self.size = size
-        self.nu = nu
-        self.false_alarm_rate = false_alarm_rate
-        self.device = device
-        self.random_state = random_state
-        self.verbose = verbose
-
     def fit_predict(self, X: Any, y: Any = None, **options: Any) -> Values:
         """Fits, and returns −1 for the photographs that are flagged when they are left out, and 1 for the others.
 
         ``options`` are those of ``fit``.
         """
         with self._training(X, **options) as training:
-            model, unseen_scores = fitting.fit(training, self._settings(fitting.Settings), scores_all=True)
+            model, unseen_scores = fitting.fit(training, self, scores_all=True)
         self._adopt(model, training)
         return like(X, np.where(unseen_scores > model.calibration.threshold, -1, 1))
 
@@ -127,7 +107,7 @@ class DefectDetector(Detector):
         return Accepts(categories=False, sequences_and_images=True, any_size=True)
 
     def _learn(self, training: Training) -> Model:
-        return fitting.fit(training, self._settings(fitting.Settings))[0]
+        return fitting.fit(training, self)[0]
 
     def _findings(self, model: Model, X: Any) -> Iterator[Finding]:
         assert isinstance(model.scorer, DefectScorer)

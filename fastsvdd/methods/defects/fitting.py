@@ -1,8 +1,9 @@
-"""Fits a model to photographs: describes them, runs the method, and calibrates."""
+"""``DefectDetector``'s method: remember the patches of good photographs, and score each photograph without its own."""
 
+import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -10,137 +11,219 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastsvdd.core.calibration import scores_needed
-from fastsvdd.core.model import Model
+from fastsvdd.core.model import Model, Parameters
 from fastsvdd.data.columns import LinearScaling
+from fastsvdd.data.image_files import some_names
 from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones.patch_network import PatchNetwork
-from fastsvdd.methods.defects import method
-from fastsvdd.methods.defects.patches import describe_one, read_pixels, require_size
-from fastsvdd.methods.defects.scorer import DefectScorer
-from fastsvdd.runtime.parameters import require_number
+from fastsvdd.methods.backbones.pretrained import Backbone
+from fastsvdd.methods.defects.findings import image_scores
+from fastsvdd.methods.defects.scorer import (
+    LARGEST_SIZE,
+    DefectScorer,
+    Memory,
+    centred,
+    describe,
+    joined,
+    projected,
+    read_pixels,
+)
+from fastsvdd.runtime.array_ops import Centers, cover
+from fastsvdd.runtime.parameters import require_integer, require_number
 from fastsvdd.runtime.reporting import progress, warn
+from fastsvdd.runtime.torch_settings import full_precision
 from fastsvdd.runtime.values import on_device
 
-_BYTES_KEPT = 1 << 29  # Of features, which need not be computed again: about 550 photographs at the default size.
-_CALIBRATION_ALARMS = 20  # Calibration scores as many photographs as would raise so many false alarms.
-_SUSPECTS_NAMED = 10
+FeaturesOf = Callable[[int], list[Tensor]]  # A photograph's patches × features, for each depth.
 
-# Where one photograph is all that there is, a second look at it is turned by this angle in radians, and enlarged.
+_CENTERS = 4096  # For each depth. The search then takes a fifteenth of the backbone's time.
+_DIRECTIONS = 96  # Twice as many were no more accurate, and the search takes time in proportion.
+_PHOTOGRAPHS_SAMPLED, _PATCHES_SAMPLED = 64, 512  # The directions are learned from this many patches of each.
+_PATCHES_AT_ONCE = 1 << 17  # Centres are chosen among these and the centres so far.
+_BYTES_CACHED = 1 << 29  # Of features, which need not be computed again: about 550 photographs at the default size.
+_FOLDS = 8
+_USUAL_DRIFT = 0.95  # A quantile of the photographs.
+_CALIBRATION_ALARMS = 20  # Calibration scores as many photographs as would raise this many false alarms.
+
+# A photograph is a suspect if some of its patches are unlike those of all but a few reference photographs.
+_REFERENCES, _SUPPORT = 12, 4
+_SUSPECT_MADS = 4.45  # Median absolute deviations of the logarithm of that score: three standard ones of a Gaussian.
+_LEAST_SUSPECT_GAP = 0.24  # Among photographs that are nearly the same, a speck of noise makes no suspect.
+
+# Where one photograph is all that there is, a copy of it is turned by this angle in radians, and enlarged.
 _TURN, _ZOOM = 0.05, 1.08
-_ANOTHER_PART = 1.9  # Other good bottles and commutators scored 1.3 to 2.1 times as much as such a look.
+_ANOTHER_PART = 1.9  # Other good bottles and commutators scored 1.3 to 2.1 times as much as such a copy.
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(eq=False, repr=False, kw_only=True)
+class Settings(Parameters):
     """``DefectDetector`` describes these."""
 
-    backbone: str | os.PathLike[str]
-    size: int
-    nu: float
-    false_alarm_rate: float
+    backbone: Backbone = field(default="facebook/dinov2-small", kw_only=False)
+    size: int = 280
+    nu: float = 0.1
 
-    def __post_init__(self) -> None:
+    def _check(self) -> None:
+        super()._check()
         if not isinstance(self.backbone, str | os.PathLike):
             raise TypeError(f"backbone must be a Hugging Face model's name or folder, but is {self.backbone!r}.")
-        require_size(self.size)
+        if self.false_alarm_rate is None:
+            raise ValueError("false_alarm_rate must be a number, because this method has no boundary of its own.")
+        require_integer("size", self.size, 1, LARGEST_SIZE)
         require_number("nu", self.nu, 0, 0.5, "[]")
-        require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
 
 
-class Descriptions:
-    """Computes the features of photographs, and keeps those of the first ones."""
+class MemoryLearner:
+    """Learns the ``Memory`` of one depth, and knows which group of photographs each part of it came from."""
 
-    def __init__(self, rows: ImageRows, network: PatchNetwork, size: int, device: str) -> None:
-        self.rows, self.network, self.size, self.device = rows, on_device(network, device), size, device
-        self._kept: dict[int, list[Tensor]] = {}
-        self._bytes = 0
+    def __init__(self, sampled: list[tuple[Tensor, Tensor]], groups: np.ndarray) -> None:
+        """``sampled`` has each photograph's mean features, and some of its patches."""
+        means = torch.stack([mean for mean, _ in sampled])
+        self.mean, width = means.mean(0), means.shape[1]
+        self.drift = float((means - self.mean).norm(dim=1).quantile(_USUAL_DRIFT, interpolation="lower"))
+        self.scatters = torch.zeros(_FOLDS, width, width)
+        for (mean, patches), group in zip(sampled, groups, strict=False):
+            self.scatters[group % _FOLDS].addmm_((patches - mean).T, patches - mean)
+        self.directions = self._directions(self.scatters.sum(0))
+        self.centers, self.owners = torch.empty(0, width), groups[:0]  # With all their features, sorted by group.
 
-    def of(self, row: int) -> list[Tensor]:
-        if row in self._kept:
-            return self._kept[row]
-        depths = self.of_pixels(self.pixels(row))
-        if self._bytes < _BYTES_KEPT:
-            self._kept[row] = depths
-            self._bytes += sum(features.nbytes for features in depths)
-        return depths
+    def centred(self, features: Tensor) -> Tensor:
+        return centred(features.float(), self.mean, self.drift)
 
-    def pixels(self, row: int) -> Tensor:
-        return read_pixels(self.rows, row, self.size, self.network.patch)[0]
+    def add(self, photographs: list[Tensor], groups: np.ndarray, generator: np.random.Generator) -> None:
+        """Chooses centres that cover the old centres and these photographs' patches."""
+        features = torch.cat([self.centers, *map(self.centred, photographs)])
+        owners = np.append(self.owners, groups.repeat([len(each) for each in photographs]))
+        chosen = cover((features @ self.directions).numpy(), _CENTERS, generator)
+        chosen = chosen[owners[chosen].argsort(kind="stable")]
+        self.centers, self.owners = features[chosen], owners[chosen]
 
-    def of_pixels(self, pixels: Tensor) -> list[Tensor]:
-        return [grid.flatten(0, 1).half().cpu() for grid in describe_one(self.network, pixels, self.device)]
+    def memory(self, without_fold: int | None = None) -> Memory:
+        left_out = 0 if without_fold is None else self.scatters[without_fold]
+        directions = self._directions(self.scatters.sum(0) - left_out)
+        return Memory(self.mean, self.drift, directions, self.centers @ directions)
+
+    @staticmethod
+    def _directions(scatter: Tensor) -> Tensor:
+        return torch.linalg.eigh(scatter).eigenvectors[:, -_DIRECTIONS:].contiguous()
 
 
 def fit(training: Training, settings: Settings, scores_all: bool = False) -> tuple[Model, np.ndarray]:
     """Returns the model and, with ``scores_all``, the score that each photograph gets when it is left out."""
-    assert isinstance(training.rows, ImageRows)
+    rows, device, size, rate = training.rows, training.device, settings.size, settings.false_alarm_rate
+    assert isinstance(rows, ImageRows) and rate is not None  # noqa: PT018
     network, generator = PatchNetwork.pretrained(settings.backbone), training.sampler
-    if settings.size < network.patch:
-        raise ValueError(f"size must be at least the {network.patch} pixels of a patch, but is {settings.size}.")
+    if size < network.patch:
+        raise ValueError(f"size must be at least the {network.patch} pixels of a patch, but is {size}.")
 
     # Copies would vouch for each other, so one of them stands for all.
-    _, firsts, originals = np.unique(training.rows.fingerprints(), return_index=True, return_inverse=True)
+    _, firsts, originals = np.unique(rows.fingerprints(), return_index=True, return_inverse=True)
     order = generator.permutation(np.sort(firsts))
+    place = order.argsort()[np.sort(order).searchsorted(firsts[originals])]  # Of each row's original, in `order`.
     groups = np.unique(order if training.groups is None else training.groups[order], return_inverse=True)[1]
-    descriptions = Descriptions(training.rows.subset(order), network, settings.size, training.device)
-    with progress("learning", len(order), training.verbose) as advance:
-        learned = method.learn(_counted(descriptions.of, advance), groups, settings.nu, generator)
-    scorer = DefectScorer(network, settings.size, learned.memories(), training.schema.row_shape, [])
+    placed, cache = on_device(network, device), dict[int, list[Tensor]]()
 
-    unseen, rate = np.full(len(order), np.nan), settings.false_alarm_rate
-    if groups.any():
-        wanted = len(order) if scores_all else min(len(order), scores_needed(rate, _CALIBRATION_ALARMS))
-        chosen = np.union1d(np.arange(wanted), learned.suspects)
-        with progress("calibrating", len(chosen), training.verbose) as advance:
-            unseen[chosen] = method.unseen_scores(learned, _counted(descriptions.of, advance), groups, chosen)
-        suspects = _confirmed(learned.suspects, unseen, scorer, rate)
-        known = np.delete(unseen[:wanted], suspects[suspects < wanted])
-    else:
-        suspects, known = np.empty(0, np.int64), _score_of_a_second_look(scorer, descriptions)
-
-    place = np.argsort(order)[np.searchsorted(np.sort(order), firsts[originals])]  # Of each row's original, in `order`.
-    scorer = replace(scorer, suspects=np.flatnonzero(np.isin(place, suspects)).tolist())
-    _warn_of(scorer.suspects, training.rows)
-    return Model(Preparation(training.schema, None, LinearScaling()), scorer, scorer.calibration(known, rate)), unseen[
-        place
-    ]
-
-
-def _counted(describe: method.Describe, advance: Callable[[int], object]) -> method.Describe:
-    """``describe``, which advances a progress bar for each new photograph."""
-    seen = set()
-
-    def counting(row: int) -> list[Tensor]:
-        depths = describe(row)
-        advance(row not in seen)
-        seen.add(row)
+    def features_of(at: int) -> list[Tensor]:
+        if at in cache:
+            return cache[at]
+        with full_precision(device):
+            grids = describe(placed, read_pixels(rows, order[at], size, network.patch)[0].to(device))
+        depths = [grid.flatten(0, 2).half().cpu() for grid in grids]
+        if len(cache) * len(depths) * depths[-1].nbytes < _BYTES_CACHED:
+            cache[at] = depths
+        advance(1)
         return depths
 
-    return counting
+    with progress("learning", len(order), training.verbose) as advance:
+        learners, suspects = _learn(features_of, groups, settings.nu, generator)
+    scorer = DefectScorer(network, size, [each.memory() for each in learners], training.schema.row_shape, [])
 
+    unseen, is_set_aside = np.full(len(order), np.nan), np.zeros(len(order), bool)
+    if groups.any():
+        is_suspect = np.isin(range(len(order)), suspects)
+        is_wanted = scores_all | (np.arange(len(order)) < scores_needed(rate, _CALIBRATION_ALARMS))
+        unseen = _held_out_scores(learners, features_of, groups, is_wanted | is_suspect, training.verbose)
+        # Suspects that the other photographs' threshold flags would raise it, and so hide their like.
+        is_set_aside = is_suspect & (unseen > scorer.calibration(unseen[is_wanted & ~is_suspect], rate).threshold)
+        known = unseen[is_wanted & ~is_set_aside]
+    else:
+        known = np.array([_ANOTHER_PART * _score_of_turned_copy(scorer, rows.subset(order), device)])
 
-def _confirmed(suspects: np.ndarray, unseen: np.ndarray, scorer: DefectScorer, rate: float) -> np.ndarray:
-    """The suspects that the other photographs' threshold flags. They would raise it, and so hide their like."""
-    others = np.delete(unseen, suspects)
-    return suspects[unseen[suspects] > scorer.calibration(others[~np.isnan(others)], rate).threshold]
-
-
-def _score_of_a_second_look(scorer: DefectScorer, descriptions: Descriptions) -> np.ndarray:
-    """With no other photograph to leave out, a slightly turned and enlarged one stands in for the next part."""
-    pixels = descriptions.pixels(0)[None]
-    _, _, height, width = pixels.shape
-    turn = torch.tensor([[1, -_TURN * height / width, 0], [_TURN * width / height, 1, 0]]) / _ZOOM
-    grid = functional.affine_grid(turn[None], list(pixels.shape), align_corners=False)
-    altered = functional.grid_sample(pixels, grid, "bicubic", "border", align_corners=False)[0]
-    return np.array([_ANOTHER_PART * scorer.inspect(altered, (width, height), descriptions.device).score])
-
-
-def _warn_of(suspects: list[int], rows: ImageRows) -> None:
-    if suspects:
-        names = ", ".join(map(rows.name, suspects[:_SUSPECTS_NAMED])) + ", ..." * (len(suspects) > _SUSPECTS_NAMED)
+    if suspects := np.flatnonzero(is_set_aside[place]).tolist():
         warn(
-            f"{len(suspects)} of the {len(rows)} training photographs look defective, and were not learned: {names}. "
-            "If they are good, fit with nu=0."
+            f"{len(suspects)} of the {len(rows)} training photographs look defective, and were not learned: "
+            f"{some_names(list(map(rows.name, suspects)))}. If they are good, fit with nu=0."
         )
+    preparation = Preparation(training.schema, None, LinearScaling())
+    return Model(preparation, replace(scorer, suspects=suspects), scorer.calibration(known, rate)), unseen[place]
+
+
+def _learn(
+    features_of: FeaturesOf, groups: np.ndarray, nu: float, generator: np.random.Generator
+) -> tuple[list[MemoryLearner], list[int]]:
+    """Learns from photographs in random order, a batch at a time. It also returns those that gave no centres."""
+    sampled, sampled_groups = [], groups[:_PHOTOGRAPHS_SAMPLED]
+    for depths in map(features_of, range(len(sampled_groups))):
+        chosen = generator.permutation(len(depths[0]))[:_PATCHES_SAMPLED]
+        sampled.append([(features.float().mean(0), features[chosen]) for features in depths])
+    learners = [MemoryLearner(list(depth), groups) for depth in zip(*sampled, strict=True)]
+
+    middle = len(learners) // 2
+    learner, references = learners[middle], {}
+    for at in np.sort(np.unique(sampled_groups, return_index=True)[1])[:_REFERENCES]:
+        mean, patches = sampled[at][middle]
+        references[groups[at]] = Centers(((patches - mean) @ learner.directions).numpy())
+
+    def supported_score(at: int) -> float:
+        """The score if each patch had to be like those of several other groups, which share no defect by chance."""
+        if len(references) <= _SUPPORT:
+            return 1.0
+        points, remainders = projected(learner.centred(batch[at][middle]), learner.directions)
+        distances = [centers.distances(points.numpy()) for group, centers in references.items() if group != groups[at]]
+        return float(image_scores(joined([torch.from_numpy(np.sort(distances, 0)[_SUPPORT - 1]) + remainders])))
+
+    scores, suspects = list[float](), list[int]()
+    for positions in np.array_split(range(len(groups)), math.ceil(len(groups) * len(depths[0]) / _PATCHES_AT_ONCE)):
+        batch = {at: features_of(at) for at in positions}
+        scores += map(supported_score, batch)
+        suspects += [at for at in _outliers(np.log(scores), nu) if at in batch]
+        if trusted := [at for at in batch if at not in suspects]:
+            for depth, each in enumerate(learners):
+                each.add([batch[at][depth] for at in trusted], groups[trusted], generator)
+    return learners, suspects
+
+
+def _outliers(values: np.ndarray, nu: float) -> np.ndarray:
+    """The positions of the values far above the others: at most a share ``nu``, and fewer than half."""
+    gaps = values - np.median(values)
+    largest = np.argsort(-gaps)[: min(math.ceil(nu * len(gaps)), (len(gaps) - 1) // 2)]
+    return largest[gaps[largest] > max(_LEAST_SUSPECT_GAP, _SUSPECT_MADS * np.median(abs(gaps)))]
+
+
+def _held_out_scores(
+    learners: list[MemoryLearner], features_of: FeaturesOf, groups: np.ndarray, chosen: np.ndarray, verbose: bool | None
+) -> np.ndarray:
+    """The chosen photographs' scores, each without its group's centres and its fold's say in the directions."""
+    scores, folds = np.full(len(groups), np.nan), groups % _FOLDS
+    with progress("calibrating", chosen.sum(), verbose) as advance:
+        for fold in set(folds[chosen]):
+            memories = [learner.memory(fold) for learner in learners]
+            for at in np.flatnonzero(chosen & (folds == fold)).tolist():
+                distances = []
+                for learner, memory, features in zip(learners, memories, features_of(at), strict=True):
+                    own_centers = learner.owners.searchsorted([groups[at], groups[at] + 1])
+                    distances.append(memory(features.float(), np.tile(own_centers, (len(features), 1)))[0])
+                scores[at] = image_scores(joined(distances))
+                advance(1)
+    return scores
+
+
+def _score_of_turned_copy(scorer: DefectScorer, rows: ImageRows, device: str) -> float:
+    """With no other photograph to leave out, a slightly turned and enlarged one stands in for the next part."""
+    pixels, size = read_pixels(rows, 0, scorer.size, scorer.network.patch)
+    aspect = pixels.shape[-2] / pixels.shape[-1]
+    turn = torch.tensor([[[1, -_TURN * aspect, 0], [_TURN / aspect, 1, 0]]]) / _ZOOM
+    grid = functional.affine_grid(turn, list(pixels.shape), align_corners=False)
+    return scorer.inspect(functional.grid_sample(pixels, grid, "bicubic", "border", False), size, device).score

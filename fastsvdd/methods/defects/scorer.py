@@ -1,7 +1,8 @@
-"""A fitted ``DefectDetector``'s scorer."""
+"""A fitted ``DefectDetector``, which describes each patch and measures how far it is from good ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.core.scorer import Scorer
-from fastsvdd.data.images import ImageRows
+from fastsvdd.data.images import ImageRows, resized
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import Rows
 from fastsvdd.methods.backbones.patch_network import PatchNetwork
-from fastsvdd.methods.defects.findings import Finding
-from fastsvdd.methods.defects.memory import Memory, image_scores, joined
-from fastsvdd.methods.defects.patches import describe, read_pixels, require_size, seen_size
-from fastsvdd.methods.defects.pictures import picture
-from fastsvdd.runtime.files import State
+from fastsvdd.methods.defects.findings import Finding, image_scores, picture
+from fastsvdd.ops import nearest_distance
+from fastsvdd.runtime.array_ops import Centers
+from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.native import CPU
+from fastsvdd.runtime.parameters import require_integer
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.torch_settings import full_precision
 from fastsvdd.runtime.values import cpu_by_default
 
-# What another number of threads or a GPU may add to a score. Bfloat16 may add more: see docs/defects.md.
+LARGEST_SIZE = 6000  # The features of one photograph then take about a gigabyte.
+
+# Attention costs the square of the number of patches, so a larger image is seen in tiles.
+_MOST_PATCHES_AT_ONCE = 640
+_TILE_SIDE, _OVERLAP = 22, 2  # In patches. A tile also sees the overlap beyond its side, whose features are not used.
+_LEAST_DISTANCE = 1e-5  # Below it a distance is rounding, which must not decide a product of distances.
+
+# What another number of threads or a GPU may add to a score.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-3, 1e-4
 
 
@@ -32,9 +40,11 @@ _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-3, 1e-4
 class DefectScorer(Scorer):
     network: PatchNetwork
     size: int
-    memories: list[Memory]  # One for each depth of the network.
+    memories: list["Memory"]  # One for each depth of the network.
     image_shape: tuple[int, ...]  # Of the first training photograph, which an exported graph takes.
     suspects: list[int]  # The training photographs that look defective.
+
+    threshold_floor = 0.0
 
     def findings(self, rows: Rows, device: str, verbose: bool | None = False) -> Iterator[Finding]:
         """Inspects one photograph after another."""
@@ -58,9 +68,8 @@ class DefectScorer(Scorer):
         return finding.score, [f"box x={left}..{right} y={top}..{bottom}" for left, top, right, bottom, _ in defects]
 
     def inspect(self, pixels: Tensor, own_size: tuple[int, int], device: str) -> Finding:
-        module = self.module_on(device)
         with torch.no_grad(), cpu_by_default(), full_precision(device):
-            distances, points = module.distances(pixels[None].to(device))
+            distances, points = self.module_on(device).distances(pixels.to(device))
         return Finding(distances[0].cpu(), points[0], own_size)
 
     def score_rows(self, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> np.ndarray:
@@ -78,19 +87,19 @@ class DefectScorer(Scorer):
 
     @classmethod
     def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> "DefectScorer":
-        require_size(state["size"])
+        require_integer("size", state["size"], 1, LARGEST_SIZE)
         network = PatchNetwork.restore(state["network"])
         memories = [Memory.restore(state["memories"][str(depth)]) for depth in range(len(network.depths))]
         scorer = cls(network, state["size"], memories, preparation.schema.row_shape, list(map(int, state["suspects"])))
         patch = network.patch
-        scorer.inspect(torch.zeros(3, patch, patch), (patch, patch), CPU)  # This shows that the parts fit together.
+        scorer.inspect(torch.zeros(1, 1, patch, patch), (patch, patch), CPU)  # This shows that the parts fit together.
         return scorer
 
 
 class DefectModule(nn.Module):
     def __init__(self, scorer: DefectScorer) -> None:
         super().__init__()
-        self.network, self.memories = scorer.network, nn.ModuleList(memory.module() for memory in scorer.memories)
+        self.network, self.memories = scorer.network, nn.ModuleList(scorer.memories)
         self.image_shape = _, height, width = scorer.image_shape
         self.seen = seen_size((width, height), scorer.size, scorer.network.patch)
 
@@ -104,5 +113,103 @@ class DefectModule(nn.Module):
         """The N × rows × columns distances of images at the size that the backbone sees, and the patches' points."""
         depths = describe(self.network, images)
         results = [memory(grid.flatten(1, 2)) for memory, grid in zip(self.memories, depths, strict=True)]
-        distances, points = joined([each for each, _ in results]), torch.cat([each for _, each in results], -1)
-        return distances.unflatten(1, depths[0].shape[1:3]), points.unflatten(1, depths[0].shape[1:3])
+        distances, points = zip(*results, strict=True)
+        grid = depths[0].shape[1:-1]
+        return joined(distances).unflatten(1, grid), torch.cat(points, -1).unflatten(1, grid)
+
+
+class Memory(nn.Module):
+    """What good patches look like at one depth: centres among the leading principal directions of their features.
+
+    A patch's squared distance is that to the nearest centre, plus the square of what those directions leave out.
+    ``drift`` is the largest usual distance of a good photograph's mean features from ``mean``.
+    """
+
+    def __init__(self, mean: Tensor, drift: float, directions: Tensor, centers: Tensor) -> None:
+        super().__init__()
+        self.mean, self.directions, self.centers = map(nn.Buffer, (mean, directions, centers))
+        self.drift, self._packed = drift, Centers(centers.numpy())
+
+    def state(self) -> State:
+        return {**self.state_dict(), "drift": self.drift}
+
+    @classmethod
+    def restore(cls, state: State) -> "Memory":
+        mean = torch.tensor(require_array(state, "mean", (None,), np.float32))
+        directions = torch.tensor(require_array(state, "directions", (len(mean), None), np.float32))
+        centers = torch.tensor(require_array(state, "centers", (None, directions.shape[1]), np.float32))
+        return cls(mean, float(state["drift"]), directions, centers)
+
+    def forward(self, features: Tensor, excluded: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """The squared distances of … × patches × features, and their coordinates along the directions.
+
+        ``excluded`` is as for ``Centers``, and only for the CPU.
+        """
+        points, remainders = projected(centred(features, self.mean, self.drift), self.directions)
+        rows = points.flatten(0, -2)
+        if torch.compiler.is_compiling():  # An exported graph can hold only torch's own operators.
+            gaps = self.centers.square().sum(1) - 2 * rows @ self.centers.T
+            nearest = (gaps.amin(1) + rows.square().sum(1)).clamp_min(0)
+        elif rows.is_cpu:
+            nearest = torch.from_numpy(self._packed.distances(rows.numpy(), excluded)).float()
+        else:
+            nearest = nearest_distance(rows, self.centers)
+        return nearest.view_as(remainders) + remainders, points
+
+
+def centred(features: Tensor, mean: Tensor, drift: float) -> Tensor:
+    """Subtracts each photograph's own mean from its patches, as far as that lies within ``drift`` of the usual one.
+
+    Lighting and finish move all patches alike, and would hide a small defect. A larger move is itself a defect.
+    """
+    offset = features.mean(-2, keepdim=True) - mean
+    length = offset.norm(dim=-1, keepdim=True).clamp_min(_LEAST_DISTANCE)
+    return features - (mean + offset * (drift / length).clamp_max(1))
+
+
+def projected(features: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    """The coordinates along orthonormal directions, and the squared length of the remainder."""
+    points = features @ directions
+    return points, (features.square().sum(-1) - points.square().sum(-1)).clamp_min(0)
+
+
+def joined(depths: Sequence[Tensor]) -> Tensor:
+    """The geometric mean of the depths' distances, in which their units do not matter."""
+    return (torch.stack([*depths]) + _LEAST_DISTANCE).log().mean(0).exp()
+
+
+def seen_size(own: tuple[int, int], size: int, patch: int) -> tuple[int, int]:
+    """The width and height, in whole patches, that have about the photograph's aspect and the area ``size``²."""
+    patches = (size / patch) ** 2
+    short = max(1, round((patches * min(own) / max(own)) ** 0.5))
+    long = max(1, round(patches / short))
+    return (long * patch, short * patch) if own[0] > own[1] else (short * patch, long * patch)
+
+
+def read_pixels(rows: ImageRows, index: int, size: int, patch: int) -> tuple[Tensor, tuple[int, int]]:
+    """A photograph as the 1×C×H×W pixels that the backbone sees, and its own width and height."""
+    photograph = rows.read(index, (2 * size) ** 2)  # A JPEG that is decoded at twice the size looks like a whole one.
+    pixels = resized(photograph, rows.levels, seen_size(photograph.size, size, patch))
+    return torch.tensor(pixels[None]), photograph.size
+
+
+def describe(network: PatchNetwork, images: Tensor) -> list[Tensor]:
+    """The features of N×C×H×W images: for each depth, N × rows × columns × features."""
+    # Backbones are trained to ignore brightness and hue, so each patch's mean colour is added.
+    colours = functional.avg_pool2d(images, network.patch).expand(-1, 3, -1, -1).movedim(1, -1)
+    if colours.shape[1] * colours.shape[2] <= _MOST_PATCHES_AT_ONCE:
+        depths = network(images)
+    else:
+        depths = _in_strips(lambda band: _in_strips(network, band, -1, network.patch), images, -2, network.patch)
+    return [torch.cat([features, colours], -1) for features in depths]
+
+
+def _in_strips(network: Callable[[Tensor], list[Tensor]], images: Tensor, axis: int, patch: int) -> list[Tensor]:
+    """The network's features, from overlapping strips along one axis: −2 for the height, and −1 for the width."""
+    patches, strips = images.shape[axis] // patch, []
+    count = -(-patches // _TILE_SIDE)
+    for begin, end in pairwise(patches * at // count for at in range(count + 1)):
+        first, last = max(0, begin - _OVERLAP), min(patches, end + _OVERLAP)
+        depths = network(images.narrow(axis, first * patch, (last - first) * patch))
+        strips.append([features.narrow(axis - 1, begin - first, end - begin) for features in depths])
+    return [torch.cat(parts, axis - 1) for parts in zip(*strips, strict=True)]

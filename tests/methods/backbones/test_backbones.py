@@ -3,6 +3,7 @@
 import json
 import pickle
 from itertools import chain
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,9 +16,8 @@ from torch.nn import functional
 
 import fastsvdd
 from fastsvdd import DefectDetector, FastSVDD
-from fastsvdd.methods.backbones.patch_network import PatchNetwork
+from fastsvdd.methods.backbones.patch_network import FusedBlock, PatchNetwork
 from fastsvdd.methods.backbones.pretrained import FAMILIES, VisionModel
-from fastsvdd.ops.frozen import FrozenBlock
 from fastsvdd.runtime import native
 from tests.photographs import BACKBONES, part, write_backbone
 
@@ -79,7 +79,7 @@ def test_a_familys_patches_are_its_hidden_states(kind, tmp_path):
     for each in (network, PatchNetwork.restore(network.state())):
         for ours, theirs in zip(each(as_floats(PHOTOGRAPHS[:2])), expected, strict=True):
             unit = functional.normalize(theirs - theirs.mean(-1, keepdim=True), dim=-1)
-            assert (ours - unit).norm(dim=-1).max() < 0.05  # Bfloat16 needs that much.
+            assert (ours - unit).norm(dim=-1).max() < 0.005
     assert len(network.settings.get("depths", [])) < 4  # A stage that is not used is not loaded.
 
 
@@ -162,7 +162,7 @@ def test_the_fused_block_is_torchs_encoder_layer(tokens, heads, head_width, hidd
     attention = theirs.self_attn
     parts = [theirs.norm1, attention, attention.out_proj, theirs.norm2, theirs.linear1, theirs.linear2]
     layers = [[values.add_(0.1 * torch.randn_like(values)) for values in part.parameters(False)] for part in parts]
-    block, inputs = FrozenBlock(width, hidden, heads, 1e-5).requires_grad_(False), torch.randn(2, tokens, width)
+    block, inputs = FusedBlock(width, hidden, heads, 1e-5).requires_grad_(False), torch.randn(2, tokens, width)
     for ours, values in zip(block.parameters(), chain(*layers), strict=True):
         ours.copy_(values)
     expected = theirs(inputs)
@@ -171,3 +171,15 @@ def test_the_fused_block_is_torchs_encoder_layer(tokens, heads, head_width, hidd
     assert np.array_equal(packed.apply(inputs[0].numpy(), threads), alone)
     assert np.linalg.norm(alone - expected[0].numpy()) < 2e-3 * expected[0].norm()
     assert (block(inputs) - expected).norm() < 2e-3 * expected.norm()
+
+
+@heavy
+@pytest.mark.parametrize("network", [VisionModel, PatchNetwork])
+def test_a_cached_backbone_opens_without_asking_the_hub(network, tmp_path, monkeypatch):
+    cached, revision = tmp_path / "models--somebody--tiny", "0" * 40
+    write_backbone(cached / "snapshots" / revision)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(revision)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with mock.patch("socket.getaddrinfo", side_effect=SystemExit("the hub was asked")):
+        assert network.pretrained("somebody/tiny").settings["hidden_size"] == 32

@@ -1,6 +1,7 @@
 """``DefectDetector``, mostly with a tiny random backbone."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,10 @@ from sklearn.base import clone
 import fastsvdd
 from fastsvdd import DefectDetector
 from fastsvdd.methods.backbones import patch_network
-from fastsvdd.methods.defects import fitting, method
+from fastsvdd.methods.defects import fitting
 from fastsvdd.methods.defects.findings import Finding
-from fastsvdd.methods.defects.patches import describe, seen_size
+from fastsvdd.methods.defects.scorer import describe, seen_size
+from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import cover
 from tests.photographs import part, write_backbone, write_folder
 from tests.stand_in_device import stand_in_device
@@ -105,9 +107,9 @@ def test_defective_training_photographs_do_not_hide_their_like(blank):
 
 
 def test_photographs_beyond_memory_are_learned_in_batches(blank, monkeypatch):
-    monkeypatch.setattr(fitting, "_BYTES_KEPT", 10**5)
-    monkeypatch.setattr(method, "_PATCHES_AT_ONCE", 1000)
-    monkeypatch.setattr(method, "_CENTERS", 300)
+    monkeypatch.setattr(fitting, "_BYTES_CACHED", 10**5)
+    monkeypatch.setattr(fitting, "_PATCHES_AT_ONCE", 1000)
+    monkeypatch.setattr(fitting, "_CENTERS", 300)
     model = clone(blank).fit(GOOD)
     assert all(len(memory.centers) <= 300 for memory in model.model_.scorer.memories)
     assert model.is_anomaly(BAD).all()
@@ -169,22 +171,13 @@ def test_a_model_is_saved_pickled_and_calibrated(model, tmp_path):
         copy.calibrate(GOOD)
 
 
-def test_bfloat16_gives_nearly_the_same_scores(model, monkeypatch):
-    scores = model.anomaly_score(FRESH[:10] + BAD)
-    has_it = patch_network.has_bfloat16()
-    monkeypatch.setattr(patch_network, "has_bfloat16", lambda: not has_it)
-    other = model.anomaly_score(FRESH[:10] + BAD)
-    assert not np.array_equal(other, scores)
-    np.testing.assert_allclose(other, scores, rtol=0.1)
-
-
 def test_the_onnx_graph_scores_photographs_of_the_training_size(model, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     model.to_onnx(tmp_path / "model.onnx")
     images = np.float32(FRESH[:2] + BAD[:3])[:, None] / 255
     scores, flagged = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"X": images})
-    np.testing.assert_allclose(scores, model.anomaly_score(images), rtol=0.1 if patch_network.has_bfloat16() else 0.01)
+    np.testing.assert_allclose(scores, model.anomaly_score(images), rtol=0.01)
     assert flagged[2:].all()
 
 
@@ -217,3 +210,22 @@ def test_a_gpu_finds_the_same_and_sends_back_only_distances(blank):
     model.set_params(device=None)
     np.testing.assert_allclose(model.anomaly_score(BAD[0]), scores, rtol=0.1)
     np.testing.assert_allclose(model.defect_maps(BAD[0])[0], heat, rtol=0.2)
+
+
+def test_a_plain_background_gets_the_same_scores_in_integers_and_in_floats(monkeypatch):
+    """The backbone magnifies noise of one grey level there, and rounding with it. Bfloat16 was off by half."""
+    pytest.importorskip("transformers")
+    radii = np.hypot(*np.mgrid[-100:100, -100:100])
+    noise = np.random.default_rng(0).normal(size=(14, 200, 200))
+    washers = (np.where((radii > 30) & (radii < 65), 25, 250) + noise).round().astype(np.uint8)
+    model = DefectDetector(size=168, false_alarm_rate=0.1, random_state=0).fit(washers[:10])
+    scores = model.anomaly_score(washers[10:])
+    monkeypatch.setattr(native.module, "instruction_set", "baseline")
+    np.testing.assert_allclose(model.anomaly_score(washers[10:]), scores, atol=0.1 * model.threshold_)
+
+
+def test_a_file_with_a_threshold_of_zero_is_refused(model, tmp_path):
+    fitted = model.model_
+    replace(fitted, calibration=replace(fitted.calibration, threshold=0.0)).save(tmp_path / "model")
+    with pytest.raises(ValueError, match="its threshold cannot be 0"):
+        fastsvdd.load(tmp_path / "model")
