@@ -16,7 +16,13 @@ class Buffer {
  public:
   explicit Buffer(Context context) : context_(context) {}
   Buffer(const Buffer&) = delete;
-  ~Buffer() { release(); }
+  ~Buffer() {
+    try {
+      const OnDevice device(context_);
+      release();
+    } catch (const std::runtime_error&) {  // A device that has failed has already raised its error.
+    }
+  }
 
   T* data() const { return data_; }
 

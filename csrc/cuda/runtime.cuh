@@ -27,20 +27,36 @@ inline void check(cudaError_t status) {
 
 inline cudaStream_t stream_of(Context context) { return static_cast<cudaStream_t>(context.stream); }
 
-// Makes the context's device this thread's current one while it lives.
+// A function of the driver, to which the module does not link.
+template <typename Argument>
+auto driver_function(const char* name) {
+  void* address = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault));
+#else
+  check(cudaGetDriverEntryPoint(name, &address, cudaEnableDefault));
+#endif
+  if (!address) check(cudaErrorInsufficientDriver);
+  return reinterpret_cast<int (*)(Argument)>(address);
+}
+
+// Makes the context's device this thread's current one while it lives. It then puts back the driver's context, which
+// may be none. Putting back the device would create a context on GPU 0, of hundreds of megabytes, for a job on GPU 1.
 class OnDevice {
  public:
-  explicit OnDevice(Context context) : wanted_(context.device) {
-    check(cudaGetDevice(&previous_));
-    if (previous_ != wanted_) check(cudaSetDevice(wanted_));
+  explicit OnDevice(Context context) {
+    static const auto get_current = driver_function<void**>("cuCtxGetCurrent");
+    static const auto set_current = driver_function<void*>("cuCtxSetCurrent");
+    get_current(&previous_);
+    restore_ = set_current;
+    check(cudaSetDevice(context.device));
   }
   OnDevice(const OnDevice&) = delete;
-  ~OnDevice() {
-    if (previous_ != wanted_) cudaSetDevice(previous_);
-  }
+  ~OnDevice() { restore_(previous_); }
 
  private:
-  int wanted_, previous_ = 0;
+  void* previous_ = nullptr;
+  int (*restore_)(void*);
 };
 
 template <typename... Parameters>

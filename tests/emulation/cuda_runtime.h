@@ -59,10 +59,30 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "out of memory"; }
-inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
-inline cudaError_t cudaFree(void* data) { return std::free(data), cudaSuccess; }
+
+// As in CUDA 12, choosing a device creates its context, and a call in a thread that has none chooses device 0.
+inline bool has_context[2];
+inline thread_local void* current_context;
+
+inline cudaError_t cudaSetDevice(int device) {
+  has_context[device] = true, current_context = &has_context[device];
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaFree(void* data) {
+  std::free(data);
+  return current_context ? cudaSuccess : cudaSetDevice(0);
+}
+
+constexpr int cudaEnableDefault = 0;
+
+inline cudaError_t cudaGetDriverEntryPoint(const char* name, void** address, int) {
+  const auto get = +[](void** context) { return *context = current_context, 0; };
+  const auto set = +[](void* context) { return current_context = context, 0; };
+  *address = std::strcmp(name, "cuCtxGetCurrent") ? reinterpret_cast<void*>(set) : reinterpret_cast<void*>(get);
+  return cudaSuccess;
+}
 
 inline cudaError_t cudaMalloc(void** data, size_t bytes) {
   return (*data = std::malloc(bytes)) ? cudaSuccess : cudaErrorMemoryAllocation;

@@ -20,8 +20,9 @@ pytestmark = [
         ("loss.cu", "", "", "right"),
         ("loss.cu", "distances[row] = distance;", "distances[row + 1] = distance;", "heap-buffer-overflow"),
         ("reduce.cuh", "__syncthreads();  // Every warp's part is written.", "", "wrong result"),
+        ("runtime.cuh", "restore_(previous_);", "cudaSetDevice(0);", "a context on GPU 0"),
     ],
-    ids=["sound", "wrong index", "missing barrier"],
+    ids=["sound", "wrong index", "missing barrier", "stray context"],
 )
 def test_a_planted_fault_is_caught(tmp_path, file, sound, planted, report):
     shutil.copytree(ROOT / "csrc", tmp_path / "csrc")
