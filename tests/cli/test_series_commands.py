@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pandas as pd
@@ -120,6 +121,9 @@ def test_a_live_pipe_gets_a_line_as_soon_as_an_incident_opens(command):
     rows = frame.to_csv(index=False).splitlines(keepends=True)
     arguments = [sys.executable, "-m", "fastsvdd", "incidents", "model", "-"]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        deadline = threading.Timer(120, process.kill)  # Or the reader would wait for ever for a line that never comes.
+        deadline.daemon = True
+        deadline.start()
 
         def next_line_of_the_spike(sent):
             process.stdin.write("".join(sent))
