@@ -1,22 +1,35 @@
 cmake_minimum_required(VERSION 3.24)
 project(fastsvdd LANGUAGES CXX)
 
+# The CPU code is written in vector extensions, which MSVC lacks. GCC for Windows misaligns AVX vectors on the stack.
+if(WIN32 AND (MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang))
+  message(FATAL_ERROR "On Windows fastsvdd must be built with clang++, and CMake chose ${CMAKE_CXX_COMPILER}. Unpack "
+    "llvm-mingw (github.com/mstorsjo/llvm-mingw), put its bin folder on the PATH, set CXX=clang++ and "
+    "CMAKE_GENERATOR=Ninja, and install again. Visual Studio is not needed. See docs/platforms.md.")
+endif()
+
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-find_package(OpenMP COMPONENTS CXX)
+find_package(Threads REQUIRED)  # Not OpenMP: see csrc/core/threads.h.
 
 # AUTO compiles CUDA in if nvcc is found. EMULATE compiles the same sources as C++, for tests.
 set(FASTSVDD_CUDA AUTO CACHE STRING "AUTO, ON, OFF or EMULATE")
 foreach(setting FASTSVDD_CUDA CMAKE_CUDA_ARCHITECTURES)
   if(DEFINED ENV{${setting}})  # The environment is the easy way through pip.
-    set(${setting} "$ENV{${setting}}")
+    set(${setting} "$ENV{${setting}}" CACHE STRING "" FORCE)
   endif()
 endforeach()
+if(FASTSVDD_CUDA STREQUAL AUTO AND EXISTS ${CMAKE_BINARY_DIR}/build.ninja AND NOT CMAKE_CUDA_COMPILER)
+  set(FASTSVDD_CUDA OFF)  # A build folder that was set up without CUDA stays so.
+endif()
 set(why_no_cuda "FASTSVDD_CUDA was OFF. Install it again without that setting.")
-if(FASTSVDD_CUDA STREQUAL AUTO)
+if(FASTSVDD_CUDA STREQUAL AUTO AND NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+  set(FASTSVDD_CUDA OFF)
+  set(why_no_cuda "its CUDA code is built only on Linux.")
+elseif(FASTSVDD_CUDA STREQUAL AUTO)
   find_program(nvcc NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc HINTS ENV CUDA_PATH PATH_SUFFIXES bin NO_CACHE)
   set(FASTSVDD_CUDA OFF)
   set(why_no_cuda "nvcc was not found. Put it on the PATH and install fastsvdd again.")
@@ -55,9 +68,13 @@ target_include_directories(settings INTERFACE csrc)
 target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-std=gnu++20;-Wall;-Wextra;-fopenmp-simd>")
 
 # NO_EXTRAS turns off link-time optimisation, which would mix the instruction sets.
-file(GLOB portable_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp csrc/core/*.cpp)
-pybind11_add_module(_native NO_EXTRAS ${portable_sources})
-target_link_libraries(_native PRIVATE settings)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${binding_sources} ${core_sources})
+target_link_libraries(_native PRIVATE settings Threads::Threads)
+if(MINGW)
+  target_link_options(_native PRIVATE -static)  # Python does not search the PATH for the compiler's libraries.
+endif()
 install(TARGETS _native DESTINATION fastsvdd)
 
 # Every file of csrc/cpu is compiled once for each instruction set. Add them from the oldest to the newest: of an inline
@@ -67,11 +84,15 @@ function(add_instruction_set name vector_bytes)
   add_library(${name} OBJECT ${cpu_sources})
   target_compile_definitions(${name} PRIVATE FASTSVDD_ISA=${name} FASTSVDD_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE ${ARGN} -fno-math-errno -fno-trapping-math -ffp-contract=fast)
-  target_link_libraries(${name} PUBLIC settings $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+  target_link_libraries(${name} PUBLIC settings)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-add_instruction_set(baseline 16)
+# On Arm, GCC's early scheduling moves a tile's loads to the top of its loop, and the sums no longer fit in the registers.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(arm_options -fno-schedule-insns)
+endif()
+add_instruction_set(baseline 16 ${arm_options})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 32 -mavx2 -mfma)
   option(FASTSVDD_SIMULATE_AVX512 "For tests: build the 64-byte code from AVX2 instructions" OFF)
@@ -100,5 +121,5 @@ if(FASTSVDD_CUDA)
   target_link_libraries(_native PRIVATE cuda_code)
   target_compile_definitions(_native PRIVATE FASTSVDD_CUDA)
 else()
-  set_property(SOURCE csrc/bindings/module.cpp PROPERTY COMPILE_DEFINITIONS FASTSVDD_WHY_NO_CUDA="${why_no_cuda}")
+  target_compile_definitions(_native PRIVATE FASTSVDD_WHY_NO_CUDA="${why_no_cuda}")
 endif()

@@ -1,14 +1,13 @@
 // The module fastsvdd._native. It includes none of torch's headers: see docs/architecture.md.
+#include <pybind11/functional.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <string>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "bindings/dispatch.h"
+#include "core/threads.h"
 
 namespace fastsvdd::bindings {
 
@@ -59,20 +58,13 @@ cpu::Isa choose_isa() {
   return std::min(best_isa(), static_cast<cpu::Isa>(found - kIsaNames.begin()));
 }
 
-// Sets how many threads torch's operators get when they are called from this thread, and from no other.
-void set_own_threads([[maybe_unused]] int threads) {
-#ifdef _OPENMP
-  omp_set_num_threads(threads);
-#endif
-}
-
-// How many threads a parallel loop would get in this thread.
-int own_threads() {
-#ifdef _OPENMP
-  return omp_get_max_threads();
-#else
-  return 1;
-#endif
+// How many threads really start when `wanted` are asked for. OMP_THREAD_LIMIT, for one, makes it fewer.
+int team_size(int wanted) {
+  int size = 0;
+  run_team(wanted, [&](int index, int count) {
+    if (index == 0) size = count;
+  });
+  return size;
 }
 
 }  // namespace
@@ -93,6 +85,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("has_cuda") = false;
   module.attr("why_no_cuda") = FASTSVDD_WHY_NO_CUDA;
 #endif
+  module.def("use_openmp", use_openmp);
+  module.def("team_size", team_size);
   module.def("own_threads", own_threads);
   module.def("set_own_threads", set_own_threads);
   bind_loss(module);

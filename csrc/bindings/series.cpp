@@ -48,7 +48,7 @@ Array<float> describe_windows(const Array<double>& steps, const BridgingFields& 
   const std::span<const int64_t> lasts(ends.data(), ends.size());
   require(std::ranges::all_of(lasts, [&](int64_t last) { return 0 <= last && last < matrix.rows; }),
           "a window ends outside the series");
-  Array<float> coordinates({std::ssize(lasts), view.coordinates()});
+  Array<float> coordinates({int64_t{std::ssize(lasts)}, view.coordinates()});
   float* output = coordinates.mutable_data();
   {
     py::gil_scoped_release release;

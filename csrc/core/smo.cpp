@@ -140,7 +140,7 @@ class Solver {
     const int64_t batch = 16 + static_cast<int64_t>(problem_.total / capacity_ * rows.size());
     for (auto next = rows.begin(), sorted = next; next != rows.end() && left > dust(); ++next) {
       if (next == sorted) {  // Only the rows that are needed get sorted.
-        sorted += std::min(rows.end() - next, std::max(batch, next - rows.begin()));
+        sorted += std::min<int64_t>(rows.end() - next, std::max<int64_t>(batch, next - rows.begin()));
         std::nth_element(next, sorted, rows.end(), lower);
         std::sort(next, sorted, lower);
       }
@@ -256,9 +256,9 @@ class Solver {
     }
     if (columns.empty()) return;
     const int64_t chunk = 192 + gram_.entries_between_polls() / std::ssize(columns);
-    Doubles sums(std::min(chunk, std::ssize(rows)));
+    Doubles sums(std::min<int64_t>(chunk, rows.size()));
     for (int64_t first = 0; first < std::ssize(rows); first += chunk) {
-      const Selection part{rows.data() + first, std::min(chunk, std::ssize(rows) - first)};
+      const Selection part{rows.data() + first, std::min<int64_t>(chunk, std::ssize(rows) - first)};
       gram_.multiply(part, all_of(columns), changes.data(), precision, sums.data());
       for (int64_t at = 0; at < part.count; ++at) {
         if (!std::isfinite(gradient_[part[at]] += sums[at])) {

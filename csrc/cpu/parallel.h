@@ -1,4 +1,4 @@
-// Threads, from the OpenMP runtime that torch has loaded. Nothing may throw inside a parallel region.
+// Loops over a team of threads. Nothing may throw inside a parallel region.
 #pragma once
 
 #include <algorithm>
@@ -6,11 +6,8 @@
 #include <chrono>
 #include <thread>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "core/context.h"
+#include "core/threads.h"
 #include "cpu/simd.h"
 
 namespace fastsvdd::cpu::inline FASTSVDD_ISA {
@@ -64,21 +61,17 @@ class Crowding {
 
 // Calls body(worker) on at most `threads` threads.
 template <typename Body>
-void parallel([[maybe_unused]] int threads, Body body) {
-#ifdef _OPENMP
+void parallel(int threads, Body body) {
   using Clock = Crowding::Clock;
-  if (Clock::time_point start; threads > 1 && !Crowding::is_crowded(start = Clock::now())) {
-    Clock::duration own_work{};
-#pragma omp parallel num_threads(threads)
-    {
-      const Clock::time_point begin = Clock::now();
-      body(Worker{omp_get_thread_num(), omp_get_num_threads()});
-      if (omp_get_thread_num() == 0) own_work = Clock::now() - begin;
-    }
-    return Crowding::report(start, own_work, threads);
-  }
-#endif
-  body(Worker{0, 1});
+  Clock::time_point start;
+  if (threads <= 1 || Crowding::is_crowded(start = Clock::now())) return body(Worker{0, 1});
+  Clock::duration own_work{};
+  run_team(threads, [&](int index, int count) {
+    const Clock::time_point begin = Clock::now();
+    body(Worker{index, count});
+    if (index == 0) own_work = Clock::now() - begin;
+  });
+  Crowding::report(start, own_work, threads);
 }
 
 // Calls body(begin, end) on parts of [0, size).

@@ -17,10 +17,21 @@ import fastsvdd
 CPU = "cpu"  # Outside `ops` and `nn`, a device is its name, such as this or "cuda:0".
 
 _TORCH_LIBRARIES = Path(getattr(find_spec("torch"), "origin", "")).parent / "lib"
-# The module must bind to the OpenMP runtime that torch ships, whether torch is imported before it, later or never.
-for _runtime in _TORCH_LIBRARIES.glob("libgomp*"):
-    ctypes.CDLL(str(_runtime))
+# torch's OpenMP runtime on Linux, macOS and Windows. A torch that has none of its own, like conda's, links to one.
+_OPENMP_LIBRARIES = ("libgomp*", "libomp.dylib", "libiomp5md.dll", "libtorch_global_deps.*")
+
+
+def _share_torchs_threads() -> None:
+    """Gives the module the runtime that torch uses, whether torch is imported before it, later or never."""
+    if path := next((path for name in _OPENMP_LIBRARIES for path in _TORCH_LIBRARIES.glob(name)), None):
+        runtime = ctypes.CDLL(str(path))
+        if sys.platform == "linux":  # There torch binds to the first library of this name that anything has loaded.
+            runtime = ctypes.CDLL(path.name)
+        module.use_openmp(lambda name: ctypes.cast(getattr(runtime, name, 0), ctypes.c_void_p).value or 0)
+
+
 module = importlib.import_module("fastsvdd._native")
+_share_torchs_threads()
 
 _OWN_THREADS = ContextVar("threads", default=0)  # Those that torch had, inside `torch_on_one_thread`.
 _WORKING_GPUS: set[int] = set()
@@ -41,7 +52,8 @@ def threads() -> int:
 
 
 # A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
-os.register_at_fork(after_in_child=lambda: getattr(loaded_torch(), "set_num_threads", module.set_own_threads)(1))
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: getattr(loaded_torch(), "set_num_threads", module.set_own_threads)(1))
 
 
 @contextmanager
@@ -154,7 +166,7 @@ def info() -> dict[str, Any]:
         "version": fastsvdd.__version__,
         "torch": _torch_version(),
         "instruction_set": "neon" if platform.machine() in ("aarch64", "arm64") else module.instruction_set,
-        "threads": threads(),
+        "threads": module.team_size(threads()),
         "cuda_compiled": module.has_cuda,
         "cuda_available": cuda_obstacle() is None,
         "cuda_obstacle": cuda_obstacle(),

@@ -1,9 +1,11 @@
 """Threads, forks, signals and instruction sets."""
 
 import _thread
+import ctypes.util
 import gc
 import multiprocessing
 import os
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +52,59 @@ def test_one_openmp_runtime_is_loaded_and_importing_the_package_needs_no_torch()
         print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line or "libomp" in line}))
     """
     assert int(run_python("-c", script)) == 1
+
+
+@linux_only
+def test_the_module_links_to_no_openmp_runtime():
+    assert not re.search(rb"lib[gi]?omp\d*\.so", Path(native.module.__file__).read_bytes())
+
+
+@linux_only
+@pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs the system's libgomp")
+def test_the_runtime_is_torchs_even_if_another_package_has_loaded_its_own_first():
+    script = """
+        import ctypes
+        ctypes.CDLL("libgomp.so.1")
+        from fastsvdd.runtime import native
+        import torch
+        torch.set_num_threads(3)
+        print(native.module.own_threads())
+    """
+    assert int(run_python("-c", script)) == 3
+
+
+@pytest.mark.parametrize(
+    ("prelude", "environment", "expected"),
+    [
+        ("", {"OMP_NUM_THREADS": "3"}, 3),
+        ("import torch; torch.set_num_threads(3)", {"OMP_NUM_THREADS": "1"}, 3),
+        ("", {"OMP_NUM_THREADS": "3", "OMP_THREAD_LIMIT": "2"}, 2),
+    ],
+    ids=["without torch", "with torch", "limited"],
+)
+def test_info_reports_the_threads_that_start(prelude, environment, expected):
+    script = f"{prelude}\nimport fastsvdd; print(fastsvdd.info()['threads'])"
+    assert int(run_python("-c", script, **environment)) == expected
+
+
+@pytest.mark.parametrize("runtime", ["omp", None], ids=["LLVM's, as on a Mac", "none"])
+def test_another_openmp_runtime_gives_threads_and_the_same_scores(runtime):
+    if runtime and not (sys.platform == "linux" and (runtime := ctypes.util.find_library(runtime))):
+        pytest.skip("needs libomp on Linux")
+    script = f"""
+        import ctypes, numpy as np, torch, fastsvdd
+        from fastsvdd.runtime import native
+        torch.set_num_threads(3)
+        rows = np.random.default_rng(0).normal(size=(5000, 16))
+        def scores():
+            models = fastsvdd.DeepSVDD(epochs=2, random_state=0), fastsvdd.OneClassSVM()
+            return [model.fit(rows).anomaly_score(rows) for model in models]
+        expected = scores()
+        runtime = {runtime!r} and ctypes.CDLL({runtime!r})
+        native.module.use_openmp(lambda name: ctypes.cast(getattr(runtime, name, 0), ctypes.c_void_p).value or 0)
+        print(fastsvdd.info()["threads"], np.array_equal(scores(), expected))
+    """
+    assert run_python("-c", script).split() == ["3", "True"]
 
 
 @every_detector
