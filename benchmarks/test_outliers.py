@@ -4,6 +4,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+from fastsvdd.methods.outliers.reading import read_columns
 from sklearn.ensemble import IsolationForest
 from sklearn.impute import KNNImputer
 from sklearn.metrics import average_precision_score, roc_auc_score
@@ -11,7 +12,6 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from benchmarks.support.tables import SEEDS, data_path, seeded_rows
 from fastsvdd import find_outliers
 from fastsvdd.methods.outliers.columns import Table
-from fastsvdd.methods.outliers.reading import read_columns
 from fastsvdd.methods.outliers.scores import distances, scores
 
 ROWS = 3000

@@ -18,8 +18,9 @@ _HOMES = {
     "auc_scorer": "core.detector",
     "find_outliers": "methods.outliers.find",
     "info": "runtime.native",
-    "load": "core.loading",
-    "sliding_windows": "data.windows",
+    "load": "methods.loading",
+    "load_model": "methods.loading",
+    "sliding_windows": "data.reader",
 }
 __all__ = [
     "DeepSVDD",
@@ -33,6 +34,7 @@ __all__ = [
     "find_outliers",
     "info",
     "load",
+    "load_model",
     "nn",
     "ops",
     "plot",
@@ -42,12 +44,12 @@ __all__ = [
 if TYPE_CHECKING:
     from fastsvdd import nn, ops, plot
     from fastsvdd.core.detector import auc_scorer
-    from fastsvdd.core.loading import load
-    from fastsvdd.data.windows import sliding_windows
+    from fastsvdd.data.reader import sliding_windows
     from fastsvdd.methods.deep.detector import DeepSVDD
     from fastsvdd.methods.defects.detector import DefectDetector
     from fastsvdd.methods.fast.detector import FastSVDD
     from fastsvdd.methods.kernel.detectors import KernelDensity, KernelSVDD, OneClassSVM
+    from fastsvdd.methods.loading import load, load_model
     from fastsvdd.methods.outliers.find import find_outliers
     from fastsvdd.methods.series.detector import SeriesDetector
     from fastsvdd.runtime.native import info

@@ -6,7 +6,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from fastsvdd.core.reasons import reasons_at
-from fastsvdd.data.frames import is_frame
+from fastsvdd.data.reader import is_frame, read_rows
 from fastsvdd.data.rows import as_array
 from fastsvdd.runtime.reporting import require
 
@@ -108,7 +108,7 @@ def boundary(model: "Detector", X: Any, *, ax: Any = None) -> Any:
         raise ValueError(
             f"A boundary can be drawn for two numeric columns, but the model's rows have shape {schema.row_shape}."
         )
-    ax, rows = _axes(ax, (5.5, 5)), schema.read(X).host()
+    ax, rows = _axes(ax, (5.5, 5)), read_rows(schema, X).host()
     low, high = np.nanmin(rows, axis=0), np.nanmax(rows, axis=0)
     margin = np.where(high > low, 0.15 * (high - low), 1)
     grid = np.meshgrid(*np.linspace(low - margin, high + margin, 250).T)

@@ -1,6 +1,5 @@
 """The ``fastsvdd`` command. This module imports nothing slow, so that ``--help`` is instant."""
 
-import argparse
 import gc
 import importlib
 import os
@@ -8,40 +7,23 @@ import signal
 import sys
 import warnings
 
-from fastsvdd import __version__
+from fastsvdd.cli.arguments import make_parser, say
 
-METHODS = {
-    "fast-svdd": "FastSVDD",
-    "deep-svdd": "DeepSVDD",
-    "kernel-svdd": "KernelSVDD",
-    "one-class-svm": "OneClassSVM",
-    "kernel-density": "KernelDensity",
-    "defects": "DefectDetector",
-    "series": "SeriesDetector",
-}
-_TABLES = (
-    "CSV or TSV (also compressed, or - for standard input), JSON lines, Parquet, Excel, .npy or .npz; "
-    "several such files or a folder of them"
-)
-_DATA = f"{_TABLES}; or images or a folder of them"
-
-
-def say(message: str) -> None:
-    """One line on standard error, where it stays out of a pipe."""
-    print(" ".join(message.split()), file=sys.stderr)
+_MODULES = {"fit": "models", "calibrate": "models", "info": "models"}  # Each other command has its own.
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = _parser()
+    parser = make_parser()
     options, rest = parser.parse_known_args(arguments)
     if rest and (not hasattr(options, "data") or any(word.startswith("-") and word != "-" for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     getattr(options, "data", []).extend(rest)  # argparse takes only the files that come before the first option.
     _start_arrow_without_pandas()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(action="default", category=UserWarning):
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            importlib.import_module(f"fastsvdd.cli.{options.command}").run(options)
+            module = importlib.import_module(f"fastsvdd.cli.{_MODULES.get(options.command, options.command)}")
+            getattr(module, options.command)(options)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -58,132 +40,15 @@ def start() -> None:
     """The program. Collecting garbage among the objects that importing torch makes would take a third of a second."""
     gc.set_threshold(200_000)
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # Idle threads give way soon to other jobs, and to the writer.
-    for request in (signal.SIGTERM, signal.SIGHUP):  # Unwinding removes a half-written output.
+    for request in (
+        signal.SIGTERM,
+        getattr(signal, "SIGHUP", signal.SIGTERM),
+    ):  # Unwinding removes a half-written output.
         if signal.getsignal(request) == signal.SIG_DFL:
             signal.signal(request, lambda number, _: sys.exit(128 + number))
     status = main()
     gc.freeze()
     sys.exit(status)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str):  # type: ignore[no-untyped-def]
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
-
-
-def _method(name: str) -> str:
-    """A method by its name here or its class's, in any letter case."""
-    spellings = {method.replace("-", ""): method for method in METHODS} | {
-        "kde": "kernel-density",
-        "defectdetector": "defects",
-    }
-    return spellings.get(name.lower().replace("-", "").replace("_", ""), name)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="fastsvdd", description="Learn what normal data looks like, and flag the rows that differ.")
-    parser.add_argument("--version", action="version", version=f"fastsvdd {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
-
-    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
-        return commands.add_parser(
-            name, help=summary, description=f"{summary.capitalize()}.", epilog=f"Example: fastsvdd {name} {example}"
-        )
-
-    outliers = command("outliers", "list the strangest rows of a table, with reasons", "trips.csv --top 20")
-    fit = command("fit", "learn a model from normal data", "healthy.csv -o pump.svdd --false-alarm-rate 0.01")
-    score = command("score", "write each row with its score and verdict", "pump.svdd week.csv -o scored.csv")
-    calibrate = command(
-        "calibrate", "set a model's threshold anew from normal data", "pump.svdd recent.csv -o pump.svdd"
-    )
-    incidents = command("incidents", "list when and where a series went wrong", "pump.svdd week.csv --plot week.png")
-    info = command("info", "describe this installation, or a model", "pump.svdd")
-
-    info.add_argument("model", metavar="MODEL", nargs="?", help="a saved model")
-    for each in (score, calibrate, incidents):
-        each.add_argument("model", metavar="MODEL", help="a saved model")
-    for each in (outliers, fit, score, incidents):
-        each.add_argument("data", metavar="DATA", nargs="+", help=_DATA if each in (fit, score) else _TABLES)
-    calibrate.add_argument(
-        "data", metavar="DATA", nargs="*", help=f"fresh normal rows, without which only the rate changes: {_DATA}"
-    )
-    for each, default in ((fit, "0.05, or 0.01 for a series"), (calibrate, "the model's")):
-        each.add_argument("-o", "--output", metavar="MODEL", required=True, help="where to save the model")
-        each.add_argument(
-            "--false-alarm-rate",
-            type=float,
-            metavar="RATE",
-            help=f"the share of normal rows to flag (default: {default})",
-        )
-        each.add_argument("--label", metavar="COLUMN", help="a column that marks known anomalies, which are left out")
-
-    fit.add_argument("--method", type=_method, choices=METHODS, default="fast-svdd", help="default: fast-svdd")
-    fit.add_argument("--by", metavar="COLUMN", help="with --method series: the column that tells machines apart")
-    fit.add_argument("--time", metavar="COLUMN", help="with --method series: the column of times (default: detected)")
-    fit.add_argument("--window", type=int, metavar="N", help="treat the rows as a series, and judge N at a time")
-    for name, meaning in (
-        ("columns", "use only these"),
-        ("exclude", "do not use these"),
-        ("categorical", "treat these as categories"),
-    ):
-        for each in (fit, outliers):
-            each.add_argument(f"--{name}", nargs="+", action="extend", default=[], metavar="NAME", help=meaning)
-    fit.add_argument(
-        "--group",
-        metavar="COLUMN",
-        help="rows with one value here, or of one `file`, are left out together in calibration",
-    )
-    fit.add_argument("--nu", type=float, help="the share of the training rows that may be anomalies")
-    fit.add_argument("--backbone", metavar="NAME", help="for images: a Hugging Face vision model's name or folder")
-    fit.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="any parameter of the detector, such as epochs=20",
-    )
-    for each in (fit, outliers):
-        each.add_argument("--seed", type=int, default=0, help="default: 0")
-
-    outliers.add_argument("--top", type=int, metavar="N", help="list so many rows (default: those that are flagged)")
-    outliers.add_argument(
-        "-o", "--output", metavar="OUT", help="write the whole rows, as for score; - is standard output"
-    )
-    outliers.add_argument(
-        "--false-alarm-rate",
-        type=float,
-        metavar="RATE",
-        help="the share of the rows to flag beside those that lie clearly apart (default: 0.01)",
-    )
-
-    for each in (score, incidents):
-        each.add_argument(
-            "-o",
-            "--output",
-            metavar="OUT",
-            help="a .csv, .csv.gz, .tsv or .parquet file (default: CSV on standard output)",
-        )
-    incidents.add_argument(
-        "--plot", metavar="PICTURE", help="also draw the channels to blame, in a .png, .svg or .pdf file"
-    )
-    score.add_argument("--plot", metavar="PICTURE", help="also draw the scores, in a .png, .svg or .pdf file")
-    score.add_argument("--maps", metavar="FOLDER", help="also draw each flagged photograph with its heat map and boxes")
-    score.add_argument("--label", metavar="COLUMN", help="a column that marks known anomalies, for the AUC")
-
-    for each in (fit, score, calibrate):
-        each.add_argument("--device", help="cpu (the default) or cuda")
-    for each in (outliers, fit, score, calibrate, incidents):
-        reading = each.add_argument_group("reading DATA")
-        reading.add_argument("--encoding", default="utf-8-sig", help="of a text file (default: UTF-8)")
-        reading.add_argument("--separator", help="between cells (default: detected)")
-        reading.add_argument("--decimal", choices=(".", ","), metavar="MARK", help=". or , (default: detected)")
-        reading.add_argument(
-            "--header",
-            action=argparse.BooleanOptionalAction,
-            help="whether a row names the columns (default: detected)",
-        )
-        reading.add_argument("--sheet", help="of an Excel file (default: the first visible one)")
-    return parser
 
 
 def _start_arrow_without_pandas() -> None:

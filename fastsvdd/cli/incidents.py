@@ -3,68 +3,58 @@
 from argparse import Namespace
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
+from itertools import chain
 
 import pyarrow as pa
 
-from fastsvdd.cli import say
-from fastsvdd.cli.series import SeriesJudge
-from fastsvdd.cli.writing import Write, require_apart, table_writer
-from fastsvdd.core.loading import read_model
-from fastsvdd.data.formats import files_in
+from fastsvdd.cli.arguments import say
+from fastsvdd.cli.writing import Write, files_of, new_figure, require_apart, save_figure, table_writer
 from fastsvdd.data.sources import Batch
+from fastsvdd.methods.file_scoring import FileScorer
+from fastsvdd.methods.loading import read_model
 from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
 from fastsvdd.methods.series.picture import draw_incidents
-from fastsvdd.methods.series.scorer import SeriesScorer
-from fastsvdd.methods.series.watch import Review, Watch, review
-from fastsvdd.runtime.files import replacing
-from fastsvdd.runtime.reporting import require
+from fastsvdd.methods.series.watch import Watch, review
 
 _FIELDS = ["kind", "series", "start", "end", "channels", "peak", "first", "last", "raised"]
 
 
-def run(options: Namespace) -> None:
+def incidents(options: Namespace) -> None:
     require_apart(options.output, *options.data, options.model)
     require_apart(options.plot, *options.data, options.model, options.output)
-    figure = require("matplotlib.figure").Figure(layout="constrained") if options.plot else None
-    model, paths = read_model(options.model), files_in(options.data)
-    if not isinstance(model.scorer, SeriesScorer):
+    figure, model, files = new_figure(options.plot), read_model(options.model), files_of(options)
+    if not model.schema.accepts.logs:
         raise ValueError(
             f"{options.model} is a {model.schema.owner}. Incidents need a model fitted with --method series."
         )
-    options.device = options.label = None
-    first = SeriesJudge(model, paths[0], options)
+    paths = files.paths()
+    scorers = (FileScorer(model, files.open(path, model.schema, live=True)) for path in paths)
+    first, several = next(scorers), len(paths) > 1
     # An output file appears only when it is whole, so only standard output can follow a pipe.
-    if first.source.live and len(paths) == 1 and options.output in (None, "-") and figure is None:
+    if first.source.is_live and not several and options.output in (None, "-") and not figure:
         with table_writer(None, ["status", *_FIELDS]) as write:
             _follow(first, write)
         return
 
-    reviews: list[tuple[str, Review]] = []
-    kinds, rows = Counter[str](), 0
+    reviews, kinds, rows = [], Counter[str](), 0
     with ExitStack() as outputs:
-        write = outputs.enter_context(table_writer(options.output, ["file"] * (len(paths) > 1) + [*_FIELDS, "line"]))
-        for at, path in enumerate(paths):
-            judge = SeriesJudge(model, path, options) if at else first
-            batch = Batch.joined(list(judge.batches()))
-            found = review(model, judge.log(batch))
-            files = [_texts([path] * len(found.incidents))] * (len(paths) > 1)
+        write = outputs.enter_context(table_writer(options.output, ["file"] * several + [*_FIELDS, "line"]))
+        for path, scorer in zip(paths, chain([first], scorers), strict=True):
+            batch = Batch.joined(scorer.source)
+            found = review(model, scorer.log(batch))
             lines = pa.array(batch.lines[[incident.first for incident in found.incidents]])
-            write([*files, *_columns(found.incidents), lines], ())
+            write([*[_texts([path] * len(found.incidents))] * several, *_columns(found.incidents), lines], ())
             kinds.update(incident.kind for incident in found.incidents)
             rows += len(batch)
-            if figure is not None:
-                reviews.append((path * (len(paths) > 1), found))
-        if figure is not None:
-            draw_incidents(model, reviews, figure)
-            picture = outputs.enter_context(replacing(options.plot))
-            figure.savefig(picture, format=Path(options.plot).suffix[1:].lower() or "png")
+            reviews += [(path * several, found)] if figure else []
+        if figure:
+            save_figure(draw_incidents(model, reviews, figure), options.plot, outputs)
     say(f"Incidents in {rows:,} rows: {kinds[ANOMALY]:,} of anomalies, and {kinds[MISSING]:,} of missing data")
 
 
-def _follow(judge: SeriesJudge, write: Write) -> None:
+def _follow(scorer: FileScorer, write: Write) -> None:
     """Writes a line when an incident opens, and one when it closes. The end of the input closes those that are left."""
-    watch, announced = Watch(judge.model), set()
+    watch, announced = Watch(scorer.model), set()
 
     def report(incidents: list[Incident]) -> None:
         lines = []
@@ -78,8 +68,8 @@ def _follow(judge: SeriesJudge, write: Write) -> None:
         write([_texts([status for status, _ in lines]), *_columns([incident for _, incident in lines])], ())
 
     report([])  # The header shows that the watch has begun.
-    for batch in judge.batches():
-        if len(batch) and (incidents := watch.update(judge.log(batch))):
+    for batch in scorer.source:
+        if len(batch) and (incidents := watch.update(scorer.log(batch))):
             report(incidents)
     report(watch.close())
 

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsvdd import plot
-from fastsvdd.cli import say
-from fastsvdd.cli.judging import OBSTACLES, Judged
+from fastsvdd.cli.arguments import say
 from fastsvdd.core.calibration import auc
 from fastsvdd.core.model import Model
+from fastsvdd.methods.file_scoring import OBSTACLES, Scored
 
 _SHIFT_FACTOR, _SHIFT_DEVIATIONS = 3, 5  # A shift has so many times the alarms asked for, and so far more than chance.
 _BLAMED_SHARE = 0.1  # A column is named if it is the top reason of this share of the flagged rows.
@@ -25,13 +25,13 @@ class Summary:
         self._blamed: Counter[str] = Counter()
         self._kept: list[tuple[Any, ...]] | None = [] if keeps_scores else None
 
-    def add(self, judged: Judged, top_reasons: pa.Array) -> None:
-        self._obstacles += np.bincount(judged.obstacles, minlength=len(OBSTACLES))
-        self._digest += judged.rows.survey().digest
-        counts = pc.value_counts(top_reasons.filter(judged.scores > self._model.calibration.threshold))
+    def add(self, scored: Scored, top_reasons: pa.Array, labels: Any, times: Any) -> None:
+        self._obstacles += np.bincount(scored.obstacles, minlength=len(OBSTACLES))
+        self._digest += scored.rows.survey().digest
+        counts = pc.value_counts(top_reasons.filter(scored.scores > self._model.calibration.threshold))
         self._blamed.update({each["values"]: each["counts"] for each in counts.to_pylist()})
         if self._kept is not None:
-            self._kept.append((judged.scores, judged.labels, judged.times))
+            self._kept.append((scored.scores, labels, times))
 
     def _all(self) -> list[Any]:
         """The scores, the labels and the times, each of which is None unless every batch had it."""
@@ -40,7 +40,6 @@ class Summary:
 
     def draw(self, ax: Any) -> None:
         scores, labels, times = self._all()
-        times = None if times is None or np.isnan(times).all() else times
         plot.draw_scores(scores, self._model.calibration.threshold, times, ax, labels)
 
     def say(self, data: list[str]) -> None:

@@ -1,8 +1,9 @@
-"""Writes scored rows as CSV or Parquet."""
+"""What the commands share: their files, their report on the columns, and writing CSV, Parquet and figures."""
 
 import gzip
 import sys
-from collections.abc import Callable, Collection, Iterator
+from argparse import Namespace
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,8 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsvdd.data.cells import as_text, is_numeric
+from fastsvdd.data.formats import Files
 from fastsvdd.data.roles import RESULTS
+from fastsvdd.data.schema import CATEGORY, Field, Schema, listed
+from fastsvdd.data.tables import Choices, Table
 from fastsvdd.runtime.files import replacing
+from fastsvdd.runtime.reporting import require
 
 Write = Callable[[list[pa.Array], Collection[int]], None]  # Columns, and which are known to hold only numbers.
 
@@ -135,3 +140,41 @@ def _as_cell(column: pa.Array, separator: str, numeric: bool) -> pa.Array:
 def _joined(*parts: pa.Array | str) -> pa.Array:
     texts = (pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in (*parts, ""))
     return pc.binary_join_element_wise(*texts)
+
+
+def files_of(options: Namespace) -> Files:
+    return Files(options.data, options.encoding, options.separator, options.decimal, options.header, options.sheet)
+
+
+def choices_of(options: Namespace, also_excluded: Sequence[str | None] = ()) -> Choices:
+    return Choices(options.columns, [*options.exclude, *filter(None, also_excluded)], options.categorical)
+
+
+def columns_report(table: Table, schema: Schema) -> list[str]:
+    """The lines that say which columns are used, and which are not."""
+
+    def described(field: Field) -> str:
+        note = (
+            field.unit
+            if field.role != CATEGORY
+            else f"{len(field.labels):,} categories"
+            if field.labels[1:]
+            else "constant"
+        )
+        return f"{field.name} ({note})" if note else field.name
+
+    unused = schema.left_out + table.unread_columns()
+    return [
+        f"Columns used: {listed([*map(described, schema.features)])}",
+        *[f"Columns left out: {listed(unused)}"] * bool(unused),
+    ]
+
+
+def new_figure(path: str | None) -> Any:
+    """A figure for ``--plot``, made before the work so that a missing matplotlib is reported at once."""
+    return path and require("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
+
+
+def save_figure(figure: Any, path: str, outputs: ExitStack) -> None:
+    """The picture takes its place only when all other outputs are whole too."""
+    figure.savefig(outputs.enter_context(replacing(path)), format=Path(path).suffix[1:].lower() or "png")

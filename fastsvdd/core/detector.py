@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import os
 import warnings
@@ -18,11 +19,10 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from fastsvdd.core.calibration import anomaly_labels, auc
-from fastsvdd.core.model import Model, Parameters, Values, choose_device, like
+from fastsvdd.core.model import Model, Parameters, Scoring, Values, choose_device, like
 from fastsvdd.core.splits import cross_fit
-from fastsvdd.data.counters import warn_of_counters
-from fastsvdd.data.frames import is_frame, with_columns_of
-from fastsvdd.data.rows import SparseRows, as_array
+from fastsvdd.data.reader import is_frame, learn_schema, names_of
+from fastsvdd.data.rows import as_array
 from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.data.training import Training, read_groups, read_weights
 from fastsvdd.runtime.distributed import Group, ProcessGroup
@@ -34,14 +34,13 @@ T = TypeVar("T")
 _PLAIN = frozenset((int, float, bool, str, type(None)))
 
 
-class Detector(Parameters, OutlierMixin, BaseEstimator):
+class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
     """A detector holds its parameters and, after ``fit``, one immutable ``model_``. A subclass supplies ``_learn``.
 
     Each call reads ``model_`` once, and each change replaces it in one assignment. So threads may score while another
     fits, and a fit that fails or is interrupted leaves the old model.
     """
 
-    model_: Model
     missing: str
 
     def fit(self, X: Any, y: Any = None, *, groups: Any = None, columns: Any = None) -> Self:
@@ -49,7 +48,7 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : array, tensor, or pandas, polars or Arrow table
+        X : array, tensor, path, list of dicts, or pandas, polars or Arrow table
             The normal rows.
         y : ignored
         groups : array of shape (n,), optional
@@ -87,19 +86,6 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
         self._adopt(model, training)
         return like(X, np.where(flagged, -1, 1))
 
-    def anomaly_score(self, X: Any) -> Values:
-        """Returns each row's score. Higher is stranger."""
-        return like(X, self._fitted().scores(X, self.device, self.verbose))
-
-    def is_anomaly(self, X: Any) -> Values:
-        """Returns whether each row's score is above ``threshold_``."""
-        return like(X, self._fitted().flags(X, self.device, self.verbose))
-
-    def p_value(self, X: Any) -> Values:
-        """Returns, for each row, the chance that a normal row scores at least as high: its conformal p-value."""
-        model = self._fitted()
-        return like(X, model.calibration.p_values(model.scores(X, self.device, self.verbose)))
-
     def calibrate(self, X_normal: Any = None, false_alarm_rate: float | None = None) -> Self:
         """Sets the threshold anew, without a new fit.
 
@@ -125,9 +111,9 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
 
         Where scikit-learn's ``set_output`` or ``transform_output`` asks for frames, a frame's shares come as one.
         """
-        shares = self._fitted().explain(X, self.device, self.verbose)
-        library = getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
-        return like(X, shares) if library == "default" or not is_frame(X) else with_columns_of(X, shares, library)
+        model = self._fitted()
+        rows = model.read(X)
+        return self._as_explanation(X, rows, model.explain(rows, self.device, self.verbose))
 
     def score_samples(self, X: Any) -> Values:
         """Returns minus the anomaly score, as in scikit-learn."""
@@ -154,10 +140,6 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
         self._fitted().to_onnx(path, dtype)
 
     @property
-    def threshold_(self) -> float:
-        return self._fitted().calibration.threshold
-
-    @property
     def offset_(self) -> Any:
         return -self.threshold_
 
@@ -171,14 +153,13 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        if (names := self._fitted().schema.names) is None:
+        if (names := self._fitted().schema.column_names) is None:
             raise AttributeError(f"This {type(self).__name__} was fitted without feature names.")
         return np.array(names, dtype=object)
 
     # What a subclass supplies.
 
     _fewest_rows = 2
-    _warns_of_counters = True
 
     def _learn(self, training: Training) -> Model:
         """Prepares the rows, runs the method and calibrates. It must not change ``self``."""
@@ -213,7 +194,8 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
         with ranks.together(), torch_defaults():
             require_choice("missing", self.missing, ("error", "impute"))
             self._check()
-            schema, rows = Schema.learn(_own_class(type(self)).__name__, X, self._accepts, ranks)
+            blank = Schema(_own_class(type(self)).__name__, accepts=self._accepts)
+            schema, rows = learn_schema(blank, X, ranks, columns)
             digest = schema.checked_digest(rows)
             training = Training(
                 schema,
@@ -231,8 +213,6 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
                 training = training.subset(np.flatnonzero(training.weights))
             if training.total < (fewest := fewest_rows or self._fewest_rows):
                 raise ValueError(f"{schema.owner} needs at least {fewest} rows, but X has {training.total} sample.")
-            if self._warns_of_counters and not isinstance(rows, SparseRows):
-                warn_of_counters(schema, rows)
             yield training
 
     def _settings(self, kind: type[T]) -> T:
@@ -262,6 +242,20 @@ class Detector(Parameters, OutlierMixin, BaseEstimator):
     @property
     def _scorer(self) -> Any:
         return self._fitted().scorer
+
+    def _as_explanation(self, X: Any, rows: Any, shares: np.ndarray) -> Values:
+        """Adds up the features' shares by the column of ``X`` that holds them. A column that is left out has none."""
+        if origin := getattr(rows, "origin", None):
+            header, positions = origin
+            by_feature, shares = shares, np.zeros((len(shares), len(header)))
+            np.add.at(shares.T, positions, by_feature.T)
+        library = getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
+        if library == "default" or not is_frame(X):
+            return like(X, shares)
+        frame = importlib.import_module(library).DataFrame
+        if library == "polars":
+            return frame(shares, names_of(X), orient="row")
+        return frame(shares, X.index, X.columns) if hasattr(X, "iloc") else frame(shares, columns=names_of(X))
 
     def _margins(self, X: Any) -> np.ndarray:
         model = self._fitted()

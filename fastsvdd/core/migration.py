@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastsvdd.data.schema import CATEGORY, CLOCK, MACHINE, NUMBER, Field
 from fastsvdd.runtime.files import State
 
 _KERNEL_METHODS = ("KernelDensity", "KernelSVDD", "OneClassSVM")
@@ -22,7 +23,38 @@ def _from_version_2(old: State) -> State:
     for table in (scaling, scaling.get("values"), scaling.get("roughness")):
         if table and {"ranked", "mean"} <= table.keys():  # Scaled columns kept the order of the input.
             table["order"] = np.arange(len(table["mean"]))
-    return old
+    return {**old, "preparation": {**old["preparation"], "schema": _schema(old)}}
+
+
+def _schema(old: State) -> State:
+    """Format 2 kept how the command's file was written in its notes, and a log's times and machines in its scorer."""
+    schema, layout = dict(old["preparation"]["schema"]), old["notes"].get("layout", {})
+    names, categories = schema.pop("names"), dict(schema.pop("categories"))
+    time, machine, zone = old["scorer"].get("log_format", (None,) * 3)
+    roles, units = dict(layout.get("roles", {})), layout.get("units", {})
+    used = names or [name for name, role in roles.items() if role in (NUMBER, CATEGORY)]
+    if not used and (categories or (time, machine) != (None, None)):  # A frame whose columns had only positions.
+        count = schema["row_shape"][0]
+        used = [name for name in map(str, range(count + 2)) if name not in (time, machine)][:count]
+        roles = dict.fromkeys(sorted({*used, time, machine} - {None, ""}, key=lambda name: (len(name), name)), "")
+    features = {name: Field(name, NUMBER, units.get(name, "")) for name in used}
+    features |= {used[at]: Field(used[at], CATEGORY, "", labels) for at, labels in categories.items()}
+    others = {name: "excluded" if role in (NUMBER, CATEGORY) else role for name, role in roles.items()}
+    others |= {name or "index": role for name, role in ((time, CLOCK), (machine, MACHINE)) if name is not None}
+    order = [*roles, *(name for name in others if name not in roles)] if roles else [*used, *others]
+    accepts = {**schema["accepts"], "logs": "log_format" in old["scorer"]}
+    accepts["categories"] |= bool(layout)
+    return {
+        "levels": None,
+        **schema,
+        "accepts": accepts,
+        "fields": [features.get(name) or Field(name, others[name]) for name in order],
+        "has_header": layout.get("header", bool(names) or None),
+        "separator": layout.get("separator"),
+        "decimal": layout.get("decimal"),
+        "date_spellings": (),
+        "zone": zone,
+    }
 
 
 def _from_version_1(old: State) -> State:
@@ -30,7 +62,7 @@ def _from_version_1(old: State) -> State:
     is_kernel = detector in _KERNEL_METHODS
     accepts = {
         "gaps": parameters.get("missing") == "impute",
-        "categories": not is_kernel,
+        "categories": detector != "OneClassSVM" and parameters.get("kernel") != "precomputed",
         "sparse": is_kernel,
         "sequences_and_images": not is_kernel,
     }

@@ -10,6 +10,7 @@ import fastsvdd
 from fastsvdd.core.calibration import DEFAULT_RATE, Calibration
 from fastsvdd.core.scorer import Scorer, Sphere
 from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.reader import read_rows
 from fastsvdd.data.rows import Rows
 from fastsvdd.data.schema import Schema
 from fastsvdd.runtime import files
@@ -52,7 +53,6 @@ class Model:
     parameters: dict[str, Any] = field(default_factory=dict)  # Of the detector, as they were at the fit.
     modules: dict[str, str] = field(default_factory=dict)  # The class names of the caller's own modules among them.
     digest: int | None = None  # Of the training rows: see `Rows.survey`.
-    notes: dict[str, Any] = field(default_factory=dict)  # JSON values that the file keeps for the command line.
 
     @property
     def schema(self) -> Schema:
@@ -60,15 +60,15 @@ class Model:
 
     def read(self, X: Any) -> Rows:
         """Checks that ``X`` has the training data's columns, and returns it as numbers and category codes."""
-        return self.preparation.schema.read(X)
+        return read_rows(self.preparation.schema, X)
 
     def scores(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
-        rows = self.preparation.schema.read(X)
+        rows = read_rows(self.preparation.schema, X)
         return self.scorer.score_rows(rows, self.preparation, choose_device(device, rows), verbose)
 
     def flags(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
         """Whether each row's score is above the threshold."""
-        rows, threshold = self.preparation.schema.read(X), self.calibration.threshold
+        rows, threshold = read_rows(self.preparation.schema, X), self.calibration.threshold
         return self.scorer.flag_rows(rows, self.preparation, choose_device(device, rows), verbose, threshold)
 
     def explain(self, X: Any, device: Device = None, verbose: bool | None = False) -> np.ndarray:
@@ -95,7 +95,8 @@ class Model:
         if digest is not None and digest == self.digest:
             raise ValueError(
                 "These are the model's training rows, which look more normal to it than fresh rows do. To change only "
-                "the rate, call calibrate(false_alarm_rate=...) without rows. Otherwise pass fresh normal rows."
+                "the rate, leave DATA out, or in Python call calibrate(false_alarm_rate=...). "
+                "Otherwise pass fresh normal rows."
             )
         return replace(self, calibration=self.scorer.calibration(scores, self.calibration.rate_for(len(scores), rate)))
 
@@ -105,7 +106,7 @@ class Model:
         return replace(self, calibration=Calibration.of(scores, self.calibration.rate_for(len(scores), rate)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the file that ``fastsvdd.core.loading.read_model`` opens. docs/model-files.md describes it."""
+        """Writes the file that ``fastsvdd.methods.loading.read_model`` opens. docs/model-files.md describes it."""
         parts = {
             "written_by": fastsvdd.__version__,
             "preparation": self.preparation.state(),
@@ -130,3 +131,31 @@ def like(X: Any, values: Values) -> Values:
     if type(X) is np.ndarray or not is_tensor(X):
         return values
     return values if is_tensor(values) else loaded_torch().from_numpy(values).to(X.device)
+
+
+class Scoring:
+    """A fitted model as callers use it. ``load_model`` returns one, and every detector is one."""
+
+    model_: Model
+    device: Device = None
+    verbose: bool | None = None
+
+    def anomaly_score(self, X: Any) -> Values:
+        """Returns each row's score. Higher is stranger."""
+        return like(X, self._fitted().scores(X, self.device, self.verbose))
+
+    def is_anomaly(self, X: Any) -> Values:
+        """Returns whether each row's score is above ``threshold_``."""
+        return like(X, self._fitted().flags(X, self.device, self.verbose))
+
+    def p_value(self, X: Any) -> Values:
+        """Returns, for each row, the chance that a normal row scores at least as high: its conformal p-value."""
+        model = self._fitted()
+        return like(X, model.calibration.p_values(model.scores(X, self.device, self.verbose)))
+
+    @property
+    def threshold_(self) -> float:
+        return self._fitted().calibration.threshold
+
+    def _fitted(self) -> Model:
+        return self.model_

@@ -1,19 +1,20 @@
-"""Reads numbers and times as people spell them in the cells of an Arrow column."""
+"""Reads numbers, and recognises times, as people spell them in the cells of an Arrow column."""
 
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import product
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsvdd.data.categories import GAP_WORDS
+from fastsvdd.data.schema import GAP_WORDS, label_of
 
 GAPS = (*sorted(GAP_WORDS), "nat", "-", "?")  # These stand for an empty cell among numbers or times.
 SAMPLE_CELLS = 2000  # So many cells of a column show how it is spelled.
 
+_NULLS = ("None", "nan", "<NA>", "NaT")  # How Python, NumPy and pandas print theirs.
 _SPACES = " \u00a0\u202f"
 _GROUPING = f"'\u2019{_SPACES}"  # These can only ever stand between thousands.
 _DIGITS = rf"(\d{{1,3}}([.,{_GROUPING}]\d\d)*([.,{_GROUPING}]\d{{3}})+|\d+|[.,]\d+)([.,]\d*)?([eE][+-]?\d+)?"
@@ -39,13 +40,42 @@ _DATE = "|".join(
 _CLOCK = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m)?"
 TIME_LIKE = rf"(?i)^\s*([a-z]+,? )?(({_DATE})([ T,_]+\d.*)?|{_CLOCK}|\d{{8}}T\d+Z?)\s*$"
 UNIX_TIME = r"^1\d{9}(\d{3}){0,3}([.,]\d+)?$|^1(\.\d+)?e\+(9|12|15|18)$"  # From 2001 to 2033, in s, ms, µs or ns.
+DATE_DIGITS = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d\d){0,3}$"
 
-_DATE_SPELLINGS = (
-    *("%d.%m.%y", "%d/%m/%y", "%m/%d/%y", "%d-%b-%y"),  # These come first, since %Y would take 24 for the year 24.
-    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
-    *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y", "%d-%b", "%Y-%m", ""),
-)
-_CLOCK_SPELLINGS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "")
+
+def to_arrow(values: Any, mark: str | None = None) -> pa.Array:
+    """A column of any library, or a list of Python values, as one Arrow array.
+
+    Values of several types become text. A number among them is spelled with the decimal mark of the others.
+    """
+    if hasattr(values, "to_arrow"):
+        values = values.to_arrow()
+    elif hasattr(getattr(values, "array", None), "to_timestamp"):  # pandas' periods.
+        values = values.array.to_timestamp()
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        try:
+            values = pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError, TypeError):
+            mark = mark or decimal_mark([text_among(values)]) or "."
+            spelled = (label_of(cell).replace(".", mark) if isinstance(cell, float) else cell for cell in values)
+            values = pa.array([None if str(cell) in _NULLS else str(cell) for cell in spelled], pa.large_string())
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    return values.cast(pa.large_string()) if values.type == pa.string_view() else values
+
+
+def text_among(values: Iterable[Any]) -> pa.Array:
+    return pa.array([cell for cell in values if isinstance(cell, str)], pa.large_string())
+
+
+def distinct(column: pa.Array) -> tuple[list[Any], np.ndarray]:
+    """The column's different values, of which None may be one, and which of them each row has."""
+    if pa.types.is_dictionary(column.type):
+        column = to_arrow(column.dictionary).take(column.indices)
+    elif pa.types.is_nested(column.type) or column.type == pa.null():
+        column = as_text(column)
+    encoded = column.dictionary_encode("encode")
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
 def is_text(column: pa.Array) -> bool:
@@ -115,6 +145,8 @@ def units_in(cells: pa.Array) -> list[str]:
 
 def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> tuple[np.ndarray, np.ndarray]:
     """The values in float64, with NaN for a gap or a word, and where the words are. The unit may be left off."""
+    if column.type == pa.float64():
+        return column.to_numpy(zero_copy_only=False), np.zeros(len(column), bool)
     if pa.types.is_duration(column.type):
         column = pc.divide(column.cast(pa.duration("us"), safe=False).cast(pa.int64()), 1e6)
     if not is_numeric(column):
@@ -148,42 +180,3 @@ def _spelling(mark: str) -> str:
     decimal, grouping = re.escape(mark), _grouping(mark)
     whole = rf"\d+|[1-9]\d{{0,2}}({grouping}\d\d)*({grouping}\d{{3}})+"
     return rf"^[+-]?(({whole})({decimal}\d*)?|{decimal}\d+)([eE][+-]?\d+)?$"
-
-
-class TimeReader:
-    """Reads one column's times, a batch after another.
-
-    Where several spellings fit, as day/month and month/day may, it takes the one under which they move most smoothly.
-    """
-
-    def __init__(self) -> None:
-        self._spellings = [(date + clock).strip() for date, clock in product(_DATE_SPELLINGS, _CLOCK_SPELLINGS)][:-1]
-
-    def read(self, column: pa.Array) -> np.ndarray:
-        """The times as ``datetime64[us]``, with NaT where a cell cannot be read. Those with a zone are in UTC."""
-        if not (pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)):
-            column = without_gaps(column)
-            if len(sample := sample_of(column)) and matches(sample, UNIX_TIME).mean() > 0.8:
-                return _unix_times(column)
-        for zone in (None, "UTC"):
-            with suppress(pa.ArrowInvalid):
-                exact = column.cast(pa.timestamp("ns", zone)) if is_text(column) else column
-                return exact.cast(pa.timestamp("us"), safe=False).to_numpy(zero_copy_only=False)
-        cells = pc.replace_substring_regex(column, r"(\d)(T|, )(\d\d?:)", r"\1 \3")
-        cells = pc.replace_substring_regex(cells, r"(:\d\d)([.,]\d+)? ?(Z|UTC|[+-]\d\d:?\d\d)?$", r"\1")
-        sample = sample_of(cells)
-        unread = {spelling: _parse(sample, spelling).null_count for spelling in self._spellings}
-        if (fewest := min(unread.values())) < len(sample):
-            self._spellings = [spelling for spelling, count in unread.items() if count == fewest]
-        readings = [_parse(cells, spelling).to_numpy(zero_copy_only=False) for spelling in self._spellings[:3]]
-        return min(readings, key=lambda times: (np.isnat(times).sum(), np.abs(np.diff(times[~np.isnat(times)])).sum()))
-
-
-def _parse(cells: pa.Array, spelling: str) -> pa.Array:
-    return pc.strptime(cells, spelling, "us", error_is_null=True)
-
-
-def _unix_times(cells: pa.Array) -> np.ndarray:
-    values = read_numbers(pc.replace_substring(cells, ",", "."))[0]
-    values = np.where((values >= 1e9) & (values < 2e18), values, np.nan)
-    return (values * 1000 ** (5 - np.log10(values) // 3)).astype("datetime64[us]")

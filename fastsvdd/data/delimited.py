@@ -11,18 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fastsvdd.data.cells import matches
+from fastsvdd.data.cells import matches, to_arrow
 from fastsvdd.data.header import TOP_ROWS, find_header, without_empty_rows
-from fastsvdd.data.sources import Batch, Layout, Source
-from fastsvdd.data.text import LONGEST_LINE
+from fastsvdd.data.schema import Schema
+from fastsvdd.data.sources import Batch, Source
 
+LONGEST_LINE = 1 << 24
 _SEPARATORS = ",;\t|"
 _QUOTED = re.compile(r'(?<![^\n,;\t|])"(?:[^"]|"")*+"')  # A quotation mark counts only at the start of a cell.
 _TOP_CHARACTERS = 1 << 16
 
 
 def read_delimited(
-    name: str, pieces: Iterator[str], separator: str | None, header: bool | None, usual: Layout
+    name: str, pieces: Iterator[str], separator: str | None, header: bool | None, usual: Schema
 ) -> Source:
     """It reads only as far as the first row of data, so that a live pipe's first row need not wait for others."""
     if separator is not None and (len(separator := separator.replace("\\t", "\t")) != 1 or not separator.isascii()):
@@ -52,9 +53,7 @@ def read_delimited(
         yield from filter(len, (without_empty_rows(splitter.split(piece)) for piece in pieces))
         splitter.finish()
 
-    # A file whose commas separate its cells plainly differs from a training file with decimal commas.
-    decimal = None if chosen == "," != usual.separator and usual.decimal == "," and len(names) > 1 else usual.decimal
-    return Source(name, names, batches(top[start:]), "line", chosen, usual_decimal=decimal)
+    return Source(name, names, batches(top[start:]), "line", chosen)
 
 
 def _top_lines(text: str) -> list[str]:
@@ -70,16 +69,21 @@ def _usual_count(lines: list[str], separator: str) -> tuple[int, int]:
     return max((lines_with_it, count) for count, lines_with_it in counts.items())
 
 
-def _separator_in(lines: list[str], usual: Layout) -> str:
+def _separator_in(lines: list[str], usual: Schema) -> str:
     """The separator that most lines have equally often."""
-    if usual.separator and _usual_count(lines, usual.separator)[1] + 1 == len(usual.names) > 1:
-        return usual.separator
+    fitting = [
+        each
+        for each in {*_SEPARATORS, usual.separator}
+        if each and _usual_count(lines, each)[1] + 1 == len(usual.fields)
+    ]
+    if fitting == [usual.separator] and len(usual.fields) > 1:  # No other gives as many columns as training had.
+        return fitting[0]
     # Beside tabs or semicolons, a comma between digits is a decimal mark.
     lines = [
         re.sub(r"(?<=\d),(?=\d)", ".", line) if re.search(r"\d[;\t|]|[;\t|]-?\d", line) else line for line in lines
     ]
     fits = {separator: fit for separator in _SEPARATORS if (fit := _usual_count(lines, separator))[1]}
-    if len(usual.names) == 1 and usual.decimal == "," and not any(re.search(r"[^\d\n],|,\D", line) for line in lines):
+    if len(usual.fields) == 1 and usual.decimal == "," and not any(re.search(r"[^\d\n],|,\D", line) for line in lines):
         fits.pop(",", None)
     return max(fits, key=fits.__getitem__, default=";")
 
@@ -137,7 +141,7 @@ class _Splitter:
             uneven[row.actual_columns].append(row)
             return "skip"
 
-        even = Batch.numbered(self._cells(data, self._width, set_aside), 0)
+        even = Batch.numbered(self._cells(data, self._width, set_aside))
         if not uneven:
             return even
         parts = []
@@ -171,4 +175,4 @@ class _Splitter:
                 strings_can_be_null=True,
             ),
         )
-        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+        return list(map(to_arrow, table.columns))

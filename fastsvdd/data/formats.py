@@ -1,11 +1,11 @@
-"""Finds the files that DATA stands for, and chooses each one's reader. The shortest readers are here too."""
+"""Finds the files that paths stand for, and opens each with its format's reader. The shortest readers are here too."""
 
 import json
+import os
 import re
 import zipfile
-from argparse import Namespace
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,21 +14,66 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from fastsvdd.data.delimited import read_delimited
+from fastsvdd.data.cells import to_arrow
+from fastsvdd.data.delimited import LONGEST_LINE, read_delimited
 from fastsvdd.data.image_files import SUFFIXES as IMAGE_SUFFIXES
 from fastsvdd.data.image_files import printable
 from fastsvdd.data.images import Photographs
-from fastsvdd.data.sources import BATCH_VALUES, Batch, Layout, Source, listed, parts_in
-from fastsvdd.data.text import LONGEST_LINE, UNPACKERS, is_pipe, pieces_of
+from fastsvdd.data.schema import Schema, listed
+from fastsvdd.data.sources import Batch, Source, source_of
+from fastsvdd.data.text import UNPACKERS, is_pipe, pieces_of
 
-_SHEETS, _PARQUET, _ARRAYS = (".xlsx", ".xlsm"), (".parquet", ".pq"), (".npy", ".npz")
+_SHEETS, _PARQUET, _ARRAYS = (".xlsx", ".xlsm", ".xls", ".ods"), (".parquet", ".pq"), (".npy", ".npz")
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", *_SHEETS, *_PARQUET, *_ARRAYS, *UNPACKERS)
+_BATCH_VALUES = 1 << 20
+_IMAGES_AT_ONCE = 64
 
 
-def files_in(data: list[str]) -> list[str]:
-    """Each argument, or the tables below it in the order of their paths. A folder of images stays as it is."""
-    return [file for path in data for file in (_tables_in(Path(path)) if Path(path).is_dir() else []) or [path]]
+@dataclass(frozen=True)
+class Files:
+    """Files and folders, with whatever the user has said of how they are written. The path "-" is standard input."""
+
+    given: Sequence[str | os.PathLike[str]]
+    encoding: str = "utf-8-sig"
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    sheet: str | None = None
+
+    def paths(self) -> list[str]:
+        """Each path, or the tables below it in the order of their paths. A folder of images stays as it is."""
+        found = ((_tables_in(Path(path)) if Path(path).is_dir() else []) or [os.fspath(path)] for path in self.given)
+        return list(chain(*found))
+
+    def open(self, path: str, usual: Schema, live: bool = False) -> Source:
+        """Opens one of the ``paths``. With ``live``, a pipe's rows are handed on as they come."""
+        suffix = Path(path).suffix.lower()
+        try:
+            if Path(path).is_dir() or suffix in IMAGE_SUFFIXES:
+                source = _read_images(path)
+            elif suffix in _SHEETS:
+                from fastsvdd.data.sheets import read_sheet
+
+                source = read_sheet(path, self.sheet, self.header, self.decimal, usual)
+            elif suffix in (*_PARQUET, *_ARRAYS):
+                source = _read_parquet(path) if suffix in _PARQUET else _read_arrays(path)
+            else:
+                source = self._read_text(path, usual, live and is_pipe(path))
+        except (zipfile.BadZipFile, pa.ArrowInvalid, KeyError, SyntaxError, EOFError) as error:
+            raise ValueError(f"{path} is not a whole {suffix} file: {error}") from error
+        source.decimal = source.decimal or self.decimal
+        return source
+
+    def _read_text(self, path: str, usual: Schema, live: bool) -> Source:
+        name = "standard input" if path == "-" else path
+        pieces = pieces_of(path, name, self.encoding, live)
+        first = next(pieces, "")
+        if path.lower().endswith(_JSON) or re.match(r'\s*(\[\s*)?\{\s*"', first):
+            return _read_json(name, first + "".join(pieces))
+        source = read_delimited(name, chain([first] if first else [], pieces), self.separator, self.header, usual)
+        source.is_live = live
+        return source
 
 
 def _tables_in(folder: Path) -> list[str]:
@@ -45,53 +90,32 @@ def _tables_in(folder: Path) -> list[str]:
     return tables if len(tables) >= len(others) else []
 
 
-def read_source(
-    path: str,
-    options: Namespace,
-    usual: Layout | None = None,
-    live: bool = False,
-) -> Source:
-    """Opens one of ``files_in``.
-
-    ``usual`` is a model's. With ``live``, a pipe's rows are handed on as they come.
-    """
-    usual, suffix = usual or Layout(), Path(path).suffix.lower()
-    if Path(path).is_dir() or suffix in IMAGE_SUFFIXES:
-        return read_images(path)
-    if suffix in (".xls", ".ods"):
-        raise ValueError(f"{path} is in a format that fastsvdd does not read. Save it as .xlsx or .csv.")
-    try:
-        if suffix in _SHEETS:
-            from fastsvdd.data.sheets import read_sheet
-
-            return read_sheet(path, options.sheet, options.header, options.decimal, usual)
-        if suffix in (*_PARQUET, *_ARRAYS):
-            source = _read_parquet(path) if suffix in _PARQUET else _read_arrays(path)
-            return replace(source, decimal=options.decimal, usual_decimal=usual.decimal)
-    except (zipfile.BadZipFile, pa.ArrowInvalid, KeyError, SyntaxError, EOFError) as error:
-        raise ValueError(f"{path} is not a whole {suffix} file: {error}") from error
-
-    name, live = "standard input" if path == "-" else path, live and is_pipe(path)
-    pieces = pieces_of(path, name, options.encoding, live)
-    first = next(pieces, "")
-    if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', first):
-        return replace(_read_json(name, first + "".join(pieces)), decimal=options.decimal)
-    source = read_delimited(name, chain([first] if first else [], pieces), options.separator, options.header, usual)
-    return replace(source, decimal=options.decimal, live=live)
-
-
 def _read_json(name: str, text: str) -> Source:
     """An object on each line, or one list of objects."""
     import pyarrow.json
 
+    def parsed(times: list[str]) -> pa.Table:
+        """Arrow would drop the offsets of the ``times``, so they stay text."""
+        kinds = pyarrow.json.ParseOptions(pa.schema(dict.fromkeys(times, pa.large_string())))
+        return pyarrow.json.read_json(
+            pa.py_buffer(text.encode()), pyarrow.json.ReadOptions(block_size=LONGEST_LINE), kinds
+        )
+
     try:
-        if text.lstrip().startswith("["):
-            text = "\n".join(map(json.dumps, json.loads(text)))
-        table = pyarrow.json.read_json(pa.py_buffer(text.encode()), pyarrow.json.ReadOptions(block_size=LONGEST_LINE))
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be read as JSON with an object for each row: {error}") from error
-    batch = Batch.numbered([column.combine_chunks() for column in table.columns], 0)
-    return Source(name, table.column_names, iter([batch]), parts=parts_in(table.column_names, batch))
+        table = parsed([])
+        if times := [column.name for column in table.schema if pa.types.is_timestamp(column.type)]:
+            table = parsed(times).select(table.column_names)
+    except pa.ArrowInvalid:  # Arrow takes neither a list nor a column of several types.
+        try:
+            lines = [text] if text.lstrip().startswith("[") else filter(str.strip, text.split("\n"))
+            table = [
+                dict(row) for each in map(json.loads, lines) for row in (each if isinstance(each, list) else [each])
+            ]
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{name} cannot be read as JSON with an object for each row: {error}") from error
+    if not len(table) or not (source := source_of(table, Schema())).header:
+        raise ValueError(f"{name} is empty.")
+    return Source(name, source.header, iter([Batch.numbered(list(source.first.columns))]))
 
 
 def _read_parquet(path: str) -> Source:
@@ -107,16 +131,15 @@ def _read_parquet(path: str) -> Source:
 
     def batches() -> Iterator[Batch]:
         before = 0
-        for part in file.iter_batches(max(1, BATCH_VALUES // len(names))):
-            columns = [each.cast(pa.large_string()) if each.type == pa.string_view() else each for each in part.columns]
+        for part in file.iter_batches(max(1, _BATCH_VALUES // len(names))):
+            columns = list(map(to_arrow, part.columns))
             for value in keys.values():
                 known = None if value == "__HIVE_DEFAULT_PARTITION__" else value
                 columns.append(pa.repeat(pa.scalar(known, pa.large_string()), len(part)))
             yield Batch.numbered(columns, before)
             before += len(part)
 
-    first, header = next(rest := batches()), [*names, *keys]
-    return Source(path, header, chain([first], rest), parts=parts_in(header, first))
+    return Source(path, [*names, *keys], batches())
 
 
 def _read_arrays(path: str) -> Source:
@@ -138,7 +161,7 @@ def _read_arrays(path: str) -> Source:
         raise ValueError(f"{path} must hold rows of numbers, but holds {data.dtype} with shape {data.shape}.")
     beside = {name: values for name, values in arrays.items() if values.shape == (len(data),)}
     columns = [*(data.reshape(len(data), -1).T if data.ndim < 3 else [np.arange(len(data))]), *beside.values()]
-    size = max(1, BATCH_VALUES * len(data) // data.size)
+    size = max(1, _BATCH_VALUES * len(data) // data.size)
 
     def part(column: np.ndarray, first: int) -> pa.Array:
         return pa.array(column[first : first + size].astype(column.dtype.newbyteorder("=")), from_pandas=True)
@@ -150,10 +173,7 @@ def _read_arrays(path: str) -> Source:
     return Source(path, header, batches, beside=len(beside), stack=data if data.ndim > 2 else None)
 
 
-_IMAGES_AT_ONCE = 64
-
-
-def read_images(path: str) -> Source:
+def _read_images(path: str) -> Source:
     """Each image is a row, whose one column is its path below the folder."""
     photographs, folder = Photographs(path), Path(path) if Path(path).is_dir() else Path(path).parent
     names = pa.array([printable(Path(each).relative_to(folder)) for each in photographs.items], pa.large_string())

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsvdd.cli import say
 from fastsvdd.data import cells
-from fastsvdd.data.roles import name_key
-from fastsvdd.data.sources import Batch, Layout, listed
+from fastsvdd.data.schema import NUMBER, Schema, listed, name_key
+from fastsvdd.data.sources import Batch
+from fastsvdd.runtime.reporting import warn
 
 TOP_ROWS = 80  # The header is sought among so many rows.
 
@@ -22,7 +22,7 @@ def without_empty_rows(batch: Batch) -> Batch:
 
 
 def find_header(
-    path: str, batch: Batch, given: bool | None, usual: Layout, more_to_come: bool = False
+    path: str, batch: Batch, given: bool | None, usual: Schema, more_to_come: bool = False
 ) -> tuple[list[str], int]:
     """The names, which are empty without a header, and the first row of data: the batch's length if it has none yet.
 
@@ -49,7 +49,7 @@ def find_header(
         if row + 2 < len(top) and not fitting[row + 1]:
             units = {unit for unit, fits in zip(text_of(row + 1), words[row + 1] & typed_columns, strict=True) if fits}
             if len(units) > 1:
-                say(f"{path}: the row below the header is taken for units ({listed(sorted(units), 3)}), and skipped.")
+                warn(f"{path}: the row below the header is taken for units ({listed(sorted(units), 3)}), and skipped.")
                 return text_of(row), row + 2
         return text_of(row), row + 1
 
@@ -61,30 +61,34 @@ def find_header(
     )
     is_full = 2 * counts > np.median(counts[later])
     first = int(np.argmax(np.append(is_full & (fitting > misfits) & ~top.broken, True)))
-    known = set(map(name_key, usual.names)) if usual.header is not False else set()
+    known = {name_key(field.name) for field in usual.fields} if usual.has_header is not False else set()
     for row in range(min(len(top), first + 1 + TOP_ROWS // 8) if known else 0):
         if 2 * len(known.intersection(map(name_key, text_of(row)))) > min(len(known), counts[row]) and is_full[row]:
             return header_at(row)
 
     if not typed_columns.any():  # It is all text, or a pipe has brought only a title or a header so far.
-        if more_to_come and len(top) < TOP_ROWS and (not usual.roles or "number" in usual.roles.values()):
+        if (
+            more_to_come
+            and len(top) < TOP_ROWS
+            and (not usual.fields or NUMBER in (field.role for field in usual.fields))
+        ):
             return no_names, len(batch)
         row = int(np.argmax(is_full & ~top.broken))
-        return (no_names, titles) if usual.header is False and not given else (text_of(row), row + 1)
+        return (no_names, titles) if usual.has_header is False and not given else (text_of(row), row + 1)
 
     # A header has words above the numbers. Where the training file had none, it must have nothing else.
-    could_be = is_full & (misfits > 0) & ((fitting == 0) | (usual.header is not False))
+    could_be = is_full & (misfits > 0) & ((fitting == 0) | (usual.has_header is not False))
     could_be &= (counts > 1) | (counts.max() == 1) | ~filled[:, 0]  # A lone word in the first cell is a title.
     if candidates := np.flatnonzero(could_be[:first]).tolist():
         row = max(candidates, key=lambda row: (not top.broken[row], misfits[row], len("".join(set(text_of(row))))))
         if top.broken[row]:
             raise ValueError(f"{path}, line {top.lines[row]}: the header has another number of cells than the rows.")
-        if usual.header is not False or given:
+        if usual.has_header is not False or given:
             return header_at(row)
         if len(set(text_of(row))) > 1 or len(no_names) == 1:  # A row of one word, such as ERR, names nothing.
-            say(f"{path}: line {top.lines[row]} is taken for a header, although the training file had none.")
+            warn(f"{path}: line {top.lines[row]} is taken for a header, although the training file had none.")
             return header_at(row)
-    if first < len(top) and (given or (usual.header is not False and _names_columns(top[first:], typed_columns))):
+    if first < len(top) and (given or (usual.has_header is not False and _names_columns(top[first:], typed_columns))):
         return text_of(first), first + 1
     # A title that a spreadsheet has padded to the table's width.
     padded = (counts == 1) & words[:, 0] & cells.matches(top.columns[0], r"\S\s+\S") & (counts.max() > 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -88,6 +88,8 @@ class Rows:
 
 class ArrayRows(Rows):
     """An array or a memory map of any real dtype and layout."""
+
+    origin: tuple[list[Any], list[int]] | None = None  # A table's own columns, and the one behind each of these.
 
     def __init__(self, values: np.ndarray, in_memory: bool = True) -> None:
         self.values = values
@@ -322,3 +324,33 @@ def read_array(X: Any) -> Rows:
 
     checks = {"ensure_all_finite": False, "ensure_2d": False, "ensure_min_samples": 0, "ensure_min_features": 0}
     return ArrayRows(check_array(X, dtype=np.float64, allow_nd=True, input_name="X", **checks))
+
+
+class Times(NamedTuple):
+    """The times of a log's rows. An empty cell has NaN, or once ``filled`` the time of the row before it."""
+
+    ticks: np.ndarray  # Microseconds, or the column's own numbers if they are no dates.
+    local: np.ndarray | None  # What a clock on the wall showed. Plain numbers have none.
+    is_naive: bool  # Whether the ticks are such local times, which jump with summer time.
+    shown: Any  # The Arrow array from which incidents report them.
+
+    def take(self, rows: np.ndarray) -> Times:
+        local = None if self.local is None else self.local[rows]
+        return Times(self.ticks[rows], local, self.is_naive, self.shown.take(rows))
+
+    def filled(self) -> Times:
+        if not (is_empty := np.isnan(self.ticks)).any():
+            return self
+        return self.take(np.maximum.accumulate(np.where(is_empty, 0, np.arange(len(is_empty)))))
+
+    def at(self, row: int) -> Any:
+        return self.shown[row].as_py()
+
+
+class Log(NamedTuple):
+    """One run of a series, in the order of its rows."""
+
+    values: np.ndarray  # In float64, with a column for each channel.
+    times: Times | None = None
+    machines: Sequence[Any] = (None,)  # As the log names them.
+    machine_of: np.ndarray | None = None  # Each row's position among those. None if there is only one.

@@ -1,22 +1,88 @@
-"""What a model expects of its input, and the errors for input that differs."""
+"""What a model knows of its input: each column's role and spelling, or the shape of a sequence or an image."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsvdd.data.categories import Categories, Labels, distinct_labels, find_categories
-from fastsvdd.data.frames import column_names, is_frame, read_frame, text_columns
-from fastsvdd.data.images import ImageRows, Levels, Photographs, names_photographs
-from fastsvdd.data.rows import ALL, ArrayRows, Rows, Selection, SparseRows, channel_axis, is_finite, read_array
-from fastsvdd.data.windows import NamedWindows
+from fastsvdd.data.images import Levels
+from fastsvdd.data.rows import Rows, channel_axis, is_finite
 from fastsvdd.runtime.array_ops import CHUNK_VALUES
-from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor
-from fastsvdd.runtime.reporting import warn
 
-_MOST_STREAMED_LABELS = 1 << 16  # A stream adds no values to a column with so many, so that its memory is bounded.
+# The roles that the code asks about. Any other role only says why its column is left out.
+NUMBER, CATEGORY, COUNTER, TIME, EMPTY = "number", "category", "counter", "time", "empty"
+NESTED = "lists or structs"
+CLOCK, MACHINE = "the time", "the machine"  # Of a log.
+
+UNSEEN = -1  # The code of a value that training never saw.
+GAP_WORDS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"))  # As keys. pandas reads them as NaN.
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_WHOLE_NUMBER = re.compile(r"^(-?)0*(\d+)(?:[.,]0+)?$")
+
+
+def key_of(text: str) -> str:
+    """Labels or names that differ only in letter case, spacing or accents have one key, and so have 3, 03 and 3.0."""
+    plain = text if text.isascii() else _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    return _WHOLE_NUMBER.sub(r"\1\2", " ".join(plain.casefold().replace("_", " ").split()))
+
+
+def name_key(name: str) -> str:
+    """A name may also end in a full stop, as an abbreviation does."""
+    return key_of(name).rstrip(".")
+
+
+def label_of(value: Any) -> str:
+    """A value as text. 3.0 is written as 3, since one empty cell turns a pandas column of integers into floats."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def listed(names: Sequence[str], most: int = 30) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+class Labels(tuple[str, ...]):
+    """The known values of a categorical column. A value's code is its position."""
+
+    def extended(self, found: Iterable[Any], gaps_allowed: bool) -> "Labels":
+        """These labels, and after them one spelling of each new value, so that every code keeps its meaning."""
+        new = {key_of(label): label.strip() for label in sorted(map(label_of, found), reverse=True)}
+        unwanted = GAP_WORDS if gaps_allowed else ()
+        added = [new[key] for key in sorted(new) if key not in self._codes_by_key and key not in unwanted]
+        return Labels([*self, *added]) if added else self
+
+    def code(self, value: Any, gaps_allowed: bool) -> float:
+        """The value's code, and NaN for an empty cell."""
+        if value is None or value != value:
+            return np.nan
+        if (code := self._codes_by_label.get(label := label_of(value))) is not None:
+            return code
+        key = key_of(label)
+        return self._codes_by_key.get(key, np.nan if gaps_allowed and key in GAP_WORDS else UNSEEN)
+
+    @cached_property
+    def _codes_by_label(self) -> dict[str, int]:
+        return {label: code for code, label in enumerate(self)}
+
+    @cached_property
+    def _codes_by_key(self) -> dict[str, int]:
+        return {key_of(label): code for code, label in enumerate(self)}
+
+
+Categories = dict[int, Labels]  # By their column's position among the features.
+
+
+class Field(NamedTuple):
+    """One column of the training table, whether the model uses it or not."""
+
+    name: str
+    role: str = NUMBER
+    unit: str = ""  # What is written beside each number, such as "%" or "$".
+    labels: Labels = Labels()  # Of a category.
 
 
 class Column(NamedTuple):
@@ -30,40 +96,80 @@ class Column(NamedTuple):
     is_duration: bool = False  # Its numbers are seconds.
 
 
-class NamedRows(Rows):
-    """Rows whose columns have names, and whose categories are already codes."""
-
-    def __init__(self, rows: Rows, names: list[str], categories: Categories) -> None:
-        self._rows, self.shape, self.names, self.categories = rows, rows.shape, names, categories
-
-    def host(self, selection: Selection = ALL) -> np.ndarray:
-        return self._rows.host(selection)
-
-
 @dataclass(frozen=True)
 class Accepts:
     """The kinds of input that a detector takes, beside tables of numbers."""
 
     gaps: bool = False
-    categories: bool = True
+    categories: bool = True  # Without them a frame's columns get no roles, and must keep their order.
     sparse: bool = False
     sequences_and_images: bool = False
     any_size: bool = False  # It takes only photographs, each at its own size.
+    logs: bool = False  # Its rows have times and machines, and it watches counters.
 
 
 @dataclass(frozen=True)
 class Schema:
-    owner: str  # The detector's name, for messages.
-    row_shape: tuple[int, ...]
-    accepts: Accepts
-    names: list[str] | None = None
-    categories: Categories = field(default_factory=dict)
+    """It is learned once, from the training data, and settles whatever later input leaves open."""
+
+    owner: str = ""  # The detector's name, for messages.
+    row_shape: tuple[int, ...] = ()
+    accepts: Accepts = Accepts()
+    fields: tuple[Field, ...] = ()  # An array has none.
+    has_header: bool | None = None  # Whether the fields' names are the table's own. None if it was no table.
+    separator: str | None = None  # Between the cells of a text file.
+    decimal: str | None = None
+    date_spellings: tuple[str, ...] = ()  # Those that fit a log's times, if they were text in another form than ISO's.
+    zone: str | None = None  # Of a log's times.
     spare_column: bool = False  # Whether rows to be scored may have one more column, as a precomputed kernel's do.
     levels: Levels | None = None  # Of training photographs with more than 8 bits.
 
+    def uses(self, role: str) -> bool:
+        return role in (NUMBER, CATEGORY) or (role == COUNTER and self.accepts.logs)
+
+    @cached_property
+    def features(self) -> list[Field]:
+        """The fields that the model uses, in the order of a row's values."""
+        return [field for field in self.fields if self.uses(field.role)]
+
+    @cached_property
+    def names(self) -> list[str] | None:
+        return [field.name for field in self.features] if self.has_header else None
+
+    @property
+    def column_names(self) -> list[str] | None:
+        """The ``names``, but for a list or a struct that of the whole in place of those of its parts."""
+        wholes = [field.name for field in self.fields if field.role == NESTED]
+        return self.names and list(
+            {
+                next((whole for whole in wholes if name.startswith((f"{whole}[", f"{whole}."))), name): None
+                for name in self.names
+            }
+        )
+
+    @cached_property
+    def categories(self) -> Categories:
+        return {at: field.labels for at, field in enumerate(self.features) if field.role == CATEGORY}
+
+    @cached_property
+    def time(self) -> str | None:
+        """The name of a log's column of times."""
+        return next((field.name for field in self.fields if field.role == CLOCK), None)
+
+    @cached_property
+    def machine(self) -> str | None:
+        """The name of the column that tells a log's machines apart."""
+        return next((field.name for field in self.fields if field.role == MACHINE), None)
+
+    @property
+    def left_out(self) -> list[str]:
+        """Each column that the model does not use, with its role. A list or a struct is used through its parts."""
+        used = set(self.column_names or ())
+        return [f"{name} ({role})" for name, role, *_ in self.fields if not self.uses(role) and name not in used]
+
     @property
     def channels(self) -> int:
-        """A table's columns, or the channels of a sequence or an image. Names and categories belong to these."""
+        """A table's features, or the channels of a sequence or an image."""
         return self.row_shape[channel_axis(len(self.row_shape) + 1) - 1]
 
     @property
@@ -71,57 +177,10 @@ class Schema:
         """Whether even arrays must go through the reader of photographs."""
         return self.accepts.any_size or self.levels is not None
 
-    @classmethod
-    def learn(cls, owner: str, X: Any, accepts: Accepts, group: Group) -> tuple["Schema", Rows]:
-        """Returns the schema of training data, which every rank must share, and this rank's rows."""
-        if not isinstance(X, Rows) and (accepts.any_size or (accepts.sequences_and_images and names_photographs(X))):
-            X = ImageRows.for_training(Photographs(X), accepts.any_size)
-        if isinstance(X, ImageRows):  # The first rank's photographs decide how all are read.
-            row_shape, levels = group.gather((X.row_shape, X.levels))[0]
-            return cls(owner, row_shape, accepts, levels=levels), X.read_as(row_shape, levels)
-        rows = None if is_frame(X) else _rows_of(X, owner, accepts)
-        shape = tuple(X.shape) if rows is None else rows.shape
-        if shape[:1] != (0,):
-            _require_known_layout(owner, shape, not (accepts.sequences_and_images or isinstance(X, Rows)))
-        layouts = [layout for count, layout in group.gather((shape[0], (shape[1:], _names_of(X)))) if count]
-        if not layouts:
-            raise ValueError(f"X has no rows (0 sample(s), shape={shape}): there is nothing to fit.")
-        row_shape, names = layouts[0]
-        if layouts.count(layouts[0]) < len(layouts):
-            other = next(layout for layout in layouts if layout != layouts[0])
-            raise ValueError(f"The processes' columns differ: {names or row_shape} and {other[1] or other[0]}.")
-
-        text = text_columns(X) if rows is None and shape[0] and accepts.categories else {}
-        categories = X.categories if isinstance(X, NamedRows) else find_categories(text, accepts.gaps, group)
-        schema = cls(owner, row_shape, accepts, names, categories)
-        if not shape[0]:
-            return schema, ArrayRows(np.empty((0, *row_shape)))
-        return schema, ArrayRows(read_frame(X, categories, accepts.gaps)) if rows is None else rows
-
-    def read(self, X: Any) -> Rows:
-        """The rows of new data, if it has the training data's columns."""
-        if len(self.row_shape) == 3 and not isinstance(X, Rows) and (self.reads_photographs or names_photographs(X)):
-            X = ImageRows.of(Photographs(X), self.row_shape, self.levels)
-        if is_frame(X):
-            self._require_shape(tuple(X.shape), column_names(X))
-            return ArrayRows(read_frame(X, self.categories, self.accepts.gaps))
-        if self.categories and not isinstance(X, Rows):
-            names = ", ".join(map(self.describe, self.categories))
-            raise TypeError(f"The model has categories ({names}), so X must be a pandas, polars or Arrow table.")
-        rows = _rows_of(X, self.owner, self.accepts)
-        self._require_shape(rows.shape, self.names if rows is X else X.columns if type(X) is NamedWindows else None)
-        return rows
-
-    def with_categories_of(self, X: Any) -> "Schema":
-        """This schema, with the new values of ``X`` after each column's known categories."""
-        if not is_frame(X) or not self.categories or column_names(X) != self.names:
-            return self
-        extended = {
-            position: self.categories[position].extended(distinct_labels(column), self.accepts.gaps)
-            for position, column in text_columns(X).items()
-            if position in self.categories and len(self.categories[position]) < _MOST_STREAMED_LABELS
-        }
-        return replace(self, categories=self.categories | extended)
+    def with_fields(self, fields: Iterable[Field]) -> "Schema":
+        """The schema of a table with these columns."""
+        schema = replace(self, fields=tuple(fields))
+        return replace(schema, row_shape=(len(schema.features),))
 
     def describe(self, column: int) -> str:
         return f"column {column}" if self.names is None else f"column {self.names[column]!r}"
@@ -153,20 +212,39 @@ class Schema:
             cure = "fit with missing='impute'" if what == "NaN" else "replace the value"
             raise ValueError(f"X's {self._describe_value(column)} is {what} in {place}. Drop such rows, or {cure}.")
 
+    def require_shape(self, shape: tuple[int, ...]) -> None:
+        if shape[1:] != self.row_shape and not (self.spare_column and shape[1:] == (self.row_shape[0] + 1,)):
+            if len(self.row_shape) > 1:
+                raise ValueError(f"X has shape {shape}, but {self.owner} expects (rows, {str(self.row_shape)[1:]}.")
+            require_known_layout(self.owner, shape, tables_only=True)
+            raise ValueError(
+                f"X has {shape[1]} features, but {self.owner} is expecting {self.row_shape[0]} features as input."
+            )
+        if not shape[0]:
+            raise ValueError(f"X has no rows (0 sample(s), shape={shape}): there is nothing to score.")
+
     def state(self) -> dict[str, Any]:
-        parts = {"accepts": vars(self.accepts), "levels": self.levels and vars(self.levels)}
-        return {**vars(self), **parts, "categories": list(self.categories.items())}
+        own = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return own | {"accepts": vars(self.accepts), "levels": self.levels and vars(self.levels)}
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Schema":
-        shape, categories = tuple(state["row_shape"]), {at: Labels(labels) for at, labels in state["categories"]}
+        parts: dict[str, Any] = {
+            "row_shape": (shape := tuple(state["row_shape"])),
+            "accepts": Accepts(**state["accepts"]),
+            "fields": tuple(
+                Field(str(name), str(role), str(unit), Labels(map(str, labels)))
+                for name, role, unit, labels in state["fields"]
+            ),
+            "date_spellings": tuple(map(str, state["date_spellings"])),
+            "levels": state["levels"] and Levels.restore(state["levels"]),
+        }
+        parts |= {name: state[name] and str(state[name]) for name in ("separator", "decimal", "zone")}
         if not all(isinstance(size, int) and size > 0 for size in shape) or not 0 < len(shape) < 4:
             raise ValueError(f"its rows cannot have shape {shape}")
-        accepts, spare_column = Accepts(**state["accepts"]), bool(state["spare_column"])
-        levels = Levels.restore(state["levels"]) if state.get("levels") else None
-        schema = cls(state["owner"], shape, accepts, state["names"], categories, spare_column, levels)
-        if schema.names is not None and len(schema.names) != schema.channels:
-            raise ValueError(f"it has {len(schema.names)} names for {schema.channels} columns")
+        schema = cls(**state | parts)
+        if (schema.fields or schema.has_header) and len(schema.features) != schema.channels:
+            raise ValueError(f"it has {len(schema.features)} names for {schema.channels} columns")
         return schema
 
     def _describe_value(self, position: int) -> str:
@@ -177,52 +255,8 @@ class Schema:
             return f"{self.describe(place[1])} at step {place[0]}"
         return f"channel {place[0]} at pixel ({place[1]}, {place[2]})"
 
-    def _require_shape(self, shape: tuple[int, ...], names: list[str] | None) -> None:
-        if names != self.names and names is not None and self.names is not None:
-            raise ValueError(
-                f"X's columns differ from those at fit: {_differences(names, self.names)}. "
-                "Pass X[list(model.feature_names_in_)]."
-            )
-        if shape[1:] != self.row_shape and not (self.spare_column and shape[1:] == (self.row_shape[0] + 1,)):
-            if len(self.row_shape) > 1:
-                raise ValueError(f"X has shape {shape}, but {self.owner} expects (rows, {str(self.row_shape)[1:]}.")
-            _require_known_layout(self.owner, shape, tables_only=True)
-            raise ValueError(
-                f"X has {shape[1]} features, but {self.owner} is expecting {self.row_shape[0]} features as input."
-            )
-        if not shape[0]:
-            raise ValueError(f"X has no rows (0 sample(s), shape={shape}): there is nothing to score.")
-        # These are scikit-learn's words, so that callers' filters for its warnings apply.
-        if names is None and self.names is not None:
-            warn(f"X does not have valid feature names, but {self.owner} was fitted with feature names")
-        elif names is not None and self.names is None:
-            warn(f"X has feature names, but {self.owner} was fitted without feature names")
 
-
-def _rows_of(X: Any, owner: str, accepts: Accepts) -> Rows:
-    rows = read_array(X)
-    if isinstance(rows, SparseRows) and not accepts.sparse:
-        raise TypeError(f"{owner} does not take sparse input. Pass X.toarray(), or use a kernel method.")
-    return rows
-
-
-def _names_of(X: Any) -> list[str] | None:
-    if isinstance(X, NamedRows | NamedWindows):
-        return X.names if isinstance(X, NamedRows) else X.columns
-    return column_names(X) if is_frame(X) else None
-
-
-def _differences(names: list[str], expected: list[str]) -> str:
-    known, given, faults = set(expected), set(names), []
-    if missing := [name for name in expected if name not in given]:
-        faults.append(f"it lacks {_some(missing)}")
-    if unknown := [name for name in names if name not in known]:
-        faults.append(f"it has {_some(unknown)}, which the training data had not")
-    moved = [name for name, other in zip(names, expected, strict=False) if name != other]
-    return ", and ".join(faults) or (f"{_some(moved)} are in another order" if moved else "a name is repeated")
-
-
-def _require_known_layout(owner: str, shape: tuple[int, ...], tables_only: bool) -> None:
+def require_known_layout(owner: str, shape: tuple[int, ...], tables_only: bool) -> None:
     if not 2 <= len(shape) <= (2 if tables_only else 4):
         wanted = "a table of rows and columns" + ("" if tables_only else ", sequences (N×T×C) or images (N×C×H×W)")
         hint = " Reshape your data: X.reshape(1, -1) is one row, and X.reshape(-1, 1) one column." * (len(shape) == 1)
@@ -233,7 +267,3 @@ def _require_known_layout(owner: str, shape: tuple[int, ...], tables_only: bool)
         )
     if 0 in shape[1:]:
         raise ValueError(f"X has no columns: 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

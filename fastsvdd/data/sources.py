@@ -1,42 +1,29 @@
-"""What every reader is given, and what it gives."""
+"""A table that is open for reading, whether it is a file, a frame or dicts: named columns of Arrow cells."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastsvdd.data import cells
-from fastsvdd.data.roles import Role, name_key, spread
-
-BATCH_VALUES = 1 << 20
-
-
-@dataclass
-class Layout:
-    """How a model's training file was written. It settles what a later file leaves open."""
-
-    names: list[str] = field(default_factory=list)  # Of all its columns, features or not.
-    header: bool | None = None  # None if that is not known.
-    separator: str | None = None
-    decimal: str | None = None
-    roles: dict[str, str] = field(default_factory=dict)
-    units: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def features(self) -> list[str]:
-        return [name for name in self.names if Role(self.roles.get(name, "")).is_feature]
+from fastsvdd.data.schema import Schema, listed, name_key
 
 
 @dataclass
 class Batch:
-    columns: list[pa.Array]  # As they were written. An empty cell is null.
-    lines: np.ndarray  # Where each row is in its file, counting from 1.
+    """Some consecutive rows."""
+
+    columns: Sequence[pa.Array]  # As they were written. An empty cell is null.
+    lines: np.ndarray  # Where each row is: in a file from 1, and in a frame from 0.
     broken: np.ndarray  # True for a row with too few or too many cells.
-    parts: dict[str, pa.Array] = field(default_factory=dict)  # Of its lists and structs, once they were asked for.
+    row: Sequence[Any] = ()  # A lone row's Python values, which are far quicker to read than its columns.
+    parts: dict[int, dict[str, pa.Array]] = field(default_factory=dict)  # Of the lists and structs that were asked for.
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -46,31 +33,21 @@ class Batch:
         return Batch(columns, self.lines[chosen], self.broken[chosen])
 
     @classmethod
-    def numbered(cls, columns: list[pa.Array], first: int) -> "Batch":
-        return cls(columns, first + 1 + np.arange(len(columns[0])), np.zeros(len(columns[0]), bool))
+    def numbered(cls, columns: Sequence[pa.Array], before: int = 0) -> "Batch":
+        return cls(columns, before + 1 + np.arange(len(columns[0])), np.zeros(len(columns[0]), bool))
 
     @classmethod
-    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
-        if len(batches) == 1:
-            return batches[0]
-        columns = [joined_column(parts) for parts in zip(*(batch.columns for batch in batches), strict=True)]
-        lines, broken = (
-            np.concatenate([part.lines for part in batches]),
-            np.concatenate([part.broken for part in batches]),
-        )
-        return cls(columns, lines, broken)
-
-
-def parts_in(header: list[str], batch: Batch) -> dict[str, int]:
-    """``Source.parts`` for a file that starts with this batch."""
-    named = enumerate(zip(header, batch.columns, strict=True))
-    return {
-        part: at for at, (name, column) in named for part, _ in spread(name.strip(), column) if part != name.strip()
-    }
+    def joined(cls, batches: Iterable["Batch"]) -> "Batch":
+        if len(parts := list(batches)) == 1:
+            return parts[0]
+        columns, lines, broken = zip(*((part.columns, part.lines, part.broken) for part in parts), strict=True)
+        return cls([*map(joined_column, zip(*columns, strict=True))], np.concatenate(lines), np.concatenate(broken))
 
 
 def joined_column(parts: Sequence[pa.Array]) -> pa.Array:
     """The parts in one array. If their types have nothing in common, it holds text."""
+    if len(parts) == 1:
+        return parts[0]
     try:
         tables = [pa.table({"cells": part}) for part in parts]
         return pa.concat_tables(tables, promote_options="permissive")["cells"].combine_chunks()
@@ -80,81 +57,181 @@ def joined_column(parts: Sequence[pa.Array]) -> pa.Array:
 
 @dataclass
 class Source:
-    """One file, or one folder of images, that is open for reading."""
+    """Its first batch is read at once. Iterating gives that and the others."""
 
     path: str
-    header: list[str]  # As it was written. A column may have no name.
+    header: list[Any]  # As it was written. A column may have no name.
     batches: Iterator[Batch]
     unit: str = "row"  # What `Batch.lines` counts.
     separator: str | None = None
     decimal: str | None = None  # The decimal mark, once the user or a cell has made it plain.
-    usual_decimal: str | None = None  # The training file's, which holds until then.
-    beside: int = 0  # So many of the last columns came beside the data, as labels do, and are no features.
+    beside: int = 0  # So many of the last columns came beside the data, as labels or an index do, and are no features.
     stack: Any = None  # Images or sequences, one for each row. The columns then only describe them.
-    live: bool = False  # Whether a batch is whatever has come through a pipe so far.
-    parts: dict[str, int] = field(default_factory=dict)  # The position of the list or struct that has each part.
+    is_live: bool = False  # Whether a batch is whatever has come through a pipe so far.
+    is_file: bool = True
 
-    @property
-    def has_header(self) -> bool:
-        return any(self.header[: len(self.header) - self.beside])
+    def __post_init__(self) -> None:
+        self.first = next(self.batches)
+        self.has_header = any(name and isinstance(name, str) for name in self.header[: len(self.header) - self.beside])
+        spelled = map(str.strip if self.is_file else str, self.header)
+        self.own_names = [name or f"column_{at + 1}" for at, name in enumerate(spelled)]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return chain([self.first], self.batches)
+
+    @cached_property
+    def parts(self) -> dict[str, int]:
+        """The names of the parts of lists and structs, each with the position of its whole."""
+        return {
+            part: at
+            for at, column in enumerate(self.first.columns)
+            if pa.types.is_nested(column.type)
+            for part in self._parts_of(self.first, at)
+            if part != self.own_names[at]
+        }
 
     @cached_property
     def names(self) -> list[str]:
-        """Those of the header's columns, and after them those of the parts of its lists and structs."""
-        return [*(name.strip() or f"column_{at + 1}" for at, name in enumerate(self.header)), *self.parts]
+        """Those of the header's columns, and after them those of the parts."""
+        return [*self.own_names, *self.parts]
 
-    def column(self, batch: Batch, position: int) -> pa.Array:
-        """The cells of the column at this position in ``names``."""
-        if position < len(self.header):
+    def whole_of(self, position: int) -> int:
+        """The position of the list or struct that has this part, or else the position itself."""
+        return position if position < len(self.header) else self.parts[self.names[position]]
+
+    def column(self, batch: Batch, position: int | None) -> pa.Array:
+        """The cells of the column at this position in ``names``. Those of a column that is not there are empty."""
+        if position is None:
+            return pa.nulls(len(batch))
+        if (whole := self.whole_of(position)) == position:
             return batch.columns[position]
-        name = self.names[position]
-        whole = self.parts[name]
-        if name not in batch.parts:
-            batch.parts.update(spread(self.names[whole], batch.columns[whole]))
-        if name not in batch.parts and batch.columns[whole].null_count < len(batch):
-            raise ValueError(
-                f"{self.place(batch.lines[0])} or later: the lists in {self.names[whole]!r} change length."
-            )
-        return batch.parts.get(name, pa.nulls(len(batch)))
-
-    @cached_property
-    def _positions(self) -> dict[tuple[bool, str], list[int]]:
-        positions = defaultdict(list)
-        for at, name in enumerate(self.names):
-            positions[True, name].append(at)
-            positions[False, name_key(name)].append(at)
-        return positions
+        parts = self._parts_of(batch, whole)
+        if self.names[position] not in parts and batch.columns[whole].null_count < len(batch):
+            place = self.place(batch.lines[0])
+            raise ValueError(f"{place} or later: the lists in {self.names[whole]!r} change length.")
+        return parts.get(self.names[position], pa.nulls(len(batch)))
 
     def place(self, line: int) -> str:
         return f"{self.path}, {self.unit} {line}"
 
-    def find(self, name: str) -> int | None:
+    def find(self, name: Any) -> int | None:
         """The position of the column of exactly that name, or else of one that differs in case, spacing or accents."""
-        found = self._positions.get((True, name)) or self._positions.get((False, name_key(name)), [])
+        found = self._by_name.get(str(name)) or self._by_key.get(name_key(str(name)), [])
         if len(found) > 1:
             raise ValueError(f"{self.path} has {len(found)} columns named {name!r}. Rename all but one.")
         return found[0] if found else None
 
-    def require(self, name: str) -> int:
+    def require(self, name: Any) -> int:
         if (position := self.find(name)) is None:
             raise ValueError(f"{self.path} has no column {name!r}. It has {listed(self.names)}.")
         return position
 
-    def mark_for(self, columns: Sequence[pa.Array]) -> str:
-        """The decimal mark for these columns of numbers. Once cells have made it plain, it holds for the whole file."""
-        self.decimal = self.decimal or cells.decimal_mark(columns)
-        if mark := self.decimal or self.usual_decimal:
+    def mark_for(self, columns: Iterable[pa.Array], usual: Schema) -> str | None:
+        """The decimal mark of these columns of numbers, if anything shows it. It then holds for the whole file."""
+        if self.decimal or not (texts := list(filter(cells.is_text, columns))):
+            return self.decimal
+        self.decimal = cells.decimal_mark(texts)
+        # A file whose commas separate its cells plainly differs from a training file with decimal commas.
+        differs = self.separator == "," == usual.decimal != usual.separator and len(self.header) > 1
+        if mark := self.decimal or (None if differs else usual.decimal):
             return mark
-        for sample in map(cells.sample_of, filter(cells.is_text, columns)):
+        for sample in map(cells.sample_of, texts):
             if (unclear := cells.matches(sample, r"^[+-]?[1-9]\d{0,2},\d{3}(\D|$)")).any():
-                if self.separator != ";":
-                    raise ValueError(
-                        f"In {self.path}, the comma of {sample[int(unclear.argmax())]} may mark decimals or thousands. "
-                        "Pass --decimal , or --decimal ."
-                    )
-                self.usual_decimal = ","
-        return self.usual_decimal or "."
+                if self.separator == ";":
+                    return ","
+                cure = "Pass --decimal , or --decimal ." if self.is_file else "Convert its column to numbers."
+                cell = sample[int(unclear.argmax())]
+                raise ValueError(f"In {self.path}, the comma of {cell} may mark decimals or thousands. {cure}")
+        return None
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[int]]:
+        return _positions(self.own_names)  # The parts are left out, because finding them reads every column.
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[int]]:
+        return _positions(map(name_key, self.names))
+
+    def _parts_of(self, batch: Batch, whole: int) -> dict[str, pa.Array]:
+        if whole not in batch.parts:
+            batch.parts[whole] = dict(_spread(self.own_names[whole], batch.columns[whole]))
+        return batch.parts[whole]
 
 
-def listed(names: Sequence[str], most: int = 30) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+def _positions(keys: Iterable[str]) -> dict[str, list[int]]:
+    positions = defaultdict(list)
+    for at, key in enumerate(keys):
+        positions[key].append(at)
+    return positions
+
+
+def _spread(name: str, column: pa.Array) -> list[tuple[str, pa.Array]]:
+    """The column as named plain columns: a struct's fields, the places in equally long lists of numbers, or itself."""
+    kind = column.type
+    if pa.types.is_struct(kind):
+        members = zip(kind, column.flatten(), strict=True)
+        return [part for member, values in members for part in _spread(f"{name}.{member.name}", values)]
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        lengths = pc.unique(pc.list_value_length(column)).drop_null().to_pylist()
+        if len(lengths) == 1 and lengths[0] and cells.is_numeric(column.values):
+            return [(f"{name}[{at}]", pc.list_element(column, at)) for at in range(lengths[0])]
+    return [(name, column)]
+
+
+class _Converted(Sequence[pa.Array]):
+    """Columns that become Arrow arrays only when they are asked for."""
+
+    def __init__(self, count: int, column_at: Callable[[int], Any]) -> None:
+        self._positions, self._convert = range(count), cache(lambda at: cells.to_arrow(column_at(at)))
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._convert(self._positions[at])
+
+
+def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Source:
+    """A pandas, polars or Arrow table, a matrix, a list of dicts, or a dict that holds one row or whole columns.
+
+    For a log, a pandas index is a column too if it holds times or has one of the ``index_names``.
+    """
+    index: list[Any] = []
+    if isinstance(table, Mapping):
+        vectors = {name.partition("[")[0] for name in usual.names or () if "[" in name}
+        are_columns = all(np.ndim(values) > (name in vectors) for name, values in table.items())
+        table = table if are_columns else [table]
+    if isinstance(table, list | tuple):
+        table = {name: [row.get(name) for row in table] for name in dict.fromkeys(chain(*table))}
+    if isinstance(table, np.ndarray):
+        table = dict(enumerate(table.T))
+    if isinstance(table, Mapping):
+        header, columns = list(table), list(table.values())
+        if len(counts := set(map(len, columns))) != 1:
+            raise ValueError("A dict must hold one row, or columns of one length.")
+        count, column_at = counts.pop(), columns.__getitem__
+        row = [column[0] for column in columns if count == 1]
+    elif hasattr(table, "iloc"):
+        if usual.accepts.logs and table.index.nlevels > 1:
+            table = table.reset_index()
+        elif usual.accepts.logs and (
+            table.index.dtype.kind in "Mm"
+            or hasattr(table.index, "to_timestamp")
+            or (table.index.name or ()) in index_names
+        ):
+            index = [name for name in [table.index.name or "index"] if name not in table.columns]
+        header, count = table.columns.tolist() + index, len(table)
+        column_at = lambda at: table.iloc[:, at] if at < table.shape[1] else table.index  # noqa: E731
+        row = table.to_numpy(object)[0].tolist() if count == 1 else []
+    else:
+        is_arrow = isinstance(table, pa.Table)
+        header, count = table.column_names if is_arrow else table.columns, len(table)
+        column_at, row = table.column if is_arrow else table.to_series, []
+    # A lone row's text and times are quicker to convert from its values as well.
+    convert = (
+        (lambda at: [row[at]] if at < len(row) and hasattr(row[at], "strftime") else column_at(at))
+        if row
+        else column_at
+    )
+    batch = Batch(_Converted(len(header), convert), np.arange(count), np.zeros(count, bool), row)
+    return Source("X", header, iter([batch]), beside=len(index), is_file=False)

@@ -5,19 +5,24 @@ import codecs
 import gzip
 import io
 import lzma
-import select
+import mimetypes
+import os
+import queue
+import re
 import sys
+import threading
 import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-LONGEST_LINE = 1 << 24
+from fastsvdd.data.delimited import LONGEST_LINE
+
 _PIECE_BYTES = 1 << 22
 _PAUSE_SECONDS, _MOST_SECONDS = 0.002, 0.015  # A pipe's piece ends when it pauses so long, or has taken so long.
 
@@ -52,7 +57,7 @@ def pieces_of(path: str, name: str, encoding: str, live: bool) -> Iterator[str]:
             nullcontext(sys.stdin.buffer) if path == "-" else unpack(path) if unpack else Path(path).open("rb") as file
         ):
             rest = ""
-            while data := _arrived(file) if live and not unpack else file.read(_PIECE_BYTES):
+            for data in _arrivals(file) if live and not unpack else iter(lambda: file.read(_PIECE_BYTES), b""):
                 text = rest + decoder.decode(data)
                 if text.count("\0", 0, 100) > 10:  # UTF-16 can pass for UTF-8 with many of these.
                     raise UnicodeError
@@ -65,19 +70,39 @@ def pieces_of(path: str, name: str, encoding: str, live: bool) -> Iterator[str]:
             if rest := rest + decoder.decode(b"", final=True):
                 yield rest.removesuffix("\n") + "\n"
     except UnicodeError as error:
-        raise ValueError(
-            f"{name} is not text in {encoding.removesuffix('-sig')}. Pass its encoding, "
-            "such as --encoding cp1252 or --encoding utf-16."
-        ) from error
+        raise ValueError(f"{name} {_why_not_text(path, encoding)}") from error
     except (LookupError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, gzip.BadGzipFile) as error:
         raise ValueError(f"{name} cannot be read: {error}") from error
 
 
-def _arrived(pipe: Any) -> bytes:
-    """Waits for the first bytes, and then takes those that follow at once."""
-    data = bytearray(part := pipe.read1(_PIECE_BYTES))
-    deadline = time.monotonic() + _MOST_SECONDS
-    while part and len(data) < _PIECE_BYTES and time.monotonic() < deadline:
-        part = pipe.read1(_PIECE_BYTES) if select.select([pipe], [], [], _PAUSE_SECONDS)[0] else b""
-        data += part
-    return bytes(data)
+def _why_not_text(path: str, encoding: str) -> str:
+    kind, suffix = mimetypes.guess_type(path)[0] or "text", Path(path).suffix
+    if not re.search("text|json|excel", kind):  # Windows calls a CSV file Excel's.
+        return f"is a {suffix[1:].upper()} file ({kind}), and not a table or an image."
+    others = " or ".join(f"--encoding {each}" for each in ("cp1252", "utf-16", "cp932", "gb18030") if each != encoding)
+    return f"is not text in {encoding.removesuffix('-sig')}. Save it as UTF-8, or pass its encoding, such as {others}."
+
+
+def _arrivals(pipe: Any) -> Iterator[bytes]:
+    """Waits for the first bytes, and then takes those that follow at once.
+
+    A thread reads, since Windows cannot poll a pipe. It goes round Python's buffer, whose lock would stop the exit.
+    """
+    arrived: queue.Queue[bytes] = queue.Queue(maxsize=64)
+
+    def read() -> None:
+        try:
+            while part := os.read(pipe.fileno(), 1 << 16):
+                arrived.put(part)
+        finally:
+            arrived.put(b"")
+
+    threading.Thread(target=read, daemon=True).start()
+    parts = [b"start"]
+    while parts[-1]:
+        parts = [arrived.get()]
+        deadline = time.monotonic() + _MOST_SECONDS
+        with suppress(queue.Empty):
+            while parts[-1] and len(parts) < arrived.maxsize and time.monotonic() < deadline:
+                parts.append(arrived.get(timeout=_PAUSE_SECONDS))
+        yield b"".join(parts)

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import fastsvdd
-from fastsvdd.cli import METHODS
+from fastsvdd.cli.arguments import METHODS
 from tests.command_line import HEALTHY, WEEK, readings, table, text
 from tests.support import ROOT, gaussian, run_python
 
@@ -304,7 +304,7 @@ def test_windows_of_interleaved_machines_are_refused(run, case):
         frame["time"] = HEALTHY.time[:133].repeat(3).to_numpy()
     frame.assign(température=frame.température + 20 * machine * ("any" in case)).to_csv("mixed.csv", index=False)
     assert (
-        "3 series that take turns, told apart by 'unit'"
+        "several series that take turns, told apart by 'unit'"
         in run("fit mixed.csv -o other --window 12 --exclude unit", 1).err
     )
 

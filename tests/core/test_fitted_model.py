@@ -88,7 +88,7 @@ def test_a_saved_model_scores_without_scikit_learn_or_scipy(tmp_path):
         make().fit(ROWS).save(tmp_path / name)
     script = f"""
         import pathlib, sys, numpy
-        from fastsvdd.core.loading import read_model
+        from fastsvdd.methods.loading import read_model
         for model in map(read_model, pathlib.Path({str(tmp_path)!r}).iterdir()):
             assert model.scores(numpy.full((2, 4), 9.0))[0] > model.calibration.threshold
         print(sorted({{"sklearn", "scipy", "pandas"}} & set(sys.modules)))

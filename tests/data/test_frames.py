@@ -92,22 +92,31 @@ def test_a_category_seen_once_among_common_ones_is_among_the_strangest(make):
 
 
 @pytest.mark.parametrize("prefix", ["order ", "March 3, 2019 #"])
-def test_many_values_that_later_rows_will_not_share_are_refused_unless_declared(make, prefix):
+def test_many_values_that_later_rows_will_not_share_are_left_out_unless_declared(make, prefix):
     frame = payments(900).assign(extra=[f"{prefix}{at // 3}" for at in range(900)])
-    with pytest.raises(ValueError, match=r"'extra'.*identifiers.*categorical type"):
-        make().fit(frame)
-    assert make().fit(frame.astype({"extra": "category"})).is_anomaly(frame).mean() < 0.1
+    with pytest.warns(UserWarning, match=r"leaves out extra \((identifier|time)\)"):
+        assert "extra" not in make().fit(frame).feature_names_in_
+    model = make().fit(frame.astype({"extra": "category"}))
+    assert "extra" in model.feature_names_in_
+    assert model.is_anomaly(frame).mean() < 0.1
 
 
 @pytest.mark.parametrize(
     ("values", "message"),
     [
         ([f"note {at}" for at in range(300)], "free text"),
-        (pd.date_range("2024-01-01", periods=300).astype(str), "dates or identifiers"),
-        (pd.date_range("2024-01-01", periods=300), "Datetime"),
-        (["broken", *map(str, gaussian(299, 1)[:, 0])], "numbers written as text, and also 'broken'"),
+        (pd.date_range("2024-01-01", periods=300).astype(str), "time"),
+        (pd.date_range("2024-01-01", periods=300), "time"),
     ],
 )
 def test_a_column_that_cannot_be_a_feature_is_named(make, values, message):
-    with pytest.raises(ValueError, match=f"'extra'.*{message}"):
-        make().fit(payments(300).assign(extra=values))
+    frame = payments(300).assign(extra=values)
+    with pytest.warns(UserWarning, match=rf"leaves out extra \({message}\)"):
+        model = make().fit(frame)
+    assert np.array_equal(model.anomaly_score(frame), make().fit(payments(300)).anomaly_score(payments(300)))
+    assert not model.explain(frame)[:, -1].any()
+
+
+def test_a_word_among_numbers_stops_a_fit(make):
+    with pytest.raises(ValueError, match="row 0: column 'extra' holds numbers, but here has 'broken'"):
+        make().fit(payments(300).assign(extra=["broken", *map(str, gaussian(299, 1)[:, 0])]))

@@ -17,7 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastsvdd.data.delimited import read_delimited
-from fastsvdd.data.sources import Batch, Layout
+from fastsvdd.data.schema import Schema
+from fastsvdd.data.sources import Batch
 from tests.command_line import HEALTHY, WEEK, table, text
 from tests.support import gaussian
 
@@ -111,7 +112,7 @@ def test_cells_and_lines_do_not_depend_on_where_the_text_is_cut(notes, size):
     csv.writer(written := io.StringIO(), lineterminator="\n").writerows([["n", "a", "b"], *rows])
     lines = written.getvalue().splitlines(keepends=True)
     pieces = ("".join(lines[at : at + size]) for at in range(0, len(lines), size))
-    batch = Batch.joined(list(read_delimited("text", pieces, ",", None, Layout()).batches))
+    batch = Batch.joined(list(read_delimited("text", pieces, ",", None, Schema())))
     assert [
         list(row) for row in zip(*(cells.fill_null("").to_pylist() for cells in batch.columns), strict=True)
     ] == rows

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from fastsvdd.data import cells
 from fastsvdd.data.roles import role_of
+from fastsvdd.data.times import TimeReader
 
 RNG = np.random.default_rng(0)
 VALUES = RNG.normal(60, 9, 600)
@@ -26,10 +27,10 @@ COLUMNS = [
     ("date", 46023 + np.arange(600) // 24 * 1.0, "time"),
     ("order_id", 5000 + np.arange(600) // 3, "identifier"),
     ("order_id", RNG.permutation(5000 + np.arange(600) // 3), "identifier"),
-    ("basket", 5000 + np.arange(600) // 3, "identifier"),
+    ("basket", 5000 + np.arange(600) // 3, "counter"),
     ("basket", [f"B-{at // 3}" for at in range(600)], "identifier"),
-    ("n", np.cumsum(RNG.integers(1, 40, 600)), "identifier"),
-    ("elapsed", np.arange(600) / 10, "identifier"),
+    ("n", np.cumsum(RNG.integers(1, 40, 600)), "counter"),
+    ("elapsed", np.arange(600) / 10, "counter"),
     ("account", 10**18 + RNG.integers(10**9, size=600), "identifier"),
     ("age", np.sort(VALUES.round()), "number"),
     ("age", np.sort(RNG.integers(18, 90, 600)), "number"),
@@ -66,4 +67,4 @@ def test_an_amount_is_read_however_it_is_spelled(cents, marks, form):
 
 @pytest.mark.parametrize("spelling", ["%Y-%m-%dT%H:%M:%SZ", "%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p", "%d.%m.%Y %H:%M:%S"])
 def test_times_are_read(spelling):
-    assert np.array_equal(cells.TimeReader().read(pa.array(HOURS[:100].strftime(spelling))), HOURS[:100])
+    assert np.array_equal(TimeReader().dates(pa.array(HOURS[:100].strftime(spelling))), HOURS[:100])

@@ -1,6 +1,7 @@
 """The ``DeepSVDD`` detector."""
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.splits import hold_out, thinned
 from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.reader import read_rows
 from fastsvdd.data.training import Training
 from fastsvdd.methods.deep import method
 from fastsvdd.methods.deep.networks import for_standardised_rows, without_redundant_copies
@@ -120,7 +122,11 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
 
     def _learn(self, training: Training, anomalies: Any = None, validation: Any = None) -> Model:
         rate = self.false_alarm_rate
-        known = None if anomalies is None or not len(anomalies) else training.schema.read(anomalies)
+        known = (
+            None
+            if anomalies is None or not operator.length_hint(anomalies, 1)
+            else read_rows(training.schema, anomalies)
+        )
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
         preparation = Preparation.for_network(fitted, self.standardize, ranks=True, own_module=self.network is not None)
         preparation = without_redundant_copies(preparation, fitted)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fastsvdd import ops
 from fastsvdd.core.calibration import anomaly_labels, auc
+from fastsvdd.data.reader import read_rows
 from fastsvdd.data.rows import Rows
 from fastsvdd.data.training import Training
 from fastsvdd.methods.deep.networks import settle_batch_norm
@@ -169,7 +170,7 @@ class Validation(Monitor):
         if labelled is not None:
             if not isinstance(labelled, tuple | list) or len(labelled) != 2:
                 raise ValueError("validation must be a pair: (rows, labels).")
-            self._rows = training.schema.read(labelled[0])
+            self._rows = read_rows(training.schema, labelled[0])
             training.schema.require_finite(self._rows)
             labels = anomaly_labels("validation", labelled[1], len(self._rows))
         self._is_anomaly = self._ranks.join(labels)

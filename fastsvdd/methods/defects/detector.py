@@ -61,7 +61,6 @@ class DefectDetector(fitting.Settings, Detector):
 
     missing = "error"
     _fewest_rows = 1
-    _warns_of_counters = False
 
     def fit_predict(self, X: Any, y: Any = None, **options: Any) -> Values:
         """Fits, and returns −1 for the photographs that are flagged when they are left out, and 1 for the others.

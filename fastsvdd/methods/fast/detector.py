@@ -8,6 +8,7 @@ from torch import nn
 
 from fastsvdd.core.detector import Detector, SphereTransformer
 from fastsvdd.core.model import Device, Model, choose_device
+from fastsvdd.data.reader import read_rows, with_categories_of
 from fastsvdd.data.training import Training
 from fastsvdd.methods.fast import method, streaming
 from fastsvdd.methods.fast.scorer import FastSphere
@@ -123,8 +124,8 @@ class FastSVDD(SphereTransformer, Detector):
 
         model = self.model_
         sphere = self._require_same_stream(model)
-        schema = model.schema.with_categories_of(X)
-        rows = schema.read(X)
+        schema = with_categories_of(model.schema, X)
+        rows = read_rows(schema, X)
         digest = (schema.checked_digest(rows) + (model.digest or 0)) % 2**64
         is_new_rate = self.false_alarm_rate != model.parameters["false_alarm_rate"]
         settings = settings if is_new_rate else replace(settings, false_alarm_rate=model.calibration.rate)

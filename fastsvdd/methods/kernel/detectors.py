@@ -207,7 +207,6 @@ class OneClassSVM(MachineDetector):
     verbose: bool | None = False
 
     _predicts_by_folds = False
-    _warns_of_counters = False
 
     def _learn(self, training: Training) -> Model:
         rows = self._prepared(training, has_no_units=False, keep_order=callable(self.kernel) or self.kernel == "linear")

@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastsvdd.core.reasons import Reasons
+from fastsvdd.data.reader import tables_in
+from fastsvdd.data.rows import ArrayRows, read_array
+from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.methods.outliers import scores as scoring
 from fastsvdd.methods.outliers.blame import reasons_for
 from fastsvdd.methods.outliers.columns import Table
-from fastsvdd.methods.outliers.reading import read_columns
 from fastsvdd.runtime.parameters import require_integer, require_number
 from fastsvdd.runtime.values import cpu_by_default
 
 DEFAULT_RATE = 0.01
+BLANK = Schema("find_outliers", accepts=Accepts(gaps=True))
 
 _CLEAR_UNITS, _CLEAR_DEVIATIONS = 2, 5  # A clear outlier's distance passes the upper quartile by both of these.
 _NORMAL_SHARE = 0.99  # Reasons compare a row with those among this share of the lowest scores.
@@ -73,7 +76,13 @@ def find_outliers(
     >>> find_outliers(trips, top=1)[0].row
     7
     """
-    return outliers_in(Table.of(*read_columns(X)), top, false_alarm_rate, random_state)
+    from fastsvdd.data.tables import Choices
+    from fastsvdd.data.tables import Table as Input
+
+    table = Input.read(tables_in(X) or [_as_matrix(X)], BLANK)
+    return outliers_in(
+        Table.of(*table.judged_columns(table.learn(BLANK, Choices()))), top, false_alarm_rate, random_state
+    )
 
 
 def outliers_in(table: Table, top: int | None, rate: float, seed: int | None) -> Outliers:
@@ -117,3 +126,15 @@ def _highest(scores: np.ndarray, ordered: np.ndarray, count: int) -> np.ndarray:
     """The positions of the highest scores, the highest first. Ties go in the order of the rows."""
     candidates = np.flatnonzero(scores >= ordered[-max(1, count)])
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
+
+
+def _as_matrix(X: Any) -> np.ndarray:
+    """In the order of columns, in which they are read."""
+    values = X if isinstance(X, np.ndarray) and X.dtype.kind in "OU" else read_array(X).host()
+    if values.ndim not in (1, 2):
+        raise ValueError(f"X must be a table of rows and columns, but has shape {values.shape}.")
+    values = values if values.ndim == 2 else values[:, None]
+    by_column = np.empty(values.shape, values.dtype, order="F")
+    for rows in ArrayRows(values).chunks():  # These fit the cache.
+        by_column[rows] = values[rows]
+    return by_column

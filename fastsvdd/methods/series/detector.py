@@ -8,25 +8,21 @@ import numpy as np
 
 from fastsvdd.core.detector import Detector
 from fastsvdd.core.model import Model, Values, like
-from fastsvdd.data.cells import TimeReader
 from fastsvdd.data.columns import LinearScaling
-from fastsvdd.data.frames import is_frame
 from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.reader import Read
 from fastsvdd.data.rows import ArrayRows
-from fastsvdd.data.schema import Accepts, NamedRows, Schema
+from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.data.training import Training
-from fastsvdd.methods.series.columns import Columns
 from fastsvdd.methods.series.incidents import inside_scores, runs_of
 from fastsvdd.methods.series.learning import TrainingSeries, learn_views
-from fastsvdd.methods.series.logs import LogFormat, Stretch, runs_in
+from fastsvdd.methods.series.logs import FEWEST_ROWS, Stretch, learn_logs, stretches_of
 from fastsvdd.methods.series.scorer import SeriesScorer
 from fastsvdd.methods.series.steps import SHORT_GAP, Aligner, Clock, Season, Signals, departures, learn_season
 from fastsvdd.methods.series.views import Bridging, Views
 from fastsvdd.methods.series.watch import SeriesMethods, review
-from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.parameters import require_number
 
-FEWEST_ROWS = 100  # The fewest that show a rate of 1%.
 SHORTEST_RUN = 16
 _LONGEST_BRIDGE = 64
 _BRIDGED_SHARE = 1 / 8  # Of a window, beside twice what is missing in training.
@@ -96,16 +92,18 @@ class SeriesDetector(SeriesMethods, Detector):
 
     missing = "impute"  # Not a parameter: empty cells are always accepted.
     _fewest_rows = FEWEST_ROWS
-    _warns_of_counters = False
 
-    def fit(self, X: Any, y: Any = None) -> Self:  # type: ignore[override]
-        """Learns from healthy logs ``X``, of at least 100 rows. ``y`` is ignored."""
-        self._fit_logs(X)
+    def fit(self, X: Any, y: Any = None, *, columns: Any = None) -> Self:  # type: ignore[override]
+        """Learns from healthy logs ``X``, of at least 100 rows. ``y`` is ignored.
+
+        ``columns`` names the channels to watch, whatever their roles.
+        """
+        self._fit_logs(X, columns)
         return self
 
-    def fit_predict(self, X: Any, y: Any = None) -> Values:  # type: ignore[override]
+    def fit_predict(self, X: Any, y: Any = None, *, columns: Any = None) -> Values:  # type: ignore[override]
         """Fits, and returns −1 for the rows of ``X`` that are flagged without the windows which hold them, else 1."""
-        model, scores = self._fit_logs(X)
+        model, scores = self._fit_logs(X, columns)
         return like(X, np.where(scores > model.calibration.threshold, -1, 1))
 
     def predict(self, X: Any) -> Values:
@@ -122,7 +120,7 @@ class SeriesDetector(SeriesMethods, Detector):
 
     @property
     def _accepts(self) -> Accepts:
-        return Accepts(gaps=True)
+        return Accepts(gaps=True, logs=True)
 
     def _check(self) -> None:
         require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
@@ -132,16 +130,10 @@ class SeriesDetector(SeriesMethods, Detector):
         digest = sum(ArrayRows(stretch.values).survey().digest for stretch in found.stretches) % 2**64
         return model.calibrated(found.inside_scores(), rate, digest)
 
-    def _fit_logs(self, X: Any) -> tuple[Model, np.ndarray]:
-        if not (runs := [run for run in runs_in(X) if len(run)]):
-            raise ValueError(f"SeriesDetector needs at least {FEWEST_ROWS} rows, but X has none.")
-        log_format, channels = LogFormat.learn(runs[0], self.time, self.by)
-        schema = Schema.learn("SeriesDetector", channels, self._accepts, Group())[0]
-        for run in runs[1:]:
-            schema = schema.with_categories_of(log_format.channels_of(run, schema.names))
-        rows = ArrayRows(np.concatenate([log_format.values_of(run, schema) for run in runs]))
-        with self._training(NamedRows(rows, schema.names, schema.categories) if schema.names else rows) as training:
-            scorer, unseen, scores = learn_series(training, log_format, runs)
+    def _fit_logs(self, X: Any, columns: Any) -> tuple[Model, np.ndarray]:
+        schema, logs = learn_logs(Schema("SeriesDetector", accepts=self._accepts), X, self.time, self.by, columns)
+        with self._training(Read(schema, ArrayRows(np.concatenate([log.values for log in logs])))) as training:
+            scorer, unseen, scores = learn_series(training, list(stretches_of(logs)))
             calibration = scorer.calibration(unseen, self.false_alarm_rate)
             # Each machine has a scale of its own, so the scorer does the scaling.
             model = Model(Preparation(training.schema, None, LinearScaling()), scorer, calibration)
@@ -153,29 +145,20 @@ class SeriesDetector(SeriesMethods, Detector):
         return model.calibration.threshold - review(model, X, self.verbose).scores
 
 
-def learn_series(
-    training: Training, log_format: LogFormat, runs: list[Any]
-) -> tuple[SeriesScorer, np.ndarray, np.ndarray]:
+def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesScorer, np.ndarray, np.ndarray]:
     """The scorer, its calibration scores, and each training row's score without the centres that overlap it."""
-    values, first = training.rows.host().astype(np.float64, copy=False), 0
-    stretches: list[Stretch] = []
-    for run in runs:
-        table = Columns(run, log_format.by) if is_frame(run) else None
-        stretches += log_format.stretches(table, values[first : first + len(run)], first, TimeReader())
-        first += len(run)
-    _require_enough(stretches, log_format)
-    clock = _learn_clock(stretches, training.schema, log_format)
+    schema = training.schema
+    _require_enough(stretches, schema.machine)
+    clock = Clock.learn([stretch.times.ticks for stretch in stretches if stretch.times]) if schema.time else None
     machines: dict[str, list[np.ndarray]] = {}
     for stretch in stretches:
         machines.setdefault(stretch.machine, []).append(stretch.values)
-    signals = Signals.learn(
-        {name: np.concatenate(parts) for name, parts in machines.items()}, training.schema.categories
-    )
+    signals = Signals.learn({name: np.concatenate(parts) for name, parts in machines.items()}, schema.categories)
     rows = np.concatenate([signals.of(stretch.values, stretch.machine) for stretch in stretches])
     seasons, expected = _learn_seasons(rows, stretches, clock)
 
     channel_of = [*signals.channel_of.tolist(), *(int(signals.channel_of[season.column]) for season in seasons)]
-    silence = np.array([_longest_silence(stretches, channel) for channel in range(values.shape[1])])
+    silence = np.array([_longest_silence(stretches, channel) for channel in range(schema.channels)])
     bridges = np.minimum(silence[channel_of], _LONGEST_BRIDGE).astype(np.int64)
     steps, step_of_row, longest_run = _joined_steps(
         departures(rows, seasons, expected), stretches, clock, int(bridges.max())
@@ -185,10 +168,10 @@ def learn_series(
 
     series = TrainingSeries(steps, bridging, channel_of, rows.shape[1], longest_run)
     learned, held_out = learn_views(series, training.seed, training.verbose)
-    views, scores = _with_lasting_gain(Views(learned, bridging, values.shape[1]), held_out, len(steps))
-    scores, by_row = scores[step_of_row], np.empty(len(values))
+    views, scores = _with_lasting_gain(Views(learned, bridging, schema.channels), held_out, len(steps))
+    scores, by_row = scores[step_of_row], np.empty(len(training))
     by_row[np.concatenate([stretch.rows for stretch in stretches])] = inside_scores(scores)
-    return SeriesScorer(log_format, signals, seasons, clock, views, silence), _calibration_scores(scores), by_row
+    return SeriesScorer(signals, seasons, clock, views, silence), _calibration_scores(scores), by_row
 
 
 def _calibration_scores(scores: np.ndarray) -> np.ndarray:
@@ -205,7 +188,7 @@ def _calibration_scores(scores: np.ndarray) -> np.ndarray:
     return falling[:: -(-len(scores) // _MOST_CALIBRATION_SCORES)]
 
 
-def _require_enough(stretches: list[Stretch], log_format: LogFormat) -> None:
+def _require_enough(stretches: list[Stretch], by: str | None) -> None:
     filled = [int(np.isfinite(stretch.values).any(axis=1).sum()) for stretch in stretches]
     if sum(filled) < FEWEST_ROWS:
         raise ValueError(
@@ -213,41 +196,10 @@ def _require_enough(stretches: list[Stretch], log_format: LogFormat) -> None:
             "a few thousand, which cover several of the series' longest cycles."
         )
     if max(filled) < SHORTEST_RUN:
-        hint = (
-            "Is X a list of rows, and not of runs?"
-            if log_format.by is None
-            else f"Does {log_format.by!r} name machines?"
-        )
+        hint = "Is X a list of rows, and not of runs?" if by is None else f"Does {by!r} name machines?"
         raise ValueError(
             f"SeriesDetector needs a series of at least {SHORTEST_RUN} rows, but the longest has {max(filled)}. {hint}"
         )
-
-
-def _learn_clock(stretches: list[Stretch], schema: Schema, log_format: LogFormat) -> Clock | None:
-    if log_format.time is None:
-        return None
-    clock = Clock.learn([stretch.times.ticks for stretch in stretches if stretch.times is not None])
-    longest = max(stretches, key=lambda stretch: len(stretch.rows))
-    if log_format.by is None and (channel := _machine_column(longest, schema)) is not None:
-        raise ValueError(
-            f"The rows of X are those of several machines, which {schema.describe(channel)} tells apart. Name it with "
-            "by=, or on the command line with --by."
-        )
-    return clock
-
-
-def _machine_column(stretch: Stretch, schema: Schema) -> int | None:
-    """A column whose values take turns, so that the rows cannot be one series."""
-    assert stretch.times is not None
-    shares_time = np.diff(stretch.times.ticks) == 0
-    for channel, values in enumerate(stretch.values.T):
-        differs = np.diff(values) != 0
-        if shares_time.mean() > 0.4 and differs[shares_time].all():
-            if len(np.unique(values)) <= 1.5 / max(1 - shares_time.mean(), 1e-9):
-                return channel
-        elif channel in schema.categories and differs.mean() > 0.95:
-            return channel
-    return None
 
 
 def _learn_seasons(

@@ -1,16 +1,13 @@
 """What SeriesDetector has learned, and the scores that it gives one machine's rows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from fastsvdd.core.scorer import Scorer
-from fastsvdd.data.cells import TimeReader
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.schema import Schema
-from fastsvdd.methods.series.logs import LogFormat, Stretch
+from fastsvdd.methods.series.logs import Stretch
 from fastsvdd.methods.series.steps import Aligned, Aligner, Clock, Season, Signals, departures
 from fastsvdd.methods.series.views import Views, rank_steps
 from fastsvdd.runtime.files import State, require_array
@@ -18,29 +15,19 @@ from fastsvdd.runtime.files import State, require_array
 
 @dataclass(frozen=True, eq=False)
 class SeriesScorer(Scorer):
-    """log ─ ``log_format`` → stretches ─ ``signals``, ``seasons``, ``clock`` → steps ─ ``views`` → scores"""
+    """a machine's rows ─ ``signals``, ``seasons``, ``clock`` → steps ─ ``views`` → scores"""
 
-    log_format: LogFormat
     signals: Signals
     seasons: tuple[Season, ...]
     clock: Clock | None
     views: Views
     longest_silence: np.ndarray  # For each channel, the most empty cells in a row that are no incident.
 
-    def stretches(self, runs: list[Any], schema: Schema, first_row: int, reader: TimeReader) -> Iterator[Stretch]:
-        """Each machine's rows of each run. Rows are counted through the runs, from ``first_row``."""
-        for run in filter(len, runs):
-            for stretch in self.log_format.read(run, schema, first_row, reader):
-                if self.clock is not None and stretch.times is not None:
-                    self.clock.warn_if_unlike(stretch.times)
-                yield stretch
-            first_row += len(run)
-
     def steps(self, stretch: Stretch, aligner: Aligner) -> Aligned:
         rows = self.signals.of(stretch.values, stretch.machine)
         if self.seasons:
             if stretch.times is None or (local := stretch.times.local) is None:
-                raise ValueError(f"The model knows the time of day, so {self.log_format.time!r} must hold dates.")
+                raise ValueError("The model knows the time of day, so the log's times must be dates.")
             rows = departures(rows, self.seasons, [season.expected(local) for season in self.seasons])
         return aligner.align(rows, stretch.times, self.clock, self.views.longest_bridge)
 
@@ -82,8 +69,7 @@ class SeriesScorer(Scorer):
             raise ValueError("its signals, seasons and views do not fit together")
         clock = None if state["clock"] is None else Clock(*state["clock"])
         silence = require_array(state, "longest_silence", (channels,))
-        time, by, zone = (None if name is None else str(name) for name in state["log_format"])
-        return cls(LogFormat(time, by, zone), signals, seasons, clock, views, silence)
+        return cls(signals, seasons, clock, views, silence)
 
 
 @dataclass

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastsvdd.data.categories import UNSEEN, Categories
 from fastsvdd.data.columns import inverse_scale_of, measure
-from fastsvdd.methods.series.times import DAY, HOUR, Times
+from fastsvdd.data.rows import Times
+from fastsvdd.data.schema import UNSEEN, Categories
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.reporting import warn
 from fastsvdd.runtime.values import Value
@@ -89,6 +89,7 @@ def _with_medians(by_machine: np.ndarray, default: float) -> np.ndarray:
     return np.vstack([np.where(np.isnan(by_machine), usual, by_machine), usual])
 
 
+HOUR, DAY = 3600e6, 86400e6  # In microseconds, which a float64 holds exactly for centuries.
 _MOST_BINS = {DAY: 288, 7 * DAY: 672}  # Five minutes of a day, and a quarter of an hour of a week.
 _FEWEST_BINS = 4
 _MOST_UNEXPLAINED = 0.6  # The share of a signal's variance that a season may leave, on cycles that it has not seen.

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsvdd.core.model import Model, Values, like
-from fastsvdd.data.cells import TimeReader
+from fastsvdd.core.model import Model, Scoring, Values, like
+from fastsvdd.data.rows import Log
 from fastsvdd.methods.series.incidents import ANOMALY, Incident, IncidentTracker, OpenIncident, Position, inside_scores
-from fastsvdd.methods.series.logs import Stretch, runs_in
+from fastsvdd.methods.series.logs import LogReader, Stretch, stretches_of
 from fastsvdd.methods.series.scorer import OnlineScorer, SeriesScorer
 from fastsvdd.methods.series.steps import Aligner
 from fastsvdd.runtime import files
 from fastsvdd.runtime.reporting import progress
 
 
-class SeriesMethods:
+class SeriesMethods(Scoring):
     """What a fitted model of a series does, without scikit-learn. A subclass supplies ``_fitted()`` and ``verbose``."""
 
     def incidents(self: Any, X: Any) -> list[Incident]:
@@ -65,7 +65,7 @@ class Watch:
 
     def __init__(self, model: Model, resume: str | os.PathLike[str] | None = None) -> None:
         assert isinstance(model.scorer, SeriesScorer)
-        self._model, self._scorer, self._reader = model, model.scorer, TimeReader()
+        self._model, self._scorer, self._reader = model, model.scorer, LogReader(model.schema)
         self._threshold = model.calibration.threshold
         self._names = model.schema.names or range(model.schema.channels)
         self.rows_seen, self._machines = (0, {}) if resume is None else _read_state(resume, self._identity())
@@ -81,15 +81,15 @@ class Watch:
         rows : table, array, or one row
             With the training data's columns. One row may also be a dict, a vector of the channels or a number.
         """
-        runs = runs_in(rows, self._model.schema)
+        runs = self._reader.read(rows)
         if len(runs) > 1:
             raise TypeError(
                 "A watch follows one run. Give each run a watch of its own, or update it with one at a time."
             )
         # All rows are read before any is judged, so that a refused call leaves the watch as it was.
-        stretches = list(self._scorer.stretches(runs, self._model.schema, self.rows_seen, self._reader))
+        stretches = _stretches(self._scorer, runs, self.rows_seen)
         incidents = [incident for stretch in stretches for incident in self.follow(stretch)[1]]
-        self.rows_seen += len(runs[0])
+        self.rows_seen += sum(len(run.values) for run in runs)
         return in_order_of_raising(incidents)
 
     @property
@@ -125,7 +125,7 @@ class Watch:
         online, tracker = self._machines[stretch.machine]
         outputs, holes = online.score(scorer, stretch, self._threshold)
         # Empty lines of a log name no machine, so they cannot show that one has fallen silent.
-        is_nameless = stretch.label is None and scorer.log_format.by is not None
+        is_nameless = stretch.label is None and self._model.schema.machine is not None
         silence = scorer.longest_silence + np.inf if is_nameless else scorer.longest_silence
         changed = tracker.update(stretch, outputs, holes, self._threshold, silence)
         return outputs, [self._incident(tracker, *change) for change in changed]
@@ -236,8 +236,16 @@ def rank_rows(model: Model, X: Any, verbose: bool | None = False) -> np.ndarray:
 
 def stretches_in(model: Model, X: Any) -> list[Stretch]:
     assert isinstance(model.scorer, SeriesScorer)
-    if not (stretches := list(model.scorer.stretches(runs_in(X, model.schema), model.schema, 0, TimeReader()))):
+    if not (stretches := _stretches(model.scorer, LogReader(model.schema).read(X), 0)):
         raise ValueError("X has no rows: there is nothing to score.")
+    return stretches
+
+
+def _stretches(scorer: SeriesScorer, logs: list[Log], first_row: int) -> list[Stretch]:
+    stretches = list(stretches_of(logs, first_row))
+    for stretch in stretches:
+        if scorer.clock and stretch.times:
+            scorer.clock.warn_if_unlike(stretch.times)
     return stretches
 
 

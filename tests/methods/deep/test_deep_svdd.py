@@ -206,7 +206,7 @@ def test_a_saved_model_of_a_table_scores_without_torch(tmp_path):
     released = [ROOT / "tests/saved_models" / name for name in TABLE_MODELS]
     script = f"""
         import sys, numpy
-        from fastsvdd.core.loading import read_model
+        from fastsvdd.methods.loading import read_model
         for path in {list(map(str, released))}:
             read_model(path)  # Which scores a row.
         print(read_model({str(tmp_path / "model.svdd")!r}).scores(numpy.ones((2, 6)))[0], "torch" in sys.modules)

@@ -154,7 +154,7 @@ def test_a_saved_model_of_a_table_scores_without_torch():
     script = """
 import sys
 import numpy as np
-from fastsvdd.core.loading import read_model
+from fastsvdd.methods.loading import read_model
 
 for path in sys.argv[1:]:
     assert read_model(path).scores(np.zeros((5, 3))).shape == (5,)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastsvdd.core.loading import read_model
+from fastsvdd.methods.loading import read_model
 
 folder = Path(sys.argv[1])
 rows = np.load(folder / "rows.npy")

@@ -188,7 +188,7 @@ def test_states_are_channels_and_a_new_state_is_an_incident():
 
 def test_free_text_is_left_out_with_a_warning():
     frame = log(300).assign(message=[f"request {at} was served" for at in range(300)])
-    with pytest.warns(UserWarning, match="leaves out 'message'"):
+    with pytest.warns(UserWarning, match="leaves out message"):
         assert list(fastsvdd.SeriesDetector().fit(frame).feature_names_in_) == CHANNELS
 
 
@@ -210,10 +210,10 @@ def test_another_rate_of_rows_gets_a_warning():
         ({}, log(200).assign(sent=lambda frame: frame.timestamp), "Choose one with time="),
         ({}, log(200).assign(timestamp=pd.Timestamp("2025")), "same time"),
         ({}, log(200).replace(log(200).noise[7], np.inf), "'noise' is infinite in row 7"),
-        ({}, log(200)[["timestamp"]], "no channel"),
+        ({}, log(200)[["timestamp"]], "no column to learn from"),
         ({"by": "host"}, log(200), "no column 'host'"),
         ({"time": "when"}, log(200), "no column 'when'"),
-        ({"time": "when"}, log(200).assign(when="soon"), "'soon' in row 0, which cannot be read as a time"),
+        ({"time": "when"}, log(200).assign(when="soon"), "row 0: .* 'soon', which cannot be read as a time"),
         ({"by": "host"}, machine(200), "must be a pandas"),
         ({"false_alarm_rate": None}, machine(200), "false_alarm_rate must be"),
     ],
@@ -228,7 +228,7 @@ def test_bad_training_data_gets_an_error_that_names_the_cause(options, X, messag
     [
         ("array", machine(50)[:, :3], "has 3 features"),
         ("array", machine(0), "no rows"),
-        ("log", log(50).drop(columns="load"), "lacks 'load'"),
+        ("log", log(50).drop(columns="load"), "lacks the model's columns load"),
         ("log", log(50).drop(columns="timestamp"), "no column 'timestamp'"),
         ("log", machine(50), "fitted with 'timestamp'"),
         ("fleet", log(50), "no column 'host'"),

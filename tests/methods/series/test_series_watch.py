@@ -116,7 +116,7 @@ def test_a_saved_model_scores_logs_without_torch_scikit_learn_or_scipy(tmp_path)
     program = """
 import sys
 import numpy as np
-from fastsvdd.core.loading import read_model
+from fastsvdd.methods.loading import read_model
 from fastsvdd.methods.series.watch import SeriesMethods
 
 class Saved(SeriesMethods):

@@ -1,18 +1,13 @@
 """Writes the pictures of ``score --maps``."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from fastsvdd.cli import say
+from fastsvdd.cli.arguments import say
 from fastsvdd.core.model import Model
 from fastsvdd.runtime.files import replacing
-
-if TYPE_CHECKING:
-    from PIL import Image
 
 _SIGNATURE = "Software", "fastsvdd"  # In each picture's metadata, so that a later run may replace it.
 
@@ -29,14 +24,14 @@ class Maps:
                 raise ValueError(f"The pictures in {self.folder} would be taken for photographs of {data}.")
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def write(self, name: Path, picture: Image.Image) -> None:
+    def write(self, name: str, picture: Any) -> None:
         """``name`` is the photograph's path below DATA."""
         from PIL import PngImagePlugin
 
-        path, copies = self.folder / name.with_suffix(".png"), 1
+        path, copies = self.folder / Path(name).with_suffix(".png"), 1
         while path in self.written or (path.exists() and not _is_ours(path)):  # No photograph is ever replaced.
             copies += 1
-            path = path.with_name(f"{name.stem}-{copies}.png")
+            path = path.with_name(f"{Path(name).stem}-{copies}.png")
         path.parent.mkdir(parents=True, exist_ok=True)
         metadata = PngImagePlugin.PngInfo()
         metadata.add_text(*_SIGNATURE)

@@ -9,7 +9,7 @@ import numpy as np
 import fastsvdd
 from fastsvdd.core.calibration import Calibration
 from fastsvdd.core.migration import migrated
-from fastsvdd.core.model import Device, Model
+from fastsvdd.core.model import Device, Model, Scoring
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.runtime import files
 from fastsvdd.runtime.values import torch_defaults
@@ -46,6 +46,22 @@ def load(path: str | os.PathLike[str], *, device: Device = None, **modules: Any)
     return detector
 
 
+def load_model(path: str | os.PathLike[str], **modules: Any) -> Any:
+    """Returns a saved model for scoring alone. That of a table or a log imports neither torch nor scikit-learn.
+
+    It has a detector's ``anomaly_score``, ``is_anomaly``, ``p_value`` and ``threshold_``, and for a log also
+    ``alarm_score``, ``incidents`` and ``watch``. ``network`` and ``backbone`` are as for ``load``.
+    """
+    model = read_model(path, **modules)
+    loaded = Scoring()
+    if model.schema.accepts.logs:
+        from fastsvdd.methods.series.watch import SeriesMethods
+
+        loaded = SeriesMethods()
+    loaded.model_ = model
+    return loaded
+
+
 def read_model(path: str | os.PathLike[str], **modules: Any) -> Model:
     """Returns the model in a file of any released format, without a detector around it or scikit-learn."""
     with torch_defaults():
@@ -77,4 +93,4 @@ def _restored(state: files.State, modules: dict[str, Any]) -> Model:
     calibration = Calibration.restore(state["calibration"])
     if not calibration.threshold > scorer.threshold_floor:
         raise ValueError(f"its threshold cannot be {calibration.threshold}")
-    return Model(preparation, scorer, calibration, parameters, state["modules"], state["digest"], dict(state["notes"]))
+    return Model(preparation, scorer, calibration, parameters, state["modules"], state["digest"])

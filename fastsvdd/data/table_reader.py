@@ -1,0 +1,229 @@
+"""Turns the cells of a file, a frame or dicts into a model's rows, by the model's schema."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastsvdd.data import cells, roles
+from fastsvdd.data.rows import Log, Times
+from fastsvdd.data.schema import CATEGORY, NUMBER, Field, Schema, key_of, label_of, listed
+from fastsvdd.data.sources import Batch, Source
+from fastsvdd.data.times import TimeReader
+from fastsvdd.runtime.reporting import warn
+
+_LABELS = {"1": 1, "true": 1, "yes": 1, "anomaly": 1, "0": 0, "false": 0, "no": 0, "normal": 0}
+_FEW_WORDS = 10  # More words than this, if they also outnumber a batch's numbers, show another kind of column.
+_ROWS_READ, _FEWEST_ROWS = 5000, 30  # Of a table, to learn whether it mixes series.
+_CALENDAR = re.compile(r"(?i)day|dow|hour|month|quarter|season|shift|phase|step")  # These take turns in one series.
+
+
+class TableReader:
+    """Reads the batches of one source.
+
+    A word among numbers is an error if the reader is ``strict``. Otherwise it is a gap, and the first gets a warning.
+    ``label`` is the position of a column that is no data.
+    """
+
+    def __init__(
+        self, schema: Schema, source: Source, strict: bool = False, needs_all: bool = True, label: int | None = None
+    ) -> None:
+        self._schema, self._source, self._strict, self._label = schema, source, strict, label
+        self._fields = schema.features or [Field("")] * schema.channels
+        self.positions: list[Any] = positions_in(source, schema, self._fields, label)
+        if needs_all and None in self.positions:
+            missing = [field.name for field, at in zip(self._fields, self.positions, strict=True) if at is None]
+            raise ValueError(
+                f"{source.path} lacks the model's columns {listed(missing)}. It has {listed(source.names)}."
+            )
+        self._units = [field.unit for field in self._fields]
+        self._marked: tuple[Batch | None, str] = None, "."
+        self.has_met_words = False
+
+    def name(self, at: int) -> str:
+        """That of a feature: the model's, or if it has none the source's."""
+        return self._fields[at].name or self._source.names[self.positions[at]]
+
+    def values(self, batch: Batch) -> np.ndarray:
+        """The features in float64, with NaN for a gap and a code for a category."""
+        values = np.empty((len(batch), len(self._fields)), order="F")
+        for at, (field, position) in enumerate(zip(self._fields, self.positions, strict=True)):
+            cell = batch.row[position] if position < len(batch.row) else ()
+            if field.role == CATEGORY and type(cell) is str:
+                values[0, at] = field.labels.code(cell, self._schema.accepts.gaps)
+            elif field.role != CATEGORY and type(cell) in (float, int):
+                values[0, at] = cell
+            else:
+                values[:, at], words = self.feature(batch, at)
+                if words.any():
+                    self._report_words(batch, at, words & ~batch.broken, values[:, at])
+        return values
+
+    def feature(self, batch: Batch, at: int) -> tuple[np.ndarray, np.ndarray]:
+        """One feature's values, and where it has words among numbers."""
+        field, column = self._fields[at], self._source.column(batch, self.positions[at])
+        if field.role == CATEGORY:
+            found, which = cells.distinct(column)
+            codes = np.array([field.labels.code(value, self._schema.accepts.gaps) for value in found], np.float64)
+            return codes[which], np.zeros(len(batch), bool)
+        mark = self._mark(batch) if cells.is_text(column) else "."
+        values, words = cells.read_numbers(column, mark, self._units[at])
+        if words.any() and not self._units[at] and np.isnan(values).all():  # The training data showed no unit.
+            self._units[at] = units[0] if len(units := cells.units_in(cells.sample_of(column))) == 1 else ""
+            return cells.read_numbers(column, mark, self._units[at])
+        return values, words
+
+    def log(self, batch: Batch, clock: TimeReader | None = None) -> Log:
+        """The features with their times and machines. A row with the wrong number of cells is empty."""
+        schema, source = self._schema, self._source
+        if batch.broken.any():
+            place = source.place(batch.lines[batch.broken.argmax()])
+            warn(f"{place} has another number of cells than the rest. Such rows count as empty.")
+            kept = pa.array(np.arange(len(batch)), mask=batch.broken)
+            batch = Batch([column.take(kept) for column in batch.columns], batch.lines, batch.broken)
+        log = Log(self.values(batch))
+        if schema.time is not None:
+            log = log._replace(times=self._times(batch, clock or TimeReader(schema.date_spellings, schema.zone)))
+        if schema.machine is None:
+            return log
+        found, which = cells.distinct(source.column(batch, self._position_of(schema.machine)))
+        machines: dict[Any, int] = {}
+        places = [machines.setdefault(each.strip() if isinstance(each, str) else each, len(machines)) for each in found]
+        return log._replace(machines=list(machines), machine_of=np.take(places, which) if len(machines) > 1 else None)
+
+    def _position_of(self, name: str) -> int:
+        at = positions_in(self._source, self._schema, [Field(name)], self._label)[0]
+        return self._source.require(name) if at is None else at
+
+    def _times(self, batch: Batch, clock: TimeReader) -> Times:
+        source, name = self._source, str(self._schema.time)
+        at = positions_in(source, self._schema, [Field(name)], self._label)[0]
+        if at is None:  # The times may have moved between a column and the index since the fit.
+            at = found[0] if len(found := clocks_in(source)) == 1 else source.require(name)
+        times, unread = clock.read(column := source.column(batch, at))
+        if unread.any():
+            row = int(unread.argmax())
+            raise ValueError(
+                f"{source.place(batch.lines[row])}: column {name!r} has {column[row].as_py()!r}, which cannot be read "
+                "as a time. Correct it, or convert the column to times or numbers."
+            )
+        return times
+
+    def _mark(self, batch: Batch) -> str:
+        """The decimal mark. All columns of numbers have a say in it, so it is sought once for each batch."""
+        if self._marked[0] is not batch:
+            named = zip(self._fields, self.positions, strict=True)
+            columns = (self._source.column(batch, position) for field, position in named if field.role != CATEGORY)
+            self._marked = batch, self._source.mark_for(columns, self._schema) or "."
+        return self._marked[1]
+
+    def _report_words(self, batch: Batch, at: int, words: np.ndarray, values: np.ndarray) -> None:
+        if not words.any():
+            return
+        source, row, unit = self._source, int(words.argmax()), self._units[at] and f" in {self._units[at]}"
+        cell = str(source.column(batch, self.positions[at])[row])[:80]
+        fault = (
+            f"{source.place(batch.lines[row])}: column {self.name(at)!r} holds numbers{unit}, but here has {cell!r}."
+        )
+        if self._strict or words.sum() > max(_FEW_WORDS, (~np.isnan(values)).sum()):
+            other = (
+                "fit with --exclude or --categorical" if source.is_file else "fit on a categorical type or without it"
+            )
+            raise ValueError(f"{fault} Correct or empty the cell, or {other}.")
+        if not self.has_met_words:
+            warn(f"{fault} Such cells count as empty.")
+        self.has_met_words = True
+
+
+def positions_in(source: Source, schema: Schema, fields: Sequence[Field], label: int | None = None) -> list[int | None]:
+    """Where the source has each of the schema's fields. It goes by name, or by order unless both sides have names."""
+    places = {field.name: at for at, field in enumerate(schema.fields)}
+    if source.own_names == [field.name for field in schema.fields]:
+        return (
+            list(range(len(fields))) if len(fields) == len(schema.fields) else [places[field.name] for field in fields]
+        )
+    if source.has_header and schema.has_header:
+        return [source.find(field.name) for field in fields]
+    order = [
+        at
+        for at in range(len(source.names))
+        if at != label and not len(source.header) - source.beside <= at < len(source.header)
+    ]
+    if len(schema.fields) in (len(order), len(source.names)):  # It has all columns of the training table.
+        return [order[places[field.name]] if len(order) == len(places) else places[field.name] for field in fields]
+    if len(order) != schema.channels:
+        order = [at for at in order if schema.uses(role_in(source, at, source.column(source.first, at))[0])]
+    if len(order) != schema.channels:
+        raise ValueError(
+            f"The model has {schema.channels} columns and {source.path} seems to have {len(order)}. Without names on "
+            "both sides they cannot be matched."
+        )
+    by_name = dict(zip((field.name for field in schema.features), order, strict=False))
+    return [by_name.get(field.name) for field in fields] if by_name else list(order)
+
+
+def role_in(source: Source, at: int, column: pa.Array) -> tuple[str, str]:
+    """The role and the unit of one of the source's columns."""
+    written = source.header[at] if at < len(source.header) else source.names[at]
+    return roles.role_of(str(written).strip() if source.has_header else None, column, source.decimal)
+
+
+def clocks_in(source: Source) -> list[int]:
+    """The positions of the columns that could be the source's times."""
+    columns = enumerate(source.first.columns)
+    return [at for at, each in columns if roles.is_clock(source.names[at], each, role_in(source, at, each)[0])]
+
+
+def keys_in(column: pa.Array) -> tuple[list[str], np.ndarray]:
+    """The column's different keys, with "" for a gap, and which of them each row has."""
+    found, which = cells.distinct(column)
+    keys, places = np.unique(["" if value is None else key_of(label_of(value)) for value in found], return_inverse=True)
+    return keys.tolist(), places[which]
+
+
+def read_labels(source: Source, batch: Batch, position: int) -> np.ndarray:
+    """1 for an anomaly, 0 for a normal row, and NaN where it is not known."""
+    labels, which = keys_in(source.column(batch, position))
+    for index, label in enumerate(labels):
+        if label not in _LABELS and label not in cells.GAPS and (rows := (which == index) & ~batch.broken).any():
+            place = source.place(batch.lines[rows.argmax()])
+            raise ValueError(f"{place}: a label must be 1 or 0, true or false, or anomaly or normal, but is {label!r}.")
+    return np.array([_LABELS.get(label, np.nan) for label in labels], float)[which]
+
+
+def machine_column(source: Source, batch: Batch, ticks: np.ndarray | None) -> str | None:
+    """The name of a column that tells apart several series which take turns in the rows, if there is one."""
+    if len(top := batch[:_ROWS_READ]) < _FEWEST_ROWS:
+        return None
+    share_a_time = np.diff(np.arange(len(top)) if ticks is None else ticks[: len(top)]) == 0
+    kinds = [role_in(source, at, column)[0] for at, column in enumerate(top.columns)]
+    mark, numbers = (
+        cells.decimal_mark(top.columns) or ".",
+        [each for each, kind in zip(top.columns, kinds, strict=True) if kind == NUMBER],
+    )
+    for name, column, kind in zip(source.own_names, top.columns, kinds, strict=True):
+        if kind != CATEGORY and (kind != NUMBER or share_a_time.mean() < 0.3):
+            continue
+        keys, codes = keys_in(column)
+        changes = codes[1:] != codes[:-1]
+        if 5 * len(keys) > len(top) or changes.mean() < 0.4:
+            continue
+        if share_a_time.mean() >= 0.3 and changes[share_a_time].mean() > 0.99:
+            return name
+        if kind == CATEGORY and not _CALENDAR.search(name):
+            # The values come in a fixed order, or some number moves far more smoothly within each of them.
+            order, series = (
+                np.argsort(codes, kind="stable"),
+                (cells.read_numbers(each, mark)[0].clip(-1e30, 1e30) for each in numbers),
+            )
+            if (codes[len(keys) :] == codes[: -len(keys)]).mean() > 0.9 or any(
+                2 * _path(each[order]) < _path(each) for each in series
+            ):
+                return name
+    return None
+
+
+def _path(values: np.ndarray) -> float:
+    return float(np.nansum(np.abs(np.diff(values))))

@@ -1,0 +1,256 @@
+"""A whole table in memory, from which a schema is learned."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fastsvdd.data import cells, roles
+from fastsvdd.data.formats import Files
+from fastsvdd.data.images import Photographs
+from fastsvdd.data.rows import Log
+from fastsvdd.data.schema import (
+    CATEGORY,
+    CLOCK,
+    MACHINE,
+    NESTED,
+    NUMBER,
+    TIME,
+    Column,
+    Field,
+    Schema,
+    listed,
+    name_key,
+)
+from fastsvdd.data.sources import Batch, Source, joined_column, source_of
+from fastsvdd.data.table_reader import TableReader, machine_column, positions_in, role_in
+from fastsvdd.data.times import TimeReader
+
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
+
+
+class Choices(NamedTuple):
+    """Names of columns whose roles the user has chosen."""
+
+    columns: Sequence[Any] = ()  # The only ones to use.
+    exclude: Sequence[Any] = ()
+    categorical: Sequence[Any] = ()
+    time: Any = None
+    machine: Any = None
+
+
+@dataclass
+class Table:
+    """All rows of one or more files, frames or dicts, in memory. The first names the columns."""
+
+    parts: list[tuple[Source, Batch]]
+
+    @classmethod
+    def read(cls, items: Sequence[Any], usual: Schema, index_names: Sequence[Any] = ()) -> "Table":
+        """Each item is a path, ``Files``, or what ``source_of`` takes. A later file is read as the first was."""
+        parts: list[tuple[Source, Batch]] = []
+        for item in items:
+            files = Files([item]) if isinstance(item, str | os.PathLike) else item
+            for path in files.paths() if isinstance(files, Files) else [None]:
+                source = source_of(item, usual, index_names) if path is None else files.open(path, usual)
+                parts.append((source, Batch.joined(source)))
+                usual = usual if usual.row_shape or len(parts) > 1 else _as_written(source, usual)
+        return cls(parts)
+
+    @property
+    def first(self) -> Source:
+        return self.parts[0][0]
+
+    def __len__(self) -> int:
+        return sum(len(batch) for _, batch in self.parts)
+
+    def part_numbers(self) -> np.ndarray:
+        """For each row, the position of its file."""
+        return np.arange(len(self.parts)).repeat([len(batch) for _, batch in self.parts])
+
+    def lines(self) -> np.ndarray:
+        return np.concatenate([batch.lines for _, batch in self.parts])
+
+    def place(self, row: int) -> str:
+        return self.parts[self.part_numbers()[row]][0].place(self.lines()[row])
+
+    @property
+    def stack(self) -> Any:
+        """The images or sequences, if that is what the files hold."""
+        stacks = [source.stack for source, _ in self.parts]
+        if all(isinstance(stack, Photographs) for stack in stacks):
+            return Photographs([path for stack in stacks for path in stack.items])
+        if len(stacks) > 1 and (holders := [source for source, _ in self.parts if source.stack is not None]):
+            raise ValueError(f"{holders[0].path} holds images or sequences, so it must be the only DATA.")
+        return stacks[0]
+
+    @cached_property
+    def columns(self) -> list[pa.Array]:
+        """The first file's columns as they were written, each continued by those of the other files."""
+        written = _as_written(self.first, Schema())
+        by_part = (
+            [source.column(batch, at) for at in positions_in(source, written, written.fields)]
+            for source, batch in self.parts
+        )
+        return list(map(joined_column, zip(*by_part, strict=True)))
+
+    def learn(self, blank: Schema, choices: Choices) -> Schema:
+        """Adds this table's fields and spellings to a schema that so far has only an owner and what it accepts."""
+        if self.stack is not None:
+            raise ValueError(f"{blank.owner} takes tables, but {self.first.path} holds images or sequences.")
+        schema = _as_written(self.first, blank)
+        if not blank.accepts.categories:
+            return schema
+        fields = list(self._fields(blank, choices))
+        if blank.accepts.logs:
+            fields, schema = self._with_clock(fields, schema, choices)
+        schema = schema.with_fields(fields)
+        numeric = [field for field in schema.features if field.role != CATEGORY]
+        for source, batch in self.parts:
+            columns = (source.column(batch, at) for at in positions_in(source, schema, numeric))
+            schema = replace(schema, decimal=schema.decimal or source.mark_for(columns, schema))
+        return self.with_new_labels(schema)
+
+    def with_new_labels(self, schema: Schema, most: float = np.inf) -> Schema:
+        """The schema with this table's categories after the known ones, in each column that has fewer than ``most``."""
+        fields = list(schema.fields)
+        for source, batch in self.parts:
+            growing = {
+                at: field for at, field in enumerate(fields) if field.role == CATEGORY and len(field.labels) < most
+            }
+            for (at, field), position in zip(
+                growing.items(), positions_in(source, schema, [*growing.values()]), strict=True
+            ):
+                found = (
+                    value
+                    for value in cells.distinct(source.column(batch, position))[0]
+                    if value is not None and value == value
+                )
+                fields[at] = field._replace(labels=field.labels.extended(found, schema.accepts.gaps))
+        return replace(schema, fields=tuple(fields))
+
+    def for_training(self, schema: Schema) -> list[Log]:
+        """Each file's rows. Every cell must be sound."""
+        if not schema.features:
+            raise ValueError(f"{self.first.path} has no column to learn from: {listed(schema.left_out)}.")
+        for source, batch in self.parts:
+            _require_only_data(source, batch)
+        clock = TimeReader(schema.date_spellings, schema.zone)
+        logs = [TableReader(schema, source, strict=True).log(batch, clock) for source, batch in self.parts]
+        for (source, batch), log in zip(self.parts, logs, strict=True):
+            if log.times and schema.machine is None and (name := machine_column(source, batch, log.times.ticks)):
+                raise ValueError(
+                    f"The rows of {source.path} are those of several machines, which column {name!r} tells apart. Name "
+                    "it with by=, or on the command line with --by."
+                )
+        return logs
+
+    def judged_columns(self, schema: Schema) -> tuple[list[Column], dict[Any, str]]:
+        """For ``find_outliers``: the numbers, categories and times, whatever their cells hold, and all roles."""
+        source = self.first
+        names = source.names if source.is_file else [*source.header, *source.parts]
+        readers = [(TableReader(schema, source, needs_all=False), batch) for source, batch in self.parts]
+        columns, features = [], iter(range(schema.channels))
+        for name, field, written in zip(names, schema.fields, self.columns, strict=True):
+            if field.role == TIME:
+                columns.append(Column(name, TIME, TimeReader().dates(written)))
+            elif schema.uses(field.role):
+                at = next(features)
+                read = zip(*(reader.feature(batch, at) for reader, batch in readers), strict=True)
+                values, words = (parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in read)
+                texts = {row: written[row].as_py() for row in np.flatnonzero(words).tolist()}
+                labels = field.labels if field.role == CATEGORY else None
+                columns.append(Column(name, field.role, values, labels, texts, pa.types.is_duration(written.type)))
+        wholes = set(source.parts.values())
+        return columns, {
+            name: field.role
+            for at, (name, field) in enumerate(zip(names, schema.fields, strict=True))
+            if at not in wholes
+        }
+
+    def unread_columns(self) -> list[str]:
+        """The columns that only later files have."""
+        named = (name for source, _ in self.parts[1:] if source.has_header for name in source.names)
+        known = set(map(name_key, self.first.names))
+        return [
+            f"{name} (not in the first file)"
+            for name in dict.fromkeys(named)
+            if self.first.has_header and name_key(name) not in known
+        ]
+
+    def _fields(self, blank: Schema, choices: Choices) -> Iterator[Field]:
+        source = self.first
+        only, excluded, categorical = map(self._positions, choices[:3])
+        for at, (name, column) in enumerate(zip(source.names, self.columns, strict=True)):
+            role, unit = (CATEGORY, "") if at in categorical else role_in(source, at, column)
+            if role == NESTED and at in source.parts.values():
+                pass  # Its parts stand for it.
+            elif at in excluded:
+                role = "excluded"
+            elif blank.accepts.logs and at not in only and roles.is_clock(name, column, role):
+                role = TIME
+            elif at not in only | categorical and (
+                only or len(source.header) - source.beside <= at < len(source.header)
+            ):
+                role = "not chosen"
+            elif at in only and not blank.uses(role) and role != NESTED:
+                are_numbers = not cells.read_numbers(column)[1].all()
+                if not are_numbers and role != roles.IDENTIFIER:
+                    cure = "pass --categorical" if source.is_file else "give it a categorical type"
+                    raise ValueError(f"Column {name!r} cannot be a feature ({role}). If it has few values, {cure}.")
+                role = NUMBER if are_numbers else CATEGORY
+            if blank.uses(role):
+                source.find(name)  # This refuses a name that two columns have.
+            yield Field(name, role, unit)
+
+    def _with_clock(self, fields: list[Field], schema: Schema, choices: Choices) -> tuple[list[Field], Schema]:
+        """Marks a log's columns of times and of machines, and learns how the times are written."""
+        source = self.first
+        time, machine = (None if name is None else source.require(name) for name in choices[3:])
+        if time is None:
+            found = [at for at, field in enumerate(fields) if field.role == TIME and at != machine]
+            if len(found) > 1:
+                names, option = listed([fields[at].name for at in found]), "--time" if source.is_file else "time="
+                raise ValueError(f"{source.path} has several columns of times: {names}. Choose one with {option}.")
+            time = found[0] if found else None
+        chosen = {time: CLOCK, machine: MACHINE}
+        fields = [field._replace(role=chosen.get(at, field.role)) for at, field in enumerate(fields)]
+        if time is None:
+            return fields, schema
+        (reader := TimeReader()).read(self.columns[time])
+        return fields, replace(
+            schema, date_spellings=reader.date_spellings, zone=getattr(self.columns[time].type, "tz", None)
+        )
+
+    def _positions(self, given: Sequence[Any]) -> set[int]:
+        """An item is a name, or several with commas between. A list or a struct stands for its parts too."""
+        source = self.first
+        names = [name for each in given for name in (str(each).split(",") if source.find(each) is None else [each])]
+        named = set(map(source.require, names))
+        return {at for at in range(len(source.names)) if at in named or source.whole_of(at) in named}
+
+
+def _as_written(source: Source, blank: Schema) -> Schema:
+    """The schema that takes each of the source's columns for a number."""
+    return replace(blank, has_header=source.has_header, separator=source.separator).with_fields(
+        map(Field, source.names)
+    )
+
+
+def require_whole_rows(source: Source, batch: Batch) -> None:
+    if batch.broken.any():
+        raise ValueError(
+            f"{source.place(batch.lines[batch.broken.argmax()])} has another number of cells than the rest."
+        )
+
+
+def _require_only_data(source: Source, batch: Batch) -> None:
+    require_whole_rows(source, batch)
+    for column in filter(cells.is_text, batch.columns if len(batch) > 1 else ()):
+        last = column[-1].as_py() or ""
+        if name_key(last).rstrip(":") in _SUMMARIES and cells.as_text(column).index(last).as_py() == len(batch) - 1:
+            raise ValueError(f"{source.place(batch.lines[-1])} is a summary ({last!r}), and not data. Remove it.")

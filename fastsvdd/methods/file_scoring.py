@@ -1,0 +1,220 @@
+"""Scores the rows of a file as they come, and says of each row that it cannot score why not."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fastsvdd.core.model import Device, Model
+from fastsvdd.core.reasons import inspect_photographs, top_reasons
+from fastsvdd.data.images import ImageRows, Photographs
+from fastsvdd.data.reader import sliding_windows
+from fastsvdd.data.rows import ArrayRows, Log, Rows, read_array
+from fastsvdd.data.sources import Batch, Source
+from fastsvdd.data.table_reader import TableReader, clocks_in, machine_column, read_labels
+from fastsvdd.data.times import TimeReader
+from fastsvdd.runtime.reporting import progress, warn
+
+T = TypeVar("T")
+
+OBSTACLES = (
+    "",
+    "the wrong number of cells",
+    "an infinite value",
+    "empty cells",
+    "an incomplete window",
+    "an unreadable image",
+)
+_BROKEN, _INFINITE, _EMPTY, _WINDOW, _UNREADABLE = range(1, len(OBSTACLES))
+_HUGE = 1e300  # An infinite reading of a log counts as this, so that it raises an incident and does not stop a pager.
+
+
+@dataclass
+class Scored:
+    """One batch. The arrays have a value for each of its rows."""
+
+    batch: Batch
+    values: Any  # A table's features.
+    obstacles: np.ndarray  # 0, or a position in OBSTACLES.
+    rows: Rows  # The model's input, for the rows without an obstacle.
+    scores: np.ndarray  # To which the threshold refers. NaN where there is an obstacle.
+    reasons: list[tuple[str, str]] | None = None  # The top reason and the whole one, for each flagged row.
+    ranks_and_alarms: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None  # A log's, with its flags.
+
+
+def obstacles_in(values: np.ndarray, broken: np.ndarray | bool, allows_gaps: bool, in_windows: bool) -> np.ndarray:
+    """For each row, 0 or why it cannot be scored. In a window, an empty row is only a gap."""
+    flat, obstacles = values.reshape(len(values), -1), np.zeros(len(values), np.int64)
+    if not np.isfinite(flat).all():
+        gaps = np.isnan(flat)
+        obstacles[gaps.all(axis=1) & (not in_windows) if allows_gaps else gaps.any(axis=1)] = _EMPTY
+        obstacles[np.isinf(flat).any(axis=1)] = _INFINITE
+    return np.where(broken, _BROKEN, obstacles)
+
+
+def whole_windows(values: np.ndarray, spoiled: np.ndarray, length: int) -> tuple[Rows, np.ndarray]:
+    """The windows that hold no spoiled row, and the position of each one's last row."""
+    before = np.concatenate([[0], spoiled.cumsum()])
+    starts = np.flatnonzero(before[length:] == before[: max(0, len(before) - length)])
+    return ArrayRows(sliding_windows(values, length) if len(starts) else values).subset(starts), starts + length - 1
+
+
+class Timeline:
+    """A file's first column of times. Rows that are judged in windows must be one series, and should be in order."""
+
+    def __init__(self, source: Source, first: Batch, in_windows: bool) -> None:
+        self._source, self._clock, self._positions = source, TimeReader(), clocks_in(source)[:1]
+        self._latest = np.empty(0, "datetime64[us]")
+        self._must_rise = False
+        if in_windows and (
+            name := machine_column(source, first, None if (times := self.read(first)) is None else times.astype(float))
+        ):
+            raise ValueError(
+                f"{source.path} holds several series that take turns, told apart by {name!r}, and windows would mix "
+                "them. Use --method series with --by, or give each its own file."
+            )
+        self._must_rise = in_windows
+
+    def read(self, batch: Batch) -> np.ndarray | None:
+        """The batch's times. If they must rise, it warns of the first that does not."""
+        if not self._positions or np.isnat(times := self._clock.dates(batch.columns[self._positions[0]])).all():
+            return None
+        if self._must_rise:
+            known = np.flatnonzero(~np.isnat(times))
+            series, self._latest = np.concatenate([self._latest, times[known]]), times[known[-1:]]
+            if len(earlier := np.flatnonzero(series[1:] < series[:-1])):
+                place = self._source.place(batch.lines[known[earlier[0] + 1 + len(known) - len(series)]])
+                name, self._must_rise = self._source.names[self._positions[0]], False
+                warn(f"{place}: the times in {name!r} are out of order. Windows follow the rows as they stand.")
+        return times
+
+
+class FileScorer:
+    """Iterating gives one file's scored batches. ``on_picture`` gets each flagged photograph's name and heat map."""
+
+    def __init__(
+        self, model: Model, source: Source, device: Device = None, label: str | None = None, on_picture: Any = None
+    ) -> None:
+        schema, shape = model.schema, model.schema.row_shape
+        self.model, self.source, self._device, self._on_picture = model, source, device, on_picture
+        self._label = None if label is None else source.require(label)
+        if source.stack is None and len(shape) == 3:
+            raise ValueError(f"The model takes images, but {source.path} is a table.")
+        if source.stack is not None and len(shape) == 1:
+            raise ValueError(f"The model takes a table, but {source.path} holds images or sequences.")
+        self.reader = TableReader(schema, source, label=self._label) if source.stack is None else None
+        self._window = shape[0] if self.reader and len(shape) == 2 else 0
+        self._timeline = Timeline(source, source.first, in_windows=True) if self._window else None
+        self._clock = TimeReader(schema.date_spellings, schema.zone)
+        self._earlier: Any = np.empty((0, schema.channels)), np.empty(0, bool)  # The rows that begin the next windows.
+
+    def __iter__(self) -> Iterator[Scored]:
+        """A file's batches are read, scored and used in three threads at once. A pipe's go one by one."""
+        if self.model.schema.accepts.logs:
+            return iter([self._of_log(Batch.joined(self.source))])
+        if isinstance(self.source.stack, Photographs) or self.model.schema.reads_photographs:
+            return self._of_photographs()
+        ahead = iter if self.source.is_live else _made_ahead
+        read = ((batch, self.reader.values(batch) if self.reader else None) for batch in self.source)
+        return ahead(self._of_values(*each) for each in ahead(read))
+
+    def labels(self, batch: Batch) -> np.ndarray | None:
+        return None if self._label is None else read_labels(self.source, batch, self._label)
+
+    def log(self, batch: Batch) -> Log:
+        """The batch as a model of a series takes it."""
+        assert self.reader is not None
+        log = self.reader.log(batch, self._clock)
+        return log._replace(values=log.values.clip(-_HUGE, _HUGE))
+
+    def reasons(self, scored: Scored) -> list[tuple[str, str]]:
+        """The top reason and the whole reason of each flagged row."""
+        if scored.reasons is not None:
+            return scored.reasons
+        is_flagged = scored.scores > self.model.calibration.threshold
+        strange, rows = (
+            scored.rows.subset(np.flatnonzero(is_flagged[scored.obstacles == 0])),
+            np.flatnonzero(is_flagged),
+        )
+        return [
+            pair for chunk in strange.chunks() for pair in self._reasons(scored.batch, strange.host(chunk), rows[chunk])
+        ]
+
+    def _of_values(self, batch: Batch, values: np.ndarray | None) -> Scored:
+        given = self.source.stack[batch.lines - 1] if values is None else values
+        obstacles = obstacles_in(given, batch.broken, self.model.schema.accepts.gaps, bool(self._window))
+        if self._timeline:
+            self._timeline.read(batch)
+            series, spoiled = map(np.concatenate, zip(self._earlier, (given, obstacles > 0), strict=True))
+            self._earlier = (
+                series[max(0, len(series) - self._window + 1) :],
+                spoiled[max(0, len(series) - self._window + 1) :],
+            )
+            rows, lasts = whole_windows(series, spoiled, self._window)
+            obstacles[obstacles == 0] = _WINDOW
+            obstacles[lasts - len(series)] = 0
+        else:
+            rows = read_array(given[obstacles == 0] if obstacles.any() else given)
+        scores = np.full(len(batch), np.nan)
+        if len(rows):
+            scores[obstacles == 0] = self.model.scores(rows, self._device)
+        return Scored(batch, values, obstacles, rows, scores)
+
+    def _of_photographs(self) -> Iterator[Scored]:
+        images = ImageRows.of(Photographs(self.source.stack), self.model.schema.row_shape, self.model.schema.levels)
+
+        def on_picture(batch: Batch, position: int, picture: Any) -> None:
+            self._on_picture(str(batch.columns[0][position]), picture)
+
+        with progress("scoring", len(images), None) as advance:
+            for batch in self.source:
+                rows = images.subset(batch.lines - 1)
+                scores, reasons = inspect_photographs(
+                    self.model, rows, self._device, self._on_picture and partial(on_picture, batch)
+                )
+                advance(len(scores))
+                unread = np.isnan(scores)
+                yield Scored(batch, None, _UNREADABLE * unread, rows.subset(np.flatnonzero(~unread)), scores, reasons)
+
+    def _of_log(self, batch: Batch) -> Scored:
+        from fastsvdd.methods.series.watch import rank_rows, review
+
+        assert self.reader is not None
+        log = self.log(batch)
+        found = review(self.model, log)
+        reasons = [(self.reader.name(at),) * 2 for at in found.blame[found.is_inside].argmax(axis=1).tolist()]
+        own = rank_rows(self.model, log), found.scores, found.is_inside
+        return Scored(
+            batch, None, np.zeros(len(batch), np.int64), ArrayRows(log.values), found.inside_scores(), reasons, own
+        )
+
+    def _reasons(self, batch: Batch, values: np.ndarray, rows: np.ndarray) -> list[tuple[str, str]]:
+        """For these values, which are those rows of the batch."""
+        model, reader = self.model, self.reader
+        if values.ndim == 4:
+            shares = model.explain(ArrayRows(values), self._device)
+            places = np.unravel_index(shares.sum(axis=1).reshape(len(shares), -1).argmax(axis=1), shares.shape[2:])
+            return [(f"pixel x={x} y={y}",) * 2 for y, x in zip(*places, strict=True)]
+        positions, reasons = top_reasons(model, values, self._device)
+        steps, columns = np.divmod(positions, values.shape[-1])  # A table's row is a window of one step.
+        backs, texts = values[0].size // values.shape[-1] - 1 - steps, []
+        for reason, column, back, row in zip(reasons, columns.tolist(), backs.tolist(), rows, strict=True):
+            name = reader.name(column) if reader else f"channel {column}"
+            if reason.value is None and reader and row >= back:  # It may be a word or a new category.
+                written = self.source.column(batch, reader.positions[column])[row - back].as_py()
+                reason = reason._replace(value=None if written is None else str(written).strip() or None)
+            when = f" ({back} row{'s' * (back > 1)} earlier)" if back else ""
+            texts.append((name, f"{name} {reason.comparison()}{when}"))
+        return texts
+
+
+def _made_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Makes each item in another thread while the one before it is in use. No item may wait for ever."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
