@@ -1,5 +1,6 @@
 """Deep SVDD's distances, radius and losses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,30 +61,33 @@ def _summed_as(values: Tensor) -> Tensor:
     return values.float() if values.dtype in pointers.HALVES else values
 
 
-def _batch(z: Tensor, center: Tensor) -> tuple[int, int, int, int, int]:
-    """The native calls' first argument. The caller keeps both tensors alive."""
+def _launch(kernel: Callable[..., None], z: Tensor, center: Tensor, *arguments: float) -> None:
+    """Checks ``z`` and the centre, and calls a native function of them and the further arguments."""
     if z.dim() != 2:
         raise ValueError(f"z must be a matrix with one row for each example, but has shape {tuple(z.shape)}.")
-    shape, dtype, device = z.shape, z.dtype, z.device
+    z, center, shape, dtype, device = z.contiguous(), center.contiguous(), z.shape, z.dtype, z.device
     code = pointers.dtype_code(z, "z")
     center_address = pointers.address(
         center, "center", torch.float32 if dtype in pointers.HALVES else dtype, (shape[1],), device
     )
-    return code, pointers.address(z, "z", dtype, shape, device), shape[0], shape[1], center_address
+    batch = code, pointers.address(z, "z", dtype, shape, device), *shape, center_address
+    kernel(batch, *arguments, native.context(device))
 
 
-def _require_rows(rows: int, nu: float = 1.0) -> None:
-    if rows == 0:
+def _require_rows(values: Tensor, nu: float = 1.0) -> None:
+    if values.numel() == 0:
         raise ValueError("A loss or a radius needs at least one row, but got none.")
     if not 0 < nu <= 1:
         raise ValueError(f"nu must be in (0, 1], but is {nu}.")
 
 
+def _new_distances(z: Tensor, center: Tensor) -> Tensor:
+    return center.new_empty(z.shape[:1])
+
+
 def _compute_squared_distance(z: Tensor, center: Tensor) -> Tensor:
-    z, center = z.contiguous(), center.contiguous()
-    batch = _batch(z, center)
-    distances = center.new_empty(batch[2])
-    native.module.squared_distance(batch, distances.data_ptr(), native.context(z.device))
+    distances = _new_distances(z, center)
+    _launch(native.module.squared_distance, z, center, distances.data_ptr())
     return distances
 
 
@@ -91,45 +95,37 @@ def _compute_radius_squared(distances: Tensor, nu: float) -> Tensor:
     distances, rows, device = distances.contiguous(), distances.numel(), distances.device
     code = pointers.dtype_code(distances, "distances")
     address = pointers.address(distances, "distances", torch.float32 if code > 1 else distances.dtype, (rows,), device)
-    _require_rows(rows, nu)
+    _require_rows(distances, nu)
     radius = distances.new_empty(())
     native.module.radius_squared(code, address, rows, nu, radius.data_ptr(), native.context(device))
     return radius
 
 
 def _compute_one_class_loss(z: Tensor, center: Tensor) -> Tensor:
-    z, center = z.contiguous(), center.contiguous()
-    batch = _batch(z, center)
-    _require_rows(batch[2])
-    distances, loss = center.new_empty(batch[2]), center.new_empty(())
-    native.module.one_class_loss(batch, distances.data_ptr(), loss.data_ptr(), native.context(z.device))
+    distances, loss = _new_distances(z, center), center.new_empty(())
+    _require_rows(distances)
+    _launch(native.module.one_class_loss, z, center, distances.data_ptr(), loss.data_ptr())
     return loss
 
 
-def _compute_soft_boundary_loss(
-    z: Tensor, center: Tensor, nu: float, given: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    z, center, device = z.contiguous(), center.contiguous(), z.device
-    batch = _batch(z, center)
-    _require_rows(batch[2], nu)
-    given_address = pointers.address(given, "radius_squared", center.dtype, (), device)
-    loss, radius, weights = center.new_empty(()), center.new_empty(()), center.new_empty(batch[2])
-    native.module.soft_boundary_loss(
-        batch, nu, given_address, loss.data_ptr(), radius.data_ptr(), weights.data_ptr(), native.context(device)
-    )
-    return loss, radius, weights
+def _new_soft_boundary_outputs(z: Tensor, center: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    """The loss, R², and the loss's derivative in each row's distance."""
+    return center.new_empty(()), center.new_empty(()), _new_distances(z, center)
+
+
+def _compute_soft_boundary_loss(z: Tensor, center: Tensor, nu: float, given: Tensor | None) -> tuple[Tensor, ...]:
+    outputs = _new_soft_boundary_outputs(z, center)
+    _require_rows(outputs[2], nu)
+    given_address = pointers.address(given, "radius_squared", center.dtype, (), z.device)
+    _launch(native.module.soft_boundary_loss, z, center, nu, given_address, *map(Tensor.data_ptr, outputs))
+    return outputs
 
 
 def _compute_distance_gradient(z: Tensor, center: Tensor, weights: Tensor | None, upstream: Tensor | None) -> Tensor:
-    z, center, device = z.contiguous(), center.contiguous(), z.device
-    weights = weights if weights is None else weights.contiguous()
-    batch = _batch(z, center)
-    weights_address = pointers.address(weights, "weights", center.dtype, (batch[2],), device)
-    upstream_address = pointers.address(upstream, "upstream", center.dtype, (), device)
-    gradient = torch.empty_like(z)
-    native.module.distance_gradient(
-        batch, weights_address, upstream_address, gradient.data_ptr(), native.context(device)
-    )
+    weights, gradient = weights if weights is None else weights.contiguous(), z.new_empty(z.shape)
+    weights_address = pointers.address(weights, "weights", center.dtype, z.shape[:1], z.device)
+    upstream_address = pointers.address(upstream, "upstream", center.dtype, (), z.device)
+    _launch(native.module.distance_gradient, z, center, weights_address, upstream_address, gradient.data_ptr())
     return gradient
 
 
@@ -178,7 +174,7 @@ def _soft_boundary_backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple
 _squared_distance = define(
     "squared_distance(Tensor z, Tensor center) -> Tensor",
     _compute_squared_distance,
-    lambda z, center: center.new_empty(z.shape[0]),
+    _new_distances,
     _save_inputs,
     _squared_distance_backward,
 )
@@ -198,7 +194,7 @@ _soft_boundary_loss = define(
     "soft_boundary_loss(Tensor z, Tensor center, float nu, Tensor? radius_squared)"
     " -> (Tensor loss, Tensor radius_squared, Tensor weights)",
     _compute_soft_boundary_loss,
-    lambda z, center, nu, given: (center.new_empty(()), center.new_empty(()), center.new_empty(z.shape[0])),
+    _new_soft_boundary_outputs,
     _save_weights,
     _soft_boundary_backward,
 )

@@ -22,7 +22,7 @@ from fastsvdd.runtime.torch_settings import outputs_of
 
 _DEFAULT_STEPS = 600
 _LONGEST_DEFAULT_EPOCH = 50  # Steps.
-# The default grows to at most so many passes over the rows. Until then, the loss is nearly that of unseen rows.
+# The default grows to at most this number of passes over the rows. Until then, the loss is nearly that of unseen rows.
 _MOST_PASSES = 10
 _MOST_DOUBLINGS = 4  # Some seconds. On a million seeded rows the loss fell on beyond that, but the AUC did not rise.
 _WORTHWHILE = 0.9  # The default doubles again if the last doubling took the loss below this share of what it was.

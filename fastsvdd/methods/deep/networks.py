@@ -31,7 +31,7 @@ _CONSTANT = 1.5  # A dense network's constant input, in lengths of a typical row
 
 _SPREAD = 0.3  # The deviation of each frozen output. On real tables 0.05 and 1 both did a little worse.
 # The deviation of a dense unit's bias, beside the deviation of 1 of its input. With much less, the kinks crowd around
-# the mean row, which then looks strange.
+# the mean row, which then looks anomalous.
 _BIAS = 0.5
 _ROWS_FOR_SPREAD = 256
 _COPY_WEIGHT = 0.5  # Of a column's rank copy, beside the column. More suits heavy tails, and less suits light ones.

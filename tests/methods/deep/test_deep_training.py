@@ -170,3 +170,46 @@ def test_held_out_scores_are_raised_only_where_they_are_clearly_below_the_fitted
     own, unseen = gaussian(2, 1000)
     assert np.abs(no_lower_than(own, unseen) - np.sort(unseen)).mean() < 1e-3
     assert 0.05 <= (own > np.quantile(no_lower_than(own, unseen - 3), 0.95)).mean() < 0.08
+
+
+@pytest.mark.parametrize(
+    ("columns", "layers", "trained", "frozen"),
+    [(4, None, 512, 1024), (1024, None, 256, 512), (3000, None, 128, 256), (4, (8, 64), 8, 128)],
+)
+def test_the_branches_have_the_documented_widths(columns, layers, trained, frozen):
+    network = DeepSVDD(layers=layers, epochs=0, random_state=0).fit(gaussian(100, columns)).network_
+    assert [len(weight) for weight in network.parameters()] == [trained, 64, frozen, 64]
+
+
+@pytest.mark.parametrize(("shape", "rate"), [((4,), 0.003), ((624,), 0.002), ((3000,), 0.001), ((1, 6, 6), 0.001)])
+def test_the_default_learning_rate_is_lower_on_wide_tables_and_on_images(shape, rate):
+    """Adam's first step moves a weight by the rate, and the last layer starts at 0."""
+    rows = gaussian(100, np.prod(shape)).reshape(-1, *shape)
+    model = DeepSVDD(epochs=1, random_state=0).fit(rows, anomalies=rows[:1] + 3)  # With anomalies it is not whitened.
+    assert model.network_.trained[-1].weight.abs().max().item() == pytest.approx(rate, rel=0.01)
+
+
+@pytest.mark.parametrize(("outputs", "is_whitened"), [(1024, True), (1025, False)])
+def test_very_many_outputs_are_not_whitened(outputs, is_whitened):
+    untrained, model = (DeepSVDD(layers=(8, outputs), epochs=n, random_state=0).fit(ROWS[:200]) for n in (0, 1))
+    assert np.array_equal(untrained.center_, model.center_) != is_whitened
+
+
+def test_only_a_column_with_a_heavy_tail_is_seen_twice():
+    rows = np.column_stack([gaussian(2000, 2), np.exp(gaussian(2000, 1, 1)), gaussian(2000, 1, 2) > 1.5])
+    first_layer = DeepSVDD(epochs=0, random_state=0).fit(rows).network_.trained[1]
+    assert first_layer.in_features == 4 + 1 + 1  # The columns, one copy and the constant.
+
+
+def test_every_epoch_sees_each_row_once_however_the_steps_are_taken():
+    seen = []
+
+    class Recorder(nn.Linear):
+        def forward(self, rows):
+            seen.extend(rows[:, 0].tolist() if self.training else [])
+            return super().forward(rows)
+
+    rows = np.random.default_rng(0).permutation(101)[:, None]
+    # The checks for collapse interrupt training after 25 steps, in the middle of the third epoch.
+    DeepSVDD(network=Recorder(1, 2, False), epochs=4, batch_size=10, standardize=False, false_alarm_rate=None).fit(rows)
+    assert np.array_equal(np.sort(np.reshape(seen, (4, 101))), np.tile(np.arange(101), (4, 1)))
