@@ -213,3 +213,14 @@ def test_every_epoch_sees_each_row_once_however_the_steps_are_taken():
     # The checks for collapse interrupt training after 25 steps, in the middle of the third epoch.
     DeepSVDD(network=Recorder(1, 2, False), epochs=4, batch_size=10, standardize=False, false_alarm_rate=None).fit(rows)
     assert np.array_equal(np.sort(np.reshape(seen, (4, 101))), np.tile(np.arange(101), (4, 1)))
+
+
+def test_rare_categories_do_not_hide_a_fault_in_the_numbers():
+    def frame(rows, seed):
+        shares = np.arange(1, 61) ** -1.3
+        sites = np.random.default_rng(seed).choice(60, len(rows), p=shares / shares.sum())
+        return pd.DataFrame(rows, columns=list("abcd")).assign(site=[f"s{site}" for site in sites])
+
+    faults = frame(related(500, 9) + np.array([0.7, 0, 0, 0]), 9)
+    models = [DeepSVDD(random_state=seed).fit(frame(related(2000, seed), seed)) for seed in range(3)]
+    assert np.mean([model.is_anomaly(faults) for model in models]) > 0.5
