@@ -3,7 +3,7 @@
 import math
 from collections import UserList
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,38 +62,46 @@ def _rounded(expected: float, value: Any) -> str:
     return f"{float(text):.15g}" if "e+" in text else text
 
 
-MOST_CATEGORIES = 32  # Only this many of a column's commonest values are tried.
+_MOST_CHOICES = 32  # Only this many of a column's commonest values are tried.
 _SUSPECTS, _WILD_SUSPECTS = 32, 4  # The cells of a row that are tried one by one.
+_ODDNESS_OF_A_CATEGORY = 1.5  # In deviations, for the choice of suspects. A gap has it too.
 _OVERSHOOT = 0.4  # In deviations. A cell that contradicts the others often belongs on the far side of the middle.
 _NUDGE = 0.02  # In deviations. Moves that are this small add up in the score.
-_SEARCH_STEPS = 10
+SEARCH_STEPS = 10
 
 
-@dataclass
 class Corrector:
     """Finds reasons from scores alone: it corrects a cell, and scores the row again.
 
-    Rows are a float64 matrix of numbers and category codes. They are changed in place, and put back. Each vector has a
-    value for each column.
+    Rows are a matrix of numbers and category codes. They are changed in place, and put back.
+
+    ``normal`` has four rows: each column's middle, its deviation, and the least and the greatest normal value. They are
+    NaN for a category. ``choices`` has the values of each column that takes only a few, the commonest first.
     """
 
-    scores: Callable[[np.ndarray], np.ndarray]
-    typical: np.ndarray
-    deviation: np.ndarray
-    low: np.ndarray  # The range of normal values. Nothing is expected outside it.
-    high: np.ndarray
-    codes: dict[int, np.ndarray]  # By column, the categories to try, the commonest first. Its vectors hold NaN.
+    def __init__(
+        self, scores: Callable[[np.ndarray], np.ndarray], normal: np.ndarray, choices: dict[int, np.ndarray]
+    ) -> None:
+        self._scores, (self._middle, self._deviation, self._low, self._high) = scores, normal
+        self._is_discrete = np.isin(range(len(self._middle)), list(choices))
+        most = np.clip(max(map(len, choices.values()), default=0), 2, _MOST_CHOICES)
+        self._choices = np.zeros((most, len(self._middle)))
+        for column, values in choices.items():
+            self._choices[:, column] = np.resize(values, most)
+
+    def wild_cells(self, rows: np.ndarray, rarities: np.ndarray) -> np.ndarray:
+        """Those that are strange whatever the others hold: well outside their range, or with a rarity of 1 or more."""
+        return (rows < self._low - self._deviation) | (rows > self._high + self._deviation) | (rarities >= 1)
 
     def blame(self, rows: np.ndarray, rarities: np.ndarray) -> np.ndarray:
-        """Each row's column whose rough correction lowers its score most.
+        """Each row's column whose rough correction lowers its score most. If it has wild cells, it is one of them.
 
-        ``rarities`` says how rare each cell's category or gap is, on a scale where 1 is strange by itself. If a row has
-        wild cells, which are that rare or well outside their range, one of them is blamed.
+        ``rarities`` says how rare each cell's category or gap is.
         """
-        is_wild = (rows < self.low - self.deviation) | (rows > self.high + self.deviation) | (rarities >= 1)
+        is_wild = self.wild_cells(rows, rarities)
         with np.errstate(over="ignore"):
-            oddness = np.nan_to_num(np.abs(rows - self.typical) / self.deviation, nan=1.5) + 4 * rarities
-        order = np.argsort(np.where(is_wild, -oddness, 1 / (1 + oddness)))
+            oddness = np.nan_to_num(np.abs(rows - self._middle) / self._deviation, nan=_ODDNESS_OF_A_CATEGORY)
+        order = np.argsort(np.where(is_wild, -oddness - rarities, 1 / (1 + oddness + rarities)))
         counts = np.minimum(is_wild.sum(axis=1), _WILD_SUSPECTS)
         counts[is_tame := counts == 0] = _SUSPECTS
         if rows.shape[1] > _SUSPECTS and is_tame.any():
@@ -101,67 +109,65 @@ class Corrector:
 
         blamed = order[:, 0]
         for count in np.unique(counts[counts > 1]):
-            chosen = counts == count
-            some, suspects = rows[chosen], order[chosen, :count]
+            some, suspects = rows[counts == count], order[counts == count, :count]
             tried = [self._scores_with(some, columns, self._rough(some, columns)) for columns in suspects.T]
-            blamed[chosen] = _pick(suspects, np.argmin(tried, axis=0))
+            tried[0] = np.minimum(tried[0], self._scores(some))  # If no correction helps, the oddest cell is blamed.
+            blamed[counts == count] = _pick(suspects, np.argmin(tried, axis=0))
         return blamed
 
     def correct(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """For each row, the value in its column that gives the lowest score. A category is never the row's own."""
-        expected = self.typical[columns]
-        if (is_number := ~np.isnan(expected)).any():
-            expected[is_number] = self._search(rows[is_number], columns[is_number])
-        for column, codes in self.codes.items():
-            if (chosen := columns == column).any():
-                some = rows[chosen]
-                tried = [self._scores_with(some, columns[chosen], code) for code in codes]
-                expected[chosen] = codes[np.argmin(tried, axis=0)]
+        """For each row, the value in its column, other than its own, that gives the lowest score."""
+        expected, is_discrete = np.empty(len(rows)), self._is_discrete[columns]
+        for chosen, find in (is_discrete, self._choose), (~is_discrete, self._search):
+            if chosen.any():
+                expected[chosen] = find(rows[chosen], columns[chosen])
         return expected
 
     def _scores_with(self, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The scores with these values in those cells. One that changes nothing is no correction, and gets infinity."""
         cells = np.arange(len(rows)), columns
         own, rows[cells] = rows[cells], values
-        scores = self.scores(rows)
+        scores = np.where(rows[cells] == own, np.inf, self._scores(rows))
         rows[cells] = own
-        return np.where(own == values, np.inf, scores)
+        return scores
 
     def _rough(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """A first correction: a number just past its column's middle, or the commonest other category."""
-        own, typical = _pick(rows, columns), self.typical[columns]
-        values = typical + _OVERSHOOT * self.deviation[columns] * np.where(own > typical, -1, 1)
-        values = values.clip(self.low[columns], self.high[columns])
-        for column, codes in self.codes.items():
-            chosen = columns == column
-            values[chosen] = np.where(own[chosen] == codes[0], codes[:2][-1], codes[0])
-        return values
+        """A first correction: the commonest other choice, or a number just past its column's middle."""
+        own, middle, (first, second) = _pick(rows, columns), self._middle[columns], self._choices[:2, columns]
+        numbers = middle + self._deviation[columns] * np.where(own > middle, -_OVERSHOOT, _OVERSHOOT)
+        numbers = numbers.clip(self._low[columns], self._high[columns])
+        return np.where(self._is_discrete[columns], np.where(own == first, second, first), numbers)
 
     def _steepest(self, rows: np.ndarray, order: np.ndarray) -> np.ndarray:
         """Bisects the columns for a number that looks ordinary, but lowers the score steeply on its way to the middle.
 
         The columns are dealt out in ``order`` to the two halves in turn, so that ordinary slopes cancel between them.
         """
-        nudges = np.nan_to_num(_NUDGE * self.deviation * np.sign(self.typical - rows))
-        before, each = self.scores(rows), np.arange(len(rows))[:, None]
-        gain = before - self.scores(rows + nudges)
+        nudges = np.nan_to_num(_NUDGE * self._deviation * np.sign(self._middle - rows))
+        before, each = self._scores(rows), np.arange(len(rows))[:, None]
+        gain = before - self._scores(rows + nudges)
         while order.shape[1] > 1:
             first, second = order[:, ::2], order[:, 1::2]
             nudged = rows.copy()
             nudged[each, first] += nudges[each, first]
-            of_first = before - self.scores(nudged)
+            of_first = before - self._scores(nudged)
             # Of an odd number, the second half is filled up with the last column.
             second = np.hstack([second, order[:, -1:]])[:, : first.shape[1]]
             order = np.where((2 * of_first >= gain)[:, None], first, second)
             gain = np.maximum(of_first, gain - of_first)
         return order[:, 0]
 
+    def _choose(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        tried = [self._scores_with(rows, columns, values[columns]) for values in self._choices]
+        return self._choices[np.argmin(tried, axis=0), columns]
+
     def _search(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Walks downhill from the column's middle. A step that fails is halved and turned round."""
-        best, step = self.typical[columns], self.deviation[columns]
+        """Walks downhill from the rough correction, within the column's range. A step that fails is halved and turned round."""
+        best, step = self._rough(rows, columns), self._deviation[columns]
+        ends = self._low[columns], self._high[columns]
         lowest = self._scores_with(rows, columns, best)
-        for _ in range(_SEARCH_STEPS):
-            trial = (best + step).clip(self.low[columns], self.high[columns])
+        for _ in range(SEARCH_STEPS):
+            trial = (best + step).clip(*ends)
             is_better = (scores := self._scores_with(rows, columns, trial)) < lowest
             best, lowest = np.where(is_better, trial, best), np.minimum(scores, lowest)
             step = np.where(is_better, step, -step / 2)
@@ -214,25 +220,21 @@ def _corrector(model: Model, device: Device) -> Corrector:
     )
     # A model that does not standardise knows no deviations. The range of a Gaussian sample is about six of them.
     deviation = np.where(deviation == 1, (high - low) / 6, deviation).clip(1 / LARGEST_VALUE)
-    vectors = np.full((4, schema.channels), np.nan)
-    vectors[:, numeric] = np.array([typical, deviation, low, high])[:, : len(numeric)]
+    normal = np.full((4, schema.channels), np.nan)
+    normal[:, numeric] = np.array([typical, deviation, low, high])[:, : len(numeric)]
 
-    codes: dict[int, np.ndarray] = {}
-    cells = math.prod(schema.row_shape)
-    for column in schema.categories:
-        assert encoding is not None
-        own = np.flatnonzero(encoding.indicated == column)
-        commonest = encoding.codes[own[np.argsort(-typical[len(numeric) + own], kind="stable")]][:MOST_CATEGORIES]
-        codes |= dict.fromkeys(range(column, cells, schema.channels), commonest if len(own) else np.array([np.nan]))
-    typical, deviation, low, high = np.tile(vectors, cells // schema.channels)
-    return Corrector(
-        lambda rows: model.scores(ArrayRows(rows.reshape(-1, *schema.row_shape)), device),
-        typical,
-        deviation,
-        low,
-        high,
-        codes,
-    )
+    choices, cells = {}, math.prod(schema.row_shape)
+    if encoding is not None:
+        order = np.argsort(-typical[len(numeric) :][: len(encoding.codes)], kind="stable")  # By the indicators' means.
+        for cell in range(cells):
+            if (column := cell % schema.channels) in schema.categories:
+                codes = encoding.codes[order][encoding.indicated[order] == column]
+                choices[cell] = codes if len(codes) else np.array([np.nan])
+
+    def scores(rows: np.ndarray) -> np.ndarray:
+        return model.scores(ArrayRows(rows.reshape(-1, *schema.row_shape)), device)
+
+    return Corrector(scores, np.tile(normal, cells // schema.channels), choices)
 
 
 def inspect_photographs(

@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
+from fastsvdd.data.encoding import rows_as_rare
 from fastsvdd.data.schema import Column
 from fastsvdd.runtime import native
 
@@ -24,7 +24,7 @@ _BINS_A_UNIT, _BINS = 32, 2048  # Of the histogram from which tail shares are re
 _COMMON_SHARE, _MOST_COMMON = 0.03, 12  # Only such categories get a coordinate. The others count by their rarity.
 _RARE_SHARE = 0.05  # A kind of cell is rare if it and all rarer kinds together make less than this share.
 _RARITY_UNITS = 0.8  # For each factor of e below that share. One typo in 6,000 rows is then like a value 5 units out.
-_FILLED, _EMPTY, _WORD = range(3)
+_FILLED, _EMPTY, _WORD = range(3)  # The kinds of cell among numbers.
 
 
 def in_threads(work: Callable[[Any], T], items: Iterable[Any], rows: int) -> list[T]:
@@ -43,9 +43,8 @@ def _lower_quantile(values: np.ndarray, share: float) -> float:
 
 def _rarities(counts: np.ndarray) -> np.ndarray:
     """The distance that each kind of cell adds, from their counts. The more rows share a kind, the less it adds."""
-    ordered = np.sort(counts)
-    as_rare = ordered.cumsum()[np.searchsorted(ordered, counts, "right") - 1]
-    return (_RARITY_UNITS * np.log(_RARE_SHARE * counts.sum() / as_rare.clip(1))).clip(0).astype(np.float32)
+    shares = rows_as_rare(counts).clip(1) / counts.sum()
+    return (_RARITY_UNITS * np.log(_RARE_SHARE / shares)).clip(0).astype(np.float32)
 
 
 class NumberColumn:
@@ -53,10 +52,9 @@ class NumberColumn:
 
     def __init__(self, column: Column) -> None:
         self.name, self._column, values = column.name, column, column.values
-        self.gaps = np.isnan(values)
-        finite = (values if np.isfinite(values).all() else values[np.isfinite(values)]).clip(-_LARGEST, _LARGEST)
-        sample = finite[:: 1 + len(finite) // _SAMPLE_ROWS] if len(finite) else np.zeros(1)
-        self._range = (finite.min(), finite.max()) if len(finite) else (0, 0)
+        gaps, finite = np.isnan(values), values[np.isfinite(values)].clip(-_LARGEST, _LARGEST)
+        finite = finite if len(finite) else np.zeros(1)
+        sample, self._range = finite[:: 1 + len(finite) // _SAMPLE_ROWS], (finite.min(), finite.max())
         self.median = _lower_quantile(sample, 0.5)
         # Wild values are cut off. With the root, a column that is mostly one value is scaled as by its deviation.
         deviations = np.abs(sample[sample != self.median] - self.median)
@@ -68,11 +66,12 @@ class NumberColumn:
 
         with np.errstate(over="ignore"):
             scaled = ((values - self.median) / (self.unit * _LINEAR_UNITS)).astype(np.float32).clip(-1e15, 1e15)
-        scaled[self.gaps] = 0
+        scaled[gaps] = 0
+        # This is the inverse hyperbolic sine. Without AVX-512, NumPy's own takes ten times as long.
         self.coordinates = np.copysign(np.log(np.abs(scaled) + np.sqrt(scaled * scaled + 1)), scaled) * _LINEAR_UNITS
-        self.kinds = self.gaps.astype(np.int8)
+        self.kinds = gaps.astype(np.int8)
         self.kinds[list(column.words)] = _WORD
-        self.rarities = _rarities(np.array([np.count_nonzero(self.kinds == kind) for kind in (_FILLED, _EMPTY, _WORD)]))
+        self.rarities = _rarities(np.bincount(self.kinds))
         self.rarities[_FILLED] = 0
 
     def surprises(self) -> np.ndarray:
@@ -90,8 +89,8 @@ class NumberColumn:
         return values
 
     def values_at(self, coordinates: np.ndarray) -> list[Any]:
-        numbers = self.median + np.sinh(coordinates.astype(float).round(4) / _LINEAR_UNITS) * _LINEAR_UNITS * self.unit
-        return self._in_python(numbers.clip(*self._range))
+        units = self.median / self.unit + np.sinh(coordinates.astype(float) / _LINEAR_UNITS) * _LINEAR_UNITS
+        return self._in_python((units.round(4) * self.unit).clip(*self._range))  # Rounding keeps a 0 exact.
 
     def _in_python(self, numbers: np.ndarray) -> list[Any]:
         if self._column.is_duration:
@@ -109,7 +108,7 @@ class CategoryColumn:
         order = np.argsort(-counts, kind="stable")
         self.kinds, self.rarities = np.argsort(order).astype(np.int32)[codes], _rarities(counts[order])
         self._labels = np.array(labels, object)[order]
-        self.common = min(_MOST_COMMON, int((counts >= _COMMON_SHARE * len(codes)).sum()))
+        self.common = min(_MOST_COMMON, np.count_nonzero(counts >= _COMMON_SHARE * len(codes)))
 
     def values(self, rows: np.ndarray) -> list[Any]:
         return self.values_at(self.kinds[rows])
@@ -120,7 +119,7 @@ class CategoryColumn:
 
 @dataclass
 class Table:
-    """The columns that are judged. A row's coordinates are its numbers, and then an indicator for each common value."""
+    """The columns that are judged."""
 
     numbers: list[NumberColumn]
     categories: list[CategoryColumn]
@@ -149,10 +148,21 @@ class Table:
     def __len__(self) -> int:
         return len(self.columns[0].kinds)
 
-    def coordinates(self, rows: np.ndarray | slice) -> torch.Tensor:
-        parts = [column.coordinates[rows] for column in self.numbers]
-        parts += [column.kinds[rows] == kind for column in self.categories for kind in range(column.common)]
-        return torch.from_numpy(np.array(parts or [0 * self.columns[0].kinds[rows]], np.float32)).T
+    def cells(self, rows: np.ndarray | slice) -> np.ndarray:
+        """The numbers' coordinates, and then the categories' kinds."""
+        parts = [column.coordinates[rows] for column in self.numbers] + [each.kinds[rows] for each in self.categories]
+        return np.array(parts, np.float32).T.copy()
+
+    def coordinates(self, cells: np.ndarray) -> np.ndarray:
+        """The numbers, and then an indicator for each common category."""
+        if not self.categories:
+            return cells
+        numbers, kinds = np.hsplit(cells, [len(self.numbers)])
+        indicators = (
+            own[:, None] == range(column.common) for column, own in zip(self.categories, kinds.T, strict=True)
+        )
+        coordinates = np.hstack([numbers, *indicators])
+        return coordinates if coordinates.size else 0 * cells  # Distances need a coordinate.
 
 
 def _durations(times: list[Column]) -> list[Column]:

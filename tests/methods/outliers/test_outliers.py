@@ -1,5 +1,7 @@
 """The strangest rows of one table, and their reasons."""
 
+import subprocess
+import sys
 from datetime import timedelta
 
 import numpy as np
@@ -132,3 +134,52 @@ def test_what_cannot_be_judged_gets_its_cause(table, cause):
 def test_a_reason_shows_the_digits_that_matter():
     assert str(Reason("fare", 52.0, 3.5012)) == "fare 52.0, expected about 3.5"
     assert str(Reason(2, 101325.0, 101291.37)) == "column 2 101325.0, expected about 101291"
+
+
+def test_no_reason_expects_the_value_that_is_there():
+    rng = np.random.default_rng(0)
+    passengers = pd.DataFrame(
+        {
+            "survived": rng.random(891).round(),
+            "class": rng.choice([1, 2, 3, 3], 891),
+            "port": rng.choice(list("SSSSSCCQ"), 891),
+            "sex": rng.choice(["female", "male"], 891),
+            "age": rng.uniform(1, 70, 891).round(),
+        }
+    )
+    for column, value, expected in (reason for each in find_outliers(passengers, top=100) for reason in each.reasons):
+        assert expected != value if isinstance(value, str) else abs(expected - value) > 0.9, column
+
+
+@pytest.mark.parametrize("count", [200, 2000])
+def test_a_column_by_itself_expects_about_its_middle(count):
+    values = 100 + 10 * gaussian(count, 1)
+    values[:2, 0] = 200, 30
+    assert [outlier.reasons for outlier in find_outliers(values, top=2)] == [
+        [(0, value, pytest.approx(100, abs=3))] for value in (200, 30)
+    ]
+
+
+def test_cells_that_are_wrong_together_are_blamed_and_not_the_sound_one_that_they_contradict():
+    rng = np.random.default_rng(0)
+    size = rng.uniform(4, 8.5, 3000)
+    diamonds = pd.DataFrame({"carat": size**3 / 270} | {axis: size + rng.normal(0, 0.05, 3000) for axis in "xyz"})
+    diamonds.loc[5] = 8**3 / 270, 0, 0, 0
+    (found,) = find_outliers(diamonds, top=1)
+    assert sorted(found.reasons) == [(axis, 0, pytest.approx(8, abs=0.6)) for axis in "xyz"]
+
+
+def test_a_gap_contradicts_nothing_where_gaps_are_common():
+    rows = gaussian(2000, 1) + 0.05 * gaussian(2000, 6, seed=1)
+    rows[:1000][gaussian(1000, 6, seed=2) > 0.7] = np.nan
+    rows[1500, :2] += 0.7, -0.7
+    assert find_outliers(rows, top=1)[0].row == 1500
+
+
+def test_it_needs_neither_torch_nor_scikit_learn_nor_scipy():
+    script = """
+import sys, numpy, fastsvdd
+assert fastsvdd.find_outliers(numpy.random.default_rng(0).normal(size=(500, 4)))[0].reasons
+assert not {"torch", "sklearn", "scipy"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
