@@ -162,7 +162,7 @@ class Corrector:
         return self._choices[np.argmin(tried, axis=0), columns]
 
     def _search(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Walks downhill from the rough correction, within the column's range. A step that fails is halved and turned round."""
+        """Walks downhill from the rough correction, within the range. A step that fails is halved and reversed."""
         best, step = self._rough(rows, columns), self._deviation[columns]
         ends = self._low[columns], self._high[columns]
         lowest = self._scores_with(rows, columns, best)

@@ -108,7 +108,7 @@ class CategoryColumn:
         order = np.argsort(-counts, kind="stable")
         self.kinds, self.rarities = np.argsort(order).astype(np.int32)[codes], _rarities(counts[order])
         self._labels = np.array(labels, object)[order]
-        self.common = min(_MOST_COMMON, np.count_nonzero(counts >= _COMMON_SHARE * len(codes)))
+        self.common = min(_MOST_COMMON, int((counts >= _COMMON_SHARE * len(codes)).sum()))
 
     def values(self, rows: np.ndarray) -> list[Any]:
         return self.values_at(self.kinds[rows])

@@ -153,10 +153,12 @@ class Gaussian:
 
     def __init__(self, sample: np.ndarray) -> None:
         self._mean, self.root = sample.mean(axis=0), whitening(sample)
-        self._precision = self.root @ self.root.T if self.root.ndim == 2 else np.diag(self.root)
+        self._precision = _measured(self.root, self.root.T)
 
     def regress(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The suggestion for one cell in each row."""
+        if self.root.ndim == 1:
+            return self._mean[columns]
         pulls = np.vecdot(self._mean - rows, self._precision[columns])
         return rows[np.arange(len(rows)), columns] + pulls / self._precision[columns, columns]
 
@@ -167,9 +169,9 @@ class Gaussian:
             return np.vecdot(left, right)[:, None] + _TINY
 
         # Conjugate gradients, which are exact after as many steps as a row has free cells.
-        step = residual = (self._mean - rows) @ self._precision * free
+        step = residual = _measured(self._mean - rows, self._precision) * free
         for _ in range(min(_MOST_IMPUTING_STEPS, free.sum(axis=1).max())):
-            curved, before = step @ self._precision * free, dot(residual, residual)
+            curved, before = _measured(step, self._precision) * free, dot(residual, residual)
             length = before / dot(step, curved)
             rows, residual = rows + length * step, residual - length * curved
             step = residual + dot(residual, residual) / before * step

@@ -170,7 +170,7 @@ def test_cells_that_are_wrong_together_are_blamed_and_not_the_sound_one_that_the
 
 
 def test_a_gap_contradicts_nothing_where_gaps_are_common():
-    rows = gaussian(2000, 1) + 0.05 * gaussian(2000, 6, seed=1)
+    rows = np.tanh(gaussian(2000, 1)) + 0.05 * gaussian(2000, 6, seed=1)
     rows[:1000][gaussian(1000, 6, seed=2) > 0.7] = np.nan
     rows[1500, :2] += 0.7, -0.7
     assert find_outliers(rows, top=1)[0].row == 1500
