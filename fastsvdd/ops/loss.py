@@ -62,9 +62,7 @@ def _summed_as(values: Tensor) -> Tensor:
 
 
 def _launch(kernel: Callable[..., None], z: Tensor, center: Tensor, *arguments: float) -> None:
-    """Checks ``z`` and the centre, and calls a native function of them and the further arguments."""
-    if z.dim() != 2:
-        raise ValueError(f"z must be a matrix with one row for each example, but has shape {tuple(z.shape)}.")
+    """Checks the matrix ``z`` and the centre, and calls a native function of them and the further arguments."""
     z, center, shape, dtype, device = z.contiguous(), center.contiguous(), z.shape, z.dtype, z.device
     code = pointers.dtype_code(z, "z")
     center_address = pointers.address(
@@ -82,7 +80,9 @@ def _require_rows(values: Tensor, nu: float = 1.0) -> None:
 
 
 def _new_distances(z: Tensor, center: Tensor) -> Tensor:
-    return center.new_empty(z.shape[:1])
+    if z.dim() != 2:
+        raise ValueError(f"z must be a matrix with one row for each example, but has shape {tuple(z.shape)}.")
+    return center.new_empty(z.shape[0])
 
 
 def _compute_squared_distance(z: Tensor, center: Tensor) -> Tensor:
@@ -122,7 +122,8 @@ def _compute_soft_boundary_loss(z: Tensor, center: Tensor, nu: float, given: Ten
 
 
 def _compute_distance_gradient(z: Tensor, center: Tensor, weights: Tensor | None, upstream: Tensor | None) -> Tensor:
-    weights, gradient = weights if weights is None else weights.contiguous(), z.new_empty(z.shape)
+    weights = weights if weights is None else weights.contiguous()
+    gradient = torch.empty_like(z, memory_format=torch.contiguous_format)
     weights_address = pointers.address(weights, "weights", center.dtype, z.shape[:1], z.device)
     upstream_address = pointers.address(upstream, "upstream", center.dtype, (), z.device)
     _launch(native.module.distance_gradient, z, center, weights_address, upstream_address, gradient.data_ptr())
