@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,31 +48,32 @@ def nearest_distance(x: Tensor, y: Tensor) -> Tensor:
 
 
 class DeviceExpansion:
-    """``Expansion`` for dense tensors on a GPU. Nothing is copied to the host."""
+    """``Expansion`` with a copy of a dense support on a GPU. The rows to sum over are a tensor there."""
 
     def __init__(
         self,
-        support: Tensor,
-        weights: Tensor,
+        support: np.ndarray,
+        weights: np.ndarray,
         function: KernelFunction,
-        origin: Tensor,
+        origin: np.ndarray,
         single: bool,
-        logarithmic: bool = False,
+        logarithmic: bool,
+        device: str,
     ) -> None:
         self._function, self._logarithmic = function.native_form(), logarithmic
         self._on_coordinates = function._replace(gamma=math.log(2)) if function.kind == "rbf" else function
         self._dtype = torch.float32 if single else torch.float64
         self._origin, self._weights = (
-            vector.to(support.device, torch.float64).contiguous() for vector in (origin, weights)
+            torch.tensor(part, dtype=torch.float64, device=device) for part in (origin, weights)
         )
-        self._support = self._coordinates(support)
+        self._support = self._coordinates(torch.tensor(support, device=device))
 
-    def __call__(self, rows: Tensor, excluded: Tensor | None = None) -> Tensor:
-        queries = self._coordinates(rows)
-        shape = len(queries), 0 if excluded is None else excluded.shape[1] // 2 * 2
-        address = pointers.address(excluded, "excluded", torch.int64, shape, queries.device)
-        ranges = (address, *shape) if self._logarithmic else None
-        return _device_sums(queries, self._support, self._weights, self._on_coordinates, ranges)
+    def __call__(self, rows: Tensor, excluded: np.ndarray | None = None) -> np.ndarray:
+        ranges = None if excluded is None else torch.tensor(excluded, device=rows.device)
+        shape = len(rows), 0 if ranges is None else ranges.shape[1] // 2 * 2
+        fields = pointers.address(ranges, "excluded", torch.int64, shape, rows.device), *shape
+        queries, left_out = self._coordinates(rows), fields if self._logarithmic else None
+        return _device_sums(queries, self._support, self._weights, self._on_coordinates, left_out).numpy(force=True)
 
     def _coordinates(self, rows: Tensor) -> Tensor:
         rows = rows.to(torch.float64 if rows.dtype == torch.float64 else torch.float32).contiguous()

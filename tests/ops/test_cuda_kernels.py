@@ -70,22 +70,17 @@ def test_a_support_split_among_blocks_gives_the_bits_of_a_whole_one(logarithmic,
     given = support, weights, KernelFunction("rbf", 2.0), np.zeros(3), True, logarithmic
     excluded = random_ranges(len(rows), 600) if logarithmic else None
 
-    def there(part):
-        return torch.tensor(part, device=gpu) if isinstance(part, np.ndarray) else part
-
-    expansion = DeviceExpansion(*map(there, given))
-    whole = expansion(there(rows), there(excluded))
-    assert torch.equal(expansion(there(rows[:140]), there(excluded[:140]) if logarithmic else None), whole[:140])
-    np.testing.assert_allclose(whole.cpu(), Expansion(*given)(rows, excluded), rtol=1e-4, atol=1e-5)
+    expansion, there = DeviceExpansion(*given, gpu), torch.tensor(rows, device=gpu)
+    whole = expansion(there, excluded)
+    np.testing.assert_array_equal(expansion(there[:140], excluded[:140] if logarithmic else None), whole[:140])
+    np.testing.assert_allclose(whole, Expansion(*given)(rows, excluded), rtol=1e-4, atol=1e-5)
 
 
 def test_more_parts_than_the_scratch_holds_take_several_launches(gpu):
-    x, y = (torch.tensor(gaussian(count, 1, count), dtype=torch.float32, device=gpu) for count in (600, 32_700))
-    function, origin, weights = KernelFunction("rbf", 1.0), y[0], torch.ones_like(y[:, 0])
-    expected = (-(x - y.T).square()).logsumexp(1).double()
-    torch.testing.assert_close(
-        DeviceExpansion(y, weights, function, origin, True, True)(x), expected, atol=1e-4, rtol=0
-    )
+    x, y = (gaussian(count, 1, count).astype(np.float32) for count in (600, 32_700))
+    expansion = DeviceExpansion(y, np.ones(len(y)), KernelFunction("rbf", 1.0), y[0], True, True, gpu)
+    expected = np.logaddexp.reduce(-np.square(x - y.T, dtype=np.float64), axis=1)
+    np.testing.assert_allclose(expansion(torch.tensor(x, device=gpu)), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["rbf", "poly"])

@@ -16,17 +16,14 @@ from fastsvdd.runtime.array_ops import SolverSettings, Table, fingerprints, solv
 from fastsvdd.runtime.reporting import require
 
 _MOST_ROWS_FOR_CVXPY = 5000
-_WORKING_SETS = 64, 4096  # The least and the greatest limit on a working set's rows.
+_SMALLEST_WORKING_SET, _LARGEST_WORKING_SET = 64, 4096  # The range in which the cache's size limits a set's rows.
 
 _FEWEST_ROWS_TO_MERGE = 2000  # Fewer are solved in a few milliseconds, copies and all.
 _MOST_DISTINCT = 0.8  # As a share of the rows. Merging fewer copies saves less than it costs.
 
 _FEWEST_ROWS_TO_SCREEN = 50_000  # At γ = 1/variance. A pass over fewer is about as quick as making the projections.
 _COARSENING = 8
-_ROUGH = 1e-5  # The sample's tolerance, as a share of the largest gradient. Its noise is far greater.
 _MOST_CANDIDATES = 0.7  # As a share of the rows.
-_MOST_MISSED = 0.02  # Of the support. Each row that joins late costs a pass over all that have joined.
-_MOST_TERMS_TO_RANK = 20_000  # A projection of this size already ranks as well as the sample's own noise allows.
 _PROBES = 2048
 
 
@@ -64,11 +61,12 @@ class Solution:
 def solve_whole(problem: Problem, *start: np.ndarray) -> Solution:
     """Runs the native code on all rows. ``start`` is nothing, or a feasible α and its gradient."""
     kernel, rows = problem.kernel, problem.rows
+    cached_rows = math.isqrt(int(problem.cache_megabytes * 2**20 / 8))  # Of a square float64 matrix.
     settings = SolverSettings(
         tolerance=problem.tolerance,
         least_curvature=FLOAT64_ERROR * min(problem.usual_value, 1),
         float32_error=kernel.float32_error,
-        largest_working_set=int(np.clip(math.sqrt(problem.cache_megabytes * 2**20 / 8), *_WORKING_SETS)),
+        largest_working_set=max(_SMALLEST_WORKING_SET, min(_LARGEST_WORKING_SET, cached_rows)),
         most_steps=problem.most_steps,
     )
     origin = kernel.origin if kernel.is_gaussian else np.zeros(rows.shape[1])  # Other rows come centred.
@@ -129,7 +127,7 @@ def solve_screened(problem: Problem) -> Solution:
     if not _screening_pays(problem) or (chosen := _candidates(problem)) is None:
         return solve_whole(problem)
     part = solve_whole(problem.on_rows(chosen))
-    alpha, gradient, steps = np.zeros(len(problem.upper)), np.empty(len(problem.upper)), 0
+    alpha, gradient, steps = np.zeros_like(problem.upper), np.zeros_like(problem.upper), 0
     while True:
         moved = not np.array_equal(alpha[chosen], part.alpha)
         alpha[chosen], gradient[chosen], steps = part.alpha, part.gradient, steps + part.steps
@@ -163,20 +161,15 @@ def _candidates(problem: Problem) -> np.ndarray | None:
     if expected + margin > _MOST_CANDIDATES * count:
         return None
 
-    random = np.random.default_rng(0)
     starts = np.arange(0, count - _COARSENING + 1, _COARSENING)
-    sample = problem.on_rows(starts + random.integers(_COARSENING, size=len(starts)))
-    upper, tolerance = sample.upper * (capacity / sample.upper.sum()), max(problem.tolerance, _ROUGH * problem.total)
-    rough = solve_screened(replace(sample, upper=upper, tolerance=tolerance))
-    projection, exact_sums = _sums(sample, rough.alpha, rough.gradient, min(expected / 2, _MOST_TERMS_TO_RANK))
+    sample = problem.on_rows(starts + np.random.default_rng(0).integers(_COARSENING, size=len(starts)))
+    rough = solve_screened(replace(sample, upper=sample.upper * (capacity / sample.upper.sum())))
+    projection = _projection(sample, rough.alpha, rough.gradient, expected / 2)
 
-    # Probes show whether a narrow kernel defeats the projection: it would miss support rows, or prove too little.
-    probes = problem.rows[random.integers(count, size=_PROBES)]
-    exact, estimated = exact_sums(probes), projection.estimates(probes)
-    lowest, level = np.argsort(exact)[: math.ceil(_PROBES * expected / count)], rough.gradient[rough.alpha > 0].max()
-    missed = (estimated[lowest] > np.quantile(estimated, (expected + margin) / count)).mean()
-    doubtful = projection.in_doubt(probes, estimated, lambda low, _: low > level)
-    if missed > _MOST_MISSED or len(doubtful) > _MOST_CANDIDATES * _PROBES:
+    # Probes show whether the projection would prove too little, as it does among rows with many free columns.
+    probes, level = problem.rows[:: count // _PROBES].copy(), rough.gradient[rough.alpha > 0].max()
+    doubtful = projection.in_doubt(probes, projection.estimates(probes), lambda low, _: low > level)
+    if len(doubtful) > _MOST_CANDIDATES * len(probes):
         return None
 
     order = np.argsort(_in_chunks(projection.estimates, projection.landmarks, problem.rows, problem))
@@ -192,21 +185,18 @@ def _prove_others(problem: Problem, chosen: np.ndarray, alpha: np.ndarray, gradi
     # The boundary lies between these two, and the rows within float32's noise of it are looked at again later.
     level = max(gradient[alpha > 0].max(), gradient[can_rise].min(initial=np.inf))
     level += 4 * problem.kernel.float32_error * level
-    projection, exact_sums = _sums(problem, alpha, gradient, int(np.count_nonzero(alpha)))
-    rows = problem.rows[others]
+    support, weights, rows = problem.rows[alpha > 0], alpha[alpha > 0], problem.rows[others]
+    projection = _projection(problem, alpha, gradient, len(support))
     gradient[others] = estimates = _in_chunks(projection.estimates, projection.landmarks, rows, problem)
     doubtful = others[projection.in_doubt(rows, estimates, lambda low, _: low > level)]
-    gradient[doubtful] = _in_chunks(exact_sums, problem.rows[alpha > 0], problem.rows[doubtful], problem)
+    gradient[doubtful] = _in_chunks(problem.kernel.sums(support, weights), support, problem.rows[doubtful], problem)
     return doubtful
 
 
-def _sums(problem: Problem, alpha: np.ndarray, gradient: np.ndarray, terms: float) -> tuple[Projection, Sums]:
-    """The gradient as a function of a row, estimated and exact. The Gaussian kernel's has no linear term."""
-    kernel, chosen = problem.kernel, alpha > 0
-    support, weights = problem.rows[chosen], alpha[chosen]
-    return Projection(kernel, support, weights, (weights * gradient[chosen]).sum(), terms), kernel.sums(
-        support, weights
-    )
+def _projection(problem: Problem, alpha: np.ndarray, gradient: np.ndarray, terms: float) -> Projection:
+    """It estimates the gradient, which for the Gaussian kernel has no linear term."""
+    support = alpha > 0
+    return Projection(problem.kernel, problem.rows[support], alpha[support], (alpha * gradient)[support].sum(), terms)
 
 
 def _in_chunks(sums: Sums, support: np.ndarray, rows: np.ndarray, problem: Problem) -> np.ndarray:

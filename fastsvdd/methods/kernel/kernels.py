@@ -23,8 +23,9 @@ _PRODUCTS_PER_EXPONENTIAL = 16
 _FEWEST_ROWS_PER_CALL = 192  # Fewer would leave threads idle.
 
 _TERMS_PER_LANDMARK = 20  # This balances the estimates against the exact sums for the rows that they leave in doubt.
-_LANDMARKS = 256, 2048  # The fewest and the most. Factoring the matrix of more costs more than it saves.
+_LANDMARKS = 256, 2048  # The fewest and the most. Finding the weights of more costs more than it saves.
 _RIDGE = 1e-5  # It keeps the landmarks' weights small, so that they do not cancel in float32.
+_GRADIENT_STEPS = 40  # They bring the remainder to within a few percent of the least.
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +65,17 @@ class Kernel(Value):
     def float64_sums(self, support: Table, weights: np.ndarray, rows: Table) -> np.ndarray:
         return Expansion(support, weights, self.function, self.origin, single=False, reused=False)(rows)
 
-    def sums(self, support: Table, weights: np.ndarray, logarithmic: bool = False) -> Sums:
-        """x ↦ Σⱼ wⱼ k(x, yⱼ) over the ``support``, packed for many calls."""
-        if self.function.kind != "linear":
-            return Expansion(support, weights, self.function, self.origin, self.float32_error > 0, logarithmic)
-        normal = self._centred(support).T @ weights
-        return lambda rows: self._centred(rows) @ normal
+    def sums(self, support: Table, weights: np.ndarray, logarithmic: bool = False, device: str | None = None) -> Sums:
+        """x ↦ Σⱼ wⱼ k(x, yⱼ) over the ``support``, packed for many calls. With a GPU's name, they take tensors."""
+        if self.function.kind == "linear":
+            normal = self._centred(support).T @ weights
+            return lambda rows: self._centred(rows) @ normal
+        terms = support, weights, self.function, self.origin, self.float32_error > 0, logarithmic
+        if device is None:
+            return Expansion(*terms)
+        from fastsvdd.ops.pairwise import DeviceExpansion
+
+        return DeviceExpansion(*terms, device)
 
     def state(self) -> State:
         return {**self.function._asdict(), "origin": self.origin, "float32_error": self.float32_error}
@@ -124,7 +130,7 @@ class CallableKernel(Kernel):
         matrix = self._values(rows, rows)
         return matrix, matrix.diagonal()
 
-    def sums(self, support: Table, weights: np.ndarray, logarithmic: bool = False) -> Sums:
+    def sums(self, support: Table, weights: np.ndarray, logarithmic: bool = False, device: str | None = None) -> Sums:
         return lambda rows: self._values(rows, support) @ weights
 
     def state(self) -> State:
@@ -158,15 +164,14 @@ class Projection:
         self._gamma, self._centers = kernel.function.gamma, Centers(landmarks)
 
         # The landmarks' weights need not be exact, because the bound comes from what they really leave.
-        products, centred = kernel.float64_sums(support, weights, landmarks), landmarks - kernel.origin
-        gram = centred @ centred.T
-        distances = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)
-        own = np.linalg.solve(np.exp(-self._gamma * distances) + _RIDGE * np.eye(len(gram)), products)
+        products = kernel.float64_sums(support, weights, landmarks)
+        own = _landmark_weights(kernel, landmarks, products)
         residuals = products - kernel.float64_sums(landmarks, own, landmarks)  # ⟨r, φ(l)⟩ for each landmark.
 
         squared_remainder = max(squared_norm - own @ (products + residuals), 0)
         self._remainder = math.sqrt(squared_remainder + 2 * kernel.error * squared_norm)
-        self._error = np.abs(residuals).max() + kernel.error * (np.abs(own).sum() + weights.sum())
+        # The residuals are doubled, because they are rounded too.
+        self._error = 2 * np.abs(residuals).max() + kernel.error * (np.abs(own).sum() + weights.sum())
         self.estimates = kernel.sums(landmarks, own)
 
     def in_doubt(
@@ -178,6 +183,22 @@ class Projection:
         unexplained = np.sqrt(-np.expm1(-2 * self._gamma * self._centers.distances(rows[doubtful])))
         errors, estimates = self._error + self._remainder * unexplained, estimates[doubtful]
         return doubtful[~settles(estimates - errors, estimates + errors)]
+
+
+def _landmark_weights(kernel: Kernel, landmarks: np.ndarray, products: np.ndarray) -> np.ndarray:
+    """Roughly (K + ridge)⁻¹ products, by conjugate gradients.
+
+    The native sums do the work, because after a factorisation NumPy's idle BLAS threads would spin against ours.
+    """
+    weights, residual, direction = np.zeros(len(products)), products, products
+    for _ in range(_GRADIENT_STEPS):
+        image = kernel.sums(landmarks, direction)(landmarks) + _RIDGE * direction
+        squared, curvature = residual @ residual, direction @ image
+        if min(squared, curvature) <= 0:  # Only rounding is left.
+            break
+        weights, residual = weights + squared / curvature * direction, residual - squared / curvature * image
+        direction = residual + residual @ residual / squared * direction
+    return weights
 
 
 def of_products(function: KernelFunction, products: Any, library: Any) -> Any:

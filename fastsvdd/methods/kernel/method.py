@@ -259,7 +259,7 @@ class _LeftOut:
 
         The weights that remain are scaled to sum to 1.
         """
-        chosen, (families, lag) = probes(self.rows.training, self.rate), (self.dependent.families, self.dependent.lag)
+        chosen, families, lag = probes(self.rows.training, self.rate), self.dependent.families, self.dependent.lag
         begins, ends = chosen, chosen + 1
         if families is not None:  # Once a family stands together, one range of rows leaves it out.
             begins, ends = (np.sort(families).searchsorted(families[chosen], side) for side in ("left", "right"))

@@ -12,7 +12,7 @@ from fastsvdd.core.calibration import Calibration
 from fastsvdd.core.scorer import Boundary, Scorer
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import Rows, SparseRows, as_tensor, is_sparse
-from fastsvdd.methods.kernel.kernels import FLOAT64_ERROR, Kernel, Precomputed, Projection, Sums, dense, rows_per_call
+from fastsvdd.methods.kernel.kernels import FLOAT64_ERROR, Kernel, Precomputed, Projection, dense, rows_per_call
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, Table
 from fastsvdd.runtime.files import State, require_array
@@ -32,20 +32,11 @@ class KernelScorer(Scorer):
 
     def sums(self, values: Any, logarithmic: bool = False, *excluded: np.ndarray) -> np.ndarray:
         """The sums, or their logarithms, of prepared rows. A tensor's are made on its GPU."""
-        if type(values) is np.ndarray or not native.is_tensor(values):
-            packed = self.once(logarithmic, lambda: self.kernel.sums(self.rows, self.weights, logarithmic))
-            return packed(values, *excluded)
-        return self.once((logarithmic, values.device), lambda: self._on_gpu(values.device, logarithmic))(
-            values, *excluded
+        device = None if type(values) is np.ndarray or not native.is_tensor(values) else str(values.device)
+        packed = self.once(
+            (logarithmic, device), lambda: self.kernel.sums(self.rows, self.weights, logarithmic, device)
         )
-
-    def _on_gpu(self, device: Any, logarithmic: bool) -> Sums:
-        from fastsvdd.ops.pairwise import DeviceExpansion
-
-        kernel = self.kernel
-        rows, weights, origin = (as_tensor(part).to(device) for part in (self.rows, self.weights, kernel.origin))
-        sums = DeviceExpansion(rows, weights, kernel.function, origin, kernel.float32_error > 0, logarithmic)
-        return lambda values, *ranges: sums(values, *(as_tensor(part).to(device) for part in ranges)).numpy(force=True)
+        return packed(values, *excluded)
 
     def placed(self, values: Table, device: str) -> Any:
         """Prepared rows of the host, as a tensor if a GPU is to sum over them."""

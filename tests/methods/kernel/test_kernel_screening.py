@@ -121,3 +121,12 @@ def test_a_projections_bounds_hold_between_clusters_whose_squared_norms_cancel()
         return np.zeros(900, bool)
 
     projection.in_doubt(support, projection.estimates(support), holds)
+
+
+@pytest.mark.parametrize("columns", [3, 5])
+def test_a_projection_of_a_wide_kernel_leaves_few_rows_in_doubt(columns):
+    model, rows = fastsvdd.OneClassSVM().fit(gaussian(10_000, columns)), gaussian(2000, columns, 1)
+    machine = model.model_.scorer
+    projection, level = machine._projection, machine.level
+    doubtful = projection.in_doubt(rows, projection.estimates(rows), lambda low, high: (low > level) | (high < level))
+    assert len(doubtful) < 0.25 * len(rows)
