@@ -25,11 +25,12 @@ constexpr int64_t kShortReach = 16;
 constexpr float kUsualRatio = 0.7f;
 constexpr int kLastingSteps = 24;
 
-// An alarm ends when the evidence has stayed below this share of the threshold for so many steps.
+// An alarm ends when the evidence has stayed below this share of the threshold for kQuietSteps steps.
 constexpr float kClosingShare = 0.9f;
 constexpr int kQuietSteps = 2;
 
-// A channel has been in an incident of late if it has spent so many steps in one. The count fades with each block.
+// A channel has been in an incident of late if it has spent kAlarmedSteps steps in one. The count fades with each
+// block.
 constexpr float kAlarmedSteps = 8, kFading = 0.9f;
 
 // Of two middle values, the one nearer to zero, so that a tie changes nothing.
@@ -39,7 +40,7 @@ float cautious_median(std::array<float, kBlocks> values, int count) {
   return std::abs(low) < std::abs(high) ? low : high;
 }
 
-// What a view has usually shown of late. A ratio is strange only if it is far from this and from training too.
+// What a view has usually shown of late. A ratio is anomalous only if it is far from this and from training too.
 struct Baseline {
   float center, extra_width;
   float lowest, highest, has_values;                // Of the block in progress.

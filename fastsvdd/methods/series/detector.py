@@ -26,10 +26,11 @@ from fastsvdd.runtime.parameters import require_number
 SHORTEST_RUN = 16
 _LONGEST_BRIDGE = 64
 _BRIDGED_SHARE = 1 / 8  # Of a window, beside twice what is missing in training.
-_GAPS_OF_A_SLOW_CHANNEL = 8  # A channel with so many gaps in training is simply logged less often than the others.
-_LASTING_CAUTION = 2.5  # Lasting evidence stays so many times further from the threshold than training would allow.
+_GAPS_OF_A_SLOW_CHANNEL = 8  # A channel with this many gaps in training is simply logged less often than the others.
+_LASTING_CAUTION = 2.5  # Lasting evidence stays this many times further from the threshold than training would allow.
 _MOST_CALIBRATION_SCORES = 1 << 16
 
+# These belong to `_calibration_scores`, from which the threshold comes.
 # An incident spans many rows, so the highest scores of training come from very few events, and the views were scaled
 # on those same rows. The k-th highest score is therefore raised by _MARGIN / k^_MARGIN_POWER, which matters when
 # training is short or the rate is low. The margin ends at a share of the scores, and is less where their tail (from
@@ -247,12 +248,12 @@ def _share_of_lost_rows(step_of_row: np.ndarray) -> float:
 def _with_lasting_gain(views: Views, values: np.ndarray, steps: int) -> tuple[Views, np.ndarray]:
     """Where training has many spikes, lasting evidence counts for more. Also returns the steps' scores."""
 
-    def judged(views: Views) -> np.ndarray:
-        return views.score(values, 0, steps, views.new_memory(), np.inf, False)
+    def outputs(views: Views) -> np.ndarray:
+        return views.score(values, 0, steps, views.new_memory(), np.inf, is_new_machine=False)
 
-    scores, lasting = judged(views)[:2]
+    scores, lasting = outputs(views)[:2]
     gain = float(np.quantile(scores, 0.99) / max(np.quantile(lasting, 0.995), 1) / _LASTING_CAUTION)
     if gain <= 1:
         return views, scores
     views = replace(views, lasting_gain=gain)
-    return views, judged(views)[0]
+    return views, outputs(views)[0]

@@ -10,21 +10,22 @@ from functools import cached_property
 
 import numpy as np
 
+from fastsvdd.methods.series.incidents import QUIET_ROWS
 from fastsvdd.methods.series.views import DISTANCE_KINDS, Bridging, Term, View
 from fastsvdd.runtime.array_ops import Centers, fingerprints
 from fastsvdd.runtime.reporting import progress
 
-PATTERN_WINDOWS = (8, 16, 32, 64, 128, 256, 512)
+PATTERN_WINDOWS = [2**power for power in range(3, 10)]  # From 8 to 512 steps.
 LEVEL_WINDOWS = (1, 8, 32, 128)
-CHANGE_REACHES = {8: 64, 32: 256, 128: 512}  # A window's mean is compared with that of the rest of its reach.
+_WINDOWS_PER_CHANGE = 8  # A change compares a window's mean with that of the rest of a reach this many times as long.
 
-REACHES_TO_RANK = 3  # A view exists if training holds its reach so many times,
-WINDOWS_TO_ALARM = 14  # and can raise an incident if training holds its window so many times.
+REACHES_TO_RANK = 3  # A view exists if training holds its reach this many times,
+WINDOWS_TO_ALARM = 14  # and can raise an incident if training holds its window this many times.
 
-_FLOOR = 0.05  # The share of what a channel usually does that never counts as strange, however clean training is.
+_FLOOR = 0.05  # The share of what a channel usually does that never counts as anomalous, however clean training is.
 _LEAST_SPREAD = 1e-3  # In standard deviations of the channel.
 _WANDERING_SHARE = 0.1  # A level wanders if it remembers its past for this share of a run,
-_WANDERING_STEPS = 48  # and for at least so many steps.
+_WANDERING_STEPS = 48  # and for at least this many steps.
 _MOST_CORRELATED = 2048  # Longer series are thinned before their correlations are measured.
 
 # A mean over several steps has light tails, so the same ratio is better evidence from it than from the others.
@@ -35,9 +36,23 @@ _SAMPLING_UNCERTAINTY = 3.5  # Times the relative error of a spread that is meas
 # the shape of a long window.
 _WANDERING_UNCERTAINTY, _WANDERING_SURPRISE_UNCERTAINTY, _UNSEEN_SHAPES_UNCERTAINTY = 2.1, 1.3, 30.0
 
-# Rare events of one view must not raise the threshold for all the others. So its highest ratios in training, one for
-# so many steps, may average no more than this. A switch has no stranger way to flip, so the limit is tight.
+# Rare events of one view must not raise the threshold for all the others. So its highest peaks in training may average
+# no more than a limit. Each pair is the steps for which one peak is counted, and that limit. An on/off channel's faults
+# are no larger than its normal flips, so its limit is tight.
 _EXTREMES, _EXTREMES_OF_A_SWITCH = (120, 4.0), (4000, 1.5)
+
+
+_MOST_CENTERS = {"shape": 2048, "texture": 512}
+_CENTERS_PER_STEP = 64  # A short window has few possible shapes.
+_FEW_SIGNALS = 4  # With more, each gets half as many centres: their errors average out, and the work adds up.
+_RARE_SHARE = 0.25  # These are the windows furthest from a random choice, since rare patterns are normal too.
+
+LAGS = 8
+MOST_PARTNERS = 4
+MOST_STEPS = 20_000  # A sample of this size fixes a few coefficients well enough.
+RIDGE = 1e-3  # Relative to the mean square of the predictors.
+MOST_UNEXPLAINED = 0.5  # The share of a channel's variance that a relation may leave.
+LEAST_GAIN = 0.1  # A further partner must remove this share of what is left.
 
 
 @dataclass
@@ -47,7 +62,7 @@ class TrainingSeries:
     steps: np.ndarray
     bridging: Sequence[Bridging]
     channel_of: Sequence[int]  # For each column.
-    signals: int  # The columns after so many hold departures from a season, of which only the level is judged.
+    signals: int  # The number of signals. Later columns hold departures from a season, and get only level views.
     longest_run: int
 
     @cached_property
@@ -55,9 +70,12 @@ class TrainingSeries:
         """The steps that have a value."""
         return int(np.isfinite(self.steps).any(axis=1).sum())
 
+    def describe(self, view: View, ends: np.ndarray) -> np.ndarray:
+        return view.describe(self.steps, self.bridging, ends)
+
     def values(self, view: View) -> np.ndarray:
         """The values of a view that needs no centres."""
-        return view.describe(self.steps, self.bridging, view.ends(len(self.steps)))[:, 0]
+        return self.describe(view, view.ends(len(self.steps)))[:, 0]
 
 
 def learn_views(series: TrainingSeries, seed: int, verbose: bool | None) -> tuple[tuple[View, ...], np.ndarray]:
@@ -70,9 +88,9 @@ def learn_views(series: TrainingSeries, seed: int, verbose: bool | None) -> tupl
     with progress("fitting", len(series.channel_of), verbose) as advance:
         for column in range(len(series.channel_of)):
             signal = _Signal(series, column)
-            for view in signal.candidate_views(related.get(column)):
+            for view in signal.candidate_views(related.get(column, [])):
                 if view.kind in DISTANCE_KINDS:
-                    view, held_out = with_centers(view, series.steps, series.bridging, series.signals, random)
+                    view, held_out = with_centers(view, series, random)
                 else:
                     held_out = series.values(view)
                 if np.isfinite(held_out).sum() * view.stride >= view.window:
@@ -86,54 +104,50 @@ class _Signal:
     """One column of the training steps."""
 
     def __init__(self, series: TrainingSeries, column: int) -> None:
-        self._series, self._column, self._channel = series, column, series.channel_of[column]
+        self._series, self._column = series, column
         self._seen = series.steps[:, column][np.isfinite(series.steps[:, column])]
-        self._length = series.length
-        self._most_reach = min(series.longest_run, self._length // REACHES_TO_RANK)
+        self._most_reach = min(series.longest_run, series.length // REACHES_TO_RANK)
         self._varies = len(self._seen) > 0 and np.ptp(self._seen) > _LEAST_SPREAD
         self._wanders = self._varies and self._has_long_memory(self._view("level", 1))
         is_switch = self._varies and np.isin(self._seen, (self._seen.min(), self._seen.max())).all()
         self._steps_per_extreme, self._highest_extreme = _EXTREMES_OF_A_SWITCH if is_switch else _EXTREMES
-        # Its deviation within short stretches, which a trend does not inflate.
-        stretches = np.resize(self._seen, (max(1, len(self._seen) // 128), min(128, len(self._seen))))
-        self._local_deviation = float(np.sqrt(stretches.var(axis=1).mean())) if self._varies else 1.0
 
-    def candidate_views(self, relation: tuple[Term, ...] | None) -> Iterator[View]:
+    def candidate_views(self, relation: list[Term]) -> Iterator[View]:
         """The views that suit the column, and that training is long enough for."""
         if not self._varies:
             yield self._view("level", 1)._replace(is_steady=True)
             return
         views = list(self._level_views())
         if self._column < self._series.signals:
-            views.append(
-                View("surprise", self._channel, 1, surprise(self._series.steps[:, self._column], self._column))
-            )
+            views.append(self._view("surprise", 1, *surprise(self._series.steps[:, self._column], self._column)))
             floor = _FLOOR * float(np.abs(np.diff(self._seen)).mean()) + _LEAST_SPREAD
             views += [self._view("shape", window) for window in PATTERN_WINDOWS]
             views += [self._view("texture", window)._replace(floor=floor) for window in PATTERN_WINDOWS]
         for window in LEVEL_WINDOWS if relation else ():
-            terms = tuple(term._replace(width=window) for term in relation or ())
-            views.append(View("relation", self._channel, window, terms))
+            views.append(self._view("relation", window, *(term._replace(width=window) for term in relation)))
         yield from (view for view in views if view.reach <= self._most_reach)
 
     def scaled(self, view: View, values: np.ndarray) -> View:
         """The view with its middle, spread and weight, given its values in training."""
+        length = self._series.length
         low, middle, high = np.percentile(values[np.isfinite(values)], [1, 50, 99]).tolist()
         if view.centers is not None:
             spread = high - middle + _FLOOR * float(np.sqrt(view.centers.var(axis=0).sum()))
         else:
             middle = middle / 2 if view.kind == "change" else middle  # A drift that comes to rest is normal too.
-            spread = max(high - middle, middle - low) + _FLOOR * (1 if view.kind == "level" else self._local_deviation)
+            spread = max(high - middle, middle - low) + _FLOOR
         spread += _LEAST_SPREAD
         ratios = np.nan_to_num(values - middle) / spread
-        starts = np.arange(0, len(ratios), max(64, 2 * view.reach) // view.stride)
+        starts = np.arange(0, len(ratios), max(QUIET_ROWS, 2 * view.reach) // view.stride)
         peaks = np.sort(np.maximum.reduceat(np.abs(ratios) if view.centers is None else ratios, starts))
-        extreme = float(peaks[-1 - self._length // self._steps_per_extreme :].mean())
-        view = view._replace(middle=middle, spread=spread, extreme=extreme)
-        return view._replace(weight=self._alarm_weight(view, values))
+        extreme = float(peaks[-1 - length // self._steps_per_extreme :].mean())
+        return view._replace(
+            middle=middle, spread=spread, extreme=extreme, weight=self._alarm_weight(view, values, extreme)
+        )
 
-    def _view(self, kind: str, window: int) -> View:
-        return View(kind, self._channel, window, (Term(self._column, 0, window),))
+    def _view(self, kind: str, window: int, *terms: Term) -> View:
+        """Without terms, the view is of the column's last ``window`` steps."""
+        return View(kind, self._series.channel_of[self._column], window, terms or (Term(self._column, 0, window),))
 
     def _level_views(self) -> Iterator[View]:
         """A column that drifts in training is judged by its changes, and one that mostly drifts by them alone."""
@@ -141,9 +155,10 @@ class _Signal:
         drifts = self._wanders or any(map(self._has_long_memory, levels[1:])) or self._moves_slowly(levels[-1])
         if not self._wanders:
             yield from (view._replace(is_steady=not drifts) for view in levels)
-        for window, reach in CHANGE_REACHES.items() if drifts else ():
+        for window in LEVEL_WINDOWS[1:] if drifts else ():
+            reach = min(_WINDOWS_PER_CHANGE * window, PATTERN_WINDOWS[-1])
             earlier = Term(self._column, window, reach - window, -1.0)
-            yield View("change", self._channel, window, (Term(self._column, 0, window), earlier))
+            yield self._view("change", window, Term(self._column, 0, window), earlier)
 
     def _has_long_memory(self, level: View) -> bool:
         memory = _correlation_time(self._series.values(level)) * level.stride
@@ -156,18 +171,20 @@ class _Signal:
         differences = differences[np.isfinite(differences)]
         return len(differences) > 0 and bool(np.mean(differences**2) < np.nanvar(means))
 
-    def _alarm_weight(self, view: View, values: np.ndarray) -> float:
-        if view.window > PATTERN_WINDOWS[0] and view.window * WINDOWS_TO_ALARM > self._length:
+    def _alarm_weight(self, view: View, values: np.ndarray, extreme: float) -> float:
+        """The weight falls where training says little about the spread, or has peaks that are far beyond it."""
+        length = self._series.length
+        if view.window > PATTERN_WINDOWS[0] and view.window * WINDOWS_TO_ALARM > length:
             return 0.0
         is_distance = view.kind in DISTANCE_KINDS
         memory = view.window if is_distance else _correlation_time(values) * view.stride
-        uncertainty = 1 + _SAMPLING_UNCERTAINTY * math.sqrt(memory / self._length)
+        uncertainty = 1 + _SAMPLING_UNCERTAINTY * math.sqrt(memory / length)
         if self._wanders:
-            uncertainty += is_distance * _UNSEEN_SHAPES_UNCERTAINTY * view.window / self._length
+            uncertainty += is_distance * _UNSEEN_SHAPES_UNCERTAINTY * view.window / length
             uncertainty *= _WANDERING_SURPRISE_UNCERTAINTY if view.kind == "surprise" else _WANDERING_UNCERTAINTY
         is_mean = view.kind in ("level", "change") and view.window > 1
         weight = _MEAN_WEIGHT if is_mean else _TEXTURE_WEIGHT if view.kind == "texture" else 1.0
-        return weight / max(uncertainty, view.extreme / self._highest_extreme)
+        return weight / max(uncertainty, extreme / self._highest_extreme)
 
 
 def _correlation_time(values: np.ndarray) -> float:
@@ -184,29 +201,21 @@ def _correlation_time(values: np.ndarray) -> float:
     return skip * max(1.0, 2 * float(correlations[: np.argmax(correlations < 0.05)].sum()) - 1)
 
 
-_MOST_CENTERS = {"shape": 2048, "texture": 512}
-_CENTERS_PER_STEP = 64  # A short window has few possible shapes.
-_FEW_SIGNALS = 4  # With more, each gets half as many centres: their errors average out, and the work adds up.
-_RARE_SHARE = 0.25  # These are the windows furthest from a random choice, since rare patterns are normal too.
-
-
-def with_centers(
-    view: View, steps: np.ndarray, bridging: Sequence[Bridging], signals: int, random: np.random.Generator
-) -> tuple[View, np.ndarray]:
+def with_centers(view: View, series: TrainingSeries, random: np.random.Generator) -> tuple[View, np.ndarray]:
     """The view with centres, and each due window's distance to the nearest centre that does not overlap it."""
-    count = min(_MOST_CENTERS[view.kind] // (1 + (signals > _FEW_SIGNALS)), _CENTERS_PER_STEP * view.window)
-    ends = view.ends(len(steps))
-    windows = view.describe(steps, bridging, ends)
+    count = min(_MOST_CENTERS[view.kind] // (1 + (series.signals > _FEW_SIGNALS)), _CENTERS_PER_STEP * view.window)
+    steps, ends = len(series.steps), view.ends(len(series.steps))
+    windows = series.describe(view, ends)
 
     def held_out(center_ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        centers = view.describe(steps, bridging, center_ends)
+        centers = series.describe(view, center_ends)
         kept = _first_and_last_copies(centers)
         overlapping = np.searchsorted(center_ends[kept], ends[:, None] + [1 - view.window, view.window])
         distances = np.sqrt(Centers(centers[kept]).distances(windows, overlapping)).astype(np.float32)
         return centers[kept], np.where(np.isinf(distances), np.nan, distances)
 
-    rare = int(_RARE_SHARE * count) if len(steps) > count else 0
-    chosen = np.sort(random.choice(len(steps), min(len(steps), count - rare), replace=False))
+    rare = int(_RARE_SHARE * count) if steps > count else 0
+    chosen = np.sort(random.choice(steps, min(steps, count - rare), replace=False))
     centers, distances = held_out(chosen)
     if rare:
         centers, distances = held_out(np.union1d(chosen, ends[np.argsort(-distances, kind="stable")[:rare]]))
@@ -221,48 +230,36 @@ def _first_and_last_copies(rows: np.ndarray) -> np.ndarray:
     return np.union1d(complete[first], complete[::-1][last])
 
 
-LAGS = 8
-MOST_PARTNERS = 4
-MOST_STEPS = 20_000  # A sample of this size fixes a few coefficients well enough.
-RIDGE = 1e-3  # Relative to the mean square of the predictors.
-MOST_UNEXPLAINED = 0.5  # The share of a channel's variance that a relation may leave.
-LEAST_GAIN = 0.1  # A further partner must remove this share of what is left.
-
-
-def surprise(values: np.ndarray, column: int) -> tuple[Term, ...]:
+def surprise(values: np.ndarray, column: int) -> list[Term]:
     """The error in predicting a step's change from the changes before it. Neither a level nor a trend affects it."""
-    changes = np.lib.stride_tricks.sliding_window_view(np.diff(values), LAGS)[:, ::-1]
-    changes = _sample(changes)
-    changes = changes[np.isfinite(changes).all(axis=1)]
-    if len(changes) < 4 * LAGS:
-        return Term(column, 0, 1), Term(column, 1, 1, -1.0)
-    gram = np.cov(changes.T)
-    ridge = (RIDGE * gram[0, 0] + 1e-30) * np.eye(LAGS - 1)
-    of_changes = np.r_[1, -np.linalg.solve(gram[1:, 1:] + ridge, gram[1:, 0])]
-    return tuple(Term(column, lag, 1, weight) for lag, weight in enumerate(np.convolve(of_changes, [1, -1]).tolist()))
+    changes = _sample(np.lib.stride_tricks.sliding_window_view(np.diff(values), LAGS)[:, ::-1])
+    changes, of_changes = changes[np.isfinite(changes).all(axis=1)], np.ones(1)
+    if len(changes) >= 4 * LAGS:  # Otherwise no change is predicted.
+        covariance = np.cov(changes.T)
+        of_changes = _error_weights(covariance, RIDGE * covariance[0, 0] + 1e-30)
+    return [Term(column, lag, 1, weight) for lag, weight in enumerate(np.convolve(of_changes, [1, -1]).tolist())]
 
 
-def relations(steps: np.ndarray) -> dict[int, tuple[Term, ...]]:
+def relations(steps: np.ndarray) -> dict[int, list[Term]]:
     """For each channel that a few others predict well, the error of that prediction.
 
     Two channels that merely drift at the same time look related. So a relation counts only if, learned on either half
     of the steps, it holds on the other.
     """
-    if steps.shape[1] < 2:
-        return {}
-    sample = _sample(steps)
-    halves = [_Moments(half) for half in np.array_split(sample, 2)]
-    whole = _Moments(sample)
-    found = {}
+    sample, found = _sample(steps), {}
+    whole, first, second = map(_Moments, (sample, *np.array_split(sample, 2)))
     for channel in range(steps.shape[1]):
-        if not (partners := whole.best_partners(channel)):
-            continue
-        columns = [channel, *partners]
-        error = sum(one.error(columns, other) for one, other in (halves, halves[::-1]))
-        if error < MOST_UNEXPLAINED * sum(half.covariance[channel, channel] for half in halves):
+        columns = [channel, *whole.best_partners(channel)]
+        error = first.error(columns, second) + second.error(columns, first)
+        if error < MOST_UNEXPLAINED * (first.covariance[channel, channel] + second.covariance[channel, channel]):
             weights = whole.weights(columns).tolist()
-            found[channel] = tuple(Term(column, 0, 1, weight) for column, weight in zip(columns, weights, strict=True))
+            found[channel] = [Term(column, 0, 1, weight) for column, weight in zip(columns, weights, strict=True)]
     return found
+
+
+def _error_weights(covariance: np.ndarray, ridge: float) -> np.ndarray:
+    """The weights of the error in predicting the first variable from the others, by ridge regression."""
+    return np.r_[1, -np.linalg.solve(covariance[1:, 1:] + ridge * np.eye(len(covariance) - 1), covariance[1:, 0])]
 
 
 class _Moments:
@@ -294,9 +291,7 @@ class _Moments:
         return partners
 
     def weights(self, columns: list[int]) -> np.ndarray:
-        """The weights of the error in predicting the first column from the others."""
-        block = self.covariance[np.ix_(columns, columns)]
-        return np.r_[1, -np.linalg.solve(block[1:, 1:] + RIDGE * np.eye(len(columns) - 1), block[1:, 0])]
+        return _error_weights(self.covariance[np.ix_(columns, columns)], RIDGE)
 
     def error(self, columns: list[int], learned_on: "_Moments") -> float:
         """The mean square error, on these steps, of the prediction that was learned on the others."""

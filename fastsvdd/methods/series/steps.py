@@ -152,10 +152,11 @@ def departures(signals: np.ndarray, seasons: Sequence[Season], expected: Sequenc
     )
 
 
-SHORT_GAP = 6  # So many steps can always be missing without an incident.
-_USUAL_GAPS = 3  # A hole is so many times longer than nearly all of training's intervals.
+SHORT_GAP = 6  # This many steps can always be missing without an incident.
+_USUAL_GAPS = 3  # A hole is this many times longer than nearly all of training's intervals.
 _ROWS_TO_SEE_A_RATE = 64
 _RATE_TOLERANCE = 1.8  # Just short of a rate that is doubled or halved.
+_SECOND = 1e6  # Of ticks.
 _SUMMER_TIME_MONTHS = (3, 4, 9, 10, 11)
 
 
@@ -207,17 +208,17 @@ def clock_changes(before: np.ndarray, after: np.ndarray, step: float) -> np.ndar
     That is a jump of one hour, early on a Sunday in spring or autumn.
     """
     jumps = (after - before - step) / HOUR
-    changes = np.where(np.abs(np.abs(jumps) - 1) <= max(step / 2, 1e6) / HOUR, np.sign(jumps), 0) * (step <= HOUR)
+    changes = np.where(np.abs(np.abs(jumps) - 1) <= max(step / 2, _SECOND) / HOUR, np.sign(jumps), 0) * (step <= HOUR)
     at = np.flatnonzero(changes)
     days, hours = np.divmod(after[at], DAY)
     months = days.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64) % 12 + 1
     is_sunday = days % 7 == 3  # Times count from a Thursday.
-    is_on_the_hour = hours % HOUR <= max(1.5 * step, 1e6)
+    is_on_the_hour = hours % HOUR <= max(1.5 * step, _SECOND)
     changes[at] *= is_sunday & is_on_the_hour & (hours < 5 * HOUR) & np.isin(months, _SUMMER_TIME_MONTHS)
     return changes
 
 
-_SAME_READING = 3.0  # Within so many deviations, a second row for one step is the same reading, sent again.
+_SAME_READING = 3.0  # Within this many deviations, a second row for one step is the same reading, sent again.
 
 
 # The steps, with rows of NaN where the log has none; each row's step, which is −1 for the one before these; and the
