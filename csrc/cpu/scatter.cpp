@@ -17,7 +17,7 @@ constexpr int64_t kProductsPerThread = 1 << 22;
 void pack(Matrix<const float> rows, const float* origin, const float* weights, Matrix<float> panel, double* sum) {
   float sums[kWidth] = {};
   for (int64_t row = 0; row < rows.rows; ++row) {
-    const float root = weights ? std::sqrt(weights[row]) : 1;
+    const float root = std::sqrt(weights[row]);
     const float* __restrict from = rows[row];
     float* __restrict to = panel[row];
     for (int64_t at = 0; at < rows.columns; ++at) to[at] = root * (from[at] - origin[at]), sums[at] += root * to[at];
@@ -56,7 +56,7 @@ void Scatter<isa>::add(Matrix<const float> rows, const float* origin, const floa
     const int threads = threads_for(part.rows * width * width / 2, kProductsPerThread, context);
     parallel_tiles(panels, 1, threads, [&](Range panel, int) {
       const int64_t first = panel.begin * kWidth;
-      pack(part.column_range(first, end_of(first)), origin + first, weights ? weights + top : nullptr,
+      pack(part.column_range(first, end_of(first)), origin + first, weights + top,
            packed.panel(first), sum + first);
     });
     parallel_tiles(std::ssize(squares), 1, threads, [&](Range square, int) {
@@ -66,26 +66,6 @@ void Scatter<isa>::add(Matrix<const float> rows, const float* origin, const floa
                  total.row_range(row, end_of(row)).column_range(column, end_of(column)));
     });
   }
-}
-
-template <Isa isa>
-void Scatter<isa>::features(Matrix<const float> rows, Matrix<const float> units, Matrix<float> features,
-                            Context context) {
-  Panels<float> packed(units.columns, units.rows);
-  for (int64_t first = 0; first < units.rows; first += kWidth) {
-    copy_transposed(units.row_range(first, std::min(first + kWidth, units.rows)), packed.panel(first));
-  }
-  const int threads = threads_for(rows.rows * units.rows * units.columns, kProductsPerThread, context);
-  parallel_tiles(rows.rows, 8 * kTileRows, threads, [&](Range part, int) {
-    for (int64_t first = 0; first < packed.columns(); first += kWidth) {
-      const Matrix<float> panel = packed.panel(first);
-      product(as_is(rows.row_range(part.begin, part.end)), panel.row_range(0, rows.columns),
-              [to = features.row_range(part.begin, part.end), first, bias = panel[rows.columns]](
-                  int64_t row, int64_t column, Vector<float> value) {
-                store(to[row] + first + column, leaky_relu(value + load(bias + column), 0));
-              });
-    }
-  });
 }
 
 template struct Scatter<kIsa>;

@@ -1,7 +1,6 @@
 """Rewrites the contents of an older model file as the present format has them. Scores stay the same."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +22,8 @@ def _from_version_2(old: State) -> State:
     for table in (scaling, scaling.get("values"), scaling.get("roughness")):
         if table and {"ranked", "mean"} <= table.keys():  # Scaled columns kept the order of the input.
             table["order"] = np.arange(len(table["mean"]))
+    if old["preparation"]["schema"]["owner"] == "FastSVDD":
+        old = {**old, "scorer": _with_samples(old["scorer"], old["parameters"]["half_life"])}
     return {**old, "preparation": {**old["preparation"], "schema": _schema(old)}}
 
 
@@ -143,8 +144,6 @@ def _deep_scorer(old: State) -> State:
 
 
 def _fast_scorer(old: State) -> State:
-    from fastsvdd.methods.fast.stream import LEARNED, SET_ASIDE, far_limit
-
     fitted, stream, scores = old["fitted"], old["fitted"]["stream"], old["calibration"]
     features = {name: value for name, value in fitted["features"].items() if name not in ("copies", "units.copies")}
     if fitted["encoding"] is not None and old["modules"]:  # The module stood second, behind one that hid indicators.
@@ -153,21 +152,37 @@ def _fast_scorer(old: State) -> State:
         weights = {name.removeprefix("backbone.model."): value for name, value in features.items()}
         fitted = {**fitted, "vision_model": {**vision_model, "weights": weights}}
     nothing = np.empty(0, np.int64)
-    added: dict[str, Any] = {
-        "status": np.where(stream["learned"], LEARNED, SET_ASIDE),
+    added = {
+        "status": ~stream["learned"],
         "held": stream["rows"][:0],
         "held_positions": nothing,
         "disturbed": nothing,
-        "is_whole": len(stream["rows"]) == stream["seen"],
         "is_grouped": False,
         "seed": fitted["seed"],
-        "limit": math.inf if scores is None else far_limit(scores, old["false_alarm_rate"]),
-        "credit": 1,
-        "usual_stretch": 1,  # It is not known, so only rows out of range can show that the scaling is outgrown.
-        "usual_excess": fitted["usual_excess"],
+        "limit": math.inf if scores is None else scores.max(),  # Until the threshold is next set.
     }
-    stream = {name: value for name, value in stream.items() if name != "learned"} | added
-    return {**fitted, "features": features, "units": old["parameters"]["width"], "stream": stream}
+    # Exact moments give the rows away unless those outnumber the features. A stream holds rows anyway.
+    width = len(fitted["moments"]["mean"])
+    reveals_rows = (
+        math.prod(old["schema"]["row_shape"]) < width and stream["seen"] < 1.1 * width and not len(stream["rows"])
+    )
+    own = {"features": features, "units": old["parameters"]["width"], "reveals_rows": reveals_rows}
+    return {**fitted, **own, "stream": stream | added}
+
+
+def _with_samples(scorer: State, half_life: float | None) -> State:
+    """A ``FastSVDD`` of format 2, whose stream had a status for each row of its sample: 0 if it was learned."""
+    old = scorer["stream"]
+    positions, held, seen = old["positions"], old["held_positions"], old["seen"]
+    sample = {"rows": old["rows"], "positions": positions, "weights": 1.0 * (old["status"] == 0)}
+    # A sample that does not reach back over the model's memory began after a fit.
+    first = int(positions[0]) if len(positions) else seen
+    stream = {
+        "sample": sample,
+        "held": {"rows": old["held"], "positions": held, "weights": np.ones(len(held))},
+        "fit_rows": first if seen - first < 0.9 * min(seen, half_life or seen) else 0,
+    }
+    return {**scorer, "stream": old | stream, "far_limit": old["limit"]}
 
 
 def _kernel_scorer(detector: str, fitted: State) -> State:

@@ -72,6 +72,14 @@ class ChannelScaling(Value):
         mean[:3], inverse_scale[:3] = mean[:3].mean(), np.median(inverse_scale[:3])
         return replace(self, values=replace(self.values, mean=mean, inverse_scale=inverse_scale))
 
+    def widened(self, rows: np.ndarray, numeric: int) -> "ChannelScaling":
+        """This scaling, with ranges that also hold all but the wildest rows in the first ``numeric`` channels."""
+        values = self.values.widened(torch.cat(_extremes(as_tensor(rows))).numpy(), numeric)
+        if self.roughness is None:
+            return replace(self, values=values)
+        rough = log_roughness(as_tensor(self.prepare(rows)[0])).numpy()
+        return replace(self, values=values, roughness=self.roughness.widened(rough, numeric))
+
     def unclipped(self) -> "ChannelScaling":
         return replace(self, values=self.values.unclipped())
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastsvdd.data.columns import LinearScaling, measure, sample_size
 from fastsvdd.data.encoding import Encoding
-from fastsvdd.data.rows import Rows, SparseRows, as_array, channel_axis
+from fastsvdd.data.rows import Rows, SparseRows, as_array, as_table, channel_axis
 from fastsvdd.data.scaling import TableScaling, require_float32_to_hold
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.training import Training
@@ -106,15 +106,13 @@ class Preparation(Value):
         """This preparation, for a method that wild training values cannot harm."""
         return self if isinstance(self.scaling, LinearScaling) else replace(self, scaling=self.scaling.unclipped())
 
-    def accepting(self, table: np.ndarray) -> Preparation:
-        """This preparation of a table for a network, under which rows like these are no longer out of range."""
-        assert isinstance(self.scaling, TableScaling)
+    def accepting(self, rows: np.ndarray) -> Preparation:
+        """This preparation for a network, under which rows like these are no longer out of range."""
+        assert not isinstance(self.scaling, LinearScaling)
         if self.encoding is None:
-            return replace(self, scaling=self.scaling.widened(table))
-        numeric = self.encoding.encode(table)[:, : len(self.encoding.numeric)]
-        return replace(
-            self, encoding=self.encoding.accepting(self.schema, table), scaling=self.scaling.widened(numeric)
-        )
+            return replace(self, scaling=self.scaling.widened(rows, self.schema.channels))
+        scaling = self.scaling.widened(self.encoding.encode(rows), len(self.encoding.numeric))
+        return replace(self, encoding=self.encoding.accepting(self.schema, as_table(rows)), scaling=scaling)
 
     def prepare(self, values: Any, clipped: bool = False) -> tuple[Any, Any]:
         """Prepares an array or a CSR matrix natively, or a tensor on its device. Training rows are ``clipped``."""

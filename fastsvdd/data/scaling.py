@@ -65,9 +65,9 @@ class TableScaling(Value):
         copies = rough.prepare(sample)[0][:, -count:]
         return replace(rough, curves=resized(rough.curves, copies, standard.std(axis=1)))
 
-    def widened(self, numeric: np.ndarray) -> "TableScaling":
-        """This scaling, with ranges that also hold all but the wildest of these values of the leading columns."""
-        least, most = np.quantile(numeric, [0.02, 0.98], axis=0, method="nearest")
+    def widened(self, table: np.ndarray, numeric: int) -> "TableScaling":
+        """This scaling, with ranges that also hold all but the wildest values of the first ``numeric`` columns."""
+        least, most = np.quantile(table[:, :numeric], [0.02, 0.98], axis=0, method="nearest")
         padding = (0, len(self.mean) - len(least))
         low = np.pad(2 * least - most, padding, constant_values=np.inf)
         high = np.pad(2 * most - least, padding, constant_values=-np.inf)

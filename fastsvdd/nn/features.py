@@ -79,7 +79,7 @@ class TableFeatures(Features):
             weight[chosen, -1] = -np.take_along_axis(along, neighbours, axis=1).mean(axis=1)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return (torch.cat([rows, torch.ones_like(rows[:, :1])], dim=1) @ self.weight.T).relu_()
+        return torch.addmm(self.weight[:, -1], rows, self.weight[:, :-1].T).relu_()
 
 
 class SequenceFeatures(Features):

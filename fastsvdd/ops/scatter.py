@@ -1,4 +1,4 @@
-"""Random features, their scatter matrix, and the matrix that whitens them."""
+"""The scatter matrix of features, and the matrix that whitens them."""
 
 from collections.abc import Iterable
 
@@ -29,30 +29,17 @@ def inverse_cholesky(covariance: Tensor, ridge: float, dtype: torch.dtype = torc
     raise ValueError("The features' covariance is not finite. X's values may be too large: standardise them.")
 
 
-def relu_features(rows: Tensor, units: Tensor) -> Tensor:
-    """ReLU(⟨x, a⟩ + b) for each float32 row x on the CPU and each row (a, b) of ``units``, without a gradient."""
-    (count, columns), width, rows = rows.shape, len(units), rows.contiguous()
-    features = rows.new_empty(count, width + -width % 16)
-    given = pointers.address(rows, "rows", torch.float32, (count, columns)), count, columns
-    weights = pointers.address(units, "units", torch.float32, (width, columns + 1)), width
-    native.module.relu_features(*given, *weights, features.data_ptr(), native.context())
-    return features[:, :width]
-
-
-def mean_and_scatter(
-    chunks: Iterable[tuple[Tensor, np.ndarray | None]], width: int
-) -> tuple[float, np.ndarray, np.ndarray]:
-    """The total weight, the mean and the scatter in float64, of chunks of float32 rows with their weights or None.
+def mean_and_scatter(chunks: Iterable[tuple[Tensor, np.ndarray]], width: int) -> tuple[float, np.ndarray, np.ndarray]:
+    """The total weight, the mean and the scatter in float64, of chunks of float32 rows with their weights.
 
     Float32 products are taken about the first chunk's mean.
     """
     weight, origin, total, scatter = 0.0, None, torch.zeros(width).double(), torch.zeros(width, width).double()
-    for rows, given in chunks:
+    for rows, weights in chunks:
         if origin is None:
             origin, total, scatter = rows.mean(0), total.to(rows.device), scatter.to(rows.device)
-        weights = None if given is None else rows.new_tensor(given)
-        _add_scatter(rows.contiguous(), origin, weights, total, scatter)
-        weight += len(rows) if weights is None else float(weights.double().sum())
+        _add_scatter(rows.contiguous(), origin, rows.new_tensor(weights), total, scatter)
+        weight += float(weights.sum())
     if not total.isfinite().all():
         raise ValueError("The features of these rows are not finite. Check the backbone, or standardise X.")
     if weight:
@@ -61,7 +48,7 @@ def mean_and_scatter(
     return weight, total.numpy(force=True), scatter.contiguous().numpy(force=True)
 
 
-def _add_scatter(rows: Tensor, origin: Tensor, weights: Tensor | None, total: Tensor, scatter: Tensor) -> None:
+def _add_scatter(rows: Tensor, origin: Tensor, weights: Tensor, total: Tensor, scatter: Tensor) -> None:
     """Adds Σ w (row − origin) to ``total``, and Σ w (row − origin)(row − origin)ᵀ to ``scatter``'s lower triangle.
 
     The first three are float32, and the sums float64. What lands above the diagonal is unspecified.
@@ -69,7 +56,7 @@ def _add_scatter(rows: Tensor, origin: Tensor, weights: Tensor | None, total: Te
     count, width = rows.shape
     if rows.is_cuda:
         centred = rows - origin
-        weighted = centred if weights is None else centred * weights[:, None]
+        weighted = centred * weights[:, None]
         total += weighted.sum(0, dtype=torch.float64)
         # Blocks of equal size, so that fewer rows of padding are needed than there are blocks.
         blocks = max(1, -(-count // ROWS_SUMMED))

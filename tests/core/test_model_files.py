@@ -53,8 +53,8 @@ def test_a_released_stream_goes_on(name):
     before, rows = model.model_.scorer.stream, inputs(name.split("-")[1], 0)
     stream = model.partial_fit(rows).model_.scorer.stream
     assert stream.seen == before.seen + len(before.waiting) + len(rows)
-    assert stream.positions[-1] >= before.seen
-    assert len(stream.rows) >= len(before.rows) + (not model.half_life)
+    assert stream.sample.positions[-1] >= before.seen
+    assert len(stream.sample.rows) >= len(before.sample.rows) + (not model.half_life)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,14 @@
 """The ``FastSVDD`` detector."""
 
-import os
-from dataclasses import replace
+import copy
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from torch import nn
-
 from fastsvdd.core.detector import Detector, SphereTransformer
-from fastsvdd.core.model import Device, Model, choose_device
+from fastsvdd.core.model import Model, choose_device
 from fastsvdd.data.reader import read_rows, with_categories_of
 from fastsvdd.data.training import Training
-from fastsvdd.methods.fast import method, streaming
+from fastsvdd.methods.fast import method, stream
 from fastsvdd.methods.fast.scorer import FastSphere
 from fastsvdd.runtime.distributed import Group
 
@@ -18,7 +16,8 @@ _FIXED_BY_FIT = ("width", "standardize", "missing")
 _FREE_IN_A_STREAM = ("ridge", "nu", "half_life", "false_alarm_rate")
 
 
-class FastSVDD(SphereTransformer, Detector):
+@dataclass(eq=False, repr=False, kw_only=True)
+class FastSVDD(method.Settings, SphereTransformer, Detector):
     """A sphere whose last layer is solved in closed form: the first choice for tables, embeddings and streams.
 
     Rows pass through fixed features, and the score is the Mahalanobis distance among those.
@@ -69,56 +68,24 @@ class FastSVDD(SphereTransformer, Detector):
     array([False,  True])
     """
 
-    def __init__(
-        self,
-        width: int = 512,
-        *,
-        ridge: float | None = None,
-        nu: float = 0.0,
-        half_life: float | None = None,
-        backbone: nn.Module | str | os.PathLike[str] | None = None,
-        standardize: bool | str = True,
-        missing: str = "error",
-        distributed: bool = False,
-        false_alarm_rate: float | None = 0.05,
-        device: Device = None,
-        random_state: Any = None,
-        verbose: bool | None = None,
-    ) -> None:
-        self.width = width
-        self.ridge = ridge
-        self.nu = nu
-        self.half_life = half_life
-        self.backbone = backbone
-        self.standardize = standardize
-        self.missing = missing
-        self.distributed = distributed
-        self.false_alarm_rate = false_alarm_rate
-        self.device = device
-        self.random_state = random_state
-        self.verbose = verbose
-
     def _learn(self, training: Training) -> Model:
-        settings = self._settings(method.Settings)
-        with method.computing(training, settings):
-            learned = method.choose_features(training, settings)
-            sphere, unseen_scores = method.solve(learned, settings)
-            calibration = method.calibrate(learned, sphere, unseen_scores, settings)
-        return Model(learned.rows.preparation, sphere, calibration)
+        with method.computing(training, self):
+            return method.fit(training, self)[0]
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Learns from more rows ``X``, as if they had followed the earlier ones in one ``fit``. ``y`` is ignored.
 
         It does not learn isolated strange rows or short bursts of them. A lasting shift is learned, with a warning.
+        Without ``half_life`` it forgets nothing.
         The model keeps a bounded sample of the rows, also in its file, and sets its threshold from them at the rate in
         force. Fewer than 32 rows may wait for the next call.
         """
-        settings = self._settings(method.Settings)
+        self._check()
         if self.distributed:
             raise ValueError("partial_fit runs in one process. Call set_params(distributed=False) first.")
         if not hasattr(self, "model_"):
-            with self._training(X, fewest_rows=1) as training, method.computing(training, settings):
-                return self._adopt(streaming.begun(training, settings), training)
+            with self._training(X, fewest_rows=1) as training, method.computing(training, self):
+                return self._adopt(stream.begun(training, self), training)
         if getattr(X, "shape", ())[:1] == (0,):
             return self
 
@@ -127,16 +94,16 @@ class FastSVDD(SphereTransformer, Detector):
         schema = with_categories_of(model.schema, X)
         rows = read_rows(schema, X)
         digest = (schema.checked_digest(rows) + (model.digest or 0)) % 2**64
-        is_new_rate = self.false_alarm_rate != model.parameters["false_alarm_rate"]
-        settings = settings if is_new_rate else replace(settings, false_alarm_rate=model.calibration.rate)
+        settings = copy.copy(self)
+        if self.false_alarm_rate == model.parameters["false_alarm_rate"]:  # Otherwise the caller has set a new one.
+            settings.false_alarm_rate = model.calibration.rate
         parameters = model.parameters | {name: getattr(self, name) for name in _FREE_IN_A_STREAM}
-        model = replace(
-            model, preparation=replace(model.preparation, schema=schema), parameters=parameters, digest=digest
-        )
+        model = replace(model, preparation=replace(model.preparation, schema=schema))
         device = choose_device(self.device, rows)
         new = Training(schema, rows, len(rows), Group(), device, sphere.stream.seed, self.verbose)
         with method.computing(new, settings):
-            self.model_ = streaming.continued(model, new, settings)
+            later = stream.continued(model, new, settings)
+        self.model_ = replace(later, parameters=parameters, modules=model.modules, digest=digest, notes=model.notes)
         return self
 
     @property
@@ -147,7 +114,7 @@ class FastSVDD(SphereTransformer, Detector):
         sphere = model.scorer
         assert isinstance(sphere, FastSphere)
         changed = [name for name in _FIXED_BY_FIT if getattr(self, name) != model.parameters[name]]
-        if (self.backbone is None) != (not hasattr(sphere.features, "backbone")):
+        if (self.backbone is None) != (not hasattr(sphere.hidden, "backbone")):
             changed.append("backbone")
         if changed:
             raise ValueError(f"{changed[0]} has changed since the fit, so partial_fit cannot go on. Call fit.")

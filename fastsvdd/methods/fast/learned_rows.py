@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,25 +14,22 @@ from fastsvdd.data.rows import Selection
 from fastsvdd.data.training import Training
 from fastsvdd.methods.fast.scorer import FastSphere, Moments
 from fastsvdd.nn.features import Features, TableFeatures
-from fastsvdd.ops.scatter import ROWS_SUMMED, inverse_cholesky, mean_and_scatter, relu_features
+from fastsvdd.ops.scatter import ROWS_SUMMED, inverse_cholesky, mean_and_scatter
 from fastsvdd.runtime.array_ops import CHUNK_VALUES
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import on_device
 
-MOST_NATIVE_INPUTS = 512  # For a wider table, torch's product is quicker than packing the weights for each chunk.
 ROWS_PER_FEATURE = 1.1  # With more rows than this, the scatter spans all that the features can.
 
 
 @dataclass(frozen=True, eq=False)
 class LearnedRows:
-    """A row's weight in the moments is 0 unless it is ``trusted``, and halved by every ``half_life`` of its age."""
+    """Prepared rows, each with its weight in the moments. A row that is set aside weighs 0."""
 
     rows: PreparedRows
     features: Features
-    half_life: float | None
-    trusted: np.ndarray | None = None  # None if all are.
-    ages: np.ndarray | int = 0  # How many rows have come after each. A number is the first's, and the rest count down.
+    weights: np.ndarray
     hidden: Tensor | None = None  # All rows' features, if they are dear to compute.
 
     def __len__(self) -> int:
@@ -45,18 +42,9 @@ class LearnedRows:
     def with_features_stored(self) -> "LearnedRows":
         return replace(self, hidden=torch.cat([self._hidden(part) for part in self._parts(None, "embedding")]))
 
-    def weights(self, part: Selection) -> np.ndarray | None:
-        """The selected rows' weights, or None if all are 1."""
-        trusted = None if self.trusted is None else self.trusted[part]
-        if self.half_life is None:
-            return trusted
-        index = np.arange(*part.indices(len(self))) if isinstance(part, slice) else part
-        ages = self.ages[index] if isinstance(self.ages, np.ndarray) else self.ages - index
-        return np.exp2(-ages / self.half_life) * (1 if trusted is None else trusted)
-
     def moments(self, index: np.ndarray | None = None) -> Moments:
         """The moments of some of this rank's rows, or of all."""
-        chunks = ((self._hidden(part), self.weights(part)) for part in self._parts(index, "fitting"))
+        chunks = ((self._hidden(part), self.weights[part]) for part in self._parts(index, "fitting"))
         return Moments(*mean_and_scatter(chunks, self.features.width))
 
     def plain_distances(self) -> np.ndarray:
@@ -72,7 +60,7 @@ class LearnedRows:
         parts = [np.empty((3, 0))]
 
         def distances(scaled: Tensor, hidden: Tensor | None = None) -> Tensor:
-            if self._is_native:
+            if self.rows.device == CPU and isinstance(self.features, TableFeatures):
                 return torch.from_numpy(sphere.scores(scaled.numpy(), np.zeros(len(scaled))))
             mapping = sphere.module_on(self.rows.device).mapping
             return (mapping(scaled) if hidden is None else mapping.whiten(hidden)).double().square().sum(1)
@@ -87,14 +75,7 @@ class LearnedRows:
         return np.concatenate(parts, axis=1)
 
     @cached_property
-    def _is_native(self) -> bool:
-        is_narrow = self.training.rows.width <= MOST_NATIVE_INPUTS
-        return self.rows.device == CPU and is_narrow and isinstance(self.features, TableFeatures)
-
-    @cached_property
     def _features(self) -> Callable[[Tensor], Tensor]:
-        if self._is_native:
-            return partial(relu_features, units=self.features.get_buffer("weight"))
         return on_device(self.features, self.rows.device)
 
     def _parts(self, index: np.ndarray | None, task: str = "") -> Iterator[Selection]:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from fastsvdd import ops
 from fastsvdd.core import splits
 from fastsvdd.core.calibration import DEFAULT_RATE, Calibration, scores_needed
 from fastsvdd.core.dependence import DependentRows, find_dependent_rows
+from fastsvdd.core.model import Model, Parameters
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.scorer import out_of_range_gain
 from fastsvdd.data.channels import ChannelScaling
@@ -22,12 +23,12 @@ from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones.pretrained import VisionModel
-from fastsvdd.methods.fast.learned_rows import MOST_NATIVE_INPUTS, ROWS_PER_FEATURE, LearnedRows, blurred, solved
-from fastsvdd.methods.fast.scorer import FastSphere, Moments
-from fastsvdd.methods.fast.stream import Stream, far_limit
+from fastsvdd.methods.fast.learned_rows import ROWS_PER_FEATURE, LearnedRows, blurred, solved
+from fastsvdd.methods.fast.scorer import FastSphere, Moments, Stream
 from fastsvdd.nn import features
 from fastsvdd.nn.features import Embedding
 from fastsvdd.nn.layers import BuiltInNetwork
+from fastsvdd.runtime.array_ops import CHUNK_VALUES
 from fastsvdd.runtime.native import CPU, torch_on_one_thread
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
 from fastsvdd.runtime.torch_settings import full_precision, outputs_of
@@ -39,21 +40,24 @@ _MOST_EMBEDDED_VALUES = 1 << 24  # Up to this size, a backbone's outputs are kep
 _ROWS_TO_HIDE = 20  # For each feature. Among more rows than this, a lone row cannot make itself look normal.
 _GROSS = 3  # A row is a gross outlier if its squared distance is so many times the 99th percentile.
 _ROWS_FOR_COPIES = 1000  # For each feature. Among more rows than this, a few copies hardly move a score.
+LEAST_FAR = 1.5  # No row is far out unless it scores so many times the threshold, and the tail's upper quantile.
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(eq=False, repr=False, kw_only=True)
+class Settings(Parameters):
     """``FastSVDD`` describes these."""
 
-    width: int
-    ridge: float | None
-    nu: float
-    half_life: float | None
-    backbone: nn.Module | str | os.PathLike[str] | None
-    standardize: bool | str
-    false_alarm_rate: float | None
+    width: int = field(default=512, kw_only=False)
+    ridge: float | None = None
+    nu: float = 0.0
+    half_life: float | None = None
+    backbone: nn.Module | str | os.PathLike[str] | None = None
+    standardize: bool | str = True
+    missing: str = "error"
+    distributed: bool = False
 
-    def __post_init__(self) -> None:
+    def _check(self) -> None:
+        super()._check()
         require_integer("width", self.width, 1, _WIDEST)
         require_number("nu", self.nu, 0, 1, "[)")
         require_choice("standardize", self.standardize, (True, False, "contrast"))
@@ -64,40 +68,54 @@ class Settings:
         if self.backbone is not None and not isinstance(self.backbone, str | os.PathLike):
             require_module("backbone", self.backbone)
 
-    @property
-    def rate(self) -> float:
-        """The rate for which rows are sampled, even where the threshold is the ν-boundary."""
-        return self.false_alarm_rate or DEFAULT_RATE
 
-    @property
-    def oldest(self) -> float:
-        """The age of the oldest rows that still show what fresh ones are like."""
-        return math.inf if self.half_life is None else max(2 * self.half_life, 2 * scores_needed(self.rate))
+def sampling_rate(settings: Settings) -> float:
+    """The rate for which rows are sampled, even where the threshold is the ν-boundary."""
+    return settings.false_alarm_rate or DEFAULT_RATE
 
-    def ridge_for(self, hidden: features.Features) -> float:
-        is_plain = isinstance(hidden, features.TableFeatures | features.SequenceFeatures)
-        return (1e-4 if is_plain else 0.1) if self.ridge is None else self.ridge
+
+def horizon(settings: Settings) -> float:
+    """The age of the oldest rows that still show what fresh ones are like."""
+    return 2 * max(settings.half_life or math.inf, scores_needed(sampling_rate(settings)))
+
+
+def ridge_for(settings: Settings, hidden: features.Features) -> float:
+    is_plain = isinstance(hidden, features.TableFeatures | features.SequenceFeatures)
+    return (1e-4 if is_plain else 0.1) if settings.ridge is None else settings.ridge
 
 
 @contextmanager
 def computing(training: Training, settings: Settings) -> Iterator[None]:
     """The torch settings under which this module's functions run."""
-    # A table's large steps are native calls. What is left for torch is small, unless there are very many features.
+    # A quick fit of a table is three times quicker beside another job if torch's many small steps wait for no thread.
     is_table = settings.backbone is None and len(training.rows.shape) == 2 and training.device == CPU
-    is_small = is_table and training.rows.width <= MOST_NATIVE_INPUTS and settings.width <= _WIDEST_ON_ONE_THREAD
-    threads = torch_on_one_thread() if is_small else nullcontext()
+    is_quick = math.prod(training.rows.shape) <= CHUNK_VALUES and settings.width <= _WIDEST_ON_ONE_THREAD
+    threads = torch_on_one_thread() if is_table and is_quick else nullcontext()
     with torch.inference_mode(False), torch.no_grad(), cpu_by_default(), full_precision(training.device), threads:
         yield
 
 
-def choose_features(
-    training: Training, settings: Settings, trusted: np.ndarray | None = None, backbone: Embedding | None = None
-) -> LearnedRows:
-    """Prepares the rows, chooses features for them, and sets aside those that should not be learned.
+def fit(
+    training: Training, settings: Settings, trusted: np.ndarray | None = None, known: features.Features | None = None
+) -> tuple[Model, LearnedRows]:
+    """The whole method. A stream says which rows it trusts, and passes the features that it already has."""
+    learned = _choose_features(training, settings, trusted, known)
+    sphere, unseen_scores = _solve(learned, settings)
+    if settings.false_alarm_rate is None:
+        rows = learned.rows if trusted is None else learned.rows.subset(np.flatnonzero(trusted))
+        calibration = own_boundary(rows, sphere, settings.nu)
+    else:
+        calibration = sphere.calibration(
+            _checked_by_refits(learned, unseen_scores, settings), settings.false_alarm_rate
+        )
+    return Model(learned.rows.preparation, sphere, calibration), learned
 
-    A stream says which rows it trusts, and passes the ``backbone`` that it already has.
-    """
-    learned = _through_new_features(training, settings, trusted, backbone)
+
+def _choose_features(
+    training: Training, settings: Settings, trusted: np.ndarray | None = None, known: features.Features | None = None
+) -> LearnedRows:
+    """Prepares the rows, chooses features for them, and sets aside those that should not be learned."""
+    learned = _through_new_features(training, settings, trusted, known)
     # Even without ν, a gross outlier is set aside. The model has the freedom to learn it, and would then pass it.
     could_hide = isinstance(learned.features, features.TableFeatures) and settings.false_alarm_rate is not None
     if not settings.nu and not (could_hide and 20 <= training.total < _ROWS_TO_HIDE * settings.width):
@@ -109,12 +127,12 @@ def choose_features(
     trusted = near if trusted is None or not (near & trusted).any() else near & trusted
     if settings.nu and settings.backbone is None:  # The suspect rows have had a say in the scaling too.
         return _through_new_features(training, settings, trusted, None)
-    return replace(learned, trusted=None if trusted.all() else trusted)
+    return replace(learned, weights=learned.weights * trusted)
 
 
-def solve(learned: LearnedRows, settings: Settings) -> tuple[FastSphere, np.ndarray]:
+def _solve(learned: LearnedRows, settings: Settings) -> tuple[FastSphere, np.ndarray]:
     """Returns the scorer, and the scores that a sample of the rows would have had if it had not learned them."""
-    training, ridge = learned.training, settings.ridge_for(learned.features)
+    training, ridge = learned.training, ridge_for(settings, learned.features)
     dependent = find_dependent_rows(training, find_copies=training.total < _ROWS_FOR_COPIES * learned.features.width)
     distinct = training.total if training.groups is not None else dependent.number
     whole = kept = training.ranks.total(learned.moments())
@@ -122,7 +140,7 @@ def solve(learned: LearnedRows, settings: Settings) -> tuple[FastSphere, np.ndar
     if training.rows.width < width and distinct < ROWS_PER_FEATURE * width:  # Or no row could be singled out.
         whole, kept = blurred(whole, distinct, ridge, training.seed)
     units = hidden.weight.numpy() if isinstance(hidden, features.TableFeatures) else hidden
-    stream = Stream.after_fit(training, *shares_far_out(learned.rows))
+    stream = Stream.after_fit(training)
     sphere = solved(FastSphere(np.zeros(width + 1), 0, units, kept, np.empty(0), stream), kept, ridge, training.device)
     exact = sphere if kept is whole else solved(sphere, whole, ridge, training.device)
     return with_unseen_scores(sphere, left_out_distances(learned, exact, dependent, settings), settings)
@@ -133,31 +151,51 @@ def with_unseen_scores(sphere: FastSphere, measured: np.ndarray, settings: Setti
     as_learned, as_given, out_of_range = measured.clip(0, 1e300)
     gain = out_of_range_gain(as_learned + sphere.margin(as_learned))
     scores = np.maximum(as_learned, as_given) + (gain * out_of_range) ** 2
-    return replace(sphere, gain=gain, stream=replace(sphere.stream, limit=far_limit(scores, settings.rate))), scores
+    return replace(sphere, gain=gain, far_limit=_far_limit(scores, sampling_rate(settings))), scores
 
 
-def calibrate(learned: LearnedRows, sphere: FastSphere, unseen_scores: np.ndarray, settings: Settings) -> Calibration:
-    """Sets the threshold for the false alarm rate, or without one the ν-boundary."""
-    training = learned.training
-    if settings.false_alarm_rate is None:
-        return own_boundary(learned.rows, sphere, settings.nu)
-    columns = training.rows.width
-    if isinstance(sphere.features, features.TableFeatures) and training.total < max(columns, 10 * columns**0.5):
-        # Among so few rows, each has a say in its own scaling and features, which no formula can take back.
-        def refitted_scores(rest: Training, held: Training) -> np.ndarray:
-            others = choose_features(rest, settings)
-            other, its_unseen_scores = solve(others, settings)
-            # Scores grow or shrink with the number of rows, by about as much as those from the formula do.
-            growth = (np.median(unseen_scores) + 1e-12) / (np.median(its_unseen_scores) + 1e-12)
-            return growth * PreparedRows(held, others.rows.preparation).scores(other)
-
-        scores = [part for _, part in splits.cross_fit(training, refitted_scores)]
-        return sphere.calibration(training.ranks.join(np.concatenate(scores)), settings.false_alarm_rate)
-    return sphere.calibration(unseen_scores, settings.false_alarm_rate)
+def tail_share(rate: float) -> float:
+    """The share of normal rows that a stream judges its far limit by."""
+    return min(rate, 0.01)
 
 
-def own_boundary(rows: PreparedRows, sphere: FastSphere, nu: float) -> Calibration:
-    radius_squared = min(cutoff(rows.training.ranks.join(rows.scores(sphere)), nu), 1e300)
+def _far_limit(unseen_scores: np.ndarray, rate: float) -> float:
+    """The score that normal rows pass about a tenth as often as ``tail_share`` says.
+
+    It continues the tail as a power law from two quantiles well below it. So neither a few faults among the scores nor
+    the lack of the rows beyond it can move it much.
+    """
+    if len(unseen_scores) < 50:  # Too few to call anything strange.
+        return math.inf
+    ordered, share = np.sort(unseen_scores), max(tail_share(rate), 2 / len(unseen_scores))
+    lower, upper = (float(ordered[int((1 - tail) * len(ordered))]) for tail in (10 * share, share))
+    return upper * min(max(upper / lower, LEAST_FAR), 10) if lower else 10 * upper
+
+
+def _checked_by_refits(learned: LearnedRows, unseen_scores: np.ndarray, settings: Settings) -> np.ndarray:
+    """The scores to calibrate with. Among very few rows those from the formula are too low, and real refits give them.
+
+    Each row then has a say in its own scaling and features, which no formula can take back.
+    """
+    training, columns = learned.training, learned.training.rows.width
+    if not isinstance(learned.features, features.TableFeatures) or training.total >= max(
+        columns, 10 * math.sqrt(columns)
+    ):
+        return unseen_scores
+
+    def refitted_scores(rest: Training, held: Training) -> np.ndarray:
+        others = _choose_features(rest, settings)
+        other, its_unseen_scores = _solve(others, settings)
+        # Scores grow or shrink with the number of rows, by about as much as those from the formula do.
+        growth = (np.median(unseen_scores) + 1e-12) / (np.median(its_unseen_scores) + 1e-12)
+        return growth * PreparedRows(held, others.rows.preparation).scores(other)
+
+    return training.ranks.join(np.concatenate([part for _, part in splits.cross_fit(training, refitted_scores)]))
+
+
+def own_boundary(rows: PreparedRows, sphere: FastSphere, nu: float, least: float = 0) -> Calibration:
+    """The threshold that at most a share ``nu`` of the rows pass, or ``least`` if that is higher."""
+    radius_squared = min(max(least, cutoff(rows.training.ranks.join(rows.scores(sphere)), nu)), 1e300)
     return Calibration(radius_squared + sphere.margin(radius_squared))
 
 
@@ -178,13 +216,13 @@ def left_out_distances(
     ``positions`` are the rows' places in a stream of which they are a sample.
     """
     training, parts = learned.training, [np.empty((3, 0))]
-    first = 0 if positions is not None else math.ceil(min(len(learned), max(0, learned.ages + 1 - settings.oldest)))
+    first = math.ceil(np.clip(_age_of_first(training) + 1 - horizon(settings), 0, len(learned)))
     recent = training if settings.half_life is None else training.subset(np.arange(first, len(learned)))
-    wanted = scores_needed(settings.rate, splits.ENOUGH_ALARMS)
+    wanted = scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS)
 
     def measure_without(removed: Moments, held: np.ndarray) -> np.ndarray:
         rest = sphere.moments + removed * -1
-        return learned.measure(held, solved(sphere, rest, settings.ridge_for(learned.features), training.device))
+        return learned.measure(held, solved(sphere, rest, ridge_for(settings, learned.features), training.device))
 
     if training.groups is not None:
         for fold in splits.folds(training, dependent, splits.SMALL_FOLDS):
@@ -193,26 +231,20 @@ def left_out_distances(
     elif dependent.lag and len(recent):
         for fold in splits.block_folds(recent, dependent.lag, wanted, positions):
             parts.append(measure_without(learned.moments(first + fold.removed), first + fold.held))
-    elif len(probes := first + splits.probes(recent, settings.rate)):
+    elif len(probes := first + splits.probes(recent, sampling_rate(settings))):
         parts.append(learned.measure(probes, sphere))
-        parts[-1][0] = sphere.moments.left_out(parts[-1][0], _weights_with_copies(learned, dependent, probes))
+        families, weights = dependent.families, learned.weights  # A row's copies leave the moments with it.
+        leaving = weights[probes] if families is None else np.bincount(families, weights)[families[probes]]
+        parts[-1][0] = sphere.moments.left_out(parts[-1][0], leaving)
     return np.concatenate(training.ranks.gather(np.concatenate(parts, axis=1)), axis=1)
 
 
-def shares_far_out(rows: PreparedRows, deviations: float = 6) -> tuple[float, float]:
-    """The largest share of a column's values that lie so far out, and the share of rows clearly outside the range."""
-    values = rows.training.pooled_sample(min(1024, 1 + (1 << 17) // rows.training.rows.width))
-    scaled, out_of_range = rows.preparation.prepare(values)
-    scaled = scaled[:, : rows.preparation.encoded_shape[0]] if scaled.ndim == 2 else scaled  # Without the ranks.
-    return float((np.abs(scaled) > deviations).mean(axis=0).max()), float((out_of_range > 0.1).mean())
-
-
 def _through_new_features(
-    training: Training, settings: Settings, trusted: np.ndarray | None, backbone: Embedding | None
+    training: Training, settings: Settings, trusted: np.ndarray | None, known: features.Features | None
 ) -> LearnedRows:
     """Learns the preparation and the features from the trusted rows."""
     basis = training if trusted is None else training.subset(np.flatnonzero(trusted))
-    preparation = _preparation(basis, settings)
+    preparation = prepare(basis, settings)
     sample = PreparedRows(basis, preparation).sample().cpu()
     hidden: features.Features
     if settings.backbone is None:
@@ -220,14 +252,22 @@ def _through_new_features(
         hidden = features.built_in(preparation.row_shape, settings.width, copies)
         hidden.draw(sample, torch.Generator().manual_seed(training.seed))
     else:
-        hidden = backbone or _embedding(settings.backbone, sample, isinstance(training.rows, ImageRows))
-    age_of_first = training.total - training.ranks.before(len(training)) - 1  # The ranks' rows follow each other.
-    learned = LearnedRows(PreparedRows(training, preparation), hidden, settings.half_life, trusted, age_of_first)
+        # A stream keeps its backbone, because the weights may have come from a file.
+        hidden = known or _embedding(settings.backbone, sample, isinstance(training.rows, ImageRows))
+    weights = np.broadcast_to(1.0, len(training)) if trusted is None else trusted
+    if settings.half_life is not None:
+        weights = weights * np.exp2((np.arange(len(training)) - _age_of_first(training)) / settings.half_life)
+    learned = LearnedRows(PreparedRows(training, preparation), hidden, weights)
     worth_storing = settings.backbone is not None and 0 < len(training) * hidden.width <= _MOST_EMBEDDED_VALUES
     return learned.with_features_stored() if worth_storing else learned
 
 
-def _preparation(training: Training, settings: Settings) -> Preparation:
+def _age_of_first(training: Training) -> int:
+    """How many rows come after this rank's first. The ranks' rows follow each other."""
+    return training.total - training.ranks.before(len(training)) - 1
+
+
+def prepare(training: Training, settings: Settings) -> Preparation:
     if settings.backbone is not None:
         # A frozen network takes rows as they are. Only DeepSVDD's were trained on standardised ones.
         standardize = settings.standardize if isinstance(settings.backbone, BuiltInNetwork) else False
@@ -252,11 +292,3 @@ def _embedding(backbone: nn.Module | str | os.PathLike[str], sample: torch.Tenso
     if (width := outputs_of(module, sample[:2]).shape[1]) > _WIDEST:
         raise ValueError(f"The backbone gives {width} features, and the most is {_WIDEST}. Pool them.")
     return Embedding(module, width)
-
-
-def _weights_with_copies(learned: LearnedRows, dependent: DependentRows, probes: np.ndarray) -> np.ndarray:
-    """The weight that leaves the moments with each probe."""
-    if dependent.families is None:
-        weights = learned.weights(probes)
-        return np.ones(len(probes)) if weights is None else weights
-    return np.bincount(dependent.families, learned.weights(slice(None)))[dependent.families[probes]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastsvdd.core.scorer import Sphere
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.methods.fast.stream import Stream
+from fastsvdd.data.training import Training
 from fastsvdd.runtime.array_ops import DenseScorer
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.parameters import require_number
@@ -59,6 +59,75 @@ class Moments(Value):
         ratio = self.weight / np.maximum(self.weight - weights, 1e-3 * self.weight)
         return ratio * distances / np.maximum(1 - (ratio - 1) * distances, 1e-6)
 
+    @classmethod
+    def restore(cls, state: State, width: int) -> Moments:
+        require_number("its weight", state["weight"], 0)
+        mean, scatter = require_array(state, "mean", (width,)), require_array(state, "scatter", (width, width))
+        return cls(float(state["weight"]), mean, scatter)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample(Value):
+    """Some rows of a stream, in order of arrival and before encoding."""
+
+    rows: np.ndarray
+    positions: np.ndarray  # In the stream.
+    weights: np.ndarray  # In the moments, before any fading. 0 for a row that was not learned.
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> Sample:
+        return Sample(self.rows[chosen], self.positions[chosen], self.weights[chosen])
+
+    def __add__(self, other: Sample) -> Sample:
+        """The rows of both. A row that is in both has the other's weight."""
+        joined = Sample(*map(np.concatenate, zip(other.state().values(), self.state().values(), strict=True)))
+        return joined[np.unique(joined.positions, return_index=True)[1]]
+
+    @classmethod
+    def restore(cls, state: State, row_shape: tuple[int, ...]) -> Sample:
+        rows = require_array(state, "rows", (None, *row_shape))
+        each = (len(rows),)
+        return cls(rows, require_array(state, "positions", each, np.int64), require_array(state, "weights", each))
+
+
+@dataclass(frozen=True, eq=False)
+class Stream(Value):
+    """What ``partial_fit`` remembers, beside the moments."""
+
+    sample: Sample  # Evenly from all rows after the fit's, or from the recent ones if there is a half-life.
+    held: Sample  # The rows of recent bursts. They are learned after all if the burst lasts.
+    disturbed: np.ndarray  # The numbers of the recent blocks of rows that had a burst.
+    waiting: np.ndarray  # Rows that arrived too few at a time to be worth a new factorisation yet.
+    seen: int  # The rows before those that wait.
+    fit_rows: int  # How many of those came through `fit`, which keeps none.
+    seed: int
+    run: int  # The sample takes so many consecutive rows at a time, so that neighbours can be left out together.
+    is_grouped: bool  # Whether the fit had groups.
+    fit_moments: Moments | None = None  # What stands for the fit's rows, once others have followed them,
+    fit_scores: Any = None  # and the fit's calibration scores, as multiples of those rows' mean score.
+
+    @classmethod
+    def after_fit(cls, training: Training) -> Stream:
+        """A stream that has seen these rows and keeps none of them."""
+        none, total = Sample(np.empty((0, *training.schema.row_shape)), np.arange(0), np.empty(0)), training.total
+        return cls(none, none, none.positions, none.rows, total, total, training.seed, 1, training.groups is not None)
+
+    @classmethod
+    def restore(cls, state: State, row_shape: tuple[int, ...], width: int) -> Stream:
+        fit = state.get("fit_moments")
+        return cls(
+            Sample.restore(state["sample"], row_shape),
+            Sample.restore(state["held"], row_shape),
+            require_array(state, "disturbed", (None,), np.int64),
+            require_array(state, "waiting", (None, *row_shape)),
+            abs(int(state["seen"])),
+            abs(int(state["fit_rows"])),
+            abs(int(state["seed"])),
+            max(1, int(state["run"])),
+            bool(state["is_grouped"]),
+            fit and Moments.restore(fit, width),
+            fit and require_array(state, "fit_scores", (None,)),
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class FastSphere(Sphere):
@@ -71,6 +140,8 @@ class FastSphere(Sphere):
     moments: Moments
     whitening: np.ndarray
     stream: Stream
+    far_limit: float = np.inf  # A row that scores higher is far out, and a stream does not learn it.
+    reveals_rows: bool = False  # Whether a file in format 1 had exact moments of few rows: see `blurred`.
 
     @cached_property
     def features(self) -> Features:
@@ -100,6 +171,11 @@ class FastSphere(Sphere):
         return min(super().rows_per_chunk(width, on_gpu), most * (8 if on_gpu else 1))
 
     def state(self) -> State:
+        if self.reveals_rows:
+            raise ValueError(
+                "This model is from a format 1 file, and has so few rows that anyone could recover them from it. "
+                "Fit it again before you save it."
+            )
         state = super().state() | {"vision_model": None}
         hidden = state.pop("hidden")
         if isinstance(hidden, np.ndarray):
@@ -112,9 +188,8 @@ class FastSphere(Sphere):
 
     @classmethod
     def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> FastSphere:
-        center, shape, moments = require_array(state, "center", (None,)), preparation.row_shape, state["moments"]
+        center, shape = require_array(state, "center", (None,)), preparation.row_shape
         width = len(center) - 1
-        require_number("its weight", moments["weight"], 0)
         is_table = len(shape) == 1 and not modules
         return cls(
             np.zeros_like(center),
@@ -122,13 +197,11 @@ class FastSphere(Sphere):
             require_array(state["features"], "weight", (width, shape[0] + 1), np.float32)
             if is_table
             else _restored_module(state, shape, width, modules),
-            Moments(
-                float(moments["weight"]),
-                require_array(moments, "mean", (width,)),
-                require_array(moments, "scatter", (width, width)),
-            ),
+            Moments.restore(state["moments"], width),
             require_array(state, "whitening", (width, width), np.float32),
-            Stream.restore(state["stream"], preparation.schema.row_shape),
+            Stream.restore(state["stream"], preparation.schema.row_shape, width),
+            float(state["far_limit"]),
+            bool(state.get("reveals_rows")),
         )
 
 

@@ -1,121 +1,306 @@
-"""What ``partial_fit`` remembers: a bounded sample of the stream, and the strange rows that it has not learned."""
+"""``FastSVDD.partial_fit``: a function from a model and new rows to a model. docs/streams.md describes it.
+
+New rows are scored first. Those that are not far out are added to the moments, which is exact. An even sample of the
+whole stream sets the threshold, and gives a new preparation and new features if the old ones no longer suit the rows.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
+import torch
 
-from fastsvdd.data.rows import Rows
+from fastsvdd.core import splits
+from fastsvdd.core.calibration import scores_needed
+from fastsvdd.core.dependence import find_dependent_rows, neighbour_lag
+from fastsvdd.core.model import Model
+from fastsvdd.core.prepared import PreparedRows
+from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.rows import ArrayRows, Rows
 from fastsvdd.data.training import Training, evenly_spread
-from fastsvdd.runtime.files import State, require_array
-from fastsvdd.runtime.values import Value
+from fastsvdd.methods.fast import method
+from fastsvdd.methods.fast.learned_rows import LearnedRows, solved
+from fastsvdd.methods.fast.method import Settings
+from fastsvdd.methods.fast.scorer import FastSphere, Moments, Sample
+from fastsvdd.runtime.reporting import warn
 
-LEARNED, SET_ASIDE, STRANGE = range(3)  # A row is set aside by `nu`, and strange if the stream would not learn it.
+# Rows are judged in blocks of this size, and the threshold is set anew once one part in as many of the model is new.
+_BLOCK = 32
+_FAR_IN_A_BURST = 4  # A block with so many far rows is a burst. With 2% of lone faults, one block in 250 is.
+_LASTING = (1000, 4000)  # A burst has lasted after a quarter of the model's rows, within these bounds.
+_ROWS_TO_REFIT = 4096  # The size of the sample, unless the rate needs more or the rows are very wide.
+_MOST_VALUES_KEPT = 1 << 23  # In the sample: 64 MB.
+_MOST_ROWS_SCREENED = 1 << 17  # At a time, so that later rows are judged by a model that has learned earlier ones.
+# Far rows count in calibration up to this multiple of `tail_share`, which is three times what normal rows bring.
+# Without them the threshold would creep down, and with all of them faults would raise it.
+_FAR_ROWS_COUNTED = 0.3
+_MOST_FIT_WEIGHT = 8  # As a multiple of the later rows' weight: see `_balance`.
 
-_TABLES = ("rows", "waiting", "held")
-_SHORTEST_RUN = 16
-_FEWEST_SCORES = 50  # With fewer, nothing can be called strange.
+
+def begun(training: Training, settings: Settings) -> Model:
+    """A model that is fitted on these rows as the whole stream so far, and keeps a sample of them."""
+    rows = training.rows
+    fitted = training if len(rows) > 1 else training.subset(np.zeros(2, int))  # A fit needs two rows.
+    model, learned = method.fit(fitted, settings)
+    update = _Update(model, training, settings)
+    update.change(seen=0, fit_rows=0)
+    update.offer(rows, np.arange(len(rows)), learned.weights > 0)
+    return update.model
 
 
-@dataclass(frozen=True, eq=False)
-class Stream(Value):
-    """The sample is made of runs of consecutive rows, so that a row's neighbours in time can be left out with it."""
+def continued(model: Model, new: Training, settings: Settings) -> Model:
+    """The model after these rows too."""
+    update = _Update(model, new, settings)
+    update.remember_fit()
+    rows, done = new.rows.after(update.stream.waiting), 0
+    if len(rows) < min(_BLOCK, update.memory // _BLOCK):  # Too few to be worth a new factorisation.
+        update.change(waiting=rows.host().astype(float))
+        return update.model
+    update.change(waiting=update.stream.waiting[:0])
+    while done < len(rows):
+        size = min(max(update.stream.seen, _BLOCK), _MOST_ROWS_SCREENED, len(rows) - done)
+        done += update.add(rows.subset(done + np.arange(size)))
+    return update.model
 
-    rows: np.ndarray  # The sample, in order of arrival, before encoding.
-    positions: np.ndarray  # In the stream.
-    status: np.ndarray  # LEARNED, SET_ASIDE or STRANGE.
-    waiting: np.ndarray  # Rows that arrived too few at a time to be worth a new factorisation yet.
-    held: np.ndarray  # The rows of recent bursts. They are learned after all if the burst lasts.
-    held_positions: np.ndarray
-    disturbed: np.ndarray  # The numbers of the recent blocks of rows that had a burst.
-    seen: int  # The rows before those that wait.
-    reviewed: int  # What `seen` was when the sample was last scored.
-    seed: int
-    usual_stretch: float  # What `shares_far_out` gave for the rows behind the scaling.
-    usual_excess: float
-    is_grouped: bool  # Whether the fit had groups.
-    is_whole: bool = False  # Whether the sample still has every row that the model has learned.
-    run: int = _SHORTEST_RUN  # The length of the runs.
-    limit: float = math.inf  # A row that scores higher is far out.
-    credit: float = 1  # How many far rows the sample may still take.
 
-    @classmethod
-    def after_fit(cls, training: Training, usual_stretch: float, usual_excess: float) -> "Stream":
-        """A stream that has seen these rows and keeps none of them."""
-        empty: State = dict.fromkeys(_TABLES, np.empty((0, *training.schema.row_shape)))
-        empty |= dict.fromkeys(("positions", "status", "held_positions", "disturbed"), np.empty(0, np.int64))
-        return cls(
-            **empty,
-            seen=training.total,
-            reviewed=training.total,
-            seed=training.seed,
-            usual_stretch=usual_stretch,
-            usual_excess=usual_excess,
-            is_grouped=training.groups is not None,
+class _Update:
+    """The steps of one call of ``partial_fit``. Each replaces parts of the model with new ones."""
+
+    def __init__(self, model: Model, new: Training, settings: Settings) -> None:
+        assert isinstance(model.scorer, FastSphere)
+        self.preparation, self.sphere, self.calibration = model.preparation, model.scorer, model.calibration
+        self.stream, self.new, self.settings = model.scorer.stream, new, settings
+        self.rate, self.horizon = method.sampling_rate(settings), method.horizon(settings)
+        self.half_life = settings.half_life or math.inf
+        wanted = max(_ROWS_TO_REFIT, scores_needed(self.rate, splits.ENOUGH_ALARMS))
+        self.capacity = max(scores_needed(self.rate), min(wanted, _MOST_VALUES_KEPT // new.rows.width))
+
+    @property
+    def model(self) -> Model:
+        return Model(self.preparation, replace(self.sphere, stream=self.stream), self.calibration)
+
+    @property
+    def memory(self) -> float:
+        """About how many rows the model rests on."""
+        return min(self.stream.seen, self.half_life)
+
+    def change(self, **changes: object) -> None:
+        self.stream = replace(self.stream, **changes)  # type: ignore[arg-type]
+
+    def remember_fit(self) -> None:
+        """A ``fit`` keeps no rows, so its moments and calibration scores have to stand for them."""
+        if self.stream.fit_rows and self.stream.fit_moments is None:
+            moments, scores = self.sphere.moments * (self.stream.fit_rows / self.stream.seen), self.calibration.scores
+            # `blurred` added the same variance in all directions, and real rows do not have it.
+            blur = float(torch.linalg.eigvalsh(torch.from_numpy(moments.scatter))[0])
+            moments = replace(moments, scatter=moments.scatter - blur * np.eye(len(moments.mean)))
+            scores = np.array([self.calibration.threshold]) if scores is None else scores
+            self.change(fit_moments=moments, fit_scores=scores / self._mean_score(moments))
+
+    def add(self, rows: Rows) -> int:
+        """Takes in the rows up to the one at which a burst has lasted, or all of them. Returns their number."""
+        stage = self._stage()
+        far, in_burst, has_lasted = self._screen(rows)
+        rows, trusted = rows.subset(np.arange(len(far))), ~(far | in_burst)
+        if self.settings.nu:
+            distances = self._learned(rows.after(self.stream.sample.rows)).plain_distances()
+            trusted &= distances[-len(rows) :] <= method.cutoff(distances, self.settings.nu)
+        fading = np.exp2(-np.arange(len(rows), -1, -1) / self.half_life)
+        self._learn(rows, trusted * fading[1:], max(fading[0], 1e-12))
+        self.offer(rows, np.flatnonzero(~in_burst), trusted)
+        scores = self.calibration.scores
+        if has_lasted:
+            self._accept_held_rows()
+        elif self._stage() > stage and (scores is None or len(scores) <= self.stream.seen):
+            self._review()  # But a caller's larger calibration stays until the stream has as many rows.
+        return len(rows)
+
+    def offer(self, rows: Rows, index: np.ndarray, weights: np.ndarray) -> None:
+        """Counts the rows as seen, and lets those at ``index`` compete for a place in the sample."""
+        first, sample = self.stream.seen, self.stream.sample
+        self.change(seen=first + len(rows))
+        if len(sample.rows) < self.capacity:  # Until the sample is first thinned, its rows follow each other.
+            lag = neighbour_lag(rows.after(sample.rows), np.random.default_rng(self.stream.seed))
+            self.change(run=max(1, min(8 * lag, self.capacity // 8)))
+        index = index[self._kept(first + index)]
+        self._join_sample(Sample(rows.host(index), first + index, weights[index]))
+
+    def _screen(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Which rows are far out, which are in a burst, and whether a burst has lasted. It holds the burst's rows.
+
+        A few learned faults are enough to hide later ones. The verdicts end where a burst has lasted.
+        """
+        stream, far = self.stream, self._are_far(rows)
+        positions = stream.seen + np.arange(len(rows))
+        blocks = positions // _BLOCK
+        in_burst = (np.bincount(blocks - blocks[0], far) >= _FAR_IN_A_BURST)[blocks - blocks[0]]
+        to_hold, encoding = in_burst.copy(), self.preparation.encoding
+        if encoding is not None and far.any():  # A new category or gap that keeps coming back is a change too.
+            to_hold[far] |= encoding.surprise(rows.host(np.flatnonzero(far))).reshape(far.sum(), -1).max(axis=1) > 1
+
+        # A burst has lasted once it has disturbed so many blocks among twice as many.
+        patience = max(2, round(min(self.memory, np.clip(self.memory / 4, *_LASTING)) / _BLOCK))
+        disturbed = np.union1d(stream.disturbed, blocks[to_hold])
+        latest = disturbed[patience - 1 :]
+        lasted = latest[latest - disturbed[: len(latest)] < 2 * patience]
+        count = max(1, blocks.searchsorted(lasted[0], "right")) if len(lasted) else len(rows)
+
+        expired, index = blocks[count - 1] - 2 * patience, np.flatnonzero(to_hold[:count])[-self.capacity :]
+        held = stream.held + Sample(rows.host(index), positions[index], np.ones(len(index)))
+        held = held[held.positions // _BLOCK > expired][-self.capacity :]
+        self.change(held=held, disturbed=disturbed[disturbed > expired])
+        return far[:count], in_burst[:count], len(lasted) > 0
+
+    def _accept_held_rows(self) -> None:
+        held = self.stream.held
+        warn(
+            "The stream has shifted: its rows were strange for so long that they are now learned. If the new rows "
+            "were faults, go back to a saved model."
+        )
+        self.change(held=held[:0], disturbed=held.positions[:0])
+        self._join_sample(held)
+        is_outgrown = self._widen_ranges(held.rows)
+        if is_outgrown and self.stream.fit_rows:
+            warn(
+                "The new rows lie outside the range of the first fit, whose features stay, so small faults among them "
+                "may pass. Fit anew on all rows, or use partial_fit from the start."
+            )
+        self._learn(ArrayRows(held.rows), self._fading(held))
+        self._review(is_outgrown)
+
+    def _review(self, is_outgrown: bool = False) -> None:
+        """Sets the threshold from the sample, or fits anew on it if it stands for all rows and that is needed."""
+        sample, seen = self.stream.sample, self.stream.seen
+        far = sample.weights == 0
+        if (~far).sum() < 2:
+            return
+        far[far] = self._are_far(ArrayRows(sample.rows[far]))
+        allowed = 1 + int(_FAR_ROWS_COUNTED * method.tail_share(self.rate) * len(far))
+        counted = ~far | (far.cumsum() % (far.sum() // allowed + 1) == 0)
+        is_outgrown |= self._widen_ranges(sample.rows[~far])
+        if self.stream.fit_rows and seen - self.stream.fit_rows >= self.horizon:  # The fit has faded.
+            self.change(fit_rows=0, fit_moments=None, fit_scores=None)
+            is_outgrown = True
+
+        is_whole = seen <= min(self.capacity, self.horizon)
+        is_large = self.capacity >= min(_ROWS_TO_REFIT, self.horizon)
+        if not self.stream.fit_rows and (is_whole or (is_outgrown and is_large)):
+            self._refit(counted, far)
+        if self.stream.fit_rows or not is_whole:
+            self._balance()
+            self._calibrate(self.stream.sample[counted], sample.rows[~far])
+
+    def _refit(self, counted: np.ndarray, far: np.ndarray) -> None:
+        """A new fit on the sample, in which the rows weigh as much in all as those that they stand for."""
+        sample, weights = self.stream.sample[counted], np.zeros(len(counted))
+        training = self._training(ArrayRows(sample.rows))
+        model, learned = method.fit(training, self.settings, ~far[counted], self.sphere.features)
+        sphere = model.scorer
+        assert isinstance(sphere, FastSphere)
+        factor = self.sphere.moments.weight / sphere.moments.weight
+        weights[counted] = factor * learned.weights / self._fading(sample)
+        self.preparation, self.calibration = model.preparation, model.calibration
+        self.sphere = replace(sphere, moments=sphere.moments * factor)
+        self.change(sample=replace(self.stream.sample, weights=weights))
+
+    def _balance(self) -> None:
+        """Gives an earlier ``fit``'s rows so much weight that they score no higher on average than the later ones.
+
+        The features were drawn for the fit's rows, and show more detail of them than of rows that lie elsewhere. At
+        equal weights the fit's rows would therefore get most of the false alarms. A part's scores fall in proportion
+        to its weight, as far as the other part does not overlap it.
+        """
+        fit = self.stream.fit_moments
+        if fit is None or self.settings.half_life:
+            return
+        later = self.sphere.moments + fit * -1
+        weight = min(fit.weight * self._mean_score(fit) / self._mean_score(later), _MOST_FIT_WEIGHT * later.weight)
+        fit *= max(weight, self.stream.fit_rows) / fit.weight
+        self.change(fit_moments=fit)
+        self._solve(later + fit)
+
+    def _calibrate(self, sample: Sample, near: np.ndarray) -> None:
+        """Sets the threshold from the sample and, in proportion to its weight, from the scores of an earlier ``fit``."""
+        stream, settings = self.stream, self.settings
+        learned = self._learned(ArrayRows(sample.rows), sample.weights * self._fading(sample))
+        dependent = find_dependent_rows(learned.training)
+        dependent = dependent._replace(lag=min(dependent.lag, stream.run // 2))  # Only rows of one run are neighbours.
+        measured = method.left_out_distances(learned, self.sphere, dependent, settings, sample.positions)
+        # The fit's rows have become a smaller part of the model, and their scores have grown with their mean.
+        earlier = (
+            np.zeros(1) if stream.fit_moments is None else stream.fit_scores * self._mean_score(stream.fit_moments)
+        )
+        if len(earlier) > 1:
+            share, counts = stream.fit_moments.weight / self.sphere.moments.weight, [measured.shape[1], len(earlier)]
+            measured = np.hstack([measured, [earlier, earlier, 0 * earlier]])
+            weights, order = np.repeat(np.divide([1 - share, share], counts), counts), measured[0].argsort()
+            measured = measured[:, order[splits.by_weight(np.arange(len(order)), weights[order])]]
+        self.sphere, unseen_scores = method.with_unseen_scores(self.sphere, measured, settings)
+        if settings.false_alarm_rate is None:  # Without the far rows: with a ν of 0, one would be the boundary.
+            own = self._learned(ArrayRows(near)).rows
+            self.calibration = method.own_boundary(own, self.sphere, settings.nu, method.cutoff(earlier, settings.nu))
+        else:
+            self.calibration = self.sphere.calibration(unseen_scores, self.rate)
+
+    def _widen_ranges(self, rows: np.ndarray) -> bool:
+        """Widens the preparation's ranges if these rows have outgrown them, and returns whether they had.
+
+        Rows out of range have huge scores. As many as the rate allows would set the threshold, and hide all else.
+        """
+        if len(rows) < _BLOCK:
+            return False
+
+        def share_outside(preparation: Preparation) -> float:
+            return float((preparation.prepare(rows)[1] > 0.1).mean())
+
+        now, tolerated = share_outside(self.preparation), max(method.tail_share(self.rate) / 2, 4 / len(rows))
+        if now <= tolerated:
+            return False
+        # Some rows, such as those of rare categories, are out of range under their own preparation too.
+        if now <= tolerated + 1.5 * share_outside(method.prepare(self._training(ArrayRows(rows)), self.settings)):
+            return False
+        self.preparation = self.preparation.accepting(rows)
+        return True
+
+    def _learn(self, rows: Rows, weights: np.ndarray, fading: float = 1) -> None:
+        self.change(fit_moments=self.stream.fit_moments and self.stream.fit_moments * fading)
+        self._solve(self.sphere.moments * fading + self._learned(rows, weights).moments())
+
+    def _solve(self, moments: Moments) -> None:
+        self.sphere = solved(
+            self.sphere, moments, method.ridge_for(self.settings, self.sphere.features), self.new.device
         )
 
-    def with_runs_for(self, lag: int, capacity: int) -> "Stream":
-        return replace(self, run=max(_SHORTEST_RUN, min(8 * lag, capacity // 8)))
+    def _are_far(self, rows: Rows) -> np.ndarray:
+        scores = self.sphere.score_rows(rows, self.preparation, self.new.device, self.new.verbose)
+        return scores > max(self.sphere.far_limit, method.LEAST_FAR * self.calibration.threshold)
 
-    def extended(
-        self, rows: Rows, status: np.ndarray, admitted: np.ndarray, capacity: int, half_life: float, oldest: float
-    ) -> "Stream":
-        """This stream after these rows. A run stays with a chance that follows its weight, until it is ``oldest``."""
-        seen = self.seen + len(rows)
-        offered = np.concatenate([self.positions, self.seen + np.flatnonzero(admitted)])
-        positions = offered[seen - offered <= oldest]
-        if len(positions) > capacity:
-            runs = positions // self.run
-            draws = evenly_spread(runs).clip(1e-12, 1 - 1e-12)  # The same for a run, however the stream is cut.
-            keys = np.log(-np.log(draws)) - runs * (self.run * math.log(2) / half_life)
-            positions = np.sort(positions[np.argsort(keys, kind="stable")[:capacity]])
-        old, new = np.isin(self.positions, positions), positions[positions >= self.seen] - self.seen
-        return replace(
-            self,
-            rows=np.concatenate([self.rows[old], rows.host(new)]),
-            positions=positions,
-            status=np.concatenate([self.status[old], status[new]]),
-            waiting=self.rows[:0],
-            seen=seen,
-            is_whole=self.is_whole and len(positions) == len(offered),
-        )
+    def _join_sample(self, more: Sample) -> None:
+        joined = self.stream.sample + more
+        self.change(sample=joined[self._kept(joined.positions)])
 
-    def with_held_rows_learned(self) -> "Stream":
-        positions, chosen = np.unique(np.concatenate([self.held_positions, self.positions]), return_index=True)
-        return replace(
-            self,
-            rows=np.concatenate([self.held, self.rows])[chosen],
-            positions=positions,
-            status=np.concatenate([np.full(len(self.held), LEARNED), self.status])[chosen],
-            held=self.held[:0],
-            held_positions=positions[:0],
-            disturbed=positions[:0],
-        )
+    def _kept(self, positions: np.ndarray) -> np.ndarray:
+        """Which of these rows the sample has room for. A run's draw is the same however the stream is cut."""
+        recent = np.flatnonzero(self.stream.seen - positions <= self.horizon)
+        draws = evenly_spread(positions[recent] // self.stream.run)
+        return np.sort(recent[np.argsort(-draws, kind="stable")[: self.capacity]])
 
-    @classmethod
-    def restore(cls, state: State, row_shape: tuple[int, ...]) -> "Stream":
-        tables = {name: require_array(state, name, (None, *row_shape)) for name in _TABLES}
-        lengths = {"positions": len(tables["rows"]), "status": len(tables["rows"]), "disturbed": None}
-        lengths["held_positions"] = len(tables["held"])
-        vectors = {name: require_array(state, name, (length,), np.int64) for name, length in lengths.items()}
-        whole = {name: max(0, int(state[name])) for name in ("seen", "reviewed", "seed")}
-        checked: State = {**state, **tables, **vectors, **whole, "run": max(1, int(state["run"]))}
-        return cls(**checked)
+    def _stage(self) -> int:
+        """A number that rises by one whenever one part in ``_BLOCK`` of the model is new."""
+        return int(_BLOCK * (math.log(max(1, self.memory)) + self.stream.seen / self.half_life))
 
+    def _fading(self, sample: Sample) -> np.ndarray:
+        return np.exp2((sample.positions + 1 - self.stream.seen) / self.half_life)
 
-def tail_share(rate: float) -> float:
-    """The share of normal rows that a stream judges its far limit by."""
-    return min(rate, 0.01)
+    def _mean_score(self, moments: Moments) -> float:
+        """Of rows with these moments: the trace of W (Σ + δδᵀ) Wᵀ, where δ is their mean's offset from the model's."""
+        offset, matrix = moments.mean - self.sphere.moments.mean, torch.from_numpy(self.sphere.whitening).double()
+        second_moment = torch.from_numpy(moments.scatter / moments.weight + np.outer(offset, offset))
+        return max(float((matrix @ second_moment * matrix).sum()), 1e-12)
 
+    def _training(self, rows: Rows) -> Training:
+        return replace(self.new, rows=rows, total=len(rows))
 
-def far_limit(unseen_scores: np.ndarray, rate: float) -> float:
-    """The score that normal rows pass about a tenth as often as ``tail_share`` says.
-
-    It continues the tail as a power law from two quantiles well below it. So neither a few faults among the scores nor
-    the lack of the rows beyond it can move it much.
-    """
-    if len(unseen_scores) < _FEWEST_SCORES:
-        return math.inf
-    ordered, share = np.sort(unseen_scores), max(tail_share(rate), 2 / len(unseen_scores))
-    lower, upper = (float(ordered[int((1 - tail) * len(ordered))]) for tail in (10 * share, share))
-    return upper * min(max(upper / max(lower, 1e-300), 1.5), 10)
+    def _learned(self, rows: Rows, weights: np.ndarray | float = 1) -> LearnedRows:
+        prepared = PreparedRows(self._training(rows), self.preparation)
+        return LearnedRows(prepared, self.sphere.features, np.broadcast_to(weights, len(rows)))

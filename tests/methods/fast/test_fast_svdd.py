@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 import fastsvdd
 from fastsvdd import FastSVDD
 from fastsvdd.methods.fast.scorer import Moments
-from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter, relu_features
-from fastsvdd.runtime import native
+from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter
+from fastsvdd.runtime import files, native
 from tests.support import ROOT, gaussian, moved, threads, torch_scores
 
 
 def moments_of(rows, weights=None, chunks=1):
     rows = torch.tensor(rows, dtype=torch.float32).tensor_split(chunks)
-    weights = [None] * chunks if weights is None else np.array_split(weights, chunks)
+    weights = np.array_split(np.ones(sum(map(len, rows))) if weights is None else weights, chunks)
     return Moments(*mean_and_scatter(zip(rows, weights, strict=True), rows[0].shape[1]))
 
 
@@ -31,13 +31,6 @@ def test_moments_match_numpy(count, width, chunks, weighted):
     np.testing.assert_allclose(moments.mean, np.average(rows.astype(float), 0, weights), atol=1e-5)
     expected = np.cov(rows.T.astype(float), bias=True, aweights=weights).reshape(width, width)
     np.testing.assert_allclose(moments.scatter / moments.weight, expected, atol=2e-5)
-
-
-@given(st.integers(0, 200), st.integers(1, 70), st.integers(1, 150))
-def test_native_features_match_their_formula(count, columns, width):
-    rows, units = gaussian(count, columns), gaussian(width, columns + 1, 1)
-    features = relu_features(torch.tensor(rows).float(), torch.tensor(units).float())
-    np.testing.assert_allclose(features, (rows @ units[:, :-1].T + units[:, -1]).clip(0), atol=1e-4)
 
 
 @given(st.integers(1, 200))
@@ -148,6 +141,22 @@ def test_a_model_file_does_not_give_its_rows_away(copies, tmp_path):
     exact = moments_of(sphere.features(torch.from_numpy(detector.model_.preparation.prepare(rows)[0])).numpy())
     assert rows_recovered(detector, exact.scatter, rows) > 80
     assert rows_recovered(detector, sphere.moments.scatter, rows) == 0
+
+
+def test_a_format_1_model_that_gives_its_rows_away_opens_but_is_not_saved_again(tmp_path, monkeypatch):
+    released = ROOT / "tests/saved_models/version_1/stream-table.svdd"
+    _, state = files.read(released)
+    stream = state["fitted"]["stream"]  # It becomes that of a plain fit, with fewer rows than features.
+    stream |= {name: stream[name][:0] for name in ("rows", "positions", "learned")} | {"seen": 9}
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "VERSION", 1)
+        files.write(tmp_path / "small", state)
+    model, rows = fastsvdd.load(tmp_path / "small"), gaussian(20, 3)
+    assert np.array_equal(model.anomaly_score(rows), fastsvdd.load(released).anomaly_score(rows))
+    with pytest.raises(ValueError, match="Fit it again"):
+        model.save(tmp_path / "again")
+    assert not (tmp_path / "again").exists()
+    model.fit(rows).save(tmp_path / "again")
 
 
 def test_a_saved_model_of_a_table_scores_without_torch():

@@ -1,5 +1,7 @@
 """FastSVDD.partial_fit."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -50,8 +52,8 @@ def test_scores_hardly_depend_on_the_chunks():
 
 
 def test_only_a_stream_keeps_rows_and_their_number_is_bounded():
-    assert len(new().fit(ROWS).model_.scorer.stream.rows) == 0
-    assert len(streamed(new(), np.tile(ROWS, (4, 1)), 6000).model_.scorer.stream.rows) == 4096
+    assert len(new().fit(ROWS).model_.scorer.stream.sample.rows) == 0
+    assert len(streamed(new(), np.tile(ROWS, (4, 1)), 6000).model_.scorer.stream.sample.rows) == 4096
 
 
 def test_an_idle_start_does_not_blind_the_model():
@@ -106,7 +108,6 @@ def test_steady_heavy_tails_do_not_outgrow_the_scaling():
 
 
 @pytest.mark.heavy
-@pytest.mark.filterwarnings("ignore:The stream has outgrown")
 def test_a_rare_new_category_does_not_blind_the_threshold():
     frame = pd.DataFrame(gaussian(40_000, 6) @ MIXING).add_prefix("x").assign(kind="old")
     frame.loc[22_000::25, "kind"] = "new"
@@ -186,7 +187,7 @@ def test_a_change_after_a_fit_does_not_make_the_model_forget_the_fit(change):
     day[changed] = day[changed].assign(**change)
     with pytest.warns(UserWarning, match="has shifted"):
         streamed(model, day, 1000)
-    # The threshold follows the stream, where the night shift is absent and the change may be rare.
+    assert model.is_anomaly(shifts(1000, 3, 1)).mean() < 0.15
     for known in (shifts(1000, 3, 1), shifts(1000, 4, 0).assign(**change)):
         assert np.median(model.anomaly_score(known)) < 3 * model.threshold_
     assert model.anomaly_score(shifts(1000, 4, 0).assign(x2=8.0)).min() > 30 * model.threshold_
@@ -202,3 +203,35 @@ def test_a_warm_up_keeps_a_larger_calibration_and_a_new_rate_applies():
     model = new().partial_fit(ROWS[:200]).calibrate(FRESH, 0.001).partial_fit(ROWS[200:240])
     assert len(model.model_.calibration.scores) == len(FRESH)
     assert model.set_params(false_alarm_rate=0.1).partial_fit(ROWS[240:]).false_alarm_rate_ == 0.1
+
+
+def site(number, count, seed=0):
+    """The rows of one site, which has its own name and its own mean."""
+    rows = gaussian(count, 6, 10 * seed + number) @ MIXING + 3 * gaussian(1, 6, 100 + number)
+    return pd.DataFrame(rows).add_prefix("x").assign(site=f"site {number}")
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:The stream has shifted", "ignore:The new rows lie")
+@pytest.mark.parametrize("start", ["partial_fit", "fit"])
+def test_a_table_in_pieces_flags_each_piece_as_one_fit_would(start):
+    model = getattr(new(false_alarm_rate=0.01), start)(site(0, 20_000))
+    for number in range(1, 8):
+        model.partial_fit(site(number, 20_000))
+    flagged = [model.is_anomaly(site(number, 5000, 1)).mean() for number in range(8)]
+    assert 0.007 < np.mean(flagged) < 0.013
+    assert max(flagged) < 0.025
+
+
+@pytest.mark.filterwarnings("ignore:The stream has shifted")
+@pytest.mark.parametrize(("shift", "shape"), [(5, (6,)), (100, (6,)), (20, (8, 2))])
+def test_the_rows_that_only_the_fit_had_are_flagged_as_by_one_fit(shift, shape):
+    def rows(count, seed):
+        return np.random.default_rng(seed).normal(size=(count, *shape))
+
+    early, late = rows(4000, 0), rows(28_000, 1) + shift
+    with pytest.warns(UserWarning, match="outside the range of the first fit") if shift > 5 else nullcontext():
+        model = streamed(new().fit(early), late, 14_000)
+    whole = new().fit(np.concatenate([early, late]))
+    assert model.is_anomaly(rows(3000, 2)).mean() < whole.is_anomaly(rows(3000, 2)).mean() + 0.1
+    assert model.is_anomaly(rows(3000, 3) + shift).mean() < 0.06
