@@ -42,7 +42,7 @@ def mean_and_scatter(chunks: Iterable[tuple[Tensor, np.ndarray]], width: int) ->
         weight += float(weights.sum())
     if not total.isfinite().all():
         raise ValueError("The features of these rows are not finite. Check the backbone, or standardise X.")
-    if weight:
+    if weight and origin is not None:
         lower = scatter.addr_(total, total, alpha=-1 / weight).tril_()
         total, scatter = total / weight + origin, lower + lower.tril(-1).T
     return weight, total.numpy(force=True), scatter.contiguous().numpy(force=True)

@@ -51,7 +51,7 @@ class Moments(Value):
         """The features' mean variance."""
         return float(self.scatter.diagonal().mean()) / self.weight
 
-    def left_out(self, distances: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def left_out(self, distances: np.ndarray | float, weights: np.ndarray | float) -> np.ndarray:
         """The squared distances that learned rows would have had, if so much weight of each had been left out.
 
         By Sherman and Morrison, with q = d/n and r = n/(n − k), that is (n − k) r² q/(1 − k r q).
@@ -177,7 +177,7 @@ class FastSphere(Sphere):
                 "Fit it again before you save it."
             )
         state = super().state() | {"vision_model": None}
-        hidden = state.pop("hidden")
+        hidden: Any = state.pop("hidden")
         if isinstance(hidden, np.ndarray):
             return state | {"features": {"weight": hidden}}
         from fastsvdd.methods.backbones.pretrained import VisionModel

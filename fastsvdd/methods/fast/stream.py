@@ -95,7 +95,7 @@ class _Update:
             blur = float(torch.linalg.eigvalsh(torch.from_numpy(moments.scatter))[0])
             moments = replace(moments, scatter=moments.scatter - blur * np.eye(len(moments.mean)))
             scores = np.array([self.calibration.threshold]) if scores is None else scores
-            self.change(fit_moments=moments, fit_scores=scores / self._mean_score(moments))
+            self.change(fit_moments=moments, fit_scores=scores / self._unseen_mean_score(moments))
 
     def add(self, rows: Rows) -> int:
         """Takes in the rows up to the one at which a burst has lasted, or all of them. Returns their number."""
@@ -224,14 +224,12 @@ class _Update:
         stream, settings = self.stream, self.settings
         learned = self._learned(ArrayRows(sample.rows), sample.weights * self._fading(sample))
         dependent = find_dependent_rows(learned.training)
-        dependent = dependent._replace(lag=min(dependent.lag, stream.run // 2))  # Only rows of one run are neighbours.
+        dependent = dependent._replace(lag=min(dependent.lag, stream.run // 2))  # Neighbours share a run.
         measured = method.left_out_distances(learned, self.sphere, dependent, settings, sample.positions)
-        # The fit's rows have become a smaller part of the model, and their scores have grown with their mean.
-        earlier = (
-            np.zeros(1) if stream.fit_moments is None else stream.fit_scores * self._mean_score(stream.fit_moments)
-        )
-        if len(earlier) > 1:
-            share, counts = stream.fit_moments.weight / self.sphere.moments.weight, [measured.shape[1], len(earlier)]
+        fit = stream.fit_moments  # Its rows' scores have changed with the model, by as much as their mean has.
+        earlier = np.zeros(1) if fit is None else stream.fit_scores * self._unseen_mean_score(fit)
+        if fit and len(earlier) > 1:  # A fit without a rate has only its boundary.
+            share, counts = fit.weight / self.sphere.moments.weight, [measured.shape[1], len(earlier)]
             measured = np.hstack([measured, [earlier, earlier, 0 * earlier]])
             weights, order = np.repeat(np.divide([1 - share, share], counts), counts), measured[0].argsort()
             measured = measured[:, order[splits.by_weight(np.arange(len(order)), weights[order])]]
@@ -297,6 +295,10 @@ class _Update:
         offset, matrix = moments.mean - self.sphere.moments.mean, torch.from_numpy(self.sphere.whitening).double()
         second_moment = torch.from_numpy(moments.scatter / moments.weight + np.outer(offset, offset))
         return max(float((matrix @ second_moment * matrix).sum()), 1e-12)
+
+    def _unseen_mean_score(self, fit: Moments) -> np.ndarray:
+        """Of fresh rows like the fit's."""
+        return self.sphere.moments.left_out(self._mean_score(fit), fit.weight / self.stream.fit_rows)
 
     def _training(self, rows: Rows) -> Training:
         return replace(self.new, rows=rows, total=len(rows))
