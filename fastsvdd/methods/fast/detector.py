@@ -103,7 +103,7 @@ class FastSVDD(method.Settings, SphereTransformer, Detector):
         new = Training(schema, rows, len(rows), Group(), device, sphere.stream.seed, self.verbose)
         with method.computing(new, settings):
             later = stream.continued(model, new, settings)
-        self.model_ = replace(later, parameters=parameters, modules=model.modules, digest=digest, notes=model.notes)
+        self.model_ = replace(later, parameters=parameters, modules=model.modules, digest=digest)
         return self
 
     @property

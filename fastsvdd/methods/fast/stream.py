@@ -220,7 +220,7 @@ class _Update:
         self._solve(later + fit)
 
     def _calibrate(self, sample: Sample, near: np.ndarray) -> None:
-        """Sets the threshold from the sample and, in proportion to its weight, from the scores of an earlier ``fit``."""
+        """Sets the threshold from the sample and, in proportion to its weight, from an earlier ``fit``."""
         stream, settings = self.stream, self.settings
         learned = self._learned(ArrayRows(sample.rows), sample.weights * self._fading(sample))
         dependent = find_dependent_rows(learned.training)
