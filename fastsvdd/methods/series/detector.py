@@ -233,7 +233,7 @@ def _joined_steps(
     for stretch in stretches:
         own, rows = np.split(rows, [len(stretch.rows)])
         steps, of_row, _ = Aligner().align(own, stretch.times, clock, longest_bridge)
-        step_of_row.append(steps_before + of_row)
+        step_of_row.append(steps_before + np.arange(len(steps))[of_row])
         parts += [steps, separator]
         steps_before += len(steps) + len(separator)
     return np.ascontiguousarray(np.concatenate(parts)), np.concatenate(step_of_row), max(map(len, parts[::2]))

@@ -102,7 +102,7 @@ class IncidentTracker:
 
     @property
     def open_incidents(self) -> list[OpenIncident]:
-        return [ongoing for ongoing in (self.anomaly, *self.silences) if ongoing]
+        return [self.anomaly, *self.silences] if self.anomaly else self.silences.copy()
 
     def _position(self, stretch: Stretch, row: int) -> Position:
         if row < 0:

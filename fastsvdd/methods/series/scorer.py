@@ -91,7 +91,7 @@ class OnlineScorer:
         """A column of ``Views.score`` for each row, and the rows that follow a hole."""
         steps, of_row, holes = scorer.steps(stretch, self.stepper)
         views, is_new_machine = scorer.views, stretch.machine not in scorer.signals.row_of
-        parts = [self.verdict]
+        parts = []
         for start in range(0, len(steps), views.chunk_steps):
             recent = np.concatenate([self.history, steps[start : start + views.chunk_steps]])
             count = len(recent) - len(self.history)
@@ -99,6 +99,6 @@ class OnlineScorer:
             parts.append(views.score(values, self.steps_seen, count, self.memory, threshold, is_new_machine))
             self.history[:] = recent[count:]
             self.steps_seen += count
-        outputs = np.concatenate(parts, axis=1)
-        self.verdict = outputs[:, -1:].copy()
-        return outputs.take(of_row + 1, axis=1), holes
+        outputs = np.concatenate([*parts, self.verdict], axis=1)  # Step −1, which came before these, is at the end.
+        self.verdict = outputs[:, len(steps) - 1, None].copy()
+        return outputs[:, of_row], holes

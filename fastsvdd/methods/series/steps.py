@@ -52,7 +52,7 @@ class Signals(Value):
         signals = _signals(values, self.channel_of, self.state_of) if self._has_states else values
         with np.errstate(over="ignore"):
             scaled = (signals - self.mean[row]) * self.inverse_scale[row]
-        return scaled.clip(-_LARGEST, _LARGEST, out=scaled)
+        return np.minimum(np.maximum(scaled, -_LARGEST, out=scaled), _LARGEST, out=scaled)  # Quicker than clip.
 
     @cached_property
     def row_of(self) -> dict[str, int]:
@@ -223,7 +223,7 @@ _SAME_READING = 3.0  # Within this many deviations, a second row for one step is
 
 # The steps, with rows of NaN where the log has none; each row's step, which is −1 for the one before these; and the
 # rows that follow a hole in the times.
-Aligned = tuple[np.ndarray, np.ndarray, list[int]]
+Aligned = tuple[np.ndarray, np.ndarray | slice, list[int]]
 
 
 @dataclass
@@ -236,11 +236,11 @@ class Aligner:
     def align(self, rows: np.ndarray, times: Times | None, clock: Clock | None, longest_bridge: int) -> Aligned:
         """A hole becomes more steps of NaN than the longest bridge, so that no window crosses it."""
         if clock is None or times is None:
-            return rows, np.arange(len(rows)), []
+            return rows, slice(len(rows)), []
         earlier, self.last_row = self.last_row, rows[-1:].copy()
         if len(rows) == 1 and 0 < (tick := float(times.ticks[0])) - self.latest < 1.5 * clock.step:
             self.latest = tick  # The next row of a live log has come on time.
-            return rows, np.arange(1), []
+            return rows, slice(1), []
 
         ticks = np.where(np.isnan(times.ticks), self.latest, times.ticks)
         before = np.append(self.latest, ticks[:-1])
