@@ -64,6 +64,7 @@ def _rounded(expected: float, value: Any) -> str:
 
 _MOST_CHOICES = 32  # Only this many of a column's commonest values are tried.
 _SUSPECTS, _WILD_SUSPECTS = 32, 4  # The cells of a row that are tried one by one.
+_SUSPECTS_TIMES_COLUMNS = 5500  # Each try scores the whole row, so a very wide row gets fewer.
 _ODDNESS_OF_A_CATEGORY = 1.5  # In deviations, for the choice of suspects. A gap has it too.
 _OVERSHOOT = 0.4  # In deviations. A cell that contradicts the others often belongs on the far side of the middle.
 _NUDGE = 0.02  # In deviations. Moves that are this small add up in the score.
@@ -103,9 +104,10 @@ class Corrector:
             oddness = np.nan_to_num(np.abs(rows - self._middle) / self._deviation, nan=_ODDNESS_OF_A_CATEGORY)
         order = np.argsort(np.where(is_wild, -oddness - rarities, 1 / (1 + oddness + rarities)))
         counts = np.minimum(is_wild.sum(axis=1), _WILD_SUSPECTS)
-        counts[is_tame := counts == 0] = _SUSPECTS
-        if rows.shape[1] > _SUSPECTS and is_tame.any():
-            order[is_tame, _SUSPECTS - 1] = self._steepest(rows[is_tame], order[is_tame])
+        most = np.clip(_SUSPECTS_TIMES_COLUMNS // rows.shape[1], _WILD_SUSPECTS, _SUSPECTS)
+        counts[is_tame := counts == 0] = most
+        if rows.shape[1] > most and is_tame.any():
+            order[is_tame, most - 1] = self._steepest(rows[is_tame], order[is_tame])
 
         blamed = order[:, 0]
         for count in np.unique(counts[counts > 1]):

@@ -84,13 +84,18 @@ def _draw_series(axes: np.ndarray, model: Model, series: _Series, channels: dict
     bottom.axhline(model.calibration.threshold, color=_COLOURS[ANOMALY], linewidth=1, linestyle="--")
     bottom.set_yscale("log", base=2)
     bottom.yaxis.set_major_formatter("{x:g}")
-    bottom.set_xlabel("row" if times is None else None)
-    if places.dtype.kind == "M":
-        locator = bottom.xaxis.get_major_locator()
-        bottom.xaxis.set_major_formatter(require("matplotlib.dates").ConciseDateFormatter(locator, show_offset=False))
-        bottom.set_xlabel(f"time, from {np.nanmin(places).astype('datetime64[D]')}")
+    label_x_axis(bottom, places, times is not None)
 
     count = len(spans)
     summary = f"{count} incident{'s' * (count > 1)} (red: anomaly; grey: missing data)" if count else "no incidents"
     owner = ", ".join(str(part) for part in (title, stretch.label) if part not in ("", None))
     axes[0].set_title(f"{owner}: {summary}" if owner else summary, loc="right", fontweight="bold", **_TITLE)
+
+
+def label_x_axis(ax: Any, places: np.ndarray, are_times: bool) -> None:
+    """For an axis of rows or of times. Dates get short ticks, and the label has the first one in full."""
+    ax.set_xlabel("time" if are_times else "row")
+    if places.dtype.kind == "M":
+        locator = ax.xaxis.get_major_locator()
+        ax.xaxis.set_major_formatter(require("matplotlib.dates").ConciseDateFormatter(locator, show_offset=False))
+        ax.set_xlabel(f"time, from {np.nanmin(places).astype('datetime64[D]')}")
