@@ -76,7 +76,8 @@ def test_a_window_ranks_and_alarms_only_if_training_holds_it_often_enough():
 
 
 @pytest.mark.parametrize(
-    ("blame", "named"), [([4, 3, 2], ["a", "b"]), ([100, 8, 5], ["a", "b"]), ([1.2, 0.9, 0.1], ["a"])]
+    ("blame", "named"),
+    [([4, 3, 2], ["a", "b"]), ([100, 8, 5], ["a", "b"]), ([1.2, 0.9, 0.1], ["a"]), ([1.4, 1.1, 0.1], ["a", "b"])],
 )
 def test_a_channel_is_named_if_it_is_nearly_the_worst_or_clearly_in_alarm(blame, named):
     ongoing = OpenIncident(ANOMALY, (0, None), 0, dict(enumerate(blame)))
