@@ -52,9 +52,10 @@ class NumberColumn:
 
     def __init__(self, column: Column) -> None:
         self.name, self._column, values = column.name, column, column.values
-        gaps, finite = np.isnan(values), values[np.isfinite(values)].clip(-_LARGEST, _LARGEST)
-        finite = finite if len(finite) else np.zeros(1)
-        sample, self._range = finite[:: 1 + len(finite) // _SAMPLE_ROWS], (finite.min(), finite.max())
+        gaps, is_finite = np.isnan(values), np.isfinite(values)
+        finite = values if is_finite.all() else values[is_finite] if is_finite.any() else np.zeros(1)
+        sample = finite[:: 1 + len(finite) // _SAMPLE_ROWS].clip(-_LARGEST, _LARGEST)
+        self._range = np.clip([finite.min(), finite.max()], -_LARGEST, _LARGEST)
         self.median = _lower_quantile(sample, 0.5)
         # Wild values are cut off. With the root, a column that is mostly one value is scaled as by its deviation.
         deviations = np.abs(sample[sample != self.median] - self.median)

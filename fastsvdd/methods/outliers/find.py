@@ -9,7 +9,7 @@ from fastsvdd.data.reader import tables_in
 from fastsvdd.data.rows import ArrayRows, read_array
 from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.methods.outliers import scores as scoring
-from fastsvdd.methods.outliers.columns import Table
+from fastsvdd.methods.outliers.columns import Table, in_threads
 from fastsvdd.runtime.array_ops import Expansion, KernelFunction
 from fastsvdd.runtime.parameters import require_integer, require_number
 
@@ -140,8 +140,8 @@ def _as_matrix(X: Any) -> np.ndarray:
         raise ValueError(f"X must be a table of rows and columns, but has shape {values.shape}.")
     values = values if values.ndim == 2 else values[:, None]
     by_column = np.empty(values.shape, values.dtype, order="F")
-    for rows in ArrayRows(values).chunks():  # These fit the cache.
-        by_column[rows] = values[rows]
+    chunks = ArrayRows(values).chunks()  # These fit the cache.
+    in_threads(lambda rows: np.copyto(by_column[rows], values[rows]), chunks, len(values))
     return by_column
 
 
