@@ -68,6 +68,26 @@ void Scatter<isa>::add(Matrix<const float> rows, const float* origin, const floa
   }
 }
 
+template <Isa isa>
+void Scatter<isa>::features(Matrix<const float> rows, Matrix<const float> units, Matrix<float> features,
+                            Context context) {
+  Panels<float> packed(units.columns, units.rows);
+  for (int64_t first = 0; first < units.rows; first += kWidth) {
+    copy_transposed(units.row_range(first, std::min(first + kWidth, units.rows)), packed.panel(first));
+  }
+  const int threads = threads_for(rows.rows * units.rows * units.columns, kProductsPerThread, context);
+  parallel_tiles(rows.rows, 8 * kTileRows, threads, [&](Range part, int) {
+    for (int64_t first = 0; first < packed.columns(); first += kWidth) {
+      const Matrix<float> panel = packed.panel(first);
+      product(as_is(rows.row_range(part.begin, part.end)), panel.row_range(0, rows.columns),
+              [to = features.row_range(part.begin, part.end), first, bias = panel[rows.columns]](
+                  int64_t row, int64_t column, Vector<float> value) {
+                store(to[row] + first + column, leaky_relu(value + load(bias + column), 0));
+              });
+    }
+  });
+}
+
 template struct Scatter<kIsa>;
 
 }  // namespace fastsvdd::cpu

@@ -12,6 +12,9 @@ struct Scatter {
   // adds above the diagonal is unspecified. The bits do not depend on the number of threads.
   static void add(Matrix<const float> rows, const float* origin, const float* weights, double* sum,
                   Matrix<double> total, Context context);
+
+  // Writes ReLU(⟨row, a⟩ + b) for each row (a, b) of `units`. `features` has their number of columns, rounded up to 16.
+  static void features(Matrix<const float> rows, Matrix<const float> units, Matrix<float> features, Context context);
 };
 
 }  // namespace fastsvdd::cpu

@@ -1,4 +1,4 @@
-"""The scatter matrix of features, and the matrix that whitens them."""
+"""Random features, their scatter matrix, and the matrix that whitens them."""
 
 from collections.abc import Iterable
 
@@ -11,6 +11,7 @@ from fastsvdd.ops import pointers
 from fastsvdd.runtime import native
 
 ROWS_SUMMED = 4096  # In float32. More would let rounding reach the ridge.
+_WIDEST_NATIVE = 2048  # A wider matrix leaves the cache, and LAPACK's blocks do better.
 
 
 def inverse_cholesky(covariance: Tensor, ridge: float, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -19,14 +20,33 @@ def inverse_cholesky(covariance: Tensor, ridge: float, dtype: torch.dtype = torc
     The covariance is float64. Rounding can leave a direction without variance slightly negative, so the ridge, which
     must be positive, grows until the factor exists.
     """
-    identity = torch.eye(len(covariance), dtype=dtype, device=covariance.device)
     while 0 < ridge < torch.inf:
-        lower, failed = torch.linalg.cholesky_ex(covariance.add(identity, alpha=ridge))
-        if not failed:
-            # The inverse of Lᵀ in LAPACK's column order is L⁻¹ in row order, which saves a copy.
-            return torch.linalg.solve_triangular(lower.T.to(dtype), identity, upper=True).T.contiguous()
+        if (matrix := _inverse_factor(covariance, ridge, dtype)) is not None:
+            return matrix
         ridge *= 10
     raise ValueError("The features' covariance is not finite. X's values may be too large: standardise them.")
+
+
+def _inverse_factor(covariance: Tensor, ridge: float, dtype: torch.dtype) -> Tensor | None:
+    """The native code is several times quicker than LAPACK, and a stream of small chunks factors once for each."""
+    width = len(covariance)
+    if not covariance.is_cuda and dtype == torch.float32 and width <= _WIDEST_NATIVE:
+        covariance, inverse = covariance.contiguous(), covariance.new_empty(width, width, dtype=dtype)
+        given = pointers.address(covariance, "covariance", torch.float64, (width, width)), width, 1, ridge
+        return inverse if native.module.solve_whitening(*given, inverse.data_ptr(), native.context()) else None
+    identity = torch.eye(width, dtype=dtype, device=covariance.device)
+    lower, failed = torch.linalg.cholesky_ex(covariance.add(identity, alpha=ridge))
+    return None if failed else torch.linalg.solve_triangular(lower.to(dtype), identity, upper=False).contiguous()
+
+
+def relu_features(rows: Tensor, units: Tensor) -> Tensor:
+    """ReLU(⟨x, a⟩ + b) for each float32 row x on the CPU and each row (a, b) of ``units``, without a gradient."""
+    (count, columns), width, rows = rows.shape, len(units), rows.contiguous()
+    features = rows.new_empty(count, width + -width % 16)
+    given = pointers.address(rows, "rows", torch.float32, (count, columns)), count, columns
+    weights = pointers.address(units, "units", torch.float32, (width, columns + 1)), width
+    native.module.relu_features(*given, *weights, features.data_ptr(), native.context())
+    return features[:, :width]
 
 
 def mean_and_scatter(chunks: Iterable[tuple[Tensor, np.ndarray]], width: int) -> tuple[float, np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -14,12 +14,13 @@ from fastsvdd.data.rows import Selection
 from fastsvdd.data.training import Training
 from fastsvdd.methods.fast.scorer import FastSphere, Moments
 from fastsvdd.nn.features import Features, TableFeatures
-from fastsvdd.ops.scatter import ROWS_SUMMED, inverse_cholesky, mean_and_scatter
+from fastsvdd.ops.scatter import ROWS_SUMMED, inverse_cholesky, mean_and_scatter, relu_features
 from fastsvdd.runtime.array_ops import CHUNK_VALUES
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import on_device
 
+_MOST_NATIVE_INPUTS = 512  # For a wider table, torch's product is quicker than packing the weights for each chunk.
 ROWS_PER_FEATURE = 1.1  # With more rows than this, the scatter spans all that the features can.
 
 
@@ -76,6 +77,9 @@ class LearnedRows:
 
     @cached_property
     def _features(self) -> Callable[[Tensor], Tensor]:
+        is_narrow = self.rows.device == CPU and self.training.rows.width <= _MOST_NATIVE_INPUTS
+        if is_narrow and isinstance(self.features, TableFeatures):
+            return partial(relu_features, units=self.features.weight)
         return on_device(self.features, self.rows.device)
 
     def _parts(self, index: np.ndarray | None, task: str = "") -> Iterator[Selection]:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import fastsvdd
 from fastsvdd import FastSVDD
 from fastsvdd.methods.fast.scorer import Moments
-from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter
+from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter, relu_features
 from fastsvdd.runtime import files, native
 from tests.support import ROOT, gaussian, moved, threads, torch_scores
 
@@ -33,17 +33,28 @@ def test_moments_match_numpy(count, width, chunks, weighted):
     np.testing.assert_allclose(moments.scatter / moments.weight, expected, atol=2e-5)
 
 
+@given(st.integers(0, 200), st.integers(1, 70), st.integers(1, 150))
+def test_native_features_match_their_formula(count, columns, width):
+    rows, units = gaussian(count, columns), gaussian(width, columns + 1, 1)
+    features = relu_features(torch.tensor(rows).float(), torch.tensor(units).float())
+    np.testing.assert_allclose(features, (rows @ units[:, :-1].T + units[:, -1]).clip(0), atol=1e-4)
+
+
 @given(st.integers(1, 200))
 def test_the_whitening_matrix_is_the_inverse_of_numpys_factor(width):
     covariance = (rows := gaussian(width // 2 + 1, width)).T @ rows / 7
     expected = np.linalg.inv(np.linalg.cholesky(covariance + 1e-4 * np.eye(width)))
-    np.testing.assert_allclose(inverse_cholesky(torch.tensor(covariance), 1e-4), expected, rtol=1e-5, atol=1e-6)
+    for dtype in (torch.float32, torch.float64):
+        np.testing.assert_allclose(
+            inverse_cholesky(torch.tensor(covariance), 1e-4, dtype), expected, rtol=1e-5, atol=1e-6
+        )
 
 
-def test_the_ridge_grows_until_a_factor_exists():
-    assert inverse_cholesky(torch.tensor([[-0.75]], dtype=torch.float64), 0.01).item() == pytest.approx(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_ridge_grows_until_a_factor_exists(dtype):
+    assert inverse_cholesky(torch.tensor([[-0.75]], dtype=torch.float64), 0.01, dtype).item() == pytest.approx(2)
     with pytest.raises(ValueError, match="not finite"):
-        inverse_cholesky(torch.tensor([[np.nan]], dtype=torch.float64), 0.01)
+        inverse_cholesky(torch.tensor([[np.nan]], dtype=torch.float64), 0.01, dtype)
 
 
 def test_a_fit_leaves_torchs_threads_as_they_were():

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "core/context.h"
+#include "core/matrix.h"
+#include "cpu/isa.h"
+
+namespace fastsvdd::cpu {
+
+template <Isa isa>
+struct Whitening {
+  // Writes L⁻¹, where L is the lower triangle with LLᵀ = factor × scatter + ridge × I. Returns false if that matrix is
+  // not positive definite. The bits do not depend on the number of threads.
+  static bool solve(Matrix<const double> scatter, double factor, double ridge, Matrix<float> inverse, Context context);
+};
+
+}  // namespace fastsvdd::cpu
