@@ -4,14 +4,13 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
-from fastsvdd.methods.outliers.reading import read_columns
 from sklearn.ensemble import IsolationForest
 from sklearn.impute import KNNImputer
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from benchmarks.support.tables import SEEDS, data_path, seeded_rows
 from fastsvdd import find_outliers
-from fastsvdd.methods.outliers.columns import Table
+from fastsvdd.methods.outliers.find import read_table
 from fastsvdd.methods.outliers.scores import distances, scores
 
 ROWS = 3000
@@ -35,7 +34,7 @@ def forest_scores(rows, seed=0):
 
 def our_scores(rows, seed):
     """The scores of ``find_outliers(rows, top=len(rows))``, without the time that reasons for every row take."""
-    table = Table.of(*read_columns(rows))
+    table = read_table(rows)
     return scores(table, distances(table, np.random.default_rng(seed)))
 
 

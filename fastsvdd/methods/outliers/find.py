@@ -77,13 +77,15 @@ def find_outliers(
     >>> find_outliers(trips, top=1)[0].row
     7
     """
+    return outliers_in(read_table(X), top, false_alarm_rate, random_state)
+
+
+def read_table(X: Any) -> Table:
     from fastsvdd.data.tables import Choices
     from fastsvdd.data.tables import Table as Input
 
     table = Input.read(tables_in(X) or [_as_matrix(X)], BLANK)
-    return outliers_in(
-        Table.of(*table.judged_columns(table.learn(BLANK, Choices()))), top, false_alarm_rate, random_state
-    )
+    return Table.of(*table.judged_columns(table.learn(BLANK, Choices())))
 
 
 def outliers_in(table: Table, top: int | None, rate: float, seed: int | None) -> Outliers:

@@ -183,3 +183,9 @@ assert fastsvdd.find_outliers(numpy.random.default_rng(0).normal(size=(500, 4)))
 assert not {"torch", "sklearn", "scipy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_row_gets_its_three_largest_reasons_in_order():
+    rows = gaussian(2000, 6)
+    rows[9, :5] = 1e6, 1e9, 1e7, 1e10, 1e8
+    assert [reason.column for reason in find_outliers(rows, top=1)[0].reasons] == [3, 1, 4]
