@@ -19,6 +19,8 @@ _LIKE_CHANCE = 0.1  # Ties are by chance if it explains at least this share of t
 _LONGEST_LAG = 512
 _ANCHORS = 512
 _NEAR = 0.75  # Rows are near copies while they differ by less than this share of what rows far apart do.
+_FEW_PLACES = 8  # Shorter runs of alike rows are taken for one observation, and longer ones may be a class.
+_NEARER_IN_TIME = 0.87  # Tables that were sorted by cluster gave 0.88 and more, and servers' metrics 0.65 and less.
 
 
 class DependentRows(NamedTuple):
@@ -105,17 +107,20 @@ def _overlapping(windows: Rows) -> int:
     return -(-length // next(strides, length))
 
 
+
+
 def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
-    """The distance in rows at which neighbours stop being alike.
+    """The distance in rows at which neighbours stop being alike, if that is because they follow each other in time.
 
     Rows a few places apart are compared with rows a fortieth of the table apart, and not with random ones. In a table
-    that is merely sorted, both differ alike in every column but the sorted one, which is ignored.
+    that is sorted by a column, both differ alike in the other columns, and the sorted one is ignored.
     """
     farthest = min(len(rows) // 40, _LONGEST_LAG)
     if farthest < 2:
         return 0
-    count = min(_ANCHORS, len(rows) - farthest, max(64, CHUNK_VALUES // 4 // rows.width))
-    anchors = np.sort(rng.choice(len(rows) - farthest, count, replace=False))
+    choices = len(rows) - max(farthest, _FEW_PLACES)
+    count = min(_ANCHORS, choices, max(64, CHUNK_VALUES // 4 // rows.width))
+    anchors = np.sort(rng.choice(choices, count, replace=False))
 
     def read(lag: int) -> np.ndarray:
         # An empty cell stays NaN, and is passed over.
@@ -127,11 +132,20 @@ def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
     spread = np.where(deviations[count * 9 // 10] > 0, deviations[count * 9 // 10], deviations[-1])
     varied = (steps > 0).any(axis=0) & (steps < 0).any(axis=0) & (spread > 0)
 
-    def difference(lag: int) -> float:
-        changes = np.minimum(np.abs(read(lag) - values), spread)[:, varied] / spread[varied]
-        return float(np.square(np.fmax(changes, 0)).sum())
+    def distances(lag: int, others: np.ndarray = values) -> np.ndarray:
+        changes = np.minimum(np.abs(read(lag) - others), spread)[:, varied] / spread[varied]
+        return np.square(np.fmax(changes, 0)).sum(axis=1)
 
-    near, lag = _NEAR * difference(farthest), 1
-    while lag < farthest and difference(lag) < near:
-        lag += 1 + lag // 4
-    return min(lag, farthest) - 1
+    near, lag = _NEAR * distances(farthest).sum(), 0
+    while lag + 1 < farthest and distances(lag + 1).sum() < near:
+        lag += 1 + (lag + 1) // 4
+    if not lag:
+        return 0
+    # Neighbours are alike in a table that is sorted by class too, but there the next row is no nearer than a later row
+    # of the class. The tighter half of the triangles (row, next row, later row) lies within classes, and choosing them
+    # by their perimeter favours no side.
+    later = max(_FEW_PLACES, lag // 2)
+    sides = np.array([distances(1), distances(later), distances(later, read(1))])
+    perimeters = sides.sum(axis=0)
+    to_next, to_later, _ = sides[:, perimeters <= np.median(perimeters)].sum(axis=1)
+    return min(lag, farthest - 1) if to_next < _NEARER_IN_TIME * to_later else 0
