@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastsvdd.data.rows import ArrayRows, Rows, SparseRows
+from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, as_array
 from fastsvdd.data.training import Training
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, fingerprint_terms, fingerprints
 from fastsvdd.runtime.native import is_tensor
@@ -20,7 +20,7 @@ _LONGEST_LAG = 512
 _ANCHORS = 512
 _NEAR = 0.75  # Rows are near copies while they differ by less than this share of what rows far apart do.
 _FEW_PLACES = 8  # Shorter runs of alike rows are taken for one observation, and longer ones may be a class.
-_NEARER_IN_TIME = 0.87  # Tables that were sorted by cluster gave 0.88 and more, and servers' metrics 0.65 and less.
+_STANDARD_ERRORS = 3  # By which a later row must be farther than the next one, for rows to be taken as in time.
 
 
 class DependentRows(NamedTuple):
@@ -42,7 +42,7 @@ def _copies(training: Training) -> tuple[np.ndarray | None, int]:
     own = training.rows.fingerprints()
     if is_tensor(own) and training.ranks.size == 1 and len(own.unique()) == len(own):
         return None, len(own)  # Nothing had to leave the GPU.
-    prints = training.ranks.join(own.numpy(force=True) if is_tensor(own) else own)
+    prints = training.ranks.join(as_array(own))
     ordered = np.sort(prints)
     if (ordered[1:] != ordered[:-1]).all():
         return None, len(prints)
@@ -88,7 +88,8 @@ def _equal_pairs(ordered: np.ndarray) -> np.ndarray:
 
 def neighbour_lag(rows: Rows, rng: np.random.Generator) -> int:
     """How many rows on each side of a row depend on it: 0 unless the rows follow each other in time."""
-    lag = _near_copies(_projected(rows) if isinstance(rows, SparseRows) else rows, rng)
+    dense = _projected(rows) if isinstance(rows, SparseRows) else rows
+    lag = _near_copies(dense, rng, _ANCHORS) and _near_copies(dense, rng, 8 * _ANCHORS)  # Few settle most tables.
     return lag if len(rows.shape) != 3 or len(rows) < 2 else min(max(lag, _overlapping(rows)), len(rows) // 10)
 
 
@@ -107,9 +108,7 @@ def _overlapping(windows: Rows) -> int:
     return -(-length // next(strides, length))
 
 
-
-
-def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
+def _near_copies(rows: Rows, rng: np.random.Generator, most_anchors: int) -> int:
     """The distance in rows at which neighbours stop being alike, if that is because they follow each other in time.
 
     Rows a few places apart are compared with rows a fortieth of the table apart, and not with random ones. In a table
@@ -119,7 +118,7 @@ def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
     if farthest < 2:
         return 0
     choices = len(rows) - max(farthest, _FEW_PLACES)
-    count = min(_ANCHORS, choices, max(64, CHUNK_VALUES // 4 // rows.width))
+    count = min(most_anchors, choices, max(64, CHUNK_VALUES // 4 // rows.width))
     anchors = np.sort(rng.choice(choices, count, replace=False))
 
     def read(lag: int) -> np.ndarray:
@@ -147,5 +146,5 @@ def _near_copies(rows: Rows, rng: np.random.Generator) -> int:
     later = max(_FEW_PLACES, lag // 2)
     sides = np.array([distances(1), distances(later), distances(later, read(1))])
     perimeters = sides.sum(axis=0)
-    to_next, to_later, _ = sides[:, perimeters <= np.median(perimeters)].sum(axis=1)
-    return min(lag, farthest - 1) if to_next < _NEARER_IN_TIME * to_later else 0
+    growth = (sides[1] - sides[0])[perimeters <= np.median(perimeters)]
+    return min(lag, farthest - 1) if growth.sum() > _STANDARD_ERRORS * np.linalg.norm(growth) else 0

@@ -16,7 +16,6 @@ SMALL_FOLDS = 20  # For models that can cheaply forget a fold. The less it remov
 _USUAL_SHARE = 0.2
 _LARGEST_SHARE = 1 / 3
 _MOST_ROWS_IN_FOLDS = 50_000  # Beyond this, half of the rows make as good a model as four fifths.
-_FIT, _HELD, _BETWEEN = 0, 1, 2
 
 
 class Fold(NamedTuple):
@@ -31,25 +30,28 @@ class Fold(NamedTuple):
 
 def hold_out(training: Training, rate: float, dependent: DependentRows | None = None) -> tuple[Training, Training]:
     """Returns the rows to fit and the rows to score: about a fifth, more if the rate needs it, and fewer of many."""
-    dependent, count = dependent or find_dependent_rows(training), len(training)
-    alarms = min(max(1, alarms_allowed(int(_USUAL_SHARE * dependent.number), rate)), ENOUGH_ALARMS)
-    wanted = min(scores_needed(rate, alarms), max(1, int(_LARGEST_SHARE * dependent.number)))
-    roles, held = np.full(count, _FIT, np.int8), min(training.share_of(wanted), max(1, count - 1))
-    if dependent.lag:
-        _hold_blocks(
-            roles, max(held, min(held * dependent.lag, int(_USUAL_SHARE * count))), dependent.lag, training.sampler
+    (families, number, lag), count = dependent or find_dependent_rows(training), len(training)
+    alarms = min(max(1, alarms_allowed(int(_USUAL_SHARE * number), rate)), ENOUGH_ALARMS)
+    wanted = min(scores_needed(rate, alarms), max(1, int(_LARGEST_SHARE * number)))
+    own, everyone = min(training.share_of(wanted), max(1, count - 1)), np.arange(count)
+    if lag:  # Short blocks, one in each equal stretch of the rows. Neighbours tell little apart, so more are needed.
+        own = max(own, min(own * lag, int(_USUAL_SHARE * count)))
+        blocks = max(1, round(own / (2 * lag + 2)))
+        length, starts = -(-own // blocks), np.arange(blocks) * count // blocks
+        fold = _blocks(
+            starts + training.sampler.integers(count // blocks - length + 1, size=blocks), length, lag, count
         )
-        if dependent.families is not None:
-            _, first, family = np.unique(dependent.families, return_index=True, return_inverse=True)
-            roles = joined if {_FIT, _HELD} <= {*(joined := roles[first[family]]).tolist()} else roles
-    elif dependent.families is not None:
-        roles[
-            np.isin(dependent.families, training.shared_generator().choice(dependent.number, wanted, replace=False))
-        ] = _HELD
+        if families is not None:  # Copies go where their first row does, unless that leaves one side empty.
+            firsts = np.unique(families, return_index=True)[1]
+            joined = Fold(*(everyone[np.isin(families, families[np.intersect1d(part, firsts)])] for part in fold))
+            fold = joined if len(joined.held) and len(joined.removed) < count else fold
+        held, removed = fold
+    elif families is not None:
+        held = removed = everyone[np.isin(families, training.shared_generator().choice(number, wanted, replace=False))]
     else:
-        roles[training.rows.sample(held, training.sampler)] = _HELD
-    scored = thinned(np.flatnonzero(roles == _HELD), 10 * scores_needed(rate, ENOUGH_ALARMS))
-    return training.subset(np.flatnonzero(roles == _FIT)), training.subset(scored)
+        held = removed = training.rows.sample(own, training.sampler)
+    scored = thinned(held, 10 * scores_needed(rate, ENOUGH_ALARMS))
+    return training.subset(np.delete(everyone, removed)), training.subset(scored)
 
 
 def probes(training: Training, rate: float) -> np.ndarray:
@@ -59,14 +61,14 @@ def probes(training: Training, rate: float) -> np.ndarray:
 
 def folds(training: Training, dependent: DependentRows, count: int) -> list[Fold]:
     """Divides all rows among the same number of folds on every rank. Dependent rows are removed together."""
-    rows, start = len(training), training.ranks.before(len(training))
-    families = np.arange(start, start + rows) if dependent.families is None else dependent.families
-    count = min(count, dependent.number)
-    if not dependent.lag:
-        fold_of = training.shared_generator().permutation(dependent.number)[families] % count
+    (families, number, lag), rows = dependent, np.arange(len(training))
+    families = rows + training.ranks.before(len(rows)) if families is None else families
+    count = min(count, number)
+    if not lag:
+        fold_of = training.shared_generator().permutation(number)[families] % count
         return [Fold(held := np.flatnonzero(fold_of == fold), held) for fold in range(count)]
-    blocks = np.array_split(np.arange(rows), count)
-    near = (families[max(0, block[0] - dependent.lag) : block[-1] + dependent.lag + 1] for block in blocks)
+    blocks = np.array_split(rows, count)
+    near = (families[max(0, block[0] - lag) : block[-1] + lag + 1] for block in blocks)
     return [Fold(block, np.flatnonzero(np.isin(families, each))) for block, each in zip(blocks, near, strict=True)]
 
 
@@ -87,14 +89,18 @@ def block_folds(training: Training, lag: int, wanted: int, positions: np.ndarray
     starts = np.arange(0, count, length)[:: -(-count // _MOST_ROWS_IN_FOLDS)]
     result = []
     for fold in range(min(SMALL_FOLDS, len(starts))):
-        removed = np.unique((starts[fold::SMALL_FOLDS, None] + np.arange(-lag, length + lag)).clip(0, count - 1))
-        held = np.unique((starts[fold::SMALL_FOLDS, None] + np.arange(length)).clip(0, count - 1))
+        held, removed = _blocks(starts[fold::SMALL_FOLDS], length, lag, count)
         if positions is not None:
             before, after = (held - lag).clip(0), (held + lag).clip(0, count - 1)
             surrounded = positions[after] - positions[before] == after - before
             held = held[surrounded] if surrounded.any() else held
         result.append(Fold(thinned(held, -(-training.share_of(wanted) // SMALL_FOLDS)), removed))
     return result
+
+
+def _blocks(starts: np.ndarray, length: int, lag: int, rows: int) -> Fold:
+    """Blocks of ``length`` rows, each removed with ``lag`` rows on both sides."""
+    return Fold(*(np.unique((starts[:, None] + np.arange(-gap, length + gap)).clip(0, rows - 1)) for gap in (0, lag)))
 
 
 def thinned(positions: np.ndarray, enough: int) -> np.ndarray:
@@ -109,12 +115,3 @@ def by_weight(scores: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     shares, order = weights / weights.sum(), np.argsort(scores)
     count = max(1, int(1 / np.square(shares).sum()))
     return scores[order[np.searchsorted(shares[order].cumsum(), (np.arange(count) + 0.5) / count)]]
-
-
-def _hold_blocks(roles: np.ndarray, held: int, lag: int, rng: np.random.Generator) -> None:
-    """Holds short blocks, one in each equal stretch of the rows. The ``lag`` rows beside each are not used at all."""
-    blocks = max(1, round(held / (2 * lag + 2)))
-    length, stretch = -(-held // blocks), len(roles) // blocks
-    starts = np.arange(blocks) * len(roles) // blocks + rng.integers(stretch - length + 1, size=blocks)
-    roles[np.clip(starts[:, None] + np.arange(-lag, length + lag), 0, len(roles) - 1)] = _BETWEEN
-    roles[starts[:, None] + np.arange(length)] = _HELD

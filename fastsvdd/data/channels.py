@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastsvdd.data.columns import measure
 from fastsvdd.data.rows import ArrayRows, as_table, as_tensor, channel_axis
-from fastsvdd.data.scaling import TableScaling, require_float32_to_hold
+from fastsvdd.data.scaling import ROUNDING, TableScaling, measure, require_float32_to_hold
 from fastsvdd.data.training import Training
 from fastsvdd.nn.features import log_roughness
 from fastsvdd.runtime.array_ops import LARGEST_SCALED
@@ -51,10 +50,10 @@ class ChannelScaling(Value):
             mean[:], inverse_scale[:] = least, 1 / (most - least) if most > least else 0
         elif standardize:
             table = ArrayRows(as_table(sample)[:, :numeric])
-            table_sample = table.host(table.sample(_MOST_POSITIONS, training.shared_generator()))
-            clipped = table_sample.clip(values.clip_low[:numeric], values.clip_high[:numeric])
+            chosen = table.sample(_MOST_POSITIONS, training.shared_generator())
+            clipped = table.host(chosen).clip(extremes.clip_low, extremes.clip_high)
             mean[:numeric], deviations = clipped.mean(axis=0), clipped.std(axis=0)
-            inverse_scale[:numeric] = 1 / np.where(deviations > 2.0**-50 * np.abs(mean[:numeric]), deviations, np.inf)
+            inverse_scale[:numeric] = 1 / np.where(deviations > ROUNDING * np.abs(mean[:numeric]), deviations, np.inf)
         scaling = cls(replace(values, mean=mean, inverse_scale=inverse_scale), None, standardize == "contrast")
         if sample.ndim != 3:
             return scaling
@@ -110,9 +109,9 @@ class ChannelModule(nn.Module):
             return self._scaled(rows), rows.new_zeros(len(rows), dtype=torch.float64)
         scaled, (least, most) = self._scaled(rows), _extremes(rows)
         out_of_range = torch.maximum(self.values.out_of_range(least), self.values.out_of_range(most))
-        return scaled, out_of_range if self.roughness is None else out_of_range + self.roughness.out_of_range(
-            log_roughness(scaled)
-        )
+        if self.roughness is not None:
+            out_of_range = out_of_range + self.roughness.out_of_range(log_roughness(scaled))
+        return scaled, out_of_range
 
     def stuck(self, sequences: Tensor) -> Tensor:
         """For each sequence and channel, whether it is far smoother than any in training."""

@@ -53,7 +53,7 @@ class Encoding(Value):
         is_categorical = np.isin(order, list(schema.categories))
         numeric, categorical = order[~is_categorical], order[is_categorical]
         levels = np.array([len(schema.categories[column]) for column in categorical], np.int64)
-        starts = np.cumsum(levels + 1) - levels - 1
+        starts = _starts(levels)
         counts, gaps, some_value = _count(training, categorical, starts, int((levels + 1).sum()))
 
         cells = training.total * training.rows.width // schema.channels
@@ -92,7 +92,7 @@ class Encoding(Value):
             columns("gappy"),
             categorical,
             levels,
-            np.cumsum(levels + 1) - levels - 1,
+            _starts(levels),
             require_array(state, "surprises", (int((levels + 1).sum()),)),
             require_array(state, "gap_surprises", (schema.channels,)),
         )
@@ -107,8 +107,8 @@ class Encoding(Value):
             codes = table[table[:, column] >= 0, column].astype(np.int64)
             parts.append(np.where(np.bincount(codes + 1, minlength=level + 1) < _FEWEST_ROWS, part, 0))
         gap_surprises = np.where(np.isnan(table).sum(axis=0) < _FEWEST_ROWS, self.gap_surprises, 0)
-        starts, surprises = np.cumsum(levels + 1) - levels - 1, np.concatenate([[], *parts])
-        return replace(self, levels=levels, starts=starts, surprises=surprises, gap_surprises=gap_surprises)
+        surprises = np.concatenate([[], *parts])
+        return replace(self, levels=levels, starts=_starts(levels), surprises=surprises, gap_surprises=gap_surprises)
 
     @property
     def width(self) -> int:
@@ -141,7 +141,7 @@ class Encoding(Value):
         parts, surprises = as_table(contributions), self.surprise(batch)
         total = surprises.sum(axis=1, keepdims=True)
         # A surprise enters a score by its logarithm, whose slope understates it by about that logarithm.
-        shared = parts[:, -1:] * np.log1p(total).clip(1) * surprises / total.clip(1e-300)
+        shared = parts[:, -1:] * np.log1p(total).clip(1) * surprises / np.where(total > 0, total, 1)
         np.add.at(shared.T, np.concatenate([self.numeric, self.indicated, self.gappy]), parts[:, :-1].T)
         return from_table(shared, batch.shape)
 
@@ -152,31 +152,34 @@ class Encoding(Value):
 
 
 def _count(training: Training, categorical: np.ndarray, starts: np.ndarray, slots: int) -> list[np.ndarray]:
-    """How often each code occurs, each column's gaps, and one value of each column in case a sample misses them all."""
+    """How often each code occurs, each column's gaps, and its greatest value, in case a sample misses them all."""
     counts, gaps = np.zeros(slots, np.int64), np.zeros(training.schema.channels, np.int64)
-    some_value = np.full(len(gaps), np.nan)
+    greatest = np.full(len(gaps), np.nan)
     for chunk in training.rows.chunks():
         if training.rows.device != CPU:  # Only frames have categories, so a GPU's rows are all numbers.
             batch = training.rows.stored(chunk)
             cells = batch.movedim(channel_axis(batch.dim()), -1).flatten(0, -2)
             gaps += cells.isnan().sum(0).numpy(force=True)
-            highest = cells.nan_to_num(-np.inf).amax(0).numpy(force=True)
-            values = np.where(highest > -np.inf, highest, np.nan)[None]
+            values = cells.nan_to_num(-np.inf).amax(0, keepdim=True).numpy(force=True)
         else:
             values = as_table(training.rows.host(chunk))
             codes = values[:, categorical]
             counts += np.bincount((codes + starts + 1)[codes >= 0].astype(np.int64), minlength=slots)
             gaps += np.isnan(values).sum(axis=0)
-        some_value = np.fmax(some_value, np.fmax.reduce(values)) if np.isnan(some_value).any() else some_value
+        greatest = np.fmax(greatest, np.fmax.reduce(values))
     ranks = training.ranks
-    return [ranks.total(counts), ranks.total(gaps), np.nan_to_num(np.fmax.reduce(ranks.gather(some_value)))]
+    return [ranks.total(counts), ranks.total(gaps), np.nan_to_num(np.fmax.reduce(ranks.gather(greatest)), neginf=0)]
+
+
+def _starts(levels: np.ndarray) -> np.ndarray:
+    """Where each categorical column's part of the surprises begins. Each has one more slot than levels."""
+    return np.cumsum(levels + 1) - levels - 1
 
 
 def _worth_indicating(counts: np.ndarray, every_value: bool) -> np.ndarray:
     commonest = np.argsort(-counts, kind="stable")[:MOST_INDICATORS]
-    return np.sort(
-        commonest if every_value else commonest[counts[commonest] >= min(_FEWEST_ROWS, counts.max(initial=0))]
-    )
+    fewest = 0 if every_value else min(_FEWEST_ROWS, counts.max(initial=0))
+    return np.sort(commonest[counts[commonest] >= fewest])
 
 
 def rows_as_rare(counts: np.ndarray) -> np.ndarray:
@@ -186,7 +189,7 @@ def rows_as_rare(counts: np.ndarray) -> np.ndarray:
 
 
 def _surprise(counts: np.ndarray, rows: int) -> np.ndarray:
-    """The surprise of values that were seen so many times, from the share of the rows that have one as rare.
+    """The surprise of values that were seen ``counts`` times, from the share of the rows that have one as rare.
 
     A value that was never seen is about as likely as all those that were seen once (Good and Turing).
     """

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastsvdd.data.columns import LinearScaling, measure, sample_size
 from fastsvdd.data.encoding import Encoding
 from fastsvdd.data.rows import Rows, SparseRows, as_array, as_table, channel_axis
-from fastsvdd.data.scaling import TableScaling, require_float32_to_hold
+from fastsvdd.data.scaling import LinearScaling, TableScaling, measure, require_float32_to_hold, sample_size
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.training import Training
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, all_finite

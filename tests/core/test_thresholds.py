@@ -60,6 +60,14 @@ def test_sorting_a_table_keeps_its_recall(make):
 
 
 @every_detector
+def test_a_table_that_is_sorted_by_class_keeps_its_rate_and_recall(make):
+    centers = gaussian(21, 32, 7)
+    model = make().fit(centers[:20].repeat(100, axis=0) + 0.5 * gaussian(2000, 32))
+    assert 0.025 < model.is_anomaly(centers[:20].repeat(200, axis=0) + 0.5 * gaussian(4000, 32, 1)).mean() < 0.08
+    assert model.is_anomaly(centers[20] + 0.5 * gaussian(200, 32, 2)).mean() > 0.9
+
+
+@every_detector
 def test_the_rate_holds_with_fewer_rows_than_columns(make):
     models, fresh = [make().fit(gaussian(100, 150, seed)) for seed in range(4)], gaussian(500, 150, 99)
     assert 0.01 < np.mean([model.is_anomaly(fresh).mean() for model in models]) < 0.1

@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from fastsvdd.core.calibration import scores_needed
 from fastsvdd.core.model import Model, Parameters
-from fastsvdd.data.columns import LinearScaling
 from fastsvdd.data.image_files import some_names
 from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.scaling import LinearScaling
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones.patch_network import PatchNetwork
 from fastsvdd.methods.backbones.pretrained import Backbone

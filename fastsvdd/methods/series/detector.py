@@ -8,10 +8,10 @@ import numpy as np
 
 from fastsvdd.core.detector import Detector
 from fastsvdd.core.model import Model, Values, like
-from fastsvdd.data.columns import LinearScaling
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.reader import Read
 from fastsvdd.data.rows import ArrayRows
+from fastsvdd.data.scaling import LinearScaling
 from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.data.training import Training
 from fastsvdd.methods.series.incidents import inside_scores, runs_of

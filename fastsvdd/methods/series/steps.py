@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastsvdd.data.columns import inverse_scale_of, measure
 from fastsvdd.data.rows import Times
+from fastsvdd.data.scaling import inverse_scale_of, measure
 from fastsvdd.data.schema import UNSEEN, Categories
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.reporting import warn
