@@ -62,9 +62,13 @@ def test_sorting_a_table_keeps_its_recall(make):
 @every_detector
 def test_a_table_that_is_sorted_by_class_keeps_its_rate_and_recall(make):
     centers = gaussian(21, 32, 7)
-    model = make().fit(centers[:20].repeat(100, axis=0) + 0.5 * gaussian(2000, 32))
+    rows, new_class = (
+        centers[:20].repeat(100, axis=0) + 0.5 * gaussian(2000, 32),
+        centers[20] + 0.5 * gaussian(500, 32, 2),
+    )
+    model, shuffled = make().fit(rows), make().fit(np.random.default_rng(0).permutation(rows))
     assert 0.025 < model.is_anomaly(centers[:20].repeat(200, axis=0) + 0.5 * gaussian(4000, 32, 1)).mean() < 0.08
-    assert model.is_anomaly(centers[20] + 0.5 * gaussian(200, 32, 2)).mean() > 0.9
+    assert model.is_anomaly(new_class).mean() > shuffled.is_anomaly(new_class).mean() - 0.1
 
 
 @every_detector

@@ -23,7 +23,7 @@ def test_a_row_far_out_is_an_anomaly_in_any_direction(make, columns):
         first = next(
             weight
             for weight in model.model_.scorer.mapping().state_dict().values()
-            if weight.dim() == 2 and len(weight)
+            if weight.dim() == 2 and len(weight) and weight.shape[1] >= columns
         )
         first = first.numpy()[:, model.model_.preparation.scaling.order.argsort()].astype(float)
         directions[0] = -np.linalg.pinv(first).sum(axis=1)
