@@ -332,19 +332,19 @@ class Times(NamedTuple):
     ticks: np.ndarray  # Microseconds, or the column's own numbers if they are no dates.
     local: np.ndarray | None  # What a clock on the wall showed. Plain numbers have none.
     is_naive: bool  # Whether the ticks are such local times, which jump with summer time.
-    shown: Any  # The Arrow array from which incidents report them.
+    shown: Any  # The Arrow array, or for a lone row the list, from which incidents report them.
 
     def take(self, rows: np.ndarray) -> Times:
         local = None if self.local is None else self.local[rows]
         return Times(self.ticks[rows], local, self.is_naive, self.shown.take(rows))
 
     def filled(self) -> Times:
-        if not (is_empty := np.isnan(self.ticks)).any():
+        if not np.count_nonzero(is_empty := np.isnan(self.ticks)):
             return self
         return self.take(np.maximum.accumulate(np.where(is_empty, 0, np.arange(len(is_empty)))))
 
     def at(self, row: int) -> Any:
-        return self.shown[row].as_py()
+        return self.shown[row] if type(self.shown) is list else self.shown[row].as_py()
 
 
 class Log(NamedTuple):

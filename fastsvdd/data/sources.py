@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -182,13 +182,16 @@ class _Converted(Sequence[pa.Array]):
     """Columns that become Arrow arrays only when they are asked for."""
 
     def __init__(self, count: int, column_at: Callable[[int], Any]) -> None:
-        self._positions, self._convert = range(count), cache(lambda at: cells.to_arrow(column_at(at)))
+        self._column_at = column_at
+        self._arrays: list[Any] = [None] * count
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return len(self._arrays)
 
     def __getitem__(self, at: Any) -> Any:
-        return self._convert(self._positions[at])
+        if self._arrays[at] is None:
+            self._arrays[at] = cells.to_arrow(self._column_at(at % len(self)))
+        return self._arrays[at]
 
 
 def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Source:

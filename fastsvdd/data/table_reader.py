@@ -11,7 +11,7 @@ from fastsvdd.data import cells, roles
 from fastsvdd.data.rows import Log, Times
 from fastsvdd.data.schema import CATEGORY, NUMBER, Field, Schema, key_of, label_of, listed
 from fastsvdd.data.sources import Batch, Source
-from fastsvdd.data.times import TimeReader
+from fastsvdd.data.times import TimeReader, lone_time
 from fastsvdd.runtime.reporting import warn
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "anomaly": 1, "0": 0, "false": 0, "no": 0, "normal": 0}
@@ -48,6 +48,10 @@ class TableReader:
 
     def values(self, batch: Batch) -> np.ndarray:
         """The features in float64, with NaN for a gap and a code for a category."""
+        if batch.row and not self._schema.categories:
+            row = [batch.row[position] for position in self.positions if position < len(batch.row)]
+            if len(row) == len(self._fields) and {float, int}.issuperset(map(type, row)):
+                return np.array([row], np.float64)
         values = np.empty((len(batch), len(self._fields)), order="F")
         for at, (field, position) in enumerate(zip(self._fields, self.positions, strict=True)):
             cell = batch.row[position] if position < len(batch.row) else ()
@@ -75,17 +79,16 @@ class TableReader:
             return cells.read_numbers(column, mark, self._units[at])
         return values, words
 
-    def log(self, batch: Batch, clock: TimeReader | None = None) -> Log:
+    def log(self, batch: Batch, clock: TimeReader) -> Log:
         """The features with their times and machines. A row with the wrong number of cells is empty."""
         schema, source = self._schema, self._source
-        if batch.broken.any():
+        if np.count_nonzero(batch.broken):
             place = source.place(batch.lines[batch.broken.argmax()])
             warn(f"{place} has another number of cells than the rest. Such rows count as empty.")
             kept = pa.array(np.arange(len(batch)), mask=batch.broken)
             batch = Batch([column.take(kept) for column in batch.columns], batch.lines, batch.broken)
-        log = Log(self.values(batch))
-        if schema.time is not None:
-            log = log._replace(times=self._times(batch, clock or TimeReader(schema.date_spellings, schema.zone)))
+        times = None if schema.time is None else self._times(batch, clock)
+        log = Log(self.values(batch), times)
         if schema.machine is None:
             return log
         found, which = cells.distinct(source.column(batch, self._position_of(schema.machine)))
@@ -102,8 +105,10 @@ class TableReader:
         at = positions_in(source, self._schema, [Field(name)], self._label)[0]
         if at is None:  # The times may have moved between a column and the index since the fit.
             at = found[0] if len(found := clocks_in(source)) == 1 else source.require(name)
+        if at < len(batch.row) and (lone := lone_time(batch.row[at])):
+            return lone
         times, unread = clock.read(column := source.column(batch, at))
-        if unread.any():
+        if np.count_nonzero(unread):
             row = int(unread.argmax())
             raise ValueError(
                 f"{source.place(batch.lines[row])}: column {name!r} has {column[row].as_py()!r}, which cannot be read "
@@ -139,7 +144,7 @@ class TableReader:
 
 def positions_in(source: Source, schema: Schema, fields: Sequence[Field], label: int | None = None) -> list[int | None]:
     """Where the source has each of the schema's fields. It goes by name, or by order unless both sides have names."""
-    places = {field.name: at for at, field in enumerate(schema.fields)}
+    places = schema.places
     if source.own_names == [field.name for field in schema.fields]:
         return (
             list(range(len(fields))) if len(fields) == len(schema.fields) else [places[field.name] for field in fields]

@@ -234,6 +234,17 @@ class Table:
         return {at for at in range(len(source.names)) if at in named or source.whole_of(at) in named}
 
 
+class LogTables:
+    """Reads a model's later logs. What one of them shows of the times' spelling holds for the next."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema, self._clock = schema, TimeReader(schema.date_spellings, schema.zone)
+
+    def read(self, item: Any) -> list[Log]:
+        parts = Table.read([item], self._schema, (self._schema.time, self._schema.machine)).parts
+        return [TableReader(self._schema, source).log(batch, self._clock) for source, batch in parts if len(batch)]
+
+
 def _as_written(source: Source, blank: Schema) -> Schema:
     """The schema that takes each of the source's columns for a number."""
     return replace(blank, has_header=source.has_header, separator=source.separator).with_fields(

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +18,7 @@ _DATE_SPELLINGS = (
     *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y", "%d-%b", "%Y-%m", ""),
 )
 _CLOCK_SPELLINGS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "")
+_EPOCH = datetime(1970, 1, 1)
 _FRACTION = r"(:\d\d:\d\d)[.,](\d+)"
 _OFFSET = r"(:\d\d(?:[.,]\d+)?) ?(Z|UTC|[+-]\d\d(?::?\d\d)?)$"
 
@@ -98,6 +101,14 @@ class TimeReader:
             if not fewest:
                 break
         return best[1]
+
+
+def lone_time(cell: Any) -> Times | None:
+    """The time of a live log's one row, if it has no zone. Arrow would take ten times as long."""
+    if not isinstance(cell, datetime) or cell != cell or cell.tzinfo:
+        return None
+    ticks = np.array([datetime.__sub__(cell, _EPOCH) / timedelta.resolution])
+    return Times(ticks, ticks, True, [cell])
 
 
 def _parsed(text: pa.Array, date: str, clock: str) -> pa.Array:

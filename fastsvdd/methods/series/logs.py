@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,39 +48,34 @@ def learn_logs(blank: Schema, X: Any, time: Any, by: Any, columns: Any) -> Read:
 
 
 class LogReader:
-    """Reads later logs by a model's schema. What one call shows of the times' spelling holds for the next."""
+    """Reads later logs by a model's schema."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        self._clock: Any = None
 
     def read(self, X: Any) -> list[Log]:
         """A ``Log`` for each run that has rows. ``X`` may be one already."""
         if isinstance(X, Log):
             return [X]
-        logs = [log for run in _runs_in(X, self._schema) for log in self._read_run(run)]
+        logs: list[Log] = []
+        for run in _runs_in(X, self._schema):
+            logs += [self._of_array(run)] if isinstance(run, np.ndarray) else self._tables.read(run)
         for log in logs:
-            if np.isinf(log.values).any():
+            if np.count_nonzero(np.isinf(log.values)):  # It is quicker than `any` on one row.
                 self._schema.require_finite(ArrayRows(log.values))
         return logs
 
-    def _read_run(self, run: Any) -> Iterator[Log]:
-        schema = self._schema
-        if isinstance(run, np.ndarray):
-            if needed := [repr(name) for name in (schema.time, schema.machine) if name is not None]:
-                raise TypeError(
-                    f"The model was fitted with {' and '.join(needed)}, so X must be a table that has the same."
-                )
-            yield Log(read_rows(schema, run).host().astype(np.float64, copy=False))
-            return
-        from fastsvdd.data.table_reader import TableReader
-        from fastsvdd.data.tables import Table
-        from fastsvdd.data.times import TimeReader
+    @cached_property
+    def _tables(self) -> Any:
+        from fastsvdd.data.tables import LogTables
 
-        self._clock = self._clock or TimeReader(schema.date_spellings, schema.zone)
-        for source, batch in Table.read([run], schema, (schema.time, schema.machine)).parts:
-            if len(batch):
-                yield TableReader(schema, source).log(batch, self._clock)
+        return LogTables(self._schema)
+
+    def _of_array(self, run: np.ndarray) -> Log:
+        if (schema := self._schema).time is not None or schema.machine is not None:
+            needed = " and ".join(repr(name) for name in (schema.time, schema.machine) if name is not None)
+            raise TypeError(f"The model was fitted with {needed}, so X must be a table that has the same.")
+        return Log(read_rows(schema, run).host().astype(np.float64, copy=False))
 
 
 def stretches_of(logs: list[Log], first_row: int = 0) -> Iterator[Stretch]:
@@ -94,18 +90,20 @@ def stretches_of(logs: list[Log], first_row: int = 0) -> Iterator[Stretch]:
             own = times and (times if machine_of is None else times.take(rows)).filled()
             if own and (order := in_order(own)) is not None:
                 rows, own = rows[order], own.take(order)
-            yield Stretch("" if label is None else label_of(label), label, rows + first_row, values[rows], own)
+            yield Stretch("" if label is None else label_of(label), label, rows + first_row, values.take(rows, 0), own)
         first_row += len(values)
 
 
 def _runs_in(X: Any, schema: Schema | None = None) -> list[Any]:
     """The runs that have rows, each as a matrix or a table. A model of several channels takes a vector for one row."""
+    if (type(X) is np.ndarray and X.ndim == 2) or is_frame(X):  # First, because a watch gets these a row at a time.
+        return [X] if len(X) else []
     is_row, names = schema is not None and schema.channels > 1, schema and schema.names
     first = X[0] if isinstance(X, list | tuple) and X else None
     if is_frame(first) or len(getattr(first, "shape", ())) > is_row:
         return [run for part in X for run in _runs_in(part, schema)]
     if tables := tables_in(X):
-        return [table for table in tables if not is_frame(table) or len(table)]
+        return tables
     if hasattr(X, "to_frame"):  # A pandas or polars series is one row, or one channel whatever its name.
         if names and set(names) <= set(getattr(X, "index", ())[:4096]):
             return [X.to_dict()]

@@ -87,10 +87,11 @@ class Watch:
                 "A watch follows one run. Give each run a watch of its own, or update it with one at a time."
             )
         # All rows are read before any is judged, so that a refused call leaves the watch as it was.
-        stretches = _stretches(self._scorer, runs, self.rows_seen)
-        incidents = [incident for stretch in stretches for incident in self.follow(stretch)[1]]
-        self.rows_seen += sum(len(run.values) for run in runs)
-        return in_order_of_raising(incidents)
+        incidents: list[Incident] = []
+        for stretch in _stretches(self._scorer, runs, self.rows_seen):
+            incidents += self.follow(stretch)[1]
+            self.rows_seen += len(stretch.rows)
+        return incidents and in_order_of_raising(incidents)
 
     @property
     def open_incidents(self) -> list[Incident]:
