@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import json
+import re
 
 import numpy as np
 import pytest
@@ -46,6 +47,13 @@ def test_imports_point_only_to_lower_floors():
 def test_no_modules_import_each_other_in_a_circle():
     imports = imports_by_module()
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
+
+
+def test_the_architecture_page_has_the_floors_in_order_and_names_only_what_exists():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    assert re.findall(r"^\| `(\w+)(?:/|\.py)` \|", page, re.MULTILINE) == FLOORS[-2::-1]
+    paths = re.findall(r"`([\w/]+/[\w.]*)`", page)
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "fastsvdd" / path).exists()] == []
 
 
 def imported_by(script):

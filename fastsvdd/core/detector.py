@@ -8,9 +8,9 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from sklearn import get_config
@@ -30,7 +30,6 @@ from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.parameters import is_module, require_choice, seed_from
 from fastsvdd.runtime.values import read_only, torch_defaults
 
-T = TypeVar("T")
 _PLAIN = frozenset((int, float, bool, str, type(None)))
 
 
@@ -215,10 +214,6 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
                 raise ValueError(f"{schema.owner} needs at least {fewest} rows, but X has {training.total} sample.")
             yield training
 
-    def _settings(self, kind: type[T]) -> T:
-        """A method's settings, from the parameters of the same names. Building them checks them."""
-        return kind(**{name: getattr(self, name) for name in _field_names(kind)})  # type: ignore[arg-type]
-
     def _adopt(self, model: Model, training: Training) -> Self:
         """Records where the model came from, and makes it this detector's."""
         model.calibration.warn_if_short(training.total, training.groups)
@@ -281,11 +276,6 @@ class SphereTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
     @property
     def _n_features_out(self) -> int:
         return len(self.center_)
-
-
-@cache
-def _field_names(kind: Any) -> list[str]:
-    return [field.name for field in fields(kind)]
 
 
 def _own_class(kind: Any) -> Any:

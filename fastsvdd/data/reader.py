@@ -12,7 +12,7 @@ import numpy as np
 from fastsvdd.data.counters import counters_in
 from fastsvdd.data.image_files import SUFFIXES
 from fastsvdd.data.images import ImageRows, Photographs, names_photographs
-from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, read_array
+from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, is_sparse, read_array
 from fastsvdd.data.schema import CLOCK, EMPTY, MACHINE, Accepts, Field, Schema, listed, require_known_layout
 from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor
@@ -52,7 +52,7 @@ def is_frame(X: Any) -> bool:
 def tables_in(X: Any) -> list[Any]:
     """The frames, dicts or paths that ``X`` stands for. Arrays and lists of images stand for none."""
     first = X[0] if isinstance(X, list | tuple) and X else X
-    if isinstance(first, Mapping) or is_frame(X) or isinstance(X, str | os.PathLike):
+    if (isinstance(first, Mapping) and not is_sparse(first)) or is_frame(X) or isinstance(X, str | os.PathLike):
         return [X]
     is_path = isinstance(first, str | os.PathLike) and os.path.isfile(first)  # noqa: PTH113  Path raises on long text.
     return list(X) if is_path and Path(first).suffix.lower() not in (*SUFFIXES, "") else []

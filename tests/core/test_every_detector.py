@@ -90,11 +90,13 @@ def test_a_frames_columns_are_checked_by_name(make, table):
 
     model = make().fit(frame("abcde"))
     assert list(model.feature_names_in_) == list("abcde")
-    for names, message in [
-        ("bacde", "'b', 'a' are in another order"),
-        ("abcdz", "lacks 'e'.*'z'"),
-        ("abc", "'d', 'e'"),
-    ]:
+    faults = [("abcdz", "lacks the model's columns e. It has .*z"), ("abc", "columns d, e")]
+    if model.model_.schema.accepts.categories:
+        moved = table(dict(zip("bacdez", TRAIN.T[[1, 0, 2, 3, 4, 0]], strict=True)))
+        assert np.array_equal(model.anomaly_score(moved), model.anomaly_score(frame("abcde")))
+    else:  # As in scikit-learn.
+        faults = [(names, f"it has {', '.join(names)}, where training had a, b, c, d, e") for names in ("bacde", "abc")]
+    for names, message in faults:
         with pytest.raises(ValueError, match=message):
             model.anomaly_score(frame(names))
 

@@ -141,7 +141,7 @@ def _as_matrix(X: Any) -> np.ndarray:
     if values.ndim not in (1, 2):
         raise ValueError(f"X must be a table of rows and columns, but has shape {values.shape}.")
     values = values if values.ndim == 2 else values[:, None]
-    by_column = np.empty(values.shape, values.dtype, order="F")
+    by_column = np.empty(values.shape, values.dtype if values.dtype.kind in "OU" else np.float64, order="F")
     chunks = ArrayRows(values).chunks()  # These fit the cache.
     in_threads(lambda rows: np.copyto(by_column[rows], values[rows]), chunks, len(values))
     return by_column
