@@ -81,7 +81,7 @@ def test_a_frames_windows_keep_their_names():
     frame = pd.DataFrame(gaussian(300, 2) + np.array([0, 9]), columns=["flow", "pressure"])
     model = FastSVDD().fit(sliding_windows(frame, 30)[::2])
     assert list(model.feature_names_in_) == ["flow", "pressure"]
-    with pytest.raises(ValueError, match="in another order"):
+    with pytest.raises(ValueError, match="columns differ from those at fit"):
         model.is_anomaly(sliding_windows(frame[["pressure", "flow"]], 30)[5:])
     assert sliding_windows(frame, 30)[:, :, ::-1].columns is None
 
