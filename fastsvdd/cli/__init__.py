@@ -40,10 +40,8 @@ def start() -> None:
     """The program. Collecting garbage among the objects that importing torch makes would take a third of a second."""
     gc.set_threshold(200_000)
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # Idle threads give way soon to other jobs, and to the writer.
-    for request in (
-        signal.SIGTERM,
-        getattr(signal, "SIGHUP", signal.SIGTERM),
-    ):  # Unwinding removes a half-written output.
+    # Unwinding removes a half-written output.
+    for request in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(request) == signal.SIG_DFL:
             signal.signal(request, lambda number, _: sys.exit(128 + number))
     status = main()
@@ -52,17 +50,15 @@ def start() -> None:
 
 
 def _start_arrow_without_pandas() -> None:
+    """On first use Arrow imports pandas, only to learn whether it is there. That would add a fifth to a short run."""
     import pyarrow as pa
 
-    class _WithoutPandas:
+    class WithoutPandas:
         @staticmethod
         def find_spec(name: str, *_: object) -> None:
             if name == "pandas":
                 raise ModuleNotFoundError(name=name)
 
-    # On first use Arrow imports pandas, only to learn whether it is installed. That would add a fifth to a short run.
-    sys.meta_path.insert(0, _WithoutPandas)
-    try:
-        pa.array([0])
-    finally:
-        sys.meta_path.remove(_WithoutPandas)
+    sys.meta_path.insert(0, WithoutPandas)
+    pa.array([0])
+    sys.meta_path.remove(WithoutPandas)

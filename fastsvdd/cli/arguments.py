@@ -1,10 +1,13 @@
 """The commands, their options, and the line in which they speak to the user."""
 
 import argparse
+import re
 import sys
+from typing import NoReturn, TextIO
 
 from fastsvdd import __version__
 
+CONTROL_CODES = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"  # All but the tab and the line break.
 METHODS = {
     "fast-svdd": "FastSVDD",
     "deep-svdd": "DeepSVDD",
@@ -22,17 +25,14 @@ _DATA = f"{_TABLES}; or images or a folder of them"
 
 
 class _Parser(argparse.ArgumentParser):
-    def error(self, message: str):  # type: ignore[no-untyped-def]
+    def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
 def _method(name: str) -> str:
     """A method by its name here or its class's, in any letter case."""
-    spellings = {method.replace("-", ""): method for method in METHODS} | {
-        "kde": "kernel-density",
-        "defectdetector": "defects",
-    }
-    return spellings.get(name.lower().replace("-", "").replace("_", ""), name)
+    key = re.sub("[-_]", "", name.lower()).replace("kde", "kerneldensity")
+    return next((method for method, kind in METHODS.items() if key in (method.replace("-", ""), kind.lower())), name)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -141,6 +141,11 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def say(message: str) -> None:
-    """One line on standard error, where it stays out of a pipe."""
-    print(" ".join(message.split()), file=sys.stderr)
+def plain(text: str) -> str:
+    """The text on one line. A name or a cell may hold codes that a terminal would obey."""
+    return " ".join(re.sub(CONTROL_CODES, " ", text).split())
+
+
+def say(*lines: str, file: TextIO | None = None) -> None:
+    """By default on standard error, where the lines stay out of a pipe."""
+    print(*map(plain, lines), sep="\n", file=file or sys.stderr)

@@ -43,7 +43,7 @@ def incidents(options: Namespace) -> None:
             batch = Batch.joined(scorer.source)
             found = review(model, scorer.log(batch))
             lines = pa.array(batch.lines[[incident.first for incident in found.incidents]])
-            write([*[_texts([path] * len(found.incidents))] * several, *_columns(found.incidents), lines], ())
+            write([*[_texts([path] * len(found.incidents))] * several, *_columns(found.incidents), lines])
             kinds.update(incident.kind for incident in found.incidents)
             rows += len(batch)
             reviews += [(path * several, found)] if figure else []
@@ -65,7 +65,7 @@ def _follow(scorer: FileScorer, write: Write) -> None:
             if incident.last is not None:
                 lines.append(("closed", incident))
                 announced.remove(key)
-        write([_texts([status for status, _ in lines]), *_columns([incident for _, incident in lines])], ())
+        write([_texts([status for status, _ in lines]), *_columns([incident for _, incident in lines])])
 
     report([])  # The header shows that the watch has begun.
     for batch in scorer.source:

@@ -1,6 +1,7 @@
 """``fastsvdd fit``, ``calibrate`` and ``info``: the commands that write or describe a model."""
 
 import ast
+import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
@@ -9,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import fastsvdd
-from fastsvdd.cli.arguments import METHODS
-from fastsvdd.cli.writing import choices_of, columns_report, files_of, require_apart
+from fastsvdd.cli.arguments import METHODS, say
+from fastsvdd.cli.writing import choices_of, columns_report, files_of, require_apart, require_replaceable
 from fastsvdd.core.calibration import DEFAULT_RATE
 from fastsvdd.core.model import Model
 from fastsvdd.data.images import ImageRows, Photographs
@@ -27,14 +28,13 @@ _Training = tuple[Any, np.ndarray]  # What `fit` gets, and the position in DATA 
 
 def fit(options: Namespace) -> None:
     require_apart(options.output, *options.data)
+    require_replaceable(options.output, "model")
     detector, start, is_series = _detector(options), time.perf_counter(), options.method == "series"
     if is_series and (options.window is not None or options.group is not None):
         raise ValueError("--method series takes neither --window nor --group. It judges windows of every length.")
     blank = Schema(type(detector).__name__, accepts=Accepts(gaps=detector.missing == "impute", logs=is_series))
     table, report = Table.read([files_of(options)], blank), list[str]()
-    anomalous = np.zeros(len(table), bool)
-    if options.label is not None:
-        anomalous = np.concatenate([read_labels(*part, part[0].require(options.label)) == 1 for part in table.parts])
+    anomalous = np.concatenate([read_labels(*part, options.label) == 1 for part in table.parts])
     if table.stack is not None and not is_series:
         X, kept = _of_stack(table, anomalous, options, report)
     else:
@@ -55,27 +55,28 @@ def fit(options: Namespace) -> None:
     things = "windows" if options.window else f"{table.first.unit.replace('line', 'row')}s"
     files = f" of {len(table.parts):,} files" if len(table.parts) > 1 else ""
     print(f"Fitted {blank.owner} on {len(kept):,} {things}{files} in {time.perf_counter() - start:.2f} s")
-    print(*report, _threshold(detector.model_), f"Saved {options.output}", sep="\n")
+    say(*report, _threshold(detector.model_), f"Saved {options.output}", file=sys.stdout)
 
 
 def calibrate(options: Namespace) -> None:
     require_apart(options.output, *options.data)
+    require_replaceable(options.output, "model")
     model, files = read_model(options.model), files_of(options)
     if options.data:
-        parts, digest = [], 0
+        parts, digest, total = [], 0, 0
         for path in files.paths():
             scorer = FileScorer(model, files.open(path, model.schema, live=True), options.device, options.label)
             for scored in scorer:
-                is_scored, labels = scored.obstacles == 0, scorer.labels(scored.batch)
-                normal = np.arange(is_scored.sum()) if labels is None else np.flatnonzero(labels[is_scored] != 1)
+                is_scored = scored.obstacles == 0
+                normal = np.flatnonzero(scorer.labels(scored.batch)[is_scored] != 1)
                 parts.append(scored.scores[is_scored][normal])
                 digest += scored.rows.subset(normal).survey().digest
-        scores = np.concatenate(parts)
-        flagged, model = (
-            scores > model.calibration.threshold,
-            model.calibrated(scores, options.false_alarm_rate, digest % 2**64),
-        )
-        print(f"Calibrated on {len(scores):,} rows, of which the old threshold flagged {flagged.mean():.1%}")
+                total += len(is_scored)
+        scores, old = np.concatenate(parts), model.calibration.threshold
+        model = model.calibrated(scores, options.false_alarm_rate, digest % 2**64)
+        print(f"Calibrated on {len(scores):,} rows, of which the old threshold flagged {(scores > old).mean():.1%}")
+        if total > len(scores):
+            print(f"Rows left out: {total - len(scores):,} that are labelled as anomalies or cannot be scored")
     elif options.false_alarm_rate is None:
         raise ValueError("Give fresh normal rows as DATA, a new --false-alarm-rate, or both.")
     else:
@@ -89,24 +90,21 @@ def info(options: Namespace) -> None:
         print(*(f"{name}: {value}" for name, value in fastsvdd.info().items() if value is not None), sep="\n")
         return
     model = read_model(options.model)
-    schema, parameters = (
-        model.schema,
-        (f"{name}={value!r}" for name, value in model.parameters.items() if value is not None),
-    )
-    print(f"Detector: {schema.owner}({', '.join(parameters)})")
+    schema = model.schema
+    parameters = (f"{name}={value!r}" for name, value in model.parameters.items() if value is not None)
+    lines = [f"Detector: {schema.owner}({', '.join(parameters)})"]
     if len(schema.row_shape) == 3:
-        print(f"Images: {'of any size' if schema.accepts.any_size else '×'.join(map(str, schema.row_shape))}")
+        lines.append(f"Images: {'of any size' if schema.accepts.any_size else '×'.join(map(str, schema.row_shape))}")
     else:
-        print(f"Columns: {', '.join(schema.names) if schema.names else schema.channels}")
+        lines.append(f"Columns: {', '.join(schema.names) if schema.names else schema.channels}")
     if len(schema.row_shape) == 2:
-        print(f"Window: {schema.row_shape[0]} rows")
-    for column, values in schema.categories.items():
-        print(f"Categories of {schema.describe(column)}: {listed(values, 256)}")
+        lines.append(f"Window: {schema.row_shape[0]} rows")
+    lines += [f"Categories of {schema.describe(at)}: {listed(values, 256)}" for at, values in schema.categories.items()]
     if schema.fields:
         marks = [f"{name} {mark!r}" for name in ("separator", "decimal") if (mark := getattr(schema, name))]
         units = [f"{field.name} in {field.unit}" for field in schema.fields if field.unit]
-        print(f"Training file: {listed(['a header' if schema.has_header else 'no header', *marks, *units])}")
-    print(_threshold(model))
+        lines.append(f"Training file: {listed(['a header' if schema.has_header else 'no header', *marks, *units])}")
+    say(*lines, _threshold(model), file=sys.stdout)
 
 
 def _threshold(model: Model) -> str:
@@ -167,10 +165,8 @@ def _of_logs(table: Table, schema: Schema, anomalous: np.ndarray, options: Names
 def _of_table(table: Table, schema: Schema, anomalous: np.ndarray, options: Namespace, report: list[str]) -> _Training:
     if options.method == "defects":
         raise ValueError(f"--method defects takes photographs, but {table.first.path} is a table.")
-    values, names = (
-        np.concatenate([log.values for log in table.for_training(schema)]),
-        [each.name for each in schema.features],
-    )
+    values = np.concatenate([log.values for log in table.for_training(schema)])
+    names = [field.name for field in schema.features]
     if np.isinf(values).any():
         row, column = np.argwhere(np.isinf(values))[0]
         raise ValueError(f"{table.place(row)}: column {names[column]!r} is infinite.")
@@ -184,7 +180,7 @@ def _of_table(table: Table, schema: Schema, anomalous: np.ndarray, options: Name
         return Read(schema, ArrayRows(values[~spoiled] if spoiled.any() else values)), np.flatnonzero(~spoiled)
 
     for source, batch in table.parts:
-        Timeline(source, batch, in_windows=True).read(batch)
+        Timeline(source, in_windows=True).read(batch)
     sliding_windows(values, options.window)  # This refuses a length that does not fit.
     windows, lasts = whole_windows(values, spoiled, options.window)
     in_one_file = np.flatnonzero(table.part_numbers()[lasts] == table.part_numbers()[lasts - options.window + 1])

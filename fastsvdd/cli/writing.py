@@ -1,10 +1,11 @@
 """What the commands share: their files, their report on the columns, and writing CSV, Parquet and figures."""
 
 import gzip
+import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,26 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsvdd.data.cells import as_text, is_numeric
+from fastsvdd.cli.arguments import CONTROL_CODES
+from fastsvdd.data.cells import NUMBER_LIKE, as_text, is_numeric, matches
+from fastsvdd.data.delimited import LONGEST_LINE
 from fastsvdd.data.formats import Files
 from fastsvdd.data.roles import RESULTS
-from fastsvdd.data.schema import CATEGORY, Field, Schema, listed
+from fastsvdd.data.schema import Field, Schema, listed
 from fastsvdd.data.tables import Choices, Table
 from fastsvdd.runtime.files import replacing
 from fastsvdd.runtime.reporting import require
 
-Write = Callable[[list[pa.Array], Collection[int]], None]  # Columns, and which are known to hold only numbers.
+Write = Callable[[list[pa.Array]], None]
 
-_PLAIN_NUMBER = r"^\s*[+-]?\p{Sc}?(\d[\d.,' ]*|[.,]\d+)([eE][+-]?\d+)? ?[%\p{Sc}]?\s*$"  # No formula looks like this.
 _NEVER_DATA = (".svdd", "")  # A model may be saved in the folder that it was fitted on, and saved there again.
+# What an earlier output of each kind holds. Parquet has a few bytes between its columns' names.
+_SIGNATURES = {
+    "model": rb'"format": ?"fastsvdd"',
+    "table of results": rb"(?s)anomaly_score|kind.{1,40}series.{1,40}start",
+    "plot": rb"[Mm]atplotlib",
+    "map": rb"Software\0fastsvdd",
+}
 
 
 def require_apart(output: str | None, *inputs: str | None) -> None:
@@ -31,15 +40,29 @@ def require_apart(output: str | None, *inputs: str | None) -> None:
     if output is None or output == "-":
         return
     target = Path(output)
-    for other in map(Path, filter(None, inputs)):
-        if target.resolve() == other.resolve() or (target.is_file() and other.exists() and target.samefile(other)):
-            raise ValueError(f"Writing {output} would replace {other}. Choose another name.")
-        if target.is_file() and target.resolve().is_relative_to(other.resolve()) and target.suffix not in _NEVER_DATA:
-            raise ValueError(f"Writing {output} would replace a file of the input folder {other}. Choose another name.")
+    for name in filter(None, inputs):
+        other = Path("/dev/stdin" if name == "-" else name).resolve()
+        if target.resolve() == other or (target.is_file() and other.exists() and target.samefile(other)):
+            raise ValueError(f"Writing {output} would replace {other.name}. Choose another name.")
+        is_inside = any(each.resolve().is_relative_to(other) for each in (target, *target.parents[:1]))
+        if is_inside and target.is_file() and target.suffix not in _NEVER_DATA:
+            raise ValueError(f"Writing {output} would replace a file of the input folder {name}. Choose another name.")
     if target.is_dir() or not target.parent.is_dir():
-        raise ValueError(
-            f"Cannot write {output}: " + ("it is a folder." if target.is_dir() else "its folder does not exist.")
-        )
+        raise ValueError(f"Cannot write {output}: it is a folder, or its folder does not exist.")
+
+
+def is_replaceable(path: Path, kind: str) -> bool:
+    """Whether no file is there, or an empty one, or an earlier output of this kind."""
+    if not path.is_file() or not path.stat().st_size:
+        return True
+    name = str(path)
+    with pa.input_stream(name) if path.suffix == ".gz" else pa.memory_map(name) as file:
+        return bool(re.search(_SIGNATURES[kind], file.read_buffer(LONGEST_LINE if path.suffix == ".gz" else None)))
+
+
+def require_replaceable(path: str | None, kind: str) -> None:
+    if path and not is_replaceable(Path(path), kind):
+        raise ValueError(f"Writing a {kind} would replace {path}, which is not one. Choose another name, or delete it.")
 
 
 def beside(names: list[str], added: list[str]) -> list[str]:
@@ -62,38 +85,24 @@ def is_parquet(path: str | None) -> bool:
 @contextmanager
 def table_writer(path: str | None, names: list[str]) -> Iterator[Write]:
     """Each batch is written in another thread, while the next is scored."""
-    with _writer(path, names) as write, ThreadPoolExecutor(1) as thread:
-        pending: list[Future[Any]] = [thread.submit(lambda: None)]
+    suffix = Path(path or "").suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".npy", ".npz", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst"):
+        raise ValueError(f"Cannot write {suffix} files. Name the output .csv, .csv.gz, .tsv or .parquet.")
+    with ExitStack() as stack:
+        file: Any = sys.stdout.buffer if path in (None, "-") else stack.enter_context(replacing(str(path)))
+        if suffix == ".gz":
+            file = stack.enter_context(gzip.GzipFile("", "wb", 3, file))
+        separator = "\t" if str(path).lower().endswith((".tsv", ".tsv.gz")) else ","
+        write = _parquet_writer(file, names, stack) if is_parquet(path) else _csv_writer(file, names, separator)
+        thread = stack.enter_context(ThreadPoolExecutor(1))
+        pending = [thread.submit(require_replaceable, path, "table of results")]
 
-        def write_later(columns: list[pa.Array], numeric: Collection[int]) -> None:
+        def write_later(columns: list[pa.Array]) -> None:
             pending.pop().result()
-            pending.append(thread.submit(write, columns, numeric))
+            pending.append(thread.submit(write, columns))
 
         yield write_later
         pending.pop().result()
-
-
-@contextmanager
-def _writer(path: str | None, names: list[str]) -> Iterator[Write]:
-    suffixes = [suffix.lower() for suffix in Path(path or "").suffixes[-2:]]
-    if set(suffixes[-1:]) & {".xlsx", ".xls", ".npy", ".npz", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst"}:
-        raise ValueError(f"Cannot write {suffixes[-1]} files. Name the output .csv, .csv.gz, .tsv or .parquet.")
-    with ExitStack() as stack:
-        file: Any = sys.stdout.buffer if path in (None, "-") else stack.enter_context(replacing(str(path)))
-        if is_parquet(path):
-            yield _parquet_writer(file, names, stack)
-            return
-        if suffixes[-1:] == [".gz"]:
-            file = stack.enter_context(gzip.GzipFile("", "wb", 3, file))
-        separator = "\t" if ".tsv" in suffixes else ","
-        header = [_csv_lines([pa.array([name]) for name in names], separator, ())]
-
-        def write(columns: list[pa.Array], numeric: Collection[int]) -> None:
-            file.writelines([*header, _csv_lines(columns, separator, numeric)])
-            file.flush()
-            header.clear()
-
-        yield write
 
 
 def _parquet_writer(file: Any, names: list[str], stack: ExitStack) -> Write:
@@ -101,39 +110,51 @@ def _parquet_writer(file: Any, names: list[str], stack: ExitStack) -> Write:
 
     writers: list[Any] = []
 
-    def write(columns: list[pa.Array], numeric: Collection[int]) -> None:
+    def write(columns: list[pa.Array]) -> None:
         table = pa.table(columns, names=names)
         if not writers:
             kinds = [field.with_type(pa.large_string()) if field.type == pa.null() else field for field in table.schema]
             writers.append(stack.enter_context(pyarrow.parquet.ParquetWriter(file, pa.schema(kinds))))
         try:
-            writers[0].write_table(table if table.schema == writers[0].schema else table.cast(writers[0].schema))
+            writers[0].write_table(table.cast(writers[0].schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise ValueError(f"The rows' types do not fit one Parquet file: {error}. Write a .csv file.") from error
 
     return write
 
 
-def _csv_lines(columns: list[pa.Array], separator: str, numeric: Collection[int]) -> pa.Buffer:
+def _csv_writer(file: Any, names: list[str], separator: str) -> Write:
     """Arrow's own writer would put quotation marks around every cell that was read as text."""
-    cells = [_as_cell(column, separator, at in numeric) for at, column in enumerate(columns)]
-    cells[-1] = _joined(cells[-1], "\n")
-    lines = pc.binary_join_element_wise(*cells, pa.scalar(separator, pa.large_string()))
-    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py() or 0]
+    pending = [[pa.array([name]) for name in names]]  # The header waits for the first rows, which may fail.
+
+    def write(columns: list[pa.Array]) -> None:
+        for part in [*pending, columns]:
+            cells = [_as_cells(column, separator) for column in part]
+            cells[-1] = _joined(cells[-1], "\n")
+            lines = pc.binary_join_element_wise(*cells, pa.scalar(separator, pa.large_string()))
+            if file.isatty():
+                lines = pc.replace_substring_regex(lines, CONTROL_CODES, " ")
+            file.write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py() or 0])
+        file.flush()
+        pending.clear()
+
+    return write
 
 
-def _as_cell(column: pa.Array, separator: str, numeric: bool) -> pa.Array:
+def _as_cells(column: pa.Array, separator: str) -> pa.Array:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     cells = as_text(column).fill_null("")
-    if not (numeric or is_numeric(column) or pa.types.is_temporal(column.type)):
-        formula = pc.and_not(
-            pc.match_substring_regex(cells, r"^(\s*[=+\-@].|[\t\r])"), pc.match_substring_regex(cells, _PLAIN_NUMBER)
-        )
-        cells = pc.if_else(formula, _joined("'", cells), cells)
-    characters = (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+    # Most columns have nothing but digits, and are spared the patterns.
+    characters = (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes().translate(None, b"0123456789.-")
+    if is_numeric(column) or not characters:
+        return cells
+    if (is_formula := matches(cells, r"(?s)^(\s*[=+\-@].|[\t\r])")).any():
+        cells = pc.if_else(is_formula & ~matches(cells, NUMBER_LIKE), _joined("'", cells), cells)
     # A semicolon is quoted too: a spreadsheet that splits there would find the start of a formula behind it.
-    if any(special.encode() in characters for special in (separator, '"', "\n", "\r", ";")):
+    special = f'{separator}"\n\r;'
+    if any(each in characters for each in special.encode()):
         quoted = _joined('"', pc.replace_substring(cells, '"', '""'), '"')
-        cells = pc.if_else(pc.match_substring_regex(cells, f'[{separator}"\n\r;]'), quoted, cells)
+        cells = pc.if_else(matches(cells, f"[{special}]"), quoted, cells)
     return cells
 
 
@@ -154,13 +175,7 @@ def columns_report(table: Table, schema: Schema) -> list[str]:
     """The lines that say which columns are used, and which are not."""
 
     def described(field: Field) -> str:
-        note = (
-            field.unit
-            if field.role != CATEGORY
-            else f"{len(field.labels):,} categories"
-            if field.labels[1:]
-            else "constant"
-        )
+        note = f"{len(field.labels):,} categories" if field.labels[1:] else "constant" if field.labels else field.unit
         return f"{field.name} ({note})" if note else field.name
 
     unused = schema.left_out + table.unread_columns()
@@ -172,6 +187,7 @@ def columns_report(table: Table, schema: Schema) -> list[str]:
 
 def new_figure(path: str | None) -> Any:
     """A figure for ``--plot``, made before the work so that a missing matplotlib is reported at once."""
+    require_replaceable(path, "plot")
     return path and require("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
 
 

@@ -133,11 +133,6 @@ class Schema:
         return [field for field in self.fields if self.uses(field.role)]
 
     @cached_property
-    def places(self) -> dict[str, int]:
-        """Each field's position, by its name."""
-        return {field.name: at for at, field in enumerate(self.fields)}
-
-    @cached_property
     def names(self) -> list[str] | None:
         return [field.name for field in self.features] if self.has_header else None
 

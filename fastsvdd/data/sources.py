@@ -95,6 +95,9 @@ class Source:
         """Those of the header's columns, and after them those of the parts."""
         return [*self.own_names, *self.parts]
 
+    def is_beside(self, position: int) -> bool:
+        return 0 < len(self.header) - position <= self.beside
+
     def whole_of(self, position: int) -> int:
         """The position of the list or struct that has this part, or else the position itself."""
         return position if position < len(self.header) else self.parts[self.names[position]]

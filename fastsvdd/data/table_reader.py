@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from fastsvdd.data import cells, roles
 from fastsvdd.data.rows import Log, Times
-from fastsvdd.data.schema import CATEGORY, NUMBER, Field, Schema, key_of, label_of, listed
+from fastsvdd.data.schema import CATEGORY, NUMBER, UNSEEN, Field, Schema, key_of, label_of, listed, name_key
 from fastsvdd.data.sources import Batch, Source
 from fastsvdd.data.times import TimeReader, lone_time
 from fastsvdd.runtime.reporting import warn
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "anomaly": 1, "0": 0, "false": 0, "no": 0, "normal": 0}
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _FEW_WORDS = 10  # More words than this, if they also outnumber a batch's numbers, show another kind of column.
 _ROWS_READ, _FEWEST_ROWS = 5000, 30  # Of a table, to learn whether it mixes series.
 _CALENDAR = re.compile(r"(?i)day|dow|hour|month|quarter|season|shift|phase|step")  # These take turns in one series.
@@ -24,11 +25,11 @@ class TableReader:
     """Reads the batches of one source.
 
     A word among numbers is an error if the reader is ``strict``. Otherwise it is a gap, and the first gets a warning.
-    ``label`` is the position of a column that is no data.
+    ``label`` names a column that is no data.
     """
 
     def __init__(
-        self, schema: Schema, source: Source, strict: bool = False, needs_all: bool = True, label: int | None = None
+        self, schema: Schema, source: Source, strict: bool = False, needs_all: bool = True, label: str | None = None
     ) -> None:
         self._schema, self._source, self._strict, self._label = schema, source, strict, label
         self._fields = schema.features or [Field("")] * schema.channels
@@ -40,7 +41,7 @@ class TableReader:
             )
         self._units = [field.unit for field in self._fields]
         self._marked: tuple[Batch | None, str] = None, "."
-        self.has_met_words = False
+        self._has_warned = False
 
     def name(self, at: int) -> str:
         """That of a feature: the model's, or if it has none the source's."""
@@ -137,36 +138,43 @@ class TableReader:
                 "fit with --exclude or --categorical" if source.is_file else "fit on a categorical type or without it"
             )
             raise ValueError(f"{fault} Correct or empty the cell, or {other}.")
-        if not self.has_met_words:
+        if not self._has_warned:
             warn(f"{fault} Such cells count as empty.")
-        self.has_met_words = True
+        self._has_warned = True
 
 
-def positions_in(source: Source, schema: Schema, fields: Sequence[Field], label: int | None = None) -> list[int | None]:
+def positions_in(source: Source, schema: Schema, fields: Sequence[Field], label: str | None = None) -> list[int | None]:
     """Where the source has each of the schema's fields. It goes by name, or by order unless both sides have names."""
-    places = schema.places
-    if source.own_names == [field.name for field in schema.fields]:
-        return (
-            list(range(len(fields))) if len(fields) == len(schema.fields) else [places[field.name] for field in fields]
-        )
-    if source.has_header and schema.has_header:
-        return [source.find(field.name) for field in fields]
-    order = [
-        at
-        for at in range(len(source.names))
-        if at != label and not len(source.header) - source.beside <= at < len(source.header)
-    ]
-    if len(schema.fields) in (len(order), len(source.names)):  # It has all columns of the training table.
-        return [order[places[field.name]] if len(order) == len(places) else places[field.name] for field in fields]
-    if len(order) != schema.channels:
-        order = [at for at in order if schema.uses(role_in(source, at, source.column(source.first, at))[0])]
-    if len(order) != schema.channels:
-        raise ValueError(
-            f"The model has {schema.channels} columns and {source.path} seems to have {len(order)}. Without names on "
-            "both sides they cannot be matched."
-        )
-    by_name = dict(zip((field.name for field in schema.features), order, strict=False))
-    return [by_name.get(field.name) for field in fields] if by_name else list(order)
+    wanted, names = [field.name for field in fields], [field.name for field in schema.fields]
+    is_same = source.own_names == names  # Then the parts of lists are not sought, which would read every column.
+    if source.has_header and schema.has_header and not is_same:
+        return list(map(source.find, wanted))
+    order: list[Any] = list(range(len(names if is_same else source.names)))
+    if len(order) != len(names):
+        order = [at for at in order if not source.is_beside(at) and (label is None or at != source.require(label))]
+    if len(order) != len(names):  # It does not have all columns of the training table, so it must have the model's.
+        names = [field.name for field in schema.features]
+        if len(order) != schema.channels:
+            order = [at for at in order if schema.uses(role_in(source, at, source.column(source.first, at))[0])]
+        if len(order) != schema.channels:
+            raise ValueError(
+                f"The model has {schema.channels} columns and {source.path} seems to have {len(order)}. Without names "
+                "on both sides they cannot be matched."
+            )
+    return order if names in (wanted, []) else list(map(dict(zip(names, order, strict=True)).get, wanted))
+
+
+def summary_in(source: Source, batch: Batch, schema: Schema) -> str | None:
+    """Says so if the last row sums up the others: it alone has a word such as "Total", which is no known category."""
+    for column in filter(cells.is_text, batch.columns if len(batch) > 1 and not source.is_live else ()):
+        last = column[-1].as_py() or ""
+        if (
+            name_key(last).rstrip(":") in _SUMMARIES
+            and cells.as_text(column).index(last).as_py() == len(batch) - 1
+            and all(labels.code(last, False) == UNSEEN for labels in schema.categories.values())
+        ):
+            return f"{source.place(batch.lines[-1])} is a summary ({last!r}), and not data."
+    return None
 
 
 def role_in(source: Source, at: int, column: pa.Array) -> tuple[str, str]:
@@ -188,9 +196,11 @@ def keys_in(column: pa.Array) -> tuple[list[str], np.ndarray]:
     return keys.tolist(), places[which]
 
 
-def read_labels(source: Source, batch: Batch, position: int) -> np.ndarray:
-    """1 for an anomaly, 0 for a normal row, and NaN where it is not known."""
-    labels, which = keys_in(source.column(batch, position))
+def read_labels(source: Source, batch: Batch, name: str | None) -> np.ndarray:
+    """1 for an anomaly, 0 for a normal row, and NaN where it is not known, as it never is without a column's name."""
+    if name is None:
+        return np.full(len(batch), np.nan)
+    labels, which = keys_in(source.column(batch, source.require(name)))
     for index, label in enumerate(labels):
         if label not in _LABELS and label not in cells.GAPS and (rows := (which == index) & ~batch.broken).any():
             place = source.place(batch.lines[rows.argmax()])

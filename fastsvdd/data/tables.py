@@ -27,10 +27,9 @@ from fastsvdd.data.schema import (
     name_key,
 )
 from fastsvdd.data.sources import Batch, Source, joined_column, source_of
-from fastsvdd.data.table_reader import TableReader, machine_column, positions_in, role_in
+from fastsvdd.data.table_reader import TableReader, machine_column, positions_in, role_in, summary_in
 from fastsvdd.data.times import TimeReader
-
-_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
+from fastsvdd.runtime.reporting import warn
 
 
 class Choices(NamedTuple):
@@ -138,7 +137,9 @@ class Table:
         if not schema.features:
             raise ValueError(f"{self.first.path} has no column to learn from: {listed(schema.left_out)}.")
         for source, batch in self.parts:
-            _require_only_data(source, batch)
+            require_whole_rows(source, batch)
+            if summary := summary_in(source, batch, Schema()):
+                raise ValueError(f"{summary} Remove it.")
         clock = TimeReader(schema.date_spellings, schema.zone)
         logs = [TableReader(schema, source, strict=True).log(batch, clock) for source, batch in self.parts]
         for (source, batch), log in zip(self.parts, logs, strict=True):
@@ -148,6 +149,14 @@ class Table:
                     "it with by=, or on the command line with --by."
                 )
         return logs
+
+    def without_summaries(self) -> "Table":
+        parts = []
+        for source, batch in self.parts:
+            if summary := summary_in(source, batch, Schema()):
+                warn(f"{summary} It is left out.")
+            parts.append((source, batch[:-1] if summary else batch))
+        return Table(parts)
 
     def judged_columns(self, schema: Schema) -> tuple[list[Column], dict[Any, str]]:
         """For ``find_outliers``: the numbers, categories and times, whatever their cells hold, and all roles."""
@@ -193,9 +202,7 @@ class Table:
                 role = "excluded"
             elif blank.accepts.logs and at not in only and roles.is_clock(name, column, role):
                 role = TIME
-            elif at not in only | categorical and (
-                only or len(source.header) - source.beside <= at < len(source.header)
-            ):
+            elif at not in only | categorical and (only or source.is_beside(at)):
                 role = "not chosen"
             elif at in only and not blank.uses(role) and role != NESTED:
                 are_numbers = not cells.read_numbers(column)[1].all()
@@ -257,11 +264,3 @@ def require_whole_rows(source: Source, batch: Batch) -> None:
         raise ValueError(
             f"{source.place(batch.lines[batch.broken.argmax()])} has another number of cells than the rest."
         )
-
-
-def _require_only_data(source: Source, batch: Batch) -> None:
-    require_whole_rows(source, batch)
-    for column in filter(cells.is_text, batch.columns if len(batch) > 1 else ()):
-        last = column[-1].as_py() or ""
-        if name_key(last).rstrip(":") in _SUMMARIES and cells.as_text(column).index(last).as_py() == len(batch) - 1:
-            raise ValueError(f"{source.place(batch.lines[-1])} is a summary ({last!r}), and not data. Remove it.")

@@ -14,7 +14,7 @@ from fastsvdd.data.images import ImageRows, Photographs
 from fastsvdd.data.reader import sliding_windows
 from fastsvdd.data.rows import ArrayRows, Log, Rows, read_array
 from fastsvdd.data.sources import Batch, Source
-from fastsvdd.data.table_reader import TableReader, clocks_in, machine_column, read_labels
+from fastsvdd.data.table_reader import TableReader, clocks_in, machine_column, read_labels, summary_in
 from fastsvdd.data.times import TimeReader
 from fastsvdd.runtime.reporting import progress, warn
 
@@ -27,8 +27,9 @@ OBSTACLES = (
     "empty cells",
     "an incomplete window",
     "an unreadable image",
+    "a summary of other rows",
 )
-_BROKEN, _INFINITE, _EMPTY, _WINDOW, _UNREADABLE = range(1, len(OBSTACLES))
+_BROKEN, _INFINITE, _EMPTY, _WINDOW, _UNREADABLE, _SUMMARY = range(1, len(OBSTACLES))
 _HUGE = 1e300  # An infinite reading of a log counts as this, so that it raises an incident and does not stop a pager.
 
 
@@ -41,8 +42,9 @@ class Scored:
     obstacles: np.ndarray  # 0, or a position in OBSTACLES.
     rows: Rows  # The model's input, for the rows without an obstacle.
     scores: np.ndarray  # To which the threshold refers. NaN where there is an obstacle.
+    flags: np.ndarray
     reasons: list[tuple[str, str]] | None = None  # The top reason and the whole one, for each flagged row.
-    ranks_and_alarms: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None  # A log's, with its flags.
+    ranks_and_alarms: tuple[np.ndarray, np.ndarray] | None = None  # A log's.
 
 
 def obstacles_in(values: np.ndarray, broken: np.ndarray | bool, allows_gaps: bool, in_windows: bool) -> np.ndarray:
@@ -65,30 +67,30 @@ def whole_windows(values: np.ndarray, spoiled: np.ndarray, length: int) -> tuple
 class Timeline:
     """A file's first column of times. Rows that are judged in windows must be one series, and should be in order."""
 
-    def __init__(self, source: Source, first: Batch, in_windows: bool) -> None:
+    def __init__(self, source: Source, in_windows: bool) -> None:
         self._source, self._clock, self._positions = source, TimeReader(), clocks_in(source)[:1]
-        self._latest = np.empty(0, "datetime64[us]")
-        self._must_rise = False
-        if in_windows and (
-            name := machine_column(source, first, None if (times := self.read(first)) is None else times.astype(float))
-        ):
-            raise ValueError(
-                f"{source.path} holds several series that take turns, told apart by {name!r}, and windows would mix "
-                "them. Use --method series with --by, or give each its own file."
-            )
-        self._must_rise = in_windows
+        self._latest, self._must_rise = np.datetime64("NaT", "us"), False
+        if in_windows:
+            times = self.read(source.first)
+            if name := machine_column(source, source.first, None if times is None else times.astype(float)):
+                raise ValueError(
+                    f"{source.path} holds several series that take turns, told apart by {name!r}, and windows would "
+                    "mix them. Use --method series with --by, or give each its own file."
+                )
+            self._must_rise = True
 
     def read(self, batch: Batch) -> np.ndarray | None:
         """The batch's times. If they must rise, it warns of the first that does not."""
         if not self._positions or np.isnat(times := self._clock.dates(batch.columns[self._positions[0]])).all():
             return None
         if self._must_rise:
-            known = np.flatnonzero(~np.isnat(times))
-            series, self._latest = np.concatenate([self._latest, times[known]]), times[known[-1:]]
-            if len(earlier := np.flatnonzero(series[1:] < series[:-1])):
-                place = self._source.place(batch.lines[known[earlier[0] + 1 + len(known) - len(series)]])
-                name, self._must_rise = self._source.names[self._positions[0]], False
+            latest = np.fmax(np.fmax.accumulate(times), self._latest)
+            self._latest, are_early = latest[-1], times < latest
+            if are_early.any():
+                place = self._source.place(batch.lines[are_early.argmax()])
+                name = self._source.names[self._positions[0]]
                 warn(f"{place}: the times in {name!r} are out of order. Windows follow the rows as they stand.")
+                self._must_rise = False
         return times
 
 
@@ -100,14 +102,14 @@ class FileScorer:
     ) -> None:
         schema, shape = model.schema, model.schema.row_shape
         self.model, self.source, self._device, self._on_picture = model, source, device, on_picture
-        self._label = None if label is None else source.require(label)
+        self._label = label
         if source.stack is None and len(shape) == 3:
             raise ValueError(f"The model takes images, but {source.path} is a table.")
         if source.stack is not None and len(shape) == 1:
             raise ValueError(f"The model takes a table, but {source.path} holds images or sequences.")
-        self.reader = TableReader(schema, source, label=self._label) if source.stack is None else None
+        self.reader = TableReader(schema, source, label=label) if source.stack is None else None
         self._window = shape[0] if self.reader and len(shape) == 2 else 0
-        self._timeline = Timeline(source, source.first, in_windows=True) if self._window else None
+        self._timeline = Timeline(source, in_windows=True) if self._window else None
         self._clock = TimeReader(schema.date_spellings, schema.zone)
         self._earlier: Any = np.empty((0, schema.channels)), np.empty(0, bool)  # The rows that begin the next windows.
 
@@ -121,8 +123,8 @@ class FileScorer:
         read = ((batch, self.reader.values(batch) if self.reader else None) for batch in self.source)
         return ahead(self._of_values(*each) for each in ahead(read))
 
-    def labels(self, batch: Batch) -> np.ndarray | None:
-        return None if self._label is None else read_labels(self.source, batch, self._label)
+    def labels(self, batch: Batch) -> np.ndarray:
+        return read_labels(self.source, batch, self._label)
 
     def log(self, batch: Batch) -> Log:
         """The batch as a model of a series takes it."""
@@ -134,11 +136,8 @@ class FileScorer:
         """The top reason and the whole reason of each flagged row."""
         if scored.reasons is not None:
             return scored.reasons
-        is_flagged = scored.scores > self.model.calibration.threshold
-        strange, rows = (
-            scored.rows.subset(np.flatnonzero(is_flagged[scored.obstacles == 0])),
-            np.flatnonzero(is_flagged),
-        )
+        strange = scored.rows.subset(np.flatnonzero(scored.flags[scored.obstacles == 0]))
+        rows = np.flatnonzero(scored.flags)
         return [
             pair for chunk in strange.chunks() for pair in self._reasons(scored.batch, strange.host(chunk), rows[chunk])
         ]
@@ -146,13 +145,13 @@ class FileScorer:
     def _of_values(self, batch: Batch, values: np.ndarray | None) -> Scored:
         given = self.source.stack[batch.lines - 1] if values is None else values
         obstacles = obstacles_in(given, batch.broken, self.model.schema.accepts.gaps, bool(self._window))
+        if values is not None and summary_in(self.source, batch, self.model.schema):
+            obstacles[-1] = _SUMMARY
         if self._timeline:
             self._timeline.read(batch)
             series, spoiled = map(np.concatenate, zip(self._earlier, (given, obstacles > 0), strict=True))
-            self._earlier = (
-                series[max(0, len(series) - self._window + 1) :],
-                spoiled[max(0, len(series) - self._window + 1) :],
-            )
+            first_kept = max(0, len(series) - self._window + 1)
+            self._earlier = series[first_kept:], spoiled[first_kept:]
             rows, lasts = whole_windows(series, spoiled, self._window)
             obstacles[obstacles == 0] = _WINDOW
             obstacles[lasts - len(series)] = 0
@@ -161,7 +160,7 @@ class FileScorer:
         scores = np.full(len(batch), np.nan)
         if len(rows):
             scores[obstacles == 0] = self.model.scores(rows, self._device)
-        return Scored(batch, values, obstacles, rows, scores)
+        return Scored(batch, values, obstacles, rows, scores, scores > self.model.calibration.threshold)
 
     def _of_photographs(self) -> Iterator[Scored]:
         images = ImageRows.of(Photographs(self.source.stack), self.model.schema.row_shape, self.model.schema.levels)
@@ -176,8 +175,9 @@ class FileScorer:
                     self.model, rows, self._device, self._on_picture and partial(on_picture, batch)
                 )
                 advance(len(scores))
-                unread = np.isnan(scores)
-                yield Scored(batch, None, _UNREADABLE * unread, rows.subset(np.flatnonzero(~unread)), scores, reasons)
+                unread, flags = np.isnan(scores), scores > self.model.calibration.threshold
+                rows = rows.subset(np.flatnonzero(~unread))
+                yield Scored(batch, None, _UNREADABLE * unread, rows, scores, flags, reasons)
 
     def _of_log(self, batch: Batch) -> Scored:
         from fastsvdd.methods.series.watch import rank_rows, review
@@ -186,10 +186,9 @@ class FileScorer:
         log = self.log(batch)
         found = review(self.model, log)
         reasons = [(self.reader.name(at),) * 2 for at in found.blame[found.is_inside].argmax(axis=1).tolist()]
-        own = rank_rows(self.model, log), found.scores, found.is_inside
-        return Scored(
-            batch, None, np.zeros(len(batch), np.int64), ArrayRows(log.values), found.inside_scores(), reasons, own
-        )
+        obstacles, own = np.zeros(len(batch), np.int64), (rank_rows(self.model, log), found.scores)
+        rows = ArrayRows(log.values)
+        return Scored(batch, log.values, obstacles, rows, found.inside_scores(), found.is_inside, reasons, own)
 
     def _reasons(self, batch: Batch, values: np.ndarray, rows: np.ndarray) -> list[tuple[str, str]]:
         """For these values, which are those rows of the batch."""

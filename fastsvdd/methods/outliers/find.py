@@ -84,7 +84,7 @@ def read_table(X: Any) -> Table:
     from fastsvdd.data.tables import Choices
     from fastsvdd.data.tables import Table as Input
 
-    table = Input.read(tables_in(X) or [_as_matrix(X)], BLANK)
+    table = Input.read(tables_in(X) or [_as_matrix(X)], BLANK).without_summaries()
     return Table.of(*table.judged_columns(table.learn(BLANK, Choices())))
 
 
