@@ -46,7 +46,10 @@ class NamedWindows(np.ndarray):
 
 def is_frame(X: Any) -> bool:
     """Whoever has a frame has imported its library."""
-    return any(isinstance(X, getattr(sys.modules.get(library), name, ())) for library, name in _FRAMES)
+    for library, name in _FRAMES:  # noqa: SIM110  A generator would add a tenth to the time of one row.
+        if isinstance(X, getattr(sys.modules.get(library), name, ())):
+            return True
+    return False
 
 
 def tables_in(X: Any) -> list[Any]:
@@ -60,7 +63,8 @@ def tables_in(X: Any) -> list[Any]:
 
 def names_of(X: Any) -> list[str] | None:
     """A frame's column names, or those of its windows. It is None if none is text, as in a frame made from an array."""
-    names = list(getattr(X, "column_names", None) or X.columns) if is_frame(X) else getattr(X, "columns", None) or []
+    columns: Any = X.column_names if hasattr(type(X), "column_names") else getattr(X, "columns", None)
+    names = columns.tolist() if hasattr(columns, "tolist") else columns or []
     return list(map(str, names)) if any(isinstance(name, str) for name in names) else None
 
 
@@ -106,7 +110,7 @@ def learn_schema(blank: Schema, X: Any, ranks: Group, columns: Any = None) -> tu
     if table is None:
         _warn_of_counters(schema, rows)
         return schema, rows
-    values = _plain_numbers(schema, X)
+    values = _plain_numbers(schema, X) if names_of(X) == schema.names else None
     if values is None:
         values = _joined([log.values for log in table.for_training(schema)])
     warn_of_left_out(schema, table.unread_columns())
@@ -189,10 +193,10 @@ def sliding_windows(X: Any, length: int) -> Any:
 
 def _rows_of_tables(schema: Schema, X: Any, items: list[Any]) -> Rows:
     if is_frame(X):
-        _compare_names(schema, names_of(X), must_match=not schema.accepts.categories)
+        _compare_names(schema, names := names_of(X), must_match=not schema.accepts.categories)
         if not (len(X) and schema.accepts.categories and len(schema.row_shape) == 1):
             schema.require_shape(X.shape)
-        if (values := _plain_numbers(schema, X)) is not None:
+        if names == schema.names and (values := _plain_numbers(schema, X)) is not None:
             return ArrayRows(values)
     from fastsvdd.data.table_reader import TableReader
     from fastsvdd.data.tables import Table, require_whole_rows
@@ -217,7 +221,7 @@ def _from_columns(values: np.ndarray, schema: Schema, positions: list[int]) -> R
 
 def _plain_numbers(schema: Schema, X: Any) -> np.ndarray | None:
     """A pandas or polars frame in one step, if it holds just the model's numbers. That is far quicker."""
-    if schema.categories or not hasattr(X, "to_numpy") or names_of(X) != schema.names:
+    if schema.categories or not hasattr(X, "to_numpy"):
         return None
     if X.shape[1] != schema.channels + (schema.spare_column and X.shape[1] > schema.channels):
         return None

@@ -246,6 +246,8 @@ def relations(steps: np.ndarray) -> dict[int, list[Term]]:
     Two channels that merely drift at the same time look related. So a relation counts only if, learned on either half
     of the steps, it holds on the other.
     """
+    if steps.shape[1] < 2:  # A lone channel's variance would wake NumPy's threads, which then spin against ours.
+        return {}
     sample, found = _sample(steps), {}
     whole, first, second = map(_Moments, (sample, *np.array_split(sample, 2)))
     for channel in range(steps.shape[1]):
