@@ -30,7 +30,7 @@ def outliers(options: Namespace) -> None:
     report = columns_report(table, schema)
     if durations := [name for name, role in found.roles.items() if role == judged.DURATION]:
         report.insert(1, f"Durations used: {listed(durations)}")
-    if len(broken := np.flatnonzero(np.concatenate([batch.broken for _, batch in table.parts]))):
+    if len(broken := table.broken_rows()):
         report.append(f"Rows with the wrong number of cells: {len(broken):,} (the first is {table.place(broken[0])})")
     say(*report, f"Flagged {found.flagged:,} of {len(table):,} rows.")
 

@@ -1,6 +1,7 @@
 """Reads numbers, and recognises times, as people spell them in the cells of an Arrow column."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastsvdd.data.counters import FEW
 from fastsvdd.data.schema import GAP_WORDS, label_of
 
 GAPS = (*sorted(GAP_WORDS), "nat", "-", "?")  # These stand for an empty cell among numbers or times.
@@ -89,9 +91,11 @@ def is_numeric(column: pa.Array) -> bool:
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """The cells as ``large_string``, whatever their type."""
+    """The cells as ``large_string``, whatever their type. A duration is written in seconds, as it is read."""
     if pa.types.is_dictionary(column.type):
         return as_text(column.dictionary).take(column.indices)
+    if pa.types.is_duration(column.type):
+        column = pc.divide(column.cast(pa.duration("us"), safe=False).cast(pa.int64(), safe=False), 1e6)
     if is_text(column) or is_numeric(column) or pa.types.is_temporal(column.type):
         return column.cast(pa.large_string())
     return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.large_string())
@@ -128,27 +132,27 @@ def decimal_mark(columns: Iterable[pa.Array]) -> str | None:
     """The mark that the text among these columns plainly has. Cells such as 1.500 and 1,500 show nothing."""
     samples = [sample_of(column) for column in columns if is_text(column)]
     cells = pa.concat_arrays([*samples, pa.array([], pa.large_string())])
-    if are_plain_numbers(cells):
-        return "." if (matches(cells, r"\.") & ~matches(cells, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")).any() else None
-    cells = pc.replace_substring_regex(cells.filter(matches(cells, NUMBER_LIKE)), r"^\D*?([.,]?\d.*?)\D*$", r"\1")
+    if not are_plain_numbers(cells):
+        cells = pc.replace_substring_regex(cells.filter(matches(cells, NUMBER_LIKE)), r"^\D*?([.,]?\d.*?)\D*$", r"\1")
+    cells = cells.filter(matches(cells, "[.,]"))
     with_point, with_comma = (matches(cells, _spelling(mark)) for mark in ".,")
     points, commas = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
-    return "," if commas > points else "." if points else None
+    if points + commas <= ((with_point & with_comma).sum() > FEW):  # One odd cell must not decide how many are read.
+        return None
+    return "," if commas > points else "."
 
 
 def units_in(cells: pa.Array) -> list[str]:
-    """The different units of those trimmed cells that are numbers, the commonest first."""
+    """The different units of those trimmed cells that are numbers. A rare one is only a faulty cell's."""
     units = pc.replace_substring_regex(cells.filter(matches(cells, NUMBER_LIKE)), rf"{_DIGITS}\)?-?|[(+\-−)]", "")
-    counts = pc.value_counts(pc.utf8_trim_whitespace(units)).to_pylist()
-    return [each["values"] for each in sorted(counts, key=lambda each: -each["counts"]) if each["values"]]
+    written = Counter(pc.utf8_trim_whitespace(units).to_pylist())
+    counts = Counter(unit.lower() for unit in written.elements())
+    spellings = {unit.lower(): unit for unit, _ in reversed(written.most_common()) if unit}
+    return [unit for key, unit in spellings.items() if counts[key] > max(len(cells) // FEW, len(cells) > 2)]
 
 
 def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> tuple[np.ndarray, np.ndarray]:
     """The values in float64, with NaN for a gap or a word, and where the words are. The unit may be left off."""
-    if column.type == pa.float64():
-        return column.to_numpy(zero_copy_only=False), np.zeros(len(column), bool)
-    if pa.types.is_duration(column.type):
-        column = pc.divide(column.cast(pa.duration("us"), safe=False).cast(pa.int64()), 1e6)
     if not is_numeric(column):
         column = as_text(column)
     with suppress(pa.ArrowInvalid):  # Most columns need no more than a cast.

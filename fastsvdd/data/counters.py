@@ -37,6 +37,6 @@ def is_counter(values: np.ndarray) -> bool:
     ties_expected = len(steps) / (2 * usual.mean())
     return bool(
         usual.std() < 0.6 * usual.mean()
-        or values.min() > _UNIX_TIME  # Events may come at any pace.
-        or (not (steps % 1).any() and ties_expected > 10 * max(1, (steps == 0).sum()))
+        or np.median(values) > _UNIX_TIME  # Events may come at any pace.
+        or (not np.median(steps % 1) and ties_expected > 10 * max(1, (steps == 0).sum()))
     )

@@ -42,11 +42,8 @@ def read_delimited(
         if top is not None:
             splitter.finish()
         raise ValueError(f"{name} has a header but no rows." if top else f"{name} is empty.")
-    if start and not any(names) and len(names) == 2 and matches(top.columns[1][start:].drop_null(), r"^\d+$").all():
-        raise ValueError(
-            f"{name} is either one column with decimal commas, or two without a header. "
-            "Pass --separator ';' or add a header."
-        )
+    if separator is None and (doubt := _doubt(names, start > 0, top[start:], usual)):
+        raise ValueError(f"{name} is either {doubt}.")
 
     def batches(first: Batch) -> Iterator[Batch]:
         yield first
@@ -56,11 +53,22 @@ def read_delimited(
     return Source(name, names, batches(top[start:]), "line", chosen)
 
 
+def _doubt(names: list[str], has_title: bool, rows: Batch, usual: Schema) -> str | None:
+    """The two ways to read these rows, if nothing tells them apart."""
+    last = rows.columns[-1].drop_null()
+    if names == ["", ""] and has_title and matches(last, r"^\d+$").all():
+        return "one column with decimal commas, or two without a header. Pass --separator ';' or add a header"
+    is_open = len(names) == 1 != len(usual.fields) and (not names[0] or " " in names[0].strip())
+    if is_open and 2 * matches(last, r"^[ \d.,eE+-]*\d +[\d.+-][ \d.,eE+-]*$").sum() > len(last):
+        return "one column with spaces in its numbers, or several with spaces between. Pass --separator ';' or ' '"
+    return None
+
+
 def _top_lines(text: str) -> list[str]:
-    """The first lines that hold something, with each quoted cell as one letter."""
+    """The first lines that hold something but a comment, with each quoted cell as one letter."""
     top = text[: max(_TOP_CHARACTERS, len(text) - len(text.split("\n", TOP_ROWS)[-1]))]
     lines = _QUOTED.sub("x", top).split("\n")[:-1]
-    return [line for line in lines if line.strip(_SEPARATORS + " ")][:TOP_ROWS]
+    return [line for line in lines if line.strip(_SEPARATORS + " ") and not line.startswith("# ")][:TOP_ROWS]
 
 
 def _usual_count(lines: list[str], separator: str) -> tuple[int, int]:
@@ -71,13 +79,11 @@ def _usual_count(lines: list[str], separator: str) -> tuple[int, int]:
 
 def _separator_in(lines: list[str], usual: Schema) -> str:
     """The separator that most lines have equally often."""
-    fitting = [
-        each
-        for each in {*_SEPARATORS, usual.separator}
-        if each and _usual_count(lines, each)[1] + 1 == len(usual.fields)
-    ]
-    if fitting == [usual.separator] and len(usual.fields) > 1:  # No other gives as many columns as training had.
-        return fitting[0]
+    fitting = {
+        each for each in {*_SEPARATORS, usual.separator or ","} if _usual_count(lines, each)[1] + 1 == len(usual.fields)
+    }
+    if fitting == {usual.separator}:  # No other gives as many columns as training had.
+        return fitting.pop()
     # Beside tabs or semicolons, a comma between digits is a decimal mark.
     lines = [
         re.sub(r"(?<=\d),(?=\d)", ".", line) if re.search(r"\d[;\t|]|[;\t|]-?\d", line) else line for line in lines

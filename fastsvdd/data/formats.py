@@ -4,7 +4,7 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -16,18 +16,20 @@ import pyarrow as pa
 
 from fastsvdd.data.cells import to_arrow
 from fastsvdd.data.delimited import LONGEST_LINE, read_delimited
+from fastsvdd.data.image_files import FOREIGN_SUFFIXES, printable, visible_files
 from fastsvdd.data.image_files import SUFFIXES as IMAGE_SUFFIXES
-from fastsvdd.data.image_files import printable
 from fastsvdd.data.images import Photographs
 from fastsvdd.data.schema import Schema, listed
 from fastsvdd.data.sources import Batch, Source, source_of
 from fastsvdd.data.text import UNPACKERS, is_pipe, pieces_of
+from fastsvdd.runtime.reporting import warn
 
 _SHEETS, _PARQUET, _ARRAYS = (".xlsx", ".xlsm", ".xls", ".ods"), (".parquet", ".pq"), (".npy", ".npz")
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", *_SHEETS, *_PARQUET, *_ARRAYS, *UNPACKERS)
 _BATCH_VALUES = 1 << 20
 _IMAGES_AT_ONCE = 64
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
@@ -77,17 +79,20 @@ class Files:
 
 
 def _tables_in(folder: Path) -> list[str]:
-    """The list is empty if they are few beside the other files, as a list of labels is beside images."""
+    """The list is empty if there are more images, as there are beside a list of labels."""
     files = [
         path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(part.startswith((".", "_", "~$")) for part in path.relative_to(folder).parts)
+        for path in sorted(visible_files(folder, ()))
+        if not any(part.startswith(("_", "~$")) for part in path.relative_to(folder).parts)
     ]
     tables = [str(path) for path in files if path.suffix.lower() in _TABLES]
-    others = [path for path in files if path.suffix.lower() not in (*_TABLES, ".txt", ".md", ".json", ".svdd", "")]
-    if not tables and not others:
+    if len(tables) < sum(path.suffix.lower() in IMAGE_SUFFIXES | FOREIGN_SUFFIXES for path in files):
+        return []
+    if not tables:
         raise ValueError(f"{folder} holds neither images nor tables ({', '.join(_TABLES)}).")
-    return tables if len(tables) >= len(others) else []
+    if others := [printable(path) for path in files if path.suffix.lower() not in (*_TABLES, ".svdd")]:
+        warn(f"Files that are not read, unless you name them as DATA: {listed(others)}.")
+    return tables
 
 
 def _read_json(name: str, text: str) -> Source:
@@ -126,20 +131,22 @@ def _read_parquet(path: str) -> Source:
     names = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
     if not file.metadata.num_rows or not names:
         raise ValueError(f"{path} has no rows.")
-    parts = (unquote(folder).partition("=") for folder in Path(path).parts[:-1])
-    keys = {key: value for key, _, value in parts if value and key not in names}
+    folders = (unquote(folder).partition("=") for folder in Path(path).parts[:-1])
+    keys = {key: value for key, _, value in folders if value and key not in names}
 
-    def batches() -> Iterator[Batch]:
-        before = 0
-        for part in file.iter_batches(max(1, _BATCH_VALUES // len(names))):
-            columns = list(map(to_arrow, part.columns))
-            for value in keys.values():
-                known = None if value == "__HIVE_DEFAULT_PARTITION__" else value
-                columns.append(pa.repeat(pa.scalar(known, pa.large_string()), len(part)))
-            yield Batch.numbered(columns, before)
-            before += len(part)
+    values = [pa.scalar(None if value == _NO_PARTITION else value, pa.large_string()) for value in keys.values()]
+    parts = (
+        [*map(to_arrow, part.columns), *(pa.repeat(value, len(part)) for value in values)]
+        for part in file.iter_batches(max(1, _BATCH_VALUES // len(names)))
+    )
+    return Source(path, [*names, *keys], _numbered(parts))
 
-    return Source(path, [*names, *keys], batches())
+
+def _numbered(parts: Iterable[list[pa.Array]]) -> Iterator[Batch]:
+    before = 0
+    for columns in parts:
+        yield Batch.numbered(columns, before)
+        before += len(columns[0])
 
 
 def _read_arrays(path: str) -> Source:
@@ -163,20 +170,20 @@ def _read_arrays(path: str) -> Source:
     columns = [*(data.reshape(len(data), -1).T if data.ndim < 3 else [np.arange(len(data))]), *beside.values()]
     size = max(1, _BATCH_VALUES * len(data) // data.size)
 
-    def part(column: np.ndarray, first: int) -> pa.Array:
-        return pa.array(column[first : first + size].astype(column.dtype.newbyteorder("=")), from_pandas=True)
-
-    batches = (
-        Batch.numbered([part(column, first) for column in columns], first) for first in range(0, len(data), size)
+    parts = (
+        [
+            pa.array(column[first : first + size].astype(column.dtype.newbyteorder("=")), from_pandas=True)
+            for column in columns
+        ]
+        for first in range(0, len(data), size)
     )
     header = [*([""] * (len(columns) - len(beside)) if data.ndim < 3 else ["index"]), *beside]
-    return Source(path, header, batches, beside=len(beside), stack=data if data.ndim > 2 else None)
+    return Source(path, header, _numbered(parts), beside=len(beside), stack=data if data.ndim > 2 else None)
 
 
 def _read_images(path: str) -> Source:
     """Each image is a row, whose one column is its path below the folder."""
     photographs, folder = Photographs(path), Path(path) if Path(path).is_dir() else Path(path).parent
     names = pa.array([printable(Path(each).relative_to(folder)) for each in photographs.items], pa.large_string())
-    firsts = range(0, len(names), _IMAGES_AT_ONCE)
-    batches = (Batch.numbered([names[first : first + _IMAGES_AT_ONCE]], first) for first in firsts)
-    return Source(path, ["file"], batches, "image", stack=photographs)
+    parts = ([names[first : first + _IMAGES_AT_ONCE]] for first in range(0, len(names), _IMAGES_AT_ONCE))
+    return Source(path, ["file"], _numbered(parts), "image", stack=photographs)

@@ -1,15 +1,20 @@
 """Finds the table in a grid of text cells: past a title, under a header or none, and without the empty rows."""
 
+from itertools import accumulate
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsvdd.data import cells
-from fastsvdd.data.schema import NUMBER, Schema, listed, name_key
+from fastsvdd.data.schema import Schema, listed, name_key
 from fastsvdd.data.sources import Batch
 from fastsvdd.runtime.reporting import warn
 
 TOP_ROWS = 80  # The header is sought among so many rows.
+_MANY = 10  # So many columns or rows show a pattern that chance does not.
+_VALUE = f"{cells.NUMBER_LIKE}|{cells.TIME_LIKE}|^[+-]?inf$"
+_LONGEST_UNITS = 10  # On average. Longer words under a header, such as a sensor's complaints, are faulty cells.
 
 
 def without_empty_rows(batch: Batch) -> Batch:
@@ -26,86 +31,87 @@ def find_header(
 ) -> tuple[list[str], int]:
     """The names, which are empty without a header, and the first row of data: the batch's length if it has none yet.
 
-    A row is dropped only as a header, as its units, as a title above it, or as a title without numbers.
+    A *typed* column holds numbers or times. The data begins at the first row that has mostly those in the typed
+    columns, and the header is the row above it that names the most of these columns.
     """
-    top, no_names = batch[:TOP_ROWS], [""] * len(batch.columns)
-    if not len(top):
-        return no_names, 0
-    flat = cells.without_gaps(pa.concat_arrays(top.columns))
-    filled = flat.is_valid().to_numpy(zero_copy_only=False).reshape(-1, len(top)).T
-    typed = (cells.matches(flat, cells.NUMBER_LIKE) | cells.matches(flat, cells.TIME_LIKE)).reshape(-1, len(top)).T
-    words = filled & ~typed & ~cells.matches(flat, "(?i)^[+-]?inf$").reshape(-1, len(top)).T
-    later = slice(len(top) // 2, None)
-    typed_columns = typed[later].sum(axis=0) > words[later].sum(axis=0)
-    titles = int(np.argmin(np.append(top.broken & ~typed.any(axis=1), False)))
+    if not len(top := batch[:TOP_ROWS]):
+        return [], 0
+    flat, shape = pa.concat_arrays(top.columns), (-1, len(top))
+    grid = np.array(flat.fill_null("").to_pylist(), object).reshape(shape).T
+    filled, values = (cells.matches(cells.without_gaps(flat), pattern).reshape(shape).T for pattern in (".", _VALUE))
+    words, counts, later = filled & ~values, filled.sum(1), slice(len(top) // 2, None)
+    typed = values[later].sum(0) > words[later].sum(0)
+    fitting, misfits = values[:, typed].sum(1), words[:, typed].sum(1)
+    is_padded = (counts == 1) & words[:, 0] & (counts.max() > 1)  # A title, as a spreadsheet saves it.
+    is_title = (top.broken & ~values.any(1)) | (is_padded & cells.matches(top.columns[0], r"\S\s+\S"))
+    is_full = (2 * counts >= np.median(counts[later])) & ~is_padded
+    without_header = [""] * len(top.columns), _first(~is_title)
     if given is False:
-        return no_names, titles
+        return without_header
+    awaits_numbers = not usual.fields or len(usual.categories) < len(usual.features)
+    if more_to_come and awaits_numbers and not typed.any() and len(top) < TOP_ROWS:
+        return [], len(batch)  # A pipe has brought only a title or a header so far.
 
-    def text_of(row: int) -> list[str]:
-        return [column[row].as_py() or "" for column in top.columns]
+    is_comment = cells.matches(top.columns[0], r"^(#+|//) ")
+    first = _first(is_full & ~top.broken & (fitting > misfits if typed.any() else ~is_comment))
+    known, is_expected = {name_key(field.name) for field in usual.fields}, given or usual.has_header is not False
+    ranks = {}
+    for row in np.flatnonzero(is_full[: first + 1]).tolist():
+        keys = set(map(name_key, grid[row, filled[row]]))
+        is_known = 2 * len(known & keys) > min(len(known), counts[row])
+        is_prose = is_comment[row] or grid[row, -1].startswith(" ")  # A sentence has a space after its comma.
+        # Where training had no header, a row of one word, such as ERR, is data.
+        if is_known or (misfits[row] > fitting[row] and (is_expected or len(keys) == len(top.columns))):
+            ranks[row] = is_known, not top.broken[row], misfits[row], len(keys), not is_prose
+    if not ranks:
+        is_header = first < len(top) and is_expected and (given or not typed.any() or _is_scale(top[first:], typed))
+        return (list(grid[first]), first + 1) if is_header else without_header
 
-    def header_at(row: int) -> tuple[list[str], int]:
-        """A row below it that has only words above the numbers, and different ones, holds their units."""
-        if row + 2 < len(top) and not fitting[row + 1]:
-            units = {unit for unit, fits in zip(text_of(row + 1), words[row + 1] & typed_columns, strict=True) if fits}
-            if len(units) > 1:
-                warn(f"{path}: the row below the header is taken for units ({listed(sorted(units), 3)}), and skipped.")
-                return text_of(row), row + 2
-        return text_of(row), row + 1
-
-    # Data starts no later than the first row that is mostly filled, and has more numbers than words where they belong.
-    counts, fitting, misfits = (
-        filled.sum(axis=1),
-        typed[:, typed_columns].sum(axis=1),
-        words[:, typed_columns].sum(axis=1),
-    )
-    is_full = 2 * counts > np.median(counts[later])
-    first = int(np.argmax(np.append(is_full & (fitting > misfits) & ~top.broken, True)))
-    known = {name_key(field.name) for field in usual.fields} if usual.has_header is not False else set()
-    for row in range(min(len(top), first + 1 + TOP_ROWS // 8) if known else 0):
-        if 2 * len(known.intersection(map(name_key, text_of(row)))) > min(len(known), counts[row]) and is_full[row]:
-            return header_at(row)
-
-    if not typed_columns.any():  # It is all text, or a pipe has brought only a title or a header so far.
-        if (
-            more_to_come
-            and len(top) < TOP_ROWS
-            and (not usual.fields or NUMBER in (field.role for field in usual.fields))
-        ):
-            return no_names, len(batch)
-        row = int(np.argmax(is_full & ~top.broken))
-        return (no_names, titles) if usual.has_header is False and not given else (text_of(row), row + 1)
-
-    # A header has words above the numbers. Where the training file had none, it must have nothing else.
-    could_be = is_full & (misfits > 0) & ((fitting == 0) | (usual.has_header is not False))
-    could_be &= (counts > 1) | (counts.max() == 1) | ~filled[:, 0]  # A lone word in the first cell is a title.
-    if candidates := np.flatnonzero(could_be[:first]).tolist():
-        row = max(candidates, key=lambda row: (not top.broken[row], misfits[row], len("".join(set(text_of(row))))))
-        if top.broken[row]:
-            raise ValueError(f"{path}, line {top.lines[row]}: the header has another number of cells than the rows.")
-        if usual.has_header is not False or given:
-            return header_at(row)
-        if len(set(text_of(row))) > 1 or len(no_names) == 1:  # A row of one word, such as ERR, names nothing.
-            warn(f"{path}: line {top.lines[row]} is taken for a header, although the training file had none.")
-            return header_at(row)
-    if first < len(top) and (given or (usual.has_header is not False and _names_columns(top[first:], typed_columns))):
-        return text_of(first), first + 1
-    # A title that a spreadsheet has padded to the table's width.
-    padded = (counts == 1) & words[:, 0] & cells.matches(top.columns[0], r"\S\s+\S") & (counts.max() > 1)
-    return no_names, int(np.argmin(np.append((top.broken & ~typed.any(axis=1)) | padded, False)))
+    row = max(reversed(ranks), key=ranks.__getitem__)
+    while ranks.get(row - 1) == ranks[row] and top.lines[row - 1] + 1 == top.lines[row]:
+        row -= 1  # Of equals on adjacent lines it is the first. The others are its second level, its units or data.
+    if top.broken[row]:
+        raise ValueError(f"{path}, line {top.lines[row]}: the header has another number of cells than the rows.")
+    if not is_expected:
+        warn(f"{path}: line {top.lines[row]} is taken for a header, although the training file had none.")
+    names = list(grid[row])
+    for upper in range(max(0, row - 1), min(row + 1, first - 1)):
+        if _repeats(names) and not _repeats(joined := _two_levels(*grid[upper : upper + 2])):
+            names, row = joined, upper + 1
+    if row + 2 < len(top) and not fitting[row + 1]:
+        units = sorted(set(grid[row + 1, words[row + 1] & typed]))
+        if len(units) > 1 and len("".join(units)) <= _LONGEST_UNITS * len(units):
+            warn(f"{path}: the row below the header is taken for units ({listed(units, 3)}), and skipped.")
+            row += 1
+    return names, row + 1
 
 
-def _names_columns(top: Batch, typed_columns: np.ndarray) -> bool:
-    """Whether a first row of numbers is a header: pandas' 0, 1, 2, …, or years or wavelengths unlike the rows below."""
-    columns = [column for column, typed in zip(top.columns, typed_columns, strict=True) if typed]
-    mark = cells.decimal_mark(columns) or "."
-    values = np.array([cells.read_numbers(column, mark)[0] for column in columns])
+def _first(chosen: np.ndarray) -> int:
+    """The position of the first that is true, or the length."""
+    return int(np.append(chosen, True).argmax())
+
+
+def _repeats(names: list[str]) -> bool:
+    return len(set(names) - {""}) < len(names) - names.count("")
+
+
+def _two_levels(upper: np.ndarray, lower: np.ndarray) -> list[str]:
+    """Such as "pump A flow". An upper name also holds for the empty cells to its right."""
+    groups = accumulate(upper, lambda left, own: own or left)
+    return [name if name == group else f"{group} {name}".strip() for group, name in zip(groups, lower, strict=True)]
+
+
+def _is_scale(top: Batch, typed: np.ndarray) -> bool:
+    """Whether a first row of numbers is a header: pandas' 0, 1, 2, …, or years or wavelengths unlike those below."""
+    mark = cells.decimal_mark(top.columns) or "."
+    values = np.array([cells.read_numbers(top.columns[at], mark)[0] for at in np.flatnonzero(typed)])
     values = values[np.isfinite(values[:, 0])]
     first, others = values[:, 0], values[:, 1:]
     if len(first) < 2 or not others.size:
         return False
-    low, high, steps = np.fmin.reduce(others, axis=1), np.fmax.reduce(others, axis=1), np.diff(first)
-    if (first == np.arange(len(first))).all():
-        return bool(len(first) > 3 or (others % 1 > 0).any() or ((first < low) | (first > high)).any())
-    is_even = np.ptp(steps) < 0.5 * np.abs(steps).min() or (len(first) > 10 and abs(np.sign(steps).sum()) == len(steps))
-    return bool(len(first) > 2 and len(top) >= 10 and is_even and (abs(first - (low + high) / 2) > high - low).all())
+    low, high, steps = np.fmin.reduce(others, 1), np.fmax.reduce(others, 1), np.diff(first)
+    beyond = np.maximum(low - first, first - high)
+    if (first == range(len(first))).all():
+        return len(first) > 3 or (others % 1 > 0).any() or (beyond > 0).any()
+    is_even = 2 * np.ptp(steps) < abs(steps).min() or abs(np.sign(steps).sum()) == len(steps) >= _MANY
+    return len(first) > 2 and len(top) >= _MANY and is_even and (2 * beyond > high - low).all()

@@ -30,7 +30,7 @@ SUFFIXES = frozenset(
     for name in names.split()
 )
 # Photographs that Pillow reads only with a plugin, or not at all. They are listed, so that none is skipped in silence.
-_FOREIGN_SUFFIXES = frozenset((".heic", ".heif", ".jxl", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"))
+FOREIGN_SUFFIXES = frozenset((".heic", ".heif", ".jxl", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"))
 
 _ORIENTATION = 0x0112  # The EXIF tag. From 5 on, its values swap the width and the height.
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -62,12 +62,12 @@ def some_names(names: list[str]) -> str:
 
 def image_paths(folder: Path) -> list[Path]:
     """The images in a folder and below it, sorted. A warning names other files, such as a raw one beside its JPEG."""
-    files = sorted(_visible_files(folder, ()))
+    files = sorted(visible_files(folder, ()))
     stems = {path.with_suffix("") for path in files if path.suffix.lower() in SUFFIXES}
     paths = [
         path
         for path in files
-        if path.suffix.lower() in (SUFFIXES if path.with_suffix("") in stems else _FOREIGN_SUFFIXES)
+        if path.suffix.lower() in (SUFFIXES if path.with_suffix("") in stems else FOREIGN_SUFFIXES)
     ]
     if not paths:
         raise ValueError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).")
@@ -76,14 +76,14 @@ def image_paths(folder: Path) -> list[Path]:
     return paths
 
 
-def _visible_files(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def visible_files(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     """It follows links, except those that lead back to a folder that it is already in."""
     if not path.is_dir():
         yield path
     elif not any(folder.is_relative_to(path.resolve()) for folder in above):
         for inner in path.iterdir():
             if not inner.name.startswith("."):
-                yield from _visible_files(inner, (*above, path.resolve()))
+                yield from visible_files(inner, (*above, path.resolve()))
 
 
 def read_file(path: str | os.PathLike[str], least_area: float | None = None) -> tuple[Pixels, tuple[int, int]]:

@@ -147,7 +147,9 @@ def read_rows(schema: Schema, X: Any) -> Rows:
         raise TypeError(f"The model has categories ({names}), so X must be a pandas, polars or Arrow table, or dicts.")
     rows = _rows_of(X, schema)
     if rows.shape[1:] == (len(schema.fields),) != schema.row_shape:  # It also has the columns that were left out.
-        rows = _from_columns(rows.host(), schema, [schema.fields.index(field) for field in schema.features])
+        positions = list(map(schema.fields.index, schema.features))
+        rows = ArrayRows(rows.host()[:, positions])
+        rows.origin = list(schema.fields), positions
     _compare_names(schema, X.columns if type(X) is NamedWindows else None, must_match=True)
     schema.require_shape(rows.shape)
     return rows
@@ -199,23 +201,16 @@ def _rows_of_tables(schema: Schema, X: Any, items: list[Any]) -> Rows:
         if names == schema.names and (values := _plain_numbers(schema, X)) is not None:
             return ArrayRows(values)
     from fastsvdd.data.table_reader import TableReader
-    from fastsvdd.data.tables import Table, require_whole_rows
+    from fastsvdd.data.tables import Table
 
     table = Table.read(items, schema)
     if table.stack is not None:
         return read_rows(schema, table.stack)
     readers = [TableReader(schema, source, strict=not schema.accepts.gaps) for source, _ in table.parts]
-    for source, batch in table.parts:
-        require_whole_rows(source, batch)
+    table.require_whole_rows()
     rows = ArrayRows(_joined([reader.values(batch) for reader, (_, batch) in zip(readers, table.parts, strict=True)]))
     rows.origin = table.first.header, list(map(table.first.whole_of, readers[0].positions))
     schema.require_shape(rows.shape)
-    return rows
-
-
-def _from_columns(values: np.ndarray, schema: Schema, positions: list[int]) -> Rows:
-    rows = ArrayRows(values[:, positions])
-    rows.origin = list(schema.fields), positions
     return rows
 
 

@@ -21,10 +21,12 @@ _DOCUMENTS = {"order", "invoice", "ticket", "transaction", "receipt", "serial", 
 _DATE_WORDS = {"date", "datetime", "timestamp"}
 _TIME_WORDS = {*_DATE_WORDS, "time", "ts", "epoch", "month", "period", "at"}
 _NAMES_OF_A_CLOCK = ("time", "timestamp", "t", "seconds")
-_CODE = r"^(0\d{3,}|\d{16,})$"  # As a number it would lose its first zeros or its last digits.
 _LEAST_DATE = 1e7  # A date that is written as one number has at least eight digits.
-_MONTH_DIGITS = r"^(19|20)\d\d(0[1-9]|1[0-2])$"
-_DAY_COUNT = r"^[34]\d{4}([.,]\d+)?$"  # A spreadsheet's days since 1900, from 1982 to 2036.
+# These are times only under a name that says so: 202601, Unix times, and a spreadsheet's days from 1982 to 2036.
+_TIMES_BY_NAME = (
+    (_TIME_WORDS, rf"^(19|20)\d\d(0[1-9]|1[0-2])$|{cells.UNIX_TIME}"),
+    (_DATE_WORDS, r"^[34]\d{4}([.,]\d+)?$"),
+)
 
 
 def role_of(name: str | None, column: pa.Array, mark: str | None = None) -> tuple[str, str]:
@@ -55,9 +57,10 @@ def is_clock(name: str, column: pa.Array, role: str) -> bool:
     return bool((steps > 0).sum() > _NEARLY_ALL * (np.abs(steps) > 0).sum())
 
 
-def are_codes(sample: pa.Array) -> bool:
-    """Whether these trimmed cells are digits that name something, such as postal codes or account numbers."""
-    return bool(cells.matches(sample, _CODE).any() and cells.matches(sample, r"^\d{4,}$").mean() > _NEARLY_ALL)
+def _are_codes(sample: pa.Array) -> bool:
+    """Whether these cells are digits that would lose their first zeros or their last digits as numbers."""
+    have_zeros = cells.matches(sample, r"^0\d{3,}$").sum() > 1
+    return cells.matches(sample, r"^\d{4,}$" if have_zeros else r"^\d{16,}$").mean() > _NEARLY_ALL
 
 
 def _role_by_spelling(words: list[str] | None, column: pa.Array, mark: str | None) -> tuple[str, str]:
@@ -65,17 +68,14 @@ def _role_by_spelling(words: list[str] | None, column: pa.Array, mark: str | Non
         return EMPTY, ""
     is_plain = cells.are_plain_numbers(sample)
     times = [cells.DATE_DIGITS] + [cells.TIME_LIKE] * (not is_plain)
-    times += [_MONTH_DIGITS, cells.UNIX_TIME] * bool(_TIME_WORDS.intersection(words or ()))
-    times += [_DAY_COUNT] * bool(_DATE_WORDS.intersection(words or ()))
-    if any(cells.matches(sample, spelling).mean() > 0.8 for spelling in times):
+    times += [spelling for names, spelling in _TIMES_BY_NAME if names.intersection(words or ())]
+    if cells.matches(sample, "|".join(times)).mean() > 0.8:
         return TIME, ""
 
     if not is_plain and cells.matches(sample, cells.NUMBER_LIKE + r"|(?i)^([+-]?inf(inity)?|true|false)$").mean() < 0.5:
         return _role_of_labels(words, column), ""
-    units = [] if is_plain or not cells.is_text(column) else cells.units_in(sample)
-    if len(units) > 1 and cells.matches(sample, f"^[^{cells.LETTER}$%]*$").mean() > 0.5:
-        units = []  # A few cells with letters among plain numbers are stray words.
-    if len(units) > 1 or (not pa.types.is_floating(column.type) and are_codes(sample)):
+    units = [] if is_plain else cells.units_in(sample)
+    if len(units) > 1 or _are_codes(sample):
         role = _role_of_labels(words, column)
         return role if role != FREE_TEXT else "numbers with several units" if units else IDENTIFIER, ""
     if units:
@@ -98,9 +98,10 @@ def _is_named_as_identifier(words: list[str] | None) -> bool:
 
 
 def _role_of_numbers(words: list[str] | None, column: pa.Array, values: np.ndarray) -> str:
-    if _is_named_as_identifier(words) and len(known := values[np.isfinite(values)]) > 2 and not (known % 1).any():
+    known = values[np.isfinite(values)] if _is_named_as_identifier(words) else values[:0]
+    if len(known) > 2 and (known % 1 == 0).mean() > _NEARLY_ALL:
         # "Air quality index" and "room number" are no identifiers, unless they behave as one.
-        distinct, is_rising = len(np.unique(known)), (known[1:] >= known[:-1]).all()
+        distinct, is_rising = len(np.unique(known)), (known[1:] >= known[:-1]).mean() > _NEARLY_ALL
         if distinct > _NEARLY_ALL * len(known) or (is_rising and _have_few_rows_each(distinct, len(known))):
             return IDENTIFIER
         if words and "id" in words:
@@ -112,7 +113,7 @@ def _role_of_labels(words: list[str] | None, column: pa.Array) -> str:
     labels = pc.utf8_lower(cells.without_gaps(column)).drop_null().dictionary_encode()
     rows, distinct, is_named = len(labels), len(labels.dictionary), _is_named_as_identifier(words)
     if 2 * distinct > rows and (is_named or distinct > FEW):
-        are_serials = cells.matches(labels.dictionary[: cells.SAMPLE_CELLS], r"^\S*\d\S*$").all()
+        are_serials = cells.matches(labels.dictionary[: cells.SAMPLE_CELLS], r"^\S*\d\S*$").mean() > _NEARLY_ALL
         return IDENTIFIER if is_named or (are_serials and distinct > _NEARLY_ALL * rows) else FREE_TEXT
     if _have_few_rows_each(distinct, rows):
         codes = labels.indices.to_numpy()

@@ -26,9 +26,12 @@ _WHOLE_NUMBER = re.compile(r"^(-?)0*(\d+)(?:[.,]0+)?$")
 
 
 def key_of(text: str) -> str:
-    """Labels or names that differ only in letter case, spacing or accents have one key, and so have 3, 03 and 3.0."""
+    """Labels or names that differ only in letter case, spacing or accents have one key, and so have 3, 03 and 3.0.
+
+    The apostrophe that the command writes before "+ve", lest a spreadsheet run it, does not count either.
+    """
     plain = text if text.isascii() else _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
-    return _WHOLE_NUMBER.sub(r"\1\2", " ".join(plain.casefold().replace("_", " ").split()))
+    return _WHOLE_NUMBER.sub(r"\1\2", " ".join(plain.casefold().replace("_", " ").lstrip("'").split()))
 
 
 def name_key(name: str) -> str:
@@ -50,7 +53,8 @@ class Labels(tuple[str, ...]):
 
     def extended(self, found: Iterable[Any], gaps_allowed: bool) -> "Labels":
         """These labels, and after them one spelling of each new value, so that every code keeps its meaning."""
-        new = {key_of(label): label.strip() for label in sorted(map(label_of, found), reverse=True)}
+        filled = (value for value in found if value is not None and value == value)
+        new = {key_of(label): label.strip() for label in sorted(map(label_of, filled), reverse=True)}
         unwanted = GAP_WORDS if gaps_allowed else ()
         added = [new[key] for key in sorted(new) if key not in self._codes_by_key and key not in unwanted]
         return Labels([*self, *added]) if added else self

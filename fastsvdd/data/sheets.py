@@ -29,14 +29,14 @@ def read_sheet(path: str, name: str | None, header: bool | None, decimal: str | 
     if not (lines := [at for at, row in enumerate(grid) if row.count(None) < len(row)]):
         raise ValueError(f"{path} is empty.")
     columns = [column for column in zip(*(grid[at] for at in lines), strict=True) if set(column) != {None}]
-    top = Batch.numbered([cells.as_text(cells.to_arrow(column[:TOP_ROWS], ".")) for column in columns])
-    names, start = find_header(path, top, header, usual)
+    numbers, broken = np.add(lines, 1), np.zeros(len(lines), bool)
+    top = [cells.as_text(cells.to_arrow(column[:TOP_ROWS], ".")) for column in columns]
+    names, start = find_header(path, Batch(top, numbers[:TOP_ROWS], broken[:TOP_ROWS]), header, usual)
     if start == len(lines):
         raise ValueError(f"{path} has a header but no rows.")
     decimal = decimal or cells.decimal_mark(cells.text_among(column[start:]) for column in columns) or usual.decimal
     arrays = [cells.to_arrow(column[start:], decimal or ".") for column in columns]
-    batch = Batch(arrays, np.add(lines[start:], 1), np.zeros(len(lines) - start, bool))
-    return Source(path, names, iter([batch]), decimal=decimal)
+    return Source(path, names, iter([Batch(arrays, numbers[start:], broken[start:])]), decimal=decimal)
 
 
 def _grid(path: str, name: str | None) -> list[list[Any]]:

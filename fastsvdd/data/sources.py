@@ -14,6 +14,8 @@ import pyarrow.compute as pc
 from fastsvdd.data import cells
 from fastsvdd.data.schema import Schema, listed, name_key
 
+_NEARLY_ALL = 0.9
+
 
 @dataclass
 class Batch:
@@ -175,9 +177,12 @@ def _spread(name: str, column: pa.Array) -> list[tuple[str, pa.Array]]:
         members = zip(kind, column.flatten(), strict=True)
         return [part for member, values in members for part in _spread(f"{name}.{member.name}", values)]
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        lengths = pc.unique(pc.list_value_length(column)).drop_null().to_pylist()
-        if len(lengths) == 1 and lengths[0] and cells.is_numeric(column.values):
-            return [(f"{name}[{at}]", pc.list_element(column, at)) for at in range(lengths[0])]
+        lengths = pc.list_value_length(column)
+        for mode, count in map(dict.values, pc.mode(lengths).to_pylist()):
+            # A few lists of another length count as empty.
+            if mode and count > _NEARLY_ALL * pc.count(lengths).as_py() and cells.is_numeric(column.values):
+                sound = pc.if_else(pc.equal(lengths, mode), column, None)
+                return [(f"{name}[{at}]", pc.list_element(sound, at)) for at in range(mode)]
     return [(name, column)]
 
 
@@ -205,7 +210,10 @@ def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Sou
     index: list[Any] = []
     if isinstance(table, Mapping):
         vectors = {name.partition("[")[0] for name in usual.names or () if "[" in name}
-        are_columns = all(np.ndim(values) > (name in vectors) for name, values in table.items())
+        are_columns = all(
+            np.ndim(values[:1] if isinstance(values, list) else values) > (name in vectors)
+            for name, values in table.items()
+        )
         table = table if are_columns else [table]
     if isinstance(table, list | tuple):
         table = {name: [row.get(name) for row in table] for name in dict.fromkeys(chain(*table))}
@@ -216,7 +224,7 @@ def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Sou
         if len(counts := set(map(len, columns))) != 1:
             raise ValueError("A dict must hold one row, or columns of one length.")
         count, column_at = counts.pop(), columns.__getitem__
-        row = [column[0] for column in columns if count == 1]
+        row = [cell for column in columns if count == 1 for cell in column]
     elif hasattr(table, "iloc"):
         if usual.accepts.logs and table.index.nlevels > 1:
             table = table.reset_index()
@@ -233,11 +241,5 @@ def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Sou
         is_arrow = isinstance(table, pa.Table)
         header, count = table.column_names if is_arrow else table.columns, len(table)
         column_at, row = table.column if is_arrow else table.to_series, []
-    # A lone row's text and times are quicker to convert from its values as well.
-    convert = (
-        (lambda at: [row[at]] if at < len(row) and hasattr(row[at], "strftime") else column_at(at))
-        if row
-        else column_at
-    )
-    batch = Batch(_Converted(len(header), convert), np.arange(count), np.zeros(count, bool), row)
+    batch = Batch(_Converted(len(header), column_at), np.arange(count), np.zeros(count, bool), row)
     return Source("X", header, iter([batch]), beside=len(index), is_file=False)

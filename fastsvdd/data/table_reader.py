@@ -49,21 +49,17 @@ class TableReader:
 
     def values(self, batch: Batch) -> np.ndarray:
         """The features in float64, with NaN for a gap and a code for a category."""
-        if batch.row and not self._schema.categories:
-            row = [batch.row[position] for position in self.positions if position < len(batch.row)]
-            if len(row) == len(self._fields) and {float, int}.issuperset(map(type, row)):
+        if max(self.positions) < len(batch.row):  # A lone row of plain values needs no Arrow.
+            row = [batch.row[position] for position in self.positions]
+            for at, labels in self._schema.categories.items():
+                row[at] = labels.code(row[at], self._schema.accepts.gaps) if type(row[at]) is str else None
+            if {float, int}.issuperset(map(type, row)):
                 return np.array([row], np.float64)
         values = np.empty((len(batch), len(self._fields)), order="F")
-        for at, (field, position) in enumerate(zip(self._fields, self.positions, strict=True)):
-            cell = batch.row[position] if position < len(batch.row) else ()
-            if field.role == CATEGORY and type(cell) is str:
-                values[0, at] = field.labels.code(cell, self._schema.accepts.gaps)
-            elif field.role != CATEGORY and type(cell) in (float, int):
-                values[0, at] = cell
-            else:
-                values[:, at], words = self.feature(batch, at)
-                if words.any():
-                    self._report_words(batch, at, words & ~batch.broken, values[:, at])
+        for at in range(len(self._fields)):
+            values[:, at], words = self.feature(batch, at)
+            if (words := words & ~batch.broken).any():
+                self._report_words(batch, at, words, values[:, at])
         return values
 
     def feature(self, batch: Batch, at: int) -> tuple[np.ndarray, np.ndarray]:
@@ -126,8 +122,6 @@ class TableReader:
         return self._marked[1]
 
     def _report_words(self, batch: Batch, at: int, words: np.ndarray, values: np.ndarray) -> None:
-        if not words.any():
-            return
         source, row, unit = self._source, int(words.argmax()), self._units[at] and f" in {self._units[at]}"
         cell = str(source.column(batch, self.positions[at])[row])[:80]
         fault = (

@@ -116,28 +116,21 @@ class Table:
 
     def with_new_labels(self, schema: Schema, most: float = np.inf) -> Schema:
         """The schema with this table's categories after the known ones, in each column that has fewer than ``most``."""
-        fields = list(schema.fields)
+        growing = {
+            field.name: field.labels for field in schema.features if field.role == CATEGORY and len(field.labels) < most
+        }
         for source, batch in self.parts:
-            growing = {
-                at: field for at, field in enumerate(fields) if field.role == CATEGORY and len(field.labels) < most
-            }
-            for (at, field), position in zip(
-                growing.items(), positions_in(source, schema, [*growing.values()]), strict=True
-            ):
-                found = (
-                    value
-                    for value in cells.distinct(source.column(batch, position))[0]
-                    if value is not None and value == value
-                )
-                fields[at] = field._replace(labels=field.labels.extended(found, schema.accepts.gaps))
+            for name, at in zip(growing, positions_in(source, schema, [*map(Field, growing)]), strict=True):
+                growing[name] = growing[name].extended(cells.distinct(source.column(batch, at))[0], schema.accepts.gaps)
+        fields = (field._replace(labels=growing.get(field.name, field.labels)) for field in schema.fields)
         return replace(schema, fields=tuple(fields))
 
     def for_training(self, schema: Schema) -> list[Log]:
         """Each file's rows. Every cell must be sound."""
         if not schema.features:
             raise ValueError(f"{self.first.path} has no column to learn from: {listed(schema.left_out)}.")
+        self.require_whole_rows()
         for source, batch in self.parts:
-            require_whole_rows(source, batch)
             if summary := summary_in(source, batch, Schema()):
                 raise ValueError(f"{summary} Remove it.")
         clock = TimeReader(schema.date_spellings, schema.zone)
@@ -149,6 +142,13 @@ class Table:
                     "it with by=, or on the command line with --by."
                 )
         return logs
+
+    def broken_rows(self) -> np.ndarray:
+        return np.flatnonzero(np.concatenate([batch.broken for _, batch in self.parts]))
+
+    def require_whole_rows(self) -> None:
+        if len(broken := self.broken_rows()):
+            raise ValueError(f"{self.place(broken[0])} has another number of cells than the rest.")
 
     def without_summaries(self) -> "Table":
         parts = []
@@ -257,10 +257,3 @@ def _as_written(source: Source, blank: Schema) -> Schema:
     return replace(blank, has_header=source.has_header, separator=source.separator).with_fields(
         map(Field, source.names)
     )
-
-
-def require_whole_rows(source: Source, batch: Batch) -> None:
-    if batch.broken.any():
-        raise ValueError(
-            f"{source.place(batch.lines[batch.broken.argmax()])} has another number of cells than the rest."
-        )
