@@ -10,7 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from fastsvdd.cli.arguments import plain, say
-from fastsvdd.cli.writing import beside, choices_of, columns_report, files_of, require_apart, table_writer
+from fastsvdd.cli.writing import (
+    beside,
+    choices_of,
+    columns_report,
+    files_of,
+    require_apart,
+    require_replaceable,
+    table_writer,
+)
 from fastsvdd.data.schema import listed
 from fastsvdd.data.tables import Table
 from fastsvdd.methods.outliers import columns as judged
@@ -22,6 +30,7 @@ _RESULTS = ["anomaly_score", "p_value", "reasons"]
 
 def outliers(options: Namespace) -> None:
     require_apart(options.output, *options.data)
+    require_replaceable(options.output, "table of results")
     table = Table.read([files_of(options)], BLANK).without_summaries()
     schema = table.learn(BLANK, choices_of(options))
     rate = DEFAULT_RATE if options.false_alarm_rate is None else options.false_alarm_rate

@@ -3,6 +3,7 @@
 import gzip
 import re
 import sys
+import zlib
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -55,9 +56,11 @@ def is_replaceable(path: Path, kind: str) -> bool:
     """Whether no file is there, or an empty one, or an earlier output of this kind."""
     if not path.is_file() or not path.stat().st_size:
         return True
-    name = str(path)
-    with pa.input_stream(name) if path.suffix == ".gz" else pa.memory_map(name) as file:
-        return bool(re.search(_SIGNATURES[kind], file.read_buffer(LONGEST_LINE if path.suffix == ".gz" else None)))
+    with pa.memory_map(str(path)) as file:
+        data = file.read_buffer()
+        if data[:2] == b"\x1f\x8b":  # The start of a gzip file is enough.
+            data = zlib.decompressobj(zlib.MAX_WBITS + 16).decompress(data, LONGEST_LINE)
+        return bool(re.search(_SIGNATURES[kind], data))
 
 
 def require_replaceable(path: str | None, kind: str) -> None:

@@ -16,7 +16,7 @@ from fastsvdd.data.sources import Batch, Source
 from fastsvdd.runtime.reporting import warn
 
 _MOST_CELLS = 1 << 26  # In the rectangle from A1 to the farthest value, all of which calamine holds in memory.
-_FILLED = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]+)(\d+)"[^>]*(?<!/)>')
+_FILLED = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]+)(\d+)"[^>]*(?<!/)>(?!</)')
 # A program that cannot compute a formula stores no value for it, or stores 0 and asks for a computation on opening.
 _FORMULA = rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f\b[^>]*?(?:/>|>[^<]*</f>)(?:<v ?/>|<v>%b</v>)?</c>'
 

@@ -1,6 +1,7 @@
 """A whole table in memory, from which a schema is learned."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -116,13 +117,13 @@ class Table:
 
     def with_new_labels(self, schema: Schema, most: float = np.inf) -> Schema:
         """The schema with this table's categories after the known ones, in each column that has fewer than ``most``."""
-        growing = {
-            field.name: field.labels for field in schema.features if field.role == CATEGORY and len(field.labels) < most
-        }
+        growing = [field for field in schema.features if field.role == CATEGORY and len(field.labels) < most]
+        found = defaultdict[str, list[Any]](list)
         for source, batch in self.parts:
-            for name, at in zip(growing, positions_in(source, schema, [*map(Field, growing)]), strict=True):
-                growing[name] = growing[name].extended(cells.distinct(source.column(batch, at))[0], schema.accepts.gaps)
-        fields = (field._replace(labels=growing.get(field.name, field.labels)) for field in schema.fields)
+            for field, at in zip(growing, positions_in(source, schema, growing), strict=True):
+                found[field.name] += cells.distinct(source.column(batch, at))[0]
+        gaps = schema.accepts.gaps
+        fields = (field._replace(labels=field.labels.extended(found[field.name], gaps)) for field in schema.fields)
         return replace(schema, fields=tuple(fields))
 
     def for_training(self, schema: Schema) -> list[Log]:

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import re
 import tracemalloc
 import uuid
@@ -239,3 +240,83 @@ def test_one_long_note_takes_no_more_memory_than_its_own(run):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6
+
+
+def rewritten(change):
+    """Changes the markup of book.xlsx, as other programs would have written it."""
+    with zipfile.ZipFile("book.xlsx") as archive:
+        parts = {name: change(archive.read(name).decode()) for name in archive.namelist()}
+    with zipfile.ZipFile("book.xlsx", "w") as archive:
+        for name, markup in parts.items():
+            archive.writestr(name, markup)
+
+
+def strict(markup):
+    markup = markup.replace("schemas.openxmlformats.org/spreadsheetml/2006", "purl.oclc.org/ooxml/spreadsheetml")
+    markup = markup.replace("schemas.openxmlformats.org/officeDocument/2006", "purl.oclc.org/ooxml/officeDocument")
+    return markup.replace("<workbook ", '<workbook conformance="strict" ')
+
+
+def test_a_strict_workbook_and_a_far_styled_cell_are_read(run, book):
+    expected = scored_book(run, book)
+    rewritten(strict)
+    far = '<row r="1048576"><c r="XFD1048576" s="0"{}</row></sheetData>'
+    rewritten(lambda markup: markup.replace("</sheetData>", far.format("/>")).replace("A1:C201", "A1:XFD1048576"))
+    run("score other book.xlsx -o out.parquet")
+    assert pd.read_parquet("out.parquet").equals(expected)
+    rewritten(lambda markup: markup.replace('s="0"/></row></sheetData>', 's="0"></c></row></sheetData>'))
+    run("score other book.xlsx -o out.parquet")
+    rewritten(lambda markup: markup.replace('s="0"></c>', 's="0"><v>1</v></c>'))
+    assert "as far out as XFD1048576" in run("score other book.xlsx", 1).err
+
+
+def test_a_formulas_zero_counts_only_if_it_was_computed(run, book):
+    book.active["C9"] = "=A9-A9"
+    book.save("book.xlsx")
+    rewritten(lambda markup: re.sub(r"</f><v ?/>|</f><v></v>", "</f><v>0</v>", markup))  # As XlsxWriter has it.
+    assert "cell C9: a formula has no stored value" in run("fit book.xlsx -o other", 1).err
+    rewritten(lambda markup: markup.replace('fullCalcOnLoad="1"', ""))
+    assert "200 rows" in run("fit book.xlsx -o other").out
+
+
+def test_an_encoding_that_has_failed_is_not_recommended(run, tmp_path):
+    (tmp_path / "japanese.csv").write_bytes(text(NUMBERS.rename(columns={"a": "温度、　"})).encode("cp932"))
+    message = run("fit japanese.csv -o other --encoding cp1252", 1).err
+    assert "--encoding cp1252" not in message
+    assert "--encoding cp932" in message
+    assert "温度" in run("fit japanese.csv -o other --encoding cp932").out
+
+
+@pytest.mark.parametrize("as_lines", [True, False])
+def test_json_with_gaps_and_mixed_types_is_the_same_table_as_in_csv(run, tmp_path, as_lines):
+    frame = WEEK.astype({"time": str, "oil pressure": object, "note": object})
+    frame.loc[3, "température"], frame.loc[4, "oil pressure"], frame.loc[6, "note"] = np.nan, "ERR", 1984
+    frame.to_csv("odd.csv", index=False)
+    rows = frame.to_dict("records")
+    (tmp_path / "odd.json").write_text("\n".join(map(json.dumps, rows)) if as_lines else json.dumps(rows))
+    for line in ("score model odd.{}", "outliers odd.{} --top 9 -o -"):
+        from_json, from_csv = (table(run(line.format(suffix))) for suffix in ("json", "csv"))
+        assert from_json.anomaly_score.equals(from_csv.anomaly_score)
+        assert from_json.note.equals(from_csv.note)
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f"])
+def test_a_no_break_space_in_a_logs_numbers_changes_nothing(run, space):
+    log = HEALTHY[["time"]].assign(flow=(HEALTHY.température * 100).round(1))
+    log.to_csv("plain.csv", index=False)
+    log.assign(flow=log.flow.map("{:,} ".format).replace("[, ]", space, regex=True)).to_csv("spaced.csv", index=False)
+    scores = []
+    for name in ("plain.csv", "spaced.csv"):
+        run(f"fit {name} --method series -o other")
+        run(f"score other {name} -o out.parquet")
+        scores.append(pd.read_parquet("out.parquet"))
+    assert scores[0].equals(scores[1])
+
+
+def test_one_decimal_comma_does_not_make_thousands_of_the_other_cells(run, tmp_path):
+    frame = pd.DataFrame(gaussian(200, 2) + 60, columns=["a", "b"]).map("{:.3f}".format)
+    frame.to_csv("old.csv", index=False)
+    frame.loc[7, "a"] = "60,5"
+    frame.to_csv("new.csv", index=False)
+    run("fit old.csv -o other")
+    assert table(run("score other new.csv")).is_anomaly.mean() < 0.1

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fastsvdd
 from fastsvdd.data import cells
 from fastsvdd.data.roles import role_of
 from fastsvdd.data.times import TimeReader
@@ -68,3 +69,25 @@ def test_an_amount_is_read_however_it_is_spelled(cents, marks, form):
 @pytest.mark.parametrize("spelling", ["%Y-%m-%dT%H:%M:%SZ", "%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p", "%d.%m.%Y %H:%M:%S"])
 def test_times_are_read(spelling):
     assert np.array_equal(TimeReader().dates(pa.array(HOURS[:100].strftime(spelling))), HOURS[:100])
+
+
+@pytest.mark.parametrize("odd", ["4111111111111111", "0070", "70 Kg", "3.5", "ERR", "2026-01-01"])
+def test_one_odd_cell_changes_no_role(odd):
+    for name, values, role in [*COLUMNS[:-1], ("amount", 1000 + np.abs(VALUES * 50).astype(int), "number")]:
+        written = cells.as_text(pa.array(values)).to_pylist()
+        assert " ".join(role_of(name, pa.array([*written[:99], odd, *written[100:]]))).strip() == role, name
+
+
+@pytest.mark.parametrize(("form", "odd"), [("{:.0f}", "4111111111111111"), ("{:.0f} kg", "6000 Kg")])
+def test_an_odd_cell_hides_no_outlier(form, odd):
+    written = [form.format(value * 100) for value in VALUES]
+    written[7], written[9] = odd, form.format(700_000)
+    found = fastsvdd.find_outliers(pd.DataFrame({"amount": written, "other": VALUES[::-1]}))
+    assert found.roles["amount"] == "number"
+    assert [each.row for each in found[:2] if each.row in (7, 9)] == ([9] if "Kg" in odd else [7, 9])
+
+
+def test_one_short_vector_is_an_empty_cell():
+    vectors = RNG.normal(size=(200, 3)).tolist()
+    vectors[7] = [0.0]
+    assert fastsvdd.find_outliers({"embedding": vectors})[0].row == 7

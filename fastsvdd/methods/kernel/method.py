@@ -337,6 +337,8 @@ def _chosen_kernel(rows: PreparedRows, table: TrainingSet, settings: Settings, i
 def _gamma(table: TrainingSet, settings: Settings) -> float:
     if settings.gamma is None:
         spread = table.variance(tame=True) / (_GAUSSIAN_SHARPNESS if settings.kernel == "rbf" else 1)
+    elif settings.gamma == "scale" and table.is_standardised:
+        spread = table.variance(tame=True)
     elif settings.gamma == "scale":  # As scikit-learn has it: the variance of all entries, about their one mean.
         offsets = table.mean - table.mean[0]
         spread = table.variance() + float(np.square(offsets - offsets.sum() / len(offsets)).sum())
