@@ -1,11 +1,22 @@
 cmake_minimum_required(VERSION 3.24)
+
+# Few Windows machines have clang, so there pip fetches the one in PyPI's ziglang, unless CXX names a compiler.
+if(CMAKE_HOST_WIN32 AND NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import ziglang; print(ziglang.__path__[0], end='')"
+    OUTPUT_VARIABLE zig ERROR_QUIET)
+  if(zig)
+    cmake_path(SET zig NORMALIZE "${zig}/zig.exe")
+    set(CMAKE_CXX_COMPILER ${zig} c++ -O3 -g0 -target x86_64-windows-gnu)  # zig's default is a debug build.
+  endif()
+endif()
 project(fastsvdd LANGUAGES CXX)
 
 # The CPU code is written in vector extensions, which MSVC lacks. GCC for Windows misaligns AVX vectors on the stack.
-if(WIN32 AND (MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang))
-  message(FATAL_ERROR "On Windows fastsvdd must be built with clang++, and CMake chose ${CMAKE_CXX_COMPILER}. Unpack "
-    "llvm-mingw (github.com/mstorsjo/llvm-mingw), put its bin folder on the PATH, set CXX=clang++ and "
-    "CMAKE_GENERATOR=Ninja, and install again. Visual Studio is not needed. See docs/platforms.md.")
+if(WIN32 AND NOT (MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL Clang))
+  message(FATAL_ERROR "On Windows fastsvdd needs clang for MinGW. MSVC and GCC cannot build it, and CMake chose "
+    "${CMAKE_CXX_COMPILER}. Unset CXX, and run a plain `pip install .`, which fetches that clang by itself. See "
+    "docs/platforms.md.")
 endif()
 
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -23,7 +34,7 @@ foreach(setting FASTSVDD_CUDA CMAKE_CUDA_ARCHITECTURES)
   endif()
 endforeach()
 if(FASTSVDD_CUDA STREQUAL AUTO AND EXISTS ${CMAKE_BINARY_DIR}/build.ninja AND NOT CMAKE_CUDA_COMPILER)
-  set(FASTSVDD_CUDA OFF)  # A build folder that was set up without CUDA stays so.
+  set(FASTSVDD_CUDA OFF CACHE STRING "" FORCE)  # A build folder that was set up without CUDA stays so.
 endif()
 set(why_no_cuda "FASTSVDD_CUDA was OFF. Install it again without that setting.")
 if(FASTSVDD_CUDA STREQUAL AUTO AND NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
@@ -71,9 +82,13 @@ target_compile_options(settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-std=gnu++2
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources} ${core_sources})
+# The bindings are compiled as one file, because each would spend most of its time on pybind11's templates.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${binding_sources} PROPERTIES UNITY_GROUP bindings)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 if(MINGW)
-  target_link_options(_native PRIVATE -static)  # Python does not search the PATH for the compiler's libraries.
+  # Python does not search the PATH for the compiler's libraries.
+  target_link_options(_native PRIVATE -static-libstdc++ -static-libgcc)
 endif()
 install(TARGETS _native DESTINATION fastsvdd)
 
@@ -85,12 +100,15 @@ function(add_instruction_set name vector_bytes)
   target_compile_definitions(${name} PRIVATE FASTSVDD_ISA=${name} FASTSVDD_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE ${ARGN} -fno-math-errno -fno-trapping-math -ffp-contract=fast)
   target_link_libraries(${name} PUBLIC settings)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT CMAKE_CXX_COMPILER_LAUNCHER)  # ccache would stop caching.
+    target_precompile_headers(${name} PRIVATE <memory> <variant> <vector> csrc/cpu/parallel.h)
+  endif()
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-# On Arm, GCC's early scheduling moves a tile's loads to the top of its loop, and the sums no longer fit in the registers.
+# On Arm, these passes of GCC load values early and hold them, so that a tile's sums no longer fit in the registers.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  set(arm_options -fno-schedule-insns)
+  set(arm_options -fno-schedule-insns -fno-move-loop-invariants -fno-predictive-commoning -Wno-psabi)
 endif()
 add_instruction_set(baseline 16 ${arm_options})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -100,7 +118,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_instruction_set(avx512 64 -mavx2 -mfma -Wno-psabi)
     target_compile_definitions(_native PRIVATE FASTSVDD_SIMULATE_AVX512)
   else()
-    add_instruction_set(avx512 64 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
+    if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION MATCHES "^(18|19|20)\\.")
+      set(full_width -mevex512)  # Only these versions have the option, and zig's has it off.
+    endif()
+    add_instruction_set(avx512 64 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma ${full_width})
   endif()
 endif()
 

@@ -30,7 +30,7 @@ void weight_gradient(ImageFields input, ImageFields gradient, Address parts, int
   });
 }
 
-void measure(ImageFields input, NormFields norm, int threads) {
+void channel_moments(ImageFields input, NormFields norm, int threads) {
   with_isa([&](auto isa) { cpu::Convolution<isa>::measure(images_of(input), norm_of(norm), {threads}); });
 }
 
@@ -54,7 +54,7 @@ void bind_convolution(py::module_& module) {
   module.attr("lanes") = with_isa([](auto isa) { return cpu::Convolution<isa>::lanes(); });
   module.def("convolve", convolve, WithoutGil());
   module.def("weight_gradient", weight_gradient, WithoutGil());
-  module.def("channel_moments", measure, WithoutGil());
+  module.def("channel_moments", channel_moments, WithoutGil());
   module.def("normalise", normalise, WithoutGil());
   module.def("normalise_backward", normalise_backward, WithoutGil());
 }

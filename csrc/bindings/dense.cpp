@@ -76,8 +76,8 @@ std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<
 }
 
 // The rows' scores, or their points.
-Array<double> score(const cpu::DenseScorer& scorer, const py::array& rows, const py::array& excess, bool as_points,
-                    int threads) {
+Array<double> scores(const cpu::DenseScorer& scorer, const py::array& rows, const py::array& excess, bool as_points,
+                     int threads) {
   const Matrix<const float> matrix = matrix_of(exactly<float>(rows));
   require(matrix.columns == scorer.columns() && matrix.rows > 0, "the rows do not fit the model");
   const double* excesses = vector_of(exactly<double>(excess), matrix.rows);
@@ -108,7 +108,7 @@ void bind_dense(py::module_& module) {
   module.def("train_dense", train_dense);
   py::class_<cpu::DenseScorer>(module, "DenseScorer")
       .def(py::init(&make_scorer))
-      .def("score", score)
+      .def("score", scores)
       .def("outputs", outputs_of);
 }
 

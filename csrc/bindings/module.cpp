@@ -6,6 +6,10 @@
 #include <string>
 #include <vector>
 
+#ifdef __x86_64__
+#include <cpuid.h>  // __builtin_cpu_supports needs a library that the clang for Windows lacks.
+#endif
+
 #include "bindings/dispatch.h"
 #include "core/threads.h"
 
@@ -33,12 +37,16 @@ const std::vector<std::string> kIsaNames = {"baseline"};
 
 cpu::Isa best_isa() {
 #ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return cpu::Isa::baseline;
+  const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned basic = 0, extended = 0, registers = 0, unused;
+  __get_cpuid(1, &unused, &unused, &basic, &unused);
+  __get_cpuid_count(7, 0, &unused, &extended, &unused, &unused);
+  // The system must also save the wide registers: bits 1 and 2 stand for those of AVX, and 5 to 7 for AVX-512's.
+  if (basic & bit_OSXSAVE) asm volatile("xgetbv" : "=a"(registers), "=d"(unused) : "c"(0));
+  if (!has(basic, bit_FMA) || !has(extended, bit_AVX2) || !has(registers, 0b110)) return cpu::Isa::baseline;
 #ifndef FASTSVDD_SIMULATE_AVX512
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
-      !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw")) {
-    return cpu::Isa::avx2;
-  }
+  const unsigned avx512 = bit_AVX512F | bit_AVX512DQ | bit_AVX512VL | bit_AVX512BW;
+  if (!has(extended, avx512) || !has(registers, 0b1110'0000)) return cpu::Isa::avx2;
 #endif
   return cpu::Isa::avx512;
 #else

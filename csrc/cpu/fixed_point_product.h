@@ -21,6 +21,9 @@ struct PairProduct {
     return Vector<Pair>(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif FASTSVDD_VECTOR_BYTES == 32
     return Vector<Pair>(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__aarch64__)
+    const auto left = int16x8_t(a), right = int16x8_t(b);
+    return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 #else
     return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif

@@ -228,7 +228,7 @@ class KernelTree final : public KernelScorer {
       const int64_t begin = excluded.data[range], end = excluded.data[range + 1];
       const int32_t* positions = &positions_[leaf * leaf_rows_];
       for (int at = 0; at < leaf_rows_; ++at) {
-        kept[at] = (begin <= positions[at]) & (positions[at] < end) ? T(-INFINITY) : log_weights[at];
+        kept[at] = ((begin <= positions[at]) & (positions[at] < end)) ? T(-INFINITY) : log_weights[at];
       }
     }
     for (int first = 0; first < leaf_rows_; first += kVectors * kLanes<T>) {
