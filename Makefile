@@ -1,8 +1,16 @@
 # Each target sets up what it needs in .venv. They need Python 3.11 or later, make and a C++20 compiler.
+SHELL := bash -o pipefail
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc)
+
+# The CUDA code takes longer to compile than all the rest, so it is built only for the GPUs that this machine has.
+ifeq ($(shell nvidia-smi --list-gpus 2> /dev/null | grep ^GPU),)
+export FASTSVDD_CUDA ?= OFF
+else
+export CMAKE_CUDA_ARCHITECTURES ?= native
+endif
 
 .PHONY: demo test bench lint format clean
 
@@ -10,7 +18,7 @@ demo: .venv/package.stamp
 	$(BIN)/python examples/demo.py
 
 test: .venv/tools.stamp
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
 
 bench: .venv/tools.stamp
 	$(BIN)/pytest --benchmark-only $(ARGS)
@@ -34,12 +42,20 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/package.stamp: $(NATIVE_SOURCES) pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable .
-	touch $@
+# The requirements are read from pyproject.toml, so that installing them neither waits for the compiler nor runs it again.
+PROJECT := import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']
+PROGRESS := /\] (Building|Linking)/ { print; fflush() }
 
-# The extras are read from pyproject.toml, so that installing them does not compile the package again.
+.venv/package.stamp: $(NATIVE_SOURCES) pyproject.toml constraints.txt | $(BIN)/python
+	@$(BIN)/python -c "$(PROJECT); print(*project['dependencies'], sep='\n')" > .venv/dependencies.txt
+	@echo "Compiling fastsvdd, and meanwhile installing torch and its other dependencies into .venv"
+	@$(INSTALL) --quiet --requirement .venv/dependencies.txt & \
+	  $(INSTALL) --verbose --no-deps --editable . 2>&1 | tee .venv/build.log | awk '$(PROGRESS)'; compiled=$$?; \
+	  ((compiled == 0)) || cat .venv/build.log; \
+	  echo "Waiting for the dependencies"; wait $$! && exit $$compiled
+	@touch $@
+
 .venv/tools.stamp: .venv/package.stamp
-	$(BIN)/python -c "import tomllib; extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; print(*sum(extras.values(), []), sep='\n')" > .venv/extras.txt
-	$(INSTALL) --requirement .venv/extras.txt
-	touch $@
+	@$(BIN)/python -c "$(PROJECT); print(*sum(project['optional-dependencies'].values(), []), sep='\n')" > .venv/extras.txt
+	$(INSTALL) --quiet --requirement .venv/extras.txt
+	@touch $@
