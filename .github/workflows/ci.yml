@@ -21,13 +21,28 @@ jobs:
       - uses: actions/checkout@v4
       - run: .ci/run
 
-  wheels:
+  floors:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run build --sdist
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: .ci/platforms floors
+
+  wheels:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, windows-2025]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - if: matrix.os == 'ubuntu-24.04'
+        run: pipx run build --sdist
+      # Each wheel is installed, and runs the demo and the quick tests. pyproject.toml has the settings.
       - run: pipx run cibuildwheel --output-dir dist
       - uses: actions/upload-artifact@v4
         with:
-          name: distributions
+          name: distributions-${{ matrix.os }}
           path: dist

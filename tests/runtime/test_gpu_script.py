@@ -1,4 +1,4 @@
-"""What can be checked of `.ci/gpu`, and of the build's choice of CUDA, without a GPU."""
+"""What can be checked of `.ci/gpu`, and of the build's choice of compilers, without a GPU."""
 
 import os
 import re
@@ -66,23 +66,47 @@ def test_the_sanitizers_tests_launch_every_kernel(tmp_path):
     assert {name for name in kernels if f"::{name}<" not in launched} == {"nothing"}
 
 
-@pytest.mark.heavy
-@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
-def test_an_nvcc_that_is_too_old_leaves_cuda_out_and_says_so(tmp_path):
+def configure(folder, *options, **environment):
+    if not shutil.which("cmake"):
+        pytest.skip("needs CMake")
     directory = pytest.importorskip("pybind11").get_cmake_dir()
-    write_program(tmp_path / "nvcc", "echo \"nvcc fatal : Value 'c++20' is not defined for option 'std'\"; exit 1")
-    settings = {"FASTSVDD_CUDA": "AUTO", "CUDACXX": str(tmp_path / "nvcc")}
-    options = [
+    command = [
+        "cmake",
+        "-S",
+        ROOT,
+        "-B",
+        folder,
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dpybind11_DIR={directory}",
-        "-DCMAKE_EXPORT_COMPILE_COMMANDS=1",
     ]
-    command = ["cmake", "-S", ROOT, "-B", tmp_path / "build", *options]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings, check=True)
+    return subprocess.run([*command, *options], capture_output=True, text=True, env=os.environ | environment)
+
+
+@pytest.mark.heavy
+def test_an_nvcc_that_is_too_old_leaves_cuda_out_and_says_so(tmp_path):
+    write_program(tmp_path / "nvcc", "echo \"nvcc fatal : Value 'c++20' is not defined for option 'std'\"; exit 1")
+    settings = {"FASTSVDD_CUDA": "AUTO", "CUDACXX": str(tmp_path / "nvcc")}
+    result = configure(tmp_path / "build", "-DCMAKE_EXPORT_COMPILE_COMMANDS=1", **settings)
+    assert result.returncode == 0
     assert "without CUDA" in result.stderr
     commands = (tmp_path / "build/compile_commands.json").read_text()
     assert "nvcc 12.0 or later" in commands
     assert '.cu"' not in commands
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GCC")
+def test_a_build_for_windows_without_clang_says_what_to_do(tmp_path):
+    result = configure(tmp_path, "-DCMAKE_SYSTEM_NAME=Windows", "-DCMAKE_CXX_COMPILER_WORKS=1", CXX="g++")
+    assert result.returncode == 1
+    assert "needs clang for MinGW. MSVC and GCC cannot build it" in " ".join(result.stderr.split())
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("script", ["gpu", "sanitize"])
+def test_the_files_that_a_script_names_exist(script):
+    patterns = re.findall(r"\b(?:tests|benchmarks)/[\w/{},]+\.py", (ROOT / ".ci" / script).read_text())
+    subprocess.run(["bash", "-c", f"ls {' '.join(patterns)}"], cwd=ROOT, check=True)
 
 
 def test_a_gpu_that_cannot_load_the_kernels_is_not_available(monkeypatch):
