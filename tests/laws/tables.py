@@ -1,7 +1,7 @@
 """Generates tables of mixed roles, and writes them in many formats and spellings."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -53,6 +53,10 @@ class Plant:
         if self.wild and not first:
             columns[self.names[1]][count // 2] = 9_999_999
         return pd.DataFrame(columns, index=cluster)
+
+    def unordered(self):
+        """Without the columns that follow the rows' order."""
+        return replace(self, names=tuple(name for name in self.names if name not in LEFT_OUT))
 
     def tables(self, count=200):
         """Training rows, and later ones with one fault."""

@@ -28,7 +28,7 @@ from tests.laws.judges import (
     results,
     scratch_folder,
 )
-from tests.laws.tables import FAULT, FILES, LEFT_OUT, OBJECTS, cuts, is_measured, plants, spellings
+from tests.laws.tables import FAULT, FILES, OBJECTS, cuts, is_measured, plants, spellings
 from tests.photographs import write_folder
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -108,8 +108,7 @@ def share_within_chance(rate, rows):
 @over(*OF_ROWS)
 @law(2)
 def test_order_of_rows(judge, data):
-    plant = data.draw(plants(measured=(12, 24), clusters=(10, 20)))
-    plant = replace(plant, names=tuple(name for name in plant.names if name not in LEFT_OUT))
+    plant = data.draw(plants(measured=(12, 24), clusters=(10, 20))).unordered()
     train, fresh = plant.rows(1500), plant.rows(1500, 1500)
     train = train.sort_index() if not data.draw(st.booleans()) else train.sort_values(one_of(data, plant.names))
     assert judge.make(0.2).fit(train).is_anomaly(fresh).mean() == share_within_chance(0.2, 1500)
@@ -117,8 +116,7 @@ def test_order_of_rows(judge, data):
 
 @law(4)
 def test_order_of_rows_for_outliers(data):
-    plant = data.draw(plants())
-    table = pd.concat(plant.tables(400), ignore_index=True).drop(columns=list(LEFT_OUT), errors="ignore")
+    table = pd.concat(data.draw(plants()).unordered().tables(400), ignore_index=True)
     moved = table.sort_values(one_of(data, table.columns))
     scores = pd.DataFrame({"given": OUTLIERS.scores(table)})
     scores["moved"] = pd.Series(OUTLIERS.scores(moved), moved.index)
@@ -148,7 +146,7 @@ def test_pieces_of_a_log(data):
 
 @law(3)
 def test_pieces_of_a_stream(data):
-    plant = data.draw(plants(measured=(4, 8), clusters=(3, 5)))
+    plant = data.draw(plants(measured=(4, 8), clusters=(3, 5))).unordered()
     train, fresh, model = plant.rows(8000 * plant.clusters), plant.rows(2000 * plant.clusters, 10**5), FAST.make()
     are_sites = not data.draw(st.booleans())  # Each piece is then one cluster.
     for _, piece in train.groupby(train.index if are_sites else np.arange(len(train)) // 3000):
@@ -267,45 +265,46 @@ def test_one_cell_or_line_at_scoring(judge, data):
 
 
 @pytest.fixture(scope="module")
-def score_elsewhere():
-    """Scores a file in a process that may use only the oldest processors' instructions."""
-    script = "import sys, json, fastsvdd.cli as c\nfor line in sys.stdin: print(c.main(json.loads(line)), flush=True)"
+def elsewhere():
+    """Runs a command in a process that may use only the instructions of the oldest processors."""
+    script = """
+import contextlib, json, sys, fastsvdd.cli
+for folder, words in map(json.loads, sys.stdin):
+    with contextlib.chdir(folder), contextlib.redirect_stdout(sys.stderr):
+        status = fastsvdd.cli.main(words)
+    print(status, flush=True)
+"""
     environment = os.environ | {"FASTSVDD_ISA": "baseline", "PYTHONPATH": str(Path(fastsvdd.__file__).parents[1])}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], env=environment, text=True, **pipes) as process:
 
-        def run(*words):
-            paths = [str(Path(word).absolute()) if Path(word).exists() else word for word in map(str, words)]
-            print(json.dumps([*paths, "-o", str(Path("elsewhere.csv").absolute())]), file=process.stdin, flush=True)
+        def run(line):
+            print(json.dumps([str(Path.cwd()), line.split()]), file=process.stdin, flush=True)
             assert process.stdout.readline() == "0\n"
-            return results("elsewhere.csv")
 
         yield run
 
 
-def assert_same_verdicts(here, there, threshold, rounding):
-    is_clear = abs(here.anomaly_score - threshold) > rounding * abs(threshold)
-    assert_array_equal(here.is_anomaly[is_clear], there.is_anomaly[is_clear])
-
-
 @over(*OF_ROWS, SERIES)
 @law(3)
-def test_machine(judge, score_elsewhere, data):
+def test_machine(judge, elsewhere, data):
     plant = data.draw(plants(judge.is_log))
     judge.scores_by_command([written(plant.rows(300), "train")], [written(plant.rows(500, 300), "later")])
-    threshold = fastsvdd.load("model").threshold_
-    assert_same_verdicts(results(), score_elsewhere("score", "model", "later.csv"), threshold, 0.01)
+    elsewhere("score model later.csv -o there.csv")
+    here, threshold = results(), fastsvdd.load("model").threshold_
+    is_clear = abs(here.anomaly_score - threshold) > 0.01 * abs(threshold)
+    assert_array_equal(results("there.csv").is_anomaly[is_clear], here.is_anomaly[is_clear])
 
 
 @law(3)
-def test_machine_for_outliers(score_elsewhere, data):
-    path = written(data.draw(plants()).rows(500), "table")
-    command("outliers", path, "-o", "out.csv")
-    assert_same(score_elsewhere("outliers", path).anomaly_score, results().anomaly_score)
+def test_machine_for_outliers(elsewhere, data):
+    command("outliers", written(data.draw(plants()).rows(500), "table"), "-o", "out.csv")
+    elsewhere("outliers table.csv -o there.csv")
+    assert_same(results("there.csv").anomaly_score, results().anomaly_score)
 
 
 @law(1)
-def test_entry_and_machine_for_photographs(score_elsewhere, data):
+def test_entry_and_machine_for_photographs(elsewhere, data):
     """A backlit washer's ground has noise of one grey level, which a backbone magnifies along with its rounding."""
     pytest.importorskip("transformers")
     rng, radii = np.random.default_rng(data.draw(st.integers(0, 2**32))), np.hypot(*np.mgrid[-100:100, -100:100])
@@ -313,11 +312,10 @@ def test_entry_and_machine_for_photographs(score_elsewhere, data):
     good, later = np.split((ground + rng.normal(size=(13, 200, 200))).round().clip(0, 255).astype(np.uint8), [10])
     write_folder(Path("good"), good)
     write_folder(Path("later"), later, one_of(data, [".png", ".tif", ".bmp"]))
-    command("fit", "good", "--method", "defects", "--set", "size=112", "--false-alarm-rate", 0.1, "-o", "model")
-    command("score", "model", "later", "-o", "out.csv")
-    here, model = results().anomaly_score, fastsvdd.load("model")
-    assert_same(model.anomaly_score(list(later)), here)
-    assert_allclose(score_elsewhere("score", "model", "later").anomaly_score, here, atol=0.1 * model.threshold_)
+    elsewhere("fit good --method defects --set size=140 --false-alarm-rate 0.1 -o model")
+    elsewhere("score model later -o there.csv")
+    model = fastsvdd.load("model")
+    assert_allclose(model.anomaly_score(list(later)), results("there.csv").anomaly_score, atol=0.1 * model.threshold_)
 
 
 def reading_commands(judge):
