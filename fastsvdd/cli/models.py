@@ -18,6 +18,7 @@ from fastsvdd.data.images import ImageRows, Photographs
 from fastsvdd.data.reader import Read, sliding_windows
 from fastsvdd.data.rows import ArrayRows, read_array
 from fastsvdd.data.schema import Accepts, Schema, listed
+from fastsvdd.data.sources import joined_column
 from fastsvdd.data.table_reader import keys_in, read_labels
 from fastsvdd.data.tables import Table
 from fastsvdd.methods.file_scoring import OBSTACLES, FileScorer, Timeline, obstacles_in, whole_windows
@@ -137,9 +138,7 @@ def _groups(table: Table, name: str) -> np.ndarray:
     """A number for each row's group."""
     if name == "file" and table.first.find(name) is None:
         return table.part_numbers()
-    for source, _ in table.parts:
-        source.require(name)
-    return keys_in(table.columns[table.first.require(name)])[1]
+    return keys_in(joined_column([source.column(batch, source.require(name)) for source, batch in table.parts]))[1]
 
 
 def _of_stack(table: Table, anomalous: np.ndarray, options: Namespace, report: list[str]) -> _Training:

@@ -70,15 +70,11 @@ def require_replaceable(path: str | None, kind: str) -> None:
 
 def beside(names: list[str], added: list[str]) -> list[str]:
     """The names of the input's columns, with a prefix for those that the command's own columns have."""
-    taken = {*names, *added}
 
-    def renamed(name: str) -> str:
-        prefix = "earlier_" if name in RESULTS else "input_"
-        while name in taken:
-            name = prefix + name
-        return name
+    def renamed(name: str, prefix: str) -> str:
+        return renamed(prefix + name, prefix) if name in names or name in added else name
 
-    return [renamed(name) if name in added else name for name in names]
+    return [renamed(name, "earlier_" if name in RESULTS else "input_") if name in added else name for name in names]
 
 
 def is_parquet(path: str | None) -> bool:

@@ -154,6 +154,7 @@ def units_in(cells: pa.Array) -> list[str]:
 def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> tuple[np.ndarray, np.ndarray]:
     """The values in float64, with NaN for a gap or a word, and where the words are. The unit may be left off."""
     if not is_numeric(column):
+        mark = mark if is_text(column) else "."
         column = as_text(column)
     with suppress(pa.ArrowInvalid):  # Most columns need no more than a cast.
         quick = column

@@ -1,7 +1,7 @@
 """CSV and its relatives. Arrow splits them into cells, all of which stay text."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -141,39 +141,17 @@ class _Splitter:
 
     def _rows(self, data: bytes) -> Batch:
         """All rows, numbered from 1. Cells beyond the usual number are kept in the last one."""
-        uneven = defaultdict(list)
+        uneven: dict[int, str] = {}
 
         def set_aside(row: Any) -> str:
-            uneven[row.actual_columns].append(row)
+            uneven[row.number] = row.text
             return "skip"
 
-        even = Batch.numbered(self._cells(data, self._width, set_aside))
-        if not uneven:
-            return even
-        parts = []
-        for width, rows in uneven.items():
-            columns = self._cells("".join(f"{row.text}\n" for row in rows).encode(), width)
-            broken = np.full(len(rows), width < self._fewest)
-            columns += [pa.nulls(len(rows), pa.large_string())] * (self._width - width)
-            if extra := columns[self._width :]:
-                broken = np.any([matches(column, r"\S") for column in extra], axis=0)
-                last, bar = columns[self._width - 1], pa.scalar(" | ", pa.large_string())
-                merged = pc.binary_join_element_wise(last, *extra, bar, null_handling="replace")
-                columns[self._width - 1 :] = [pc.if_else(broken, merged, last)]
-            parts.append(Batch(columns, np.array([row.number for row in rows]), broken))
-        taken = np.concatenate([part.lines for part in parts])
-        even.lines = np.delete(np.arange(len(even) + len(taken)), taken - 1) + 1
-        batch = Batch.joined([even, *parts])
-        return batch[np.argsort(batch.lines)]
-
-    def _cells(self, data: bytes, width: int, on_uneven: Any = None) -> list[pa.Array]:
-        names = [str(at) for at in range(width)]
+        names = [str(at) for at in range(self._width)]
         table = pyarrow.csv.read_csv(
             pa.py_buffer(data),
             pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._separator, ignore_empty_lines=False, invalid_row_handler=on_uneven
-            ),
+            pyarrow.csv.ParseOptions(self._separator, ignore_empty_lines=False, invalid_row_handler=set_aside),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(names, pa.large_string()),
@@ -181,4 +159,20 @@ class _Splitter:
                 strings_can_be_null=True,
             ),
         )
-        return list(map(to_arrow, table.columns))
+        even = Batch.numbered(list(map(to_arrow, table.columns)))
+        if not uneven:
+            return even
+        *columns, broken = zip(*map(self._evened, uneven.values()), strict=True)
+        odd = Batch([pa.array(each, pa.large_string()) for each in columns], np.array([*uneven]), np.array(broken))
+        even.lines = np.delete(np.arange(len(even) + len(odd)), odd.lines - 1) + 1
+        batch = Batch.joined([even, odd])
+        return batch[batch.lines.argsort()]
+
+    def _evened(self, text: str) -> list[Any]:
+        """The usual number of cells, and after them whether the row is broken."""
+        pattern = '{0}(?:"((?:[^"]|"")*+)"?)?([^{0}]*)'.format(re.escape(self._separator))
+        cells = [quoted.replace('""', '"') + rest for quoted, rest in re.findall(pattern, self._separator + text)]
+        if is_long := bool("".join(cells[self._width :]).strip()):
+            cells[self._width - 1] = " | ".join(cells[self._width - 1 :])
+        kept = [cell or None for cell in cells + [""] * self._width][: self._width]
+        return [*kept, is_long or len(cells) < self._fewest]

@@ -12,7 +12,7 @@ import numpy as np
 from fastsvdd.data.counters import counters_in
 from fastsvdd.data.image_files import SUFFIXES
 from fastsvdd.data.images import ImageRows, Photographs, names_photographs
-from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, is_sparse, read_array
+from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, is_sparse, joined_rows, read_array
 from fastsvdd.data.schema import CLOCK, EMPTY, MACHINE, Accepts, Field, Schema, listed, require_known_layout
 from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor
@@ -112,7 +112,7 @@ def learn_schema(blank: Schema, X: Any, ranks: Group, columns: Any = None) -> tu
         return schema, rows
     values = _plain_numbers(schema, X) if names_of(X) == schema.names else None
     if values is None:
-        values = _joined([log.values for log in table.for_training(schema)])
+        values = joined_rows([log.values for log in table.for_training(schema)])
     warn_of_left_out(schema, table.unread_columns())
     return schema, ArrayRows(values)
 
@@ -208,7 +208,9 @@ def _rows_of_tables(schema: Schema, X: Any, items: list[Any]) -> Rows:
         return read_rows(schema, table.stack)
     readers = [TableReader(schema, source, strict=not schema.accepts.gaps) for source, _ in table.parts]
     table.require_whole_rows()
-    rows = ArrayRows(_joined([reader.values(batch) for reader, (_, batch) in zip(readers, table.parts, strict=True)]))
+    rows = ArrayRows(
+        joined_rows([reader.values(batch) for reader, (_, batch) in zip(readers, table.parts, strict=True)])
+    )
     rows.origin = table.first.header, list(map(table.first.whole_of, readers[0].positions))
     schema.require_shape(rows.shape)
     return rows
@@ -224,10 +226,6 @@ def _plain_numbers(schema: Schema, X: Any) -> np.ndarray | None:
         return None
     values = X.to_numpy()
     return values if values.dtype.kind in "fiub" else None
-
-
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _rows_of(X: Any, schema: Schema) -> Rows:

@@ -354,3 +354,8 @@ class Log(NamedTuple):
     times: Times | None = None
     machines: Sequence[Any] = (None,)  # As the log names them.
     machine_of: np.ndarray | None = None  # Each row's position among those. None if there is only one.
+
+
+def joined_rows(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """A lone part is not copied."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -95,7 +95,7 @@ class Column(NamedTuple):
     name: Any  # Its position, if it has no name.
     role: str  # "number", "category" or "time".
     values: np.ndarray  # Numbers or codes in float64, with NaN for a gap or a word. Times are datetime64[us].
-    labels: Sequence[str] | None = None  # The text of each of a category's codes.
+    labels: Sequence[str] = ()  # The text of each of a category's codes.
     words: Mapping[int, str] = {}  # The text of each word among numbers, by its row.
     is_duration: bool = False  # Its numbers are seconds.
 
@@ -198,22 +198,20 @@ class Schema:
 
     def require_finite(self, rows: Rows) -> None:
         """Raises an error that names the first column and row with infinity or, unless gaps are accepted, NaN."""
-        column, first, count, what = -1, 0, 0, ""
+        forbidden = np.isinf if self.accepts.gaps else lambda values: ~np.isfinite(values)
+        first, counts = None, np.zeros(rows.width, int)
         for chunk in rows.chunks(max(1, CHUNK_VALUES // rows.width)):
             stored = rows.stored(chunk)
             if not stored.isinf().any() if self.accepts.gaps and is_tensor(stored) else is_finite(stored):
                 continue
-            values = rows.host(chunk).reshape(-1, rows.width)
-            if column < 0:
-                bad = np.isinf(values) if self.accepts.gaps else ~np.isfinite(values)
-                if not bad.any():
-                    continue
+            bad = forbidden(values := rows.host(chunk).reshape(-1, rows.width))
+            counts += bad.sum(0)
+            if first is None and bad.any():
                 row, column = divmod(int(bad.argmax()), rows.width)
-                first, what = chunk.start + row, "NaN" if np.isnan(values[row, column]) else "infinite"
-            count += int((np.isnan if what == "NaN" else np.isinf)(values[:, column]).sum())
-        if count:
-            place = f"row {first}" if count == 1 else f"{count} rows (the first is row {first})"
-            cure = "fit with missing='impute'" if what == "NaN" else "replace the value"
+                first, is_gap = chunk.start + row, np.isnan(values[row, column])
+        if first is not None:
+            place = f"row {first}" if counts[column] == 1 else f"{counts[column]} rows (the first is row {first})"
+            what, cure = ("NaN", "fit with missing='impute'") if is_gap else ("infinite", "replace the value")
             raise ValueError(f"X's {self._describe_value(column)} is {what} in {place}. Drop such rows, or {cure}.")
 
     def require_shape(self, shape: tuple[int, ...]) -> None:

@@ -1,7 +1,7 @@
 """Turns the cells of a file, a frame or dicts into a model's rows, by the model's schema."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,6 @@ class TableReader:
                 f"{source.path} lacks the model's columns {listed(missing)}. It has {listed(source.names)}."
             )
         self._units = [field.unit for field in self._fields]
-        self._marked: tuple[Batch | None, str] = None, "."
         self._has_warned = False
 
     def name(self, at: int) -> str:
@@ -56,25 +55,32 @@ class TableReader:
             if {float, int}.issuperset(map(type, row)):
                 return np.array([row], np.float64)
         values = np.empty((len(batch), len(self._fields)), order="F")
-        for at in range(len(self._fields)):
-            values[:, at], words = self.feature(batch, at)
+        for at, (column, words) in enumerate(self.features(batch)):
+            values[:, at] = column
             if (words := words & ~batch.broken).any():
-                self._report_words(batch, at, words, values[:, at])
+                self._report_words(batch, at, words, column)
         return values
 
-    def feature(self, batch: Batch, at: int) -> tuple[np.ndarray, np.ndarray]:
-        """One feature's values, and where it has words among numbers."""
-        field, column = self._fields[at], self._source.column(batch, self.positions[at])
-        if field.role == CATEGORY:
-            found, which = cells.distinct(column)
-            codes = np.array([field.labels.code(value, self._schema.accepts.gaps) for value in found], np.float64)
-            return codes[which], np.zeros(len(batch), bool)
-        mark = self._mark(batch) if cells.is_text(column) else "."
-        values, words = cells.read_numbers(column, mark, self._units[at])
-        if words.any() and not self._units[at] and np.isnan(values).all():  # The training data showed no unit.
-            self._units[at] = units[0] if len(units := cells.units_in(cells.sample_of(column))) == 1 else ""
-            return cells.read_numbers(column, mark, self._units[at])
-        return values, words
+    def mark(self, batch: Batch) -> str | None:
+        """The decimal mark, if anything shows it. All columns of numbers have a say."""
+        numeric = (position for at, position in enumerate(self.positions) if at not in self._schema.categories)
+        return self._source.mark_for((self._source.column(batch, position) for position in numeric), self._schema)
+
+    def features(self, batch: Batch) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each feature's values, and where it has words among numbers."""
+        mark = self.mark(batch) or "."
+        for at, field in enumerate(self._fields):
+            column = self._source.column(batch, self.positions[at])
+            if field.role == CATEGORY:
+                found, which = cells.distinct(column)
+                codes = np.array([field.labels.code(value, self._schema.accepts.gaps) for value in found], np.float64)
+                yield codes[which], np.zeros(len(batch), bool)
+                continue
+            values, words = cells.read_numbers(column, mark, self._units[at])
+            if not self._units[at] and words.any() and np.isnan(values).all():  # The training data showed no unit.
+                self._units[at] = units[0] if len(units := cells.units_in(cells.sample_of(column))) == 1 else ""
+                values, words = cells.read_numbers(column, mark, self._units[at])
+            yield values, words
 
     def log(self, batch: Batch, clock: TimeReader) -> Log:
         """The features with their times and machines. A row with the wrong number of cells is empty."""
@@ -112,14 +118,6 @@ class TableReader:
                 "as a time. Correct it, or convert the column to times or numbers."
             )
         return times
-
-    def _mark(self, batch: Batch) -> str:
-        """The decimal mark. All columns of numbers have a say in it, so it is sought once for each batch."""
-        if self._marked[0] is not batch:
-            named = zip(self._fields, self.positions, strict=True)
-            columns = (self._source.column(batch, position) for field, position in named if field.role != CATEGORY)
-            self._marked = batch, self._source.mark_for(columns, self._schema) or "."
-        return self._marked[1]
 
     def _report_words(self, batch: Batch, at: int, words: np.ndarray, values: np.ndarray) -> None:
         source, row, unit = self._source, int(words.argmax()), self._units[at] and f" in {self._units[at]}"
@@ -195,11 +193,11 @@ def read_labels(source: Source, batch: Batch, name: str | None) -> np.ndarray:
     if name is None:
         return np.full(len(batch), np.nan)
     labels, which = keys_in(source.column(batch, source.require(name)))
-    for index, label in enumerate(labels):
-        if label not in _LABELS and label not in cells.GAPS and (rows := (which == index) & ~batch.broken).any():
-            place = source.place(batch.lines[rows.argmax()])
-            raise ValueError(f"{place}: a label must be 1 or 0, true or false, or anomaly or normal, but is {label!r}.")
-    return np.array([_LABELS.get(label, np.nan) for label in labels], float)[which]
+    values = np.array([_LABELS.get(label, np.nan if label in cells.GAPS else -1) for label in labels], float)[which]
+    for row in np.flatnonzero((values < 0) & ~batch.broken):
+        place, label = source.place(batch.lines[row]), labels[which[row]]
+        raise ValueError(f"{place}: a label must be 1 or 0, true or false, or anomaly or normal, but is {label!r}.")
+    return values
 
 
 def machine_column(source: Source, batch: Batch, ticks: np.ndarray | None) -> str | None:
@@ -207,32 +205,25 @@ def machine_column(source: Source, batch: Batch, ticks: np.ndarray | None) -> st
     if len(top := batch[:_ROWS_READ]) < _FEWEST_ROWS:
         return None
     share_a_time = np.diff(np.arange(len(top)) if ticks is None else ticks[: len(top)]) == 0
+    has_shared_times, mark = share_a_time.mean() >= 0.3, cells.decimal_mark(top.columns) or "."
     kinds = [role_in(source, at, column)[0] for at, column in enumerate(top.columns)]
-    mark, numbers = (
-        cells.decimal_mark(top.columns) or ".",
-        [each for each, kind in zip(top.columns, kinds, strict=True) if kind == NUMBER],
-    )
+    numbers = [cells.read_numbers(top.columns[at], mark)[0] for at, kind in enumerate(kinds) if kind == NUMBER]
     for name, column, kind in zip(source.own_names, top.columns, kinds, strict=True):
-        if kind != CATEGORY and (kind != NUMBER or share_a_time.mean() < 0.3):
+        if kind != CATEGORY and not (kind == NUMBER and has_shared_times):
             continue
         keys, codes = keys_in(column)
-        changes = codes[1:] != codes[:-1]
+        changes = np.diff(codes) != 0
         if 5 * len(keys) > len(top) or changes.mean() < 0.4:
             continue
-        if share_a_time.mean() >= 0.3 and changes[share_a_time].mean() > 0.99:
+        if has_shared_times and changes[share_a_time].mean() > 0.99:
             return name
-        if kind == CATEGORY and not _CALENDAR.search(name):
-            # The values come in a fixed order, or some number moves far more smoothly within each of them.
-            order, series = (
-                np.argsort(codes, kind="stable"),
-                (cells.read_numbers(each, mark)[0].clip(-1e30, 1e30) for each in numbers),
-            )
-            if (codes[len(keys) :] == codes[: -len(keys)]).mean() > 0.9 or any(
-                2 * _path(each[order]) < _path(each) for each in series
-            ):
-                return name
+        # The values come in a fixed order, or some number moves far more smoothly within each of them.
+        in_turn, order = (codes[len(keys) :] == codes[: -len(keys)]).mean() > 0.9, codes.argsort(kind="stable")
+        is_smoother = any(2 * _path(each[order]) < _path(each) for each in numbers)
+        if kind == CATEGORY and not _CALENDAR.search(name) and (in_turn or is_smoother):
+            return name
     return None
 
 
 def _path(values: np.ndarray) -> float:
-    return float(np.nansum(np.abs(np.diff(values))))
+    return np.nansum(abs(np.diff(values.clip(-1e30, 1e30))))

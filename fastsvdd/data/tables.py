@@ -13,7 +13,7 @@ import pyarrow as pa
 from fastsvdd.data import cells, roles
 from fastsvdd.data.formats import Files
 from fastsvdd.data.images import Photographs
-from fastsvdd.data.rows import Log
+from fastsvdd.data.rows import Log, joined_rows
 from fastsvdd.data.schema import (
     CATEGORY,
     CLOCK,
@@ -109,10 +109,9 @@ class Table:
         if blank.accepts.logs:
             fields, schema = self._with_clock(fields, schema, choices)
         schema = schema.with_fields(fields)
-        numeric = [field for field in schema.features if field.role != CATEGORY]
         for source, batch in self.parts:
-            columns = (source.column(batch, at) for at in positions_in(source, schema, numeric))
-            schema = replace(schema, decimal=schema.decimal or source.mark_for(columns, schema))
+            if schema.features and not schema.decimal:
+                schema = replace(schema, decimal=TableReader(schema, source, needs_all=False).mark(batch))
         return self.with_new_labels(schema)
 
     def with_new_labels(self, schema: Schema, most: float = np.inf) -> Schema:
@@ -163,24 +162,19 @@ class Table:
         """For ``find_outliers``: the numbers, categories and times, whatever their cells hold, and all roles."""
         source = self.first
         names = source.names if source.is_file else [*source.header, *source.parts]
-        readers = [(TableReader(schema, source, needs_all=False), batch) for source, batch in self.parts]
-        columns, features = [], iter(range(schema.channels))
+        readers = (TableReader(schema, source, needs_all=False).features(batch) for source, batch in self.parts)
+        columns, features = [], zip(*readers, strict=True)
         for name, field, written in zip(names, schema.fields, self.columns, strict=True):
             if field.role == TIME:
                 columns.append(Column(name, TIME, TimeReader().dates(written)))
             elif schema.uses(field.role):
-                at = next(features)
-                read = zip(*(reader.feature(batch, at) for reader, batch in readers), strict=True)
-                values, words = (parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in read)
+                values, words = map(joined_rows, zip(*next(features), strict=True))
                 texts = {row: written[row].as_py() for row in np.flatnonzero(words).tolist()}
-                labels = field.labels if field.role == CATEGORY else None
-                columns.append(Column(name, field.role, values, labels, texts, pa.types.is_duration(written.type)))
+                columns.append(
+                    Column(name, field.role, values, field.labels, texts, pa.types.is_duration(written.type))
+                )
         wholes = set(source.parts.values())
-        return columns, {
-            name: field.role
-            for at, (name, field) in enumerate(zip(names, schema.fields, strict=True))
-            if at not in wholes
-        }
+        return columns, {names[at]: field.role for at, field in enumerate(schema.fields) if at not in wholes}
 
     def unread_columns(self) -> list[str]:
         """The columns that only later files have."""

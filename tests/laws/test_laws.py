@@ -312,7 +312,7 @@ def test_entry_and_machine_for_photographs(elsewhere, data):
     good, later = np.split((ground + rng.normal(size=(13, 200, 200))).round().clip(0, 255).astype(np.uint8), [10])
     write_folder(Path("good"), good)
     write_folder(Path("later"), later, one_of(data, [".png", ".tif", ".bmp"]))
-    elsewhere("fit good --method defects --set size=140 --false-alarm-rate 0.1 -o model")
+    elsewhere("fit good --method defects --set size=168 --false-alarm-rate 0.1 -o model")
     elsewhere("score model later -o there.csv")
     model = fastsvdd.load("model")
     assert_allclose(model.anomaly_score(list(later)), results("there.csv").anomaly_score, atol=0.1 * model.threshold_)
