@@ -151,7 +151,9 @@ class _Splitter:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(data),
             pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(self._separator, ignore_empty_lines=False, invalid_row_handler=set_aside),
+            pyarrow.csv.ParseOptions(
+                delimiter=self._separator, ignore_empty_lines=False, invalid_row_handler=set_aside
+            ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(names, pa.large_string()),
