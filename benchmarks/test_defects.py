@@ -17,7 +17,7 @@ from benchmarks.support.remembering import remembering
 from benchmarks.support.tables import data_path
 from fastsvdd import DefectDetector
 from fastsvdd.data.image_files import image_paths
-from fastsvdd.methods.backbones.patch_network import PatchNetwork
+from fastsvdd.methods.backbones import PatchNetwork
 
 pytestmark = pytest.mark.long
 

@@ -14,7 +14,7 @@ from benchmarks.support.devices import finished, needs_gpu
 from benchmarks.support.memory import peak_megabytes
 from benchmarks.support.remembering import remembering
 from benchmarks.support.tables import data_path
-from fastsvdd.methods.backbones.pretrained import VisionModel
+from fastsvdd.methods.backbones import VisionModel
 from fastsvdd.runtime.torch_settings import has_bfloat16
 
 TUNED = "torch loop in our layout and precision"

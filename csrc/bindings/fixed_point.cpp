@@ -1,21 +1,20 @@
 #include "cpu/fixed_point.h"
 
 #include <array>
-#include <optional>
 
 #include "bindings/arrays.h"
 
 namespace fastsvdd::bindings {
 namespace {
 
-using cpu::FixedPointLayer;
-using Weights = std::pair<Array<float>, std::optional<Array<float>>>;  // And their bias.
+using cpu::TransformerBlock;
+using Weights = std::pair<Array<float>, Array<float>>;  // And their bias.
 
 cpu::Affine linear_of(const Weights& weights) {
   const Matrix<const float> matrix = matrix_of(weights.first);
-  require(matrix.rows > 0 && matrix.columns > 0 && matrix.columns <= FixedPointLayer::kMostInputs,
+  require(matrix.rows > 0 && matrix.columns > 0 && matrix.columns <= TransformerBlock::kMostInputs,
           "a fixed-point layer needs an output, and from 1 to 1,048,576 inputs");
-  return {matrix, weights.second ? vector_of(*weights.second, matrix.rows) : nullptr};
+  return {matrix, vector_of(weights.second, matrix.rows)};
 }
 
 cpu::Affine linear_of(const Weights& weights, int64_t outputs, int64_t inputs) {
@@ -25,16 +24,11 @@ cpu::Affine linear_of(const Weights& weights, int64_t outputs, int64_t inputs) {
 }
 
 cpu::Affine norm_of(const Weights& weights, int64_t width) {
-  require(weights.second.has_value(), "a layer norm needs a bias");
-  return {{vector_of(weights.first, width), 1, width}, vector_of(*weights.second, width)};
-}
-
-std::unique_ptr<FixedPointLayer> make_linear(const Weights& weights) {
-  return with_isa([&](auto isa) { return cpu::FixedPoint<isa>::linear(linear_of(weights)); });
+  return {{vector_of(weights.first, width), 1, width}, vector_of(weights.second, width)};
 }
 
 // The layers are in the order of cpu::BlockWeights.
-std::unique_ptr<FixedPointLayer> make_block(const std::array<Weights, 6>& layers, int64_t heads, float epsilon) {
+std::unique_ptr<TransformerBlock> make_block(const std::array<Weights, 6>& layers, int64_t heads, float epsilon) {
   const cpu::Affine expand = linear_of(layers[4]);
   const int64_t width = expand.weight.columns;
   require(heads > 0 && width % heads == 0, "a block's width must be a multiple of its heads");
@@ -49,12 +43,12 @@ std::unique_ptr<FixedPointLayer> make_block(const std::array<Weights, 6>& layers
   return with_isa([&](auto isa) { return cpu::FixedPoint<isa>::block(weights); });
 }
 
-Array<float> apply(const FixedPointLayer& layer, const Array<float>& rows, int threads) {
+Array<float> apply(const TransformerBlock& layer, const Array<float>& rows, int threads) {
   const Matrix<const float> matrix = matrix_of(rows);
-  require(matrix.columns == layer.inputs() && matrix.rows <= FixedPointLayer::kMostInputs,
+  require(matrix.columns == layer.width() && matrix.rows <= TransformerBlock::kMostInputs,
           "the rows do not fit the layer");
-  Array<float> results({matrix.rows, layer.outputs()});
-  if (const Matrix<float> output{results.mutable_data(), matrix.rows, layer.outputs()}; matrix.rows > 0) {
+  Array<float> results({matrix.rows, layer.width()});
+  if (const Matrix<float> output{results.mutable_data(), matrix.rows, layer.width()}; matrix.rows > 0) {
     py::gil_scoped_release release;
     layer.apply(matrix, output, {threads});
   }
@@ -64,10 +58,7 @@ Array<float> apply(const FixedPointLayer& layer, const Array<float>& rows, int t
 }  // namespace
 
 void bind_fixed_point(py::module_& module) {
-  py::class_<FixedPointLayer>(module, "FixedPointLayer")
-      .def_static("linear", make_linear)
-      .def_static("block", make_block)
-      .def("apply", apply);
+  py::class_<TransformerBlock>(module, "TransformerBlock").def(py::init(&make_block)).def("apply", apply);
 }
 
 }  // namespace fastsvdd::bindings

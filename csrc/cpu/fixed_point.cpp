@@ -30,35 +30,6 @@ std::vector<Scratch> one_for_each(int threads, auto... sizes) {
   return scratches;
 }
 
-class Linear final : public FixedPointLayer {
- public:
-  explicit Linear(Affine weights) : inputs_(weights.weight.columns), weights_(weights.weight, weights.bias) {}
-
-  int64_t inputs() const override { return inputs_; }
-  int64_t outputs() const override { return weights_.outputs(); }
-
-  void apply(Matrix<const float> rows, Matrix<float> results, Context context) const override {
-    const int threads = threads_for(rows.rows * inputs() * outputs(), kProductsPerThread, context);
-    auto scratches = one_for_each<Scratch>(threads, inputs(), outputs());
-    for_row_tiles(rows.rows, scratches, [&](Range part, Scratch& own) {
-      const Matrix<float> padded = own.results.view().row_range(0, part.end - part.begin).column_range(0, outputs());
-      for (int64_t row = 0; row < padded.rows; ++row) own.rounded.set(row, rows[part.begin + row]);
-      weights_.multiply_into(own.rounded, padded);
-      copy_rows<float>(padded, results.row_range(part.begin, part.end));
-    });
-  }
-
- private:
-  struct Scratch {
-    Scratch(int64_t inputs, int64_t outputs) : rounded(kMostRows, inputs), results(kMostRows, outputs) {}
-    RoundedRows rounded;
-    PaddedMatrix<float> results;
-  };
-
-  int64_t inputs_;
-  RoundedWeights weights_;
-};
-
 class LayerNorm {
  public:
   LayerNorm(Affine weights, float epsilon)
@@ -146,7 +117,7 @@ class Head {
   PaddedMatrix<float> transposed_, logits_, mixed_;
 };
 
-class Block final : public FixedPointLayer {
+class Block final : public TransformerBlock {
  public:
   explicit Block(const BlockWeights& weights)
       : width_(weights.merge.weight.rows),
@@ -158,8 +129,7 @@ class Block final : public FixedPointLayer {
         expand_(weights.expand.weight, weights.expand.bias),
         contract_(weights.contract.weight, weights.contract.bias) {}
 
-  int64_t inputs() const override { return width_; }
-  int64_t outputs() const override { return width_; }
+  int64_t width() const override { return width_; }
 
   void apply(Matrix<const float> tokens, Matrix<float> results, Context context) const override {
     const int threads = threads_for(tokens.rows * width_ * width_, kProductsPerThread, context);
@@ -243,12 +213,7 @@ class Block final : public FixedPointLayer {
 }  // namespace
 
 template <Isa isa>
-std::unique_ptr<FixedPointLayer> FixedPoint<isa>::linear(Affine weights) {
-  return std::make_unique<Linear>(weights);
-}
-
-template <Isa isa>
-std::unique_ptr<FixedPointLayer> FixedPoint<isa>::block(const BlockWeights& weights) {
+std::unique_ptr<TransformerBlock> FixedPoint<isa>::block(const BlockWeights& weights) {
   return std::make_unique<Block>(weights);
 }
 

@@ -1,4 +1,4 @@
-// Frozen layers of a backbone, with their products in 16-bit integers: see fixed_point_product.h.
+// A frozen block of a backbone, with its products in 16-bit integers: see fixed_point_product.h.
 #pragma once
 
 #include <memory>
@@ -10,13 +10,12 @@
 namespace fastsvdd::cpu {
 
 // Any number of threads may apply one at once.
-class FixedPointLayer {
+class TransformerBlock {
  public:
   static constexpr int64_t kMostInputs = 1 << 20;  // Of any one product, so that rounding cannot make it overflow.
 
-  virtual ~FixedPointLayer() = default;
-  virtual int64_t inputs() const = 0;
-  virtual int64_t outputs() const = 0;
+  virtual ~TransformerBlock() = default;
+  virtual int64_t width() const = 0;
   virtual void apply(Matrix<const float> rows, Matrix<float> results, Context context) const = 0;
 };
 
@@ -35,8 +34,7 @@ struct BlockWeights {
 
 template <Isa isa>
 struct FixedPoint {
-  static std::unique_ptr<FixedPointLayer> linear(Affine weights);  // The bias may be null.
-  static std::unique_ptr<FixedPointLayer> block(const BlockWeights& weights);
+  static std::unique_ptr<TransformerBlock> block(const BlockWeights& weights);
 };
 
 }  // namespace fastsvdd::cpu

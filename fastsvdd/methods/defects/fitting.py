@@ -17,8 +17,7 @@ from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.scaling import LinearScaling
 from fastsvdd.data.training import Training
-from fastsvdd.methods.backbones.patch_network import PatchNetwork
-from fastsvdd.methods.backbones.pretrained import Backbone
+from fastsvdd.methods.backbones import PatchNetwork
 from fastsvdd.methods.defects.findings import image_scores
 from fastsvdd.methods.defects.scorer import (
     LARGEST_SIZE,
@@ -61,7 +60,7 @@ _ANOTHER_PART = 1.9  # Other good bottles and commutators scored 1.3 to 2.1 time
 class Settings(Parameters):
     """``DefectDetector`` describes these."""
 
-    backbone: Backbone = field(default="facebook/dinov2-small", kw_only=False)
+    backbone: str | os.PathLike[str] = field(default="facebook/dinov2-small", kw_only=False)
     size: int = 280
     nu: float = 0.1
 

@@ -14,7 +14,7 @@ from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.images import ImageRows, resized
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import Rows
-from fastsvdd.methods.backbones.patch_network import PatchNetwork
+from fastsvdd.methods.backbones import PatchNetwork
 from fastsvdd.methods.defects.findings import Finding, image_scores, picture
 from fastsvdd.ops import nearest_distance
 from fastsvdd.runtime.array_ops import Centers

@@ -22,7 +22,7 @@ from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.training import Training
-from fastsvdd.methods.backbones.pretrained import VisionModel
+from fastsvdd.methods.backbones import VisionModel
 from fastsvdd.methods.fast.learned_rows import ROWS_PER_FEATURE, LearnedRows, blurred, solved
 from fastsvdd.methods.fast.scorer import FastSphere, Moments, Stream
 from fastsvdd.nn import features

@@ -180,7 +180,7 @@ class FastSphere(Sphere):
         hidden: Any = state.pop("hidden")
         if isinstance(hidden, np.ndarray):
             return state | {"features": {"weight": hidden}}
-        from fastsvdd.methods.backbones.pretrained import VisionModel
+        from fastsvdd.methods.backbones import VisionModel
 
         if isinstance(backbone := getattr(hidden, "backbone", None), VisionModel):
             return state | {"vision_model": backbone.state()}
@@ -206,7 +206,7 @@ class FastSphere(Sphere):
 
 
 def _restored_module(state: State, shape: tuple[int, ...], width: int, modules: dict[str, Any]) -> Features:
-    from fastsvdd.methods.backbones.pretrained import VisionModel
+    from fastsvdd.methods.backbones import VisionModel
     from fastsvdd.nn import features
     from fastsvdd.nn.layers import shapes_only
     from fastsvdd.runtime.torch_settings import with_weights

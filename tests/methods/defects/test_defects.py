@@ -14,7 +14,7 @@ from sklearn.base import clone
 
 import fastsvdd
 from fastsvdd import DefectDetector
-from fastsvdd.methods.backbones import patch_network
+from fastsvdd.methods.backbones import PatchNetwork
 from fastsvdd.methods.defects import fitting
 from fastsvdd.methods.defects.findings import Finding
 from fastsvdd.methods.defects.scorer import describe, seen_size
@@ -117,10 +117,8 @@ def test_photographs_beyond_memory_are_learned_in_batches(blank, monkeypatch):
 
 
 def test_a_larger_size_finds_a_speck_in_tiles_of_bounded_size(blank, monkeypatch):
-    areas, forward = [], patch_network.PatchNetwork.forward
-    monkeypatch.setattr(
-        patch_network.PatchNetwork, "forward", lambda self, x: areas.append(x[0, 0].numel()) or forward(self, x)
-    )
+    areas, forward = [], PatchNetwork.forward
+    monkeypatch.setattr(PatchNetwork, "forward", lambda self, x: areas.append(x[0, 0].numel()) or forward(self, x))
     with pytest.warns(UserWarning, match="calibration scores"):
         model = clone(blank).set_params(size=400).fit([part(seed, 500, 320) for seed in range(4)])
     assert overlap(model.defects(part(9, 500, 320, (401, 200, 405, 204)))[0][0], (401, 200, 405, 204))

@@ -16,8 +16,7 @@ from torch.nn import functional
 
 import fastsvdd
 from fastsvdd import DefectDetector, FastSVDD
-from fastsvdd.methods.backbones.patch_network import FusedBlock, PatchNetwork
-from fastsvdd.methods.backbones.pretrained import FAMILIES, VisionModel
+from fastsvdd.methods.backbones import FAMILIES, FusedBlock, PatchNetwork, VisionModel
 from fastsvdd.runtime import native
 from tests.photographs import BACKBONES, part, write_backbone
 
@@ -129,27 +128,12 @@ def test_a_backbone_that_cannot_serve_is_refused_with_the_cause(detector, tmp_pa
     refused(tmp_path, "cannot be loaded")
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
-@given(st.integers(0, 110), st.integers(1, 300), st.integers(1, 150), st.sampled_from([1e-20, 1, 1e20]))
-def test_the_fixed_point_product_is_within_its_rounding(count, inputs, outputs, scale):
-    rng = np.random.default_rng(count)
-    weight, rows = (
-        rng.normal(size=(outputs, inputs)).astype("f"),
-        (scale * rng.normal(size=(count, inputs))).astype("f"),
-    )
-    rows[:1], bias = scale * weight[0], (scale * rng.normal(size=outputs)).astype("f")  # The largest possible sum.
-    layer = native.module.FixedPointLayer.linear((weight, bias))
-    results = layer.apply(rows, 2)
-    lengths = np.outer(np.linalg.norm(rows.astype(float), axis=1), np.linalg.norm(weight, axis=1))
-    error = abs(results - (rows.astype(float) @ weight.T + bias))
-    assert (error <= lengths * (inputs**0.5 + 1) / 32000 + 1e-6 * abs(bias)).all()
-    assert np.array_equal(layer.apply(rows[-1:], 1), results[-1:])
-
-
-def test_the_fixed_point_product_keeps_zero_and_nan():
-    layer = native.module.FixedPointLayer.linear((np.ones((2, 3), "f"), None))
-    results = layer.apply(np.array([[0, 0, 0], [1, np.nan, 0], [np.inf, 0, 0]], "f"), 1)
-    np.testing.assert_array_equal(results, [[0, 0], [np.nan] * 2, [np.nan] * 2])
+def test_a_token_that_is_not_finite_spoils_its_own_image_and_no_other():
+    tokens = torch.zeros(3, 4, 8)
+    tokens[1, 0, 0], tokens[2, 0, 0] = torch.nan, torch.inf
+    results = FusedBlock(8, 8, 2, 1e-5).requires_grad_(False)(tokens)
+    assert results[0].isfinite().all()
+    assert results[1:, 0].isnan().all()
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
@@ -166,7 +150,7 @@ def test_the_fused_block_is_torchs_encoder_layer(tokens, heads, head_width, hidd
     for ours, values in zip(block.parameters(), chain(*layers), strict=True):
         ours.copy_(values)
     expected = theirs(inputs)
-    packed = native.module.FixedPointLayer.block([[part.numpy() for part in pair] for pair in layers], heads, 1e-5)
+    packed = native.module.TransformerBlock([[part.numpy() for part in pair] for pair in layers], heads, 1e-5)
     alone = packed.apply(inputs[0].numpy(), 1)
     assert np.array_equal(packed.apply(inputs[0].numpy(), threads), alone)
     assert np.linalg.norm(alone - expected[0].numpy()) < 2e-3 * expected[0].norm()

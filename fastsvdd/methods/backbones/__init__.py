@@ -1,1 +1,0 @@
-"""Pretrained vision models in Hugging Face's format."""
