@@ -140,37 +140,34 @@ class Memory(nn.Module):
         centers = torch.tensor(require_array(state, "centers", (None, directions.shape[1]), np.float32))
         return cls(mean, float(state["drift"]), directions, centers)
 
-    def forward(self, features: Tensor, excluded: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
-        """The squared distances of … × patches × features, and their coordinates along the directions.
+    def centred(self, features: Tensor) -> Tensor:
+        """Subtracts a photograph's own mean from its patches, as far as that lies within ``drift`` of the usual one.
 
-        ``excluded`` is as for ``Centers``, and only for the CPU.
+        Lighting and finish move all patches alike, and would hide a small defect. A larger move is itself a defect.
         """
-        points, remainders = projected(centred(features, self.mean, self.drift), self.directions)
+        features = features - self.mean
+        offset = features.mean(-2, keepdim=True)
+        length = offset.norm(dim=-1, keepdim=True).clamp_min(_LEAST_DISTANCE)
+        return features - offset * (self.drift / length).clamp_max(1)
+
+    def projected(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The centred patches' coordinates along the directions, and the squared length of the remainder."""
+        features = self.centred(features)
+        points = features @ self.directions
+        return points, (features.square().sum(-1) - points.square().sum(-1)).clamp_min(0)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The squared distances of … × patches × features, and their coordinates along the directions."""
+        points, remainders = self.projected(features)
         rows = points.flatten(0, -2)
         if torch.compiler.is_compiling():  # An exported graph can hold only torch's own operators.
             gaps = self.centers.square().sum(1) - 2 * rows @ self.centers.T
             nearest = (gaps.amin(1) + rows.square().sum(1)).clamp_min(0)
         elif rows.is_cpu:
-            nearest = torch.from_numpy(self._packed.distances(rows.numpy(), excluded)).float()
+            nearest = torch.from_numpy(self._packed.distances(rows.numpy())).float()
         else:
             nearest = nearest_distance(rows, self.centers)
         return nearest.view_as(remainders) + remainders, points
-
-
-def centred(features: Tensor, mean: Tensor, drift: float) -> Tensor:
-    """Subtracts each photograph's own mean from its patches, as far as that lies within ``drift`` of the usual one.
-
-    Lighting and finish move all patches alike, and would hide a small defect. A larger move is itself a defect.
-    """
-    offset = features.mean(-2, keepdim=True) - mean
-    length = offset.norm(dim=-1, keepdim=True).clamp_min(_LEAST_DISTANCE)
-    return features - (mean + offset * (drift / length).clamp_max(1))
-
-
-def projected(features: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-    """The coordinates along orthonormal directions, and the squared length of the remainder."""
-    points = features @ directions
-    return points, (features.square().sum(-1) - points.square().sum(-1)).clamp_min(0)
 
 
 def joined(depths: Sequence[Tensor]) -> Tensor:
