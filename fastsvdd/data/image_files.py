@@ -22,19 +22,15 @@ if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
 SUFFIXES = frozenset(
-    f".{name}"
-    for names in (
-        "png apng jpg jpeg jpe jfif mpo bmp dib gif tif tiff webp avif",
-        "pbm pgm ppm pnm pfm jp2 j2k jpx tga pcx qoi",
-    )
-    for name in names.split()
+    ".png .apng .jpg .jpeg .jpe .jfif .mpo .bmp .dib .gif .tif .tiff .webp .avif "  # noqa: SIM905
+    ".pbm .pgm .ppm .pnm .pfm .jp2 .j2k .jpx .tga .pcx .qoi".split()
 )
 # Photographs that Pillow reads only with a plugin, or not at all. They are listed, so that none is skipped in silence.
 FOREIGN_SUFFIXES = frozenset((".heic", ".heif", ".jxl", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"))
 
 _ORIENTATION = 0x0112  # The EXIF tag. From 5 on, its values swap the width and the height.
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-_BITS_PER_SAMPLE, _PLANAR_CONFIGURATION = 258, 284  # TIFF's tags.
+_BITS_PER_SAMPLE, _PLANAR_CONFIGURATION, _SAMPLE_FORMAT = 258, 284, 339  # TIFF's tags.
 _NAMES_SHOWN = 10
 WHITE_8 = 255
 
@@ -110,11 +106,14 @@ def pixels_of(image: Image.Image) -> Pixels:
     """The pixels of a Pillow image in any mode, upright. Those with an opacity are an array, which still has it."""
     from PIL import Image, ImageOps
 
-    is_16_bit_pgm = image.format == "PPM" and image.mode == "I"  # Pillow holds it in 32 bits.
-    if image.getexif().get(_ORIENTATION, 1) != 1:
+    tags = image.getexif()
+    # Pillow holds all wide integers as signed 32-bit ones. A TIFF is unsigned unless its sample format is 2.
+    is_unsigned_tiff = image.format == "TIFF" and tags.get(_SAMPLE_FORMAT) != 2
+    integers = np.uint16 if image.format == "PPM" else np.uint32 if is_unsigned_tiff else np.int32
+    if tags.get(_ORIENTATION, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("F", "I")):
-        return np.atleast_3d(np.asarray(image, np.uint16 if is_16_bit_pgm else None))
+        return np.atleast_3d(np.asarray(image, integers if image.mode == "I" else None))
     mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
     if image.has_transparency_data:
         return np.asarray(image.convert(f"{mode}A"))

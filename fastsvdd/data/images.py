@@ -69,10 +69,6 @@ class Photographs:
             raise UnreadableImageError(f"{name} has no pixels.")
         return Photograph(name, _checked(pixels, name) if isinstance(pixels, np.ndarray) else pixels, size)
 
-    def sample(self, count: int, least_area: float | None = None) -> Iterable[Photograph]:
-        """At most ``count`` evenly spaced images, beginning with the first."""
-        return (self.read(index, least_area) for index in range(0, len(self), -(-len(self) // count)))
-
     def fingerprint(self, index: int) -> int:
         """A hash of the file or of the pixels, which copies share."""
         if isinstance(item := self._item(index), str | os.PathLike):
@@ -204,7 +200,7 @@ class Levels:
 
     def are_shares_for(self, values: np.ndarray) -> bool:
         """Whether these levels count those pixels in shares of 16 bits. Pillow may give such pixels in 32 bits."""
-        is_deep = _is_16_bit(values) or (values.dtype.kind == "i" and values.max() > _BRIGHTEST)
+        is_deep = _is_16_bit(values) or (values.dtype.kind in "iu" and values.max() > _BRIGHTEST)
         return is_deep and self.white - self.black <= 1
 
     def applied(self, values: Any) -> Any:
@@ -271,7 +267,6 @@ def range_of(photograph: Photograph) -> np.ndarray | None:
 
 
 _SAMPLED = 32  # This many photographs decide the levels, and whether all are grey.
-_SAMPLED_AREA = 1 << 12
 _LONGEST_SIDE = 256  # For a detector that needs one size.
 _VALUES_KEPT = 1 << 26  # A fit reads its rows several times, so a quarter of a gigabyte of them stay decoded.
 
@@ -299,7 +294,8 @@ class ImageRows(Rows):
         """The shape is the first photograph's: its own with ``any_size``, and otherwise at most 256 pixels a side."""
         if not len(photographs):
             raise ValueError("X has no images: there is nothing to fit.")
-        sample = photographs.sample(_SAMPLED, _SAMPLED_AREA)
+        step = -(-len(photographs) // _SAMPLED)
+        sample = (photographs.read(index, least_area=1) for index in range(0, len(photographs), step))
         sizes, greys, ranges = zip(*((each.size, each.is_grey, range_of(each)) for each in sample), strict=True)
         shrink = 1 if any_size else max(1, max(sizes[0]) / _LONGEST_SIDE)
         shape = (1 if all(greys) else 3, *(max(1, round(side / shrink)) for side in sizes[0][::-1]))

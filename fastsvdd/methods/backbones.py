@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import product
@@ -159,7 +159,10 @@ class VisionModel(Backbone):
     def pixel_values(self, images: Tensor) -> Tensor:
         steps, sides = self.preprocessing, images.shape[2:]
         size = steps["size"] or [int(steps["shortest_side"] * side / min(sides)) for side in sides]
-        images = _resized(images, size, "bicubic" if steps["bicubic"] else "bilinear")
+        # Resizing has no deterministic gradient on CUDA.
+        place = CPU if images.requires_grad and torch.are_deterministic_algorithms_enabled() else images.device
+        mode = "bicubic" if steps["bicubic"] else "bilinear"
+        images = functional.interpolate(images.to(place), size, mode=mode, antialias=True).to(images.device)
         images = images + (images.clamp(0, 1) - images).detach()  # As 8 bits would, but leaving `explain` a gradient.
         for axis, kept in enumerate(steps["crop"] or (), 2):  # Only in format 1.
             images = images.narrow(axis, (images.shape[axis] - kept) // 2, kept)
@@ -308,16 +311,6 @@ class FusedBlock(nn.Module):
     def _packed(self) -> Any:
         layers = [[part.numpy() for part in layer.parameters()] for layer in self.children()]
         return native.module.TransformerBlock(layers, self.heads, self.dense_norm.eps)
-
-
-def _resized(images: Tensor, size: Sequence[int], mode: str) -> Tensor:
-    """N×C×H×W images at that height and width, antialiased as Pillow does it."""
-    if not (images.is_cuda and images.requires_grad and torch.are_deterministic_algorithms_enabled()):
-        return functional.interpolate(images, size, mode=mode, antialias=True)
-    # On CUDA that has no deterministic gradient. It is linear along each side, so two matrix products do the same.
-    height, width = images.shape[2:]
-    down, across = (torch.eye(side, dtype=images.dtype, device=images.device)[None, None] for side in (height, width))
-    return _resized(down, (size[0], height), mode)[0, 0] @ images @ _resized(across, (width, size[1]), mode)[0, 0]
 
 
 def _published_weights(network: nn.Module) -> dict[str, Tensor]:

@@ -141,14 +141,9 @@ class KernelFunction(NamedTuple):
         return KINDS.index(self.kind), self.gamma, self.coef0, self.degree
 
 
-class SolverSettings(NamedTuple):
-    """csrc/core/smo.h describes these."""
-
-    tolerance: float
-    least_curvature: float
-    float32_error: float
-    largest_working_set: int
-    most_steps: int
+_PRODUCTS_PER_CALL = 1 << 33  # About a fifth of a second, after which Ctrl-C can act.
+_PRODUCTS_PER_EXPONENTIAL = 16
+_FEWEST_ROWS_PER_CALL = 192  # Fewer would leave threads idle.
 
 
 class Expansion:
@@ -169,42 +164,26 @@ class Expansion:
         reused: bool = True,
     ) -> None:
         self._sparse = not isinstance(support, np.ndarray)
+        products = support.size + _PRODUCTS_PER_EXPONENTIAL * len(weights)
+        self._rows_per_call = _FEWEST_ROWS_PER_CALL + _PRODUCTS_PER_CALL // (products + 1)
         self._scorer = native.module.KernelScorer(
-            _native_rows(support), weights, function.native_form(), origin, single, logarithmic, reused
+            native_rows(support), weights, function.native_form(), origin, single, logarithmic, reused
         )
 
     def __call__(self, rows: Table, excluded: np.ndarray | None = None) -> np.ndarray:
         """A row of ``excluded`` holds pairs (begin, end) of support rows to leave out of that row's logarithm."""
+        if (count := rows.shape[0]) > (size := self._rows_per_call):
+            parts = [slice(start, start + size) for start in range(0, count, size)]
+            return np.concatenate([self(rows[part], None if excluded is None else excluded[part]) for part in parts])
         if self._sparse:
             from scipy import sparse  # Here, because importing it takes longer than most calls.
 
-            rows = _native_rows(sparse.csr_matrix(rows, dtype=np.float64))
+            rows = native_rows(sparse.csr_matrix(rows, dtype=np.float64))
         return self._scorer.score(rows, excluded, native.threads())
 
 
-def solve_dual(
-    rows: Table,
-    function: KernelFunction,
-    origin: np.ndarray,
-    vectors: np.ndarray,
-    total: float,
-    settings: SolverSettings,
-    poll: Callable[[], object],
-    device: str,
-) -> tuple[np.ndarray, np.ndarray, float, int]:
-    """α, the gradient, the largest violation and the number of steps, for the problem of csrc/core/smo_step.h.
-
-    ``vectors`` holds the linear term, the upper bounds and the kernel's diagonal, and perhaps then a feasible α to
-    start from and its gradient. Sparse rows and precomputed kernels are solved on the CPU, whatever the device.
-    """
-    dense = isinstance(rows, np.ndarray) and function.kind != "precomputed"
-    place = native.context(device) if dense else (native.threads(), -1, 0, 0)
-    return native.module.solve_dual(
-        _native_rows(rows), function.native_form(), origin, vectors, total, settings, poll, place
-    )
-
-
-def _native_rows(rows: Table) -> Any:
+def native_rows(rows: Table) -> Any:
+    """A table as the native kernel code takes it."""
     if isinstance(rows, np.ndarray):
         return rows
     if rows.shape[1] >= 1 << 31:

@@ -32,7 +32,8 @@ DEPTHS = {
 
 
 def pixels_in(X):
-    return [np.asarray(photograph.pixels) for photograph in Photographs(X).sample(1000)]
+    photographs = Photographs(X)
+    return [np.asarray(photographs.read(index).pixels) for index in range(len(photographs))]
 
 
 def png_of(values):
@@ -195,6 +196,14 @@ def test_any_layout_gives_the_right_values_or_a_refusal(tmp_path, dtype, channel
         path.write_bytes(data)
         with suppress(UnreadableImageError) if data != files[0] else nullcontext():
             assert np.array_equal(pixels_in(path), [values])
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize(("dtype", "offset"), [("u4", 2**31 - 140), ("i4", -140)])
+def test_a_32_bit_tiff_keeps_its_sign(tmp_path, dtype, offset, compressed):
+    values = (GREY[:, :, None].astype(int) + offset).astype(dtype)
+    (tmp_path / "deep.tif").write_bytes(tiff_of(values, compressed=compressed))
+    assert np.array_equal(pixels_in(tmp_path), [values])
 
 
 def test_signed_tiffs_are_read_as_their_arrays_are(tmp_path):

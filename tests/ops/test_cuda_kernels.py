@@ -6,10 +6,12 @@ import torch
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from fastsvdd import ops
+from fastsvdd.methods.kernel.dual import Problem, solve_whole
+from fastsvdd.methods.kernel.kernels import Kernel
 from fastsvdd.ops import pointers
 from fastsvdd.ops.pairwise import DeviceExpansion
 from fastsvdd.runtime import native
-from fastsvdd.runtime.array_ops import Centers, Expansion, KernelFunction, SolverSettings, solve_dual
+from fastsvdd.runtime.array_ops import Centers, Expansion, KernelFunction
 from tests.support import gaussian
 
 
@@ -88,11 +90,9 @@ def test_more_parts_than_the_scratch_holds_take_several_launches(gpu):
 def test_the_solver_meets_the_optimality_conditions(kind, float32_error, gpu):
     rows, function = gaussian(150, 3), KernelFunction(kind, 0.3, 1.0, 2)
     matrix = pairwise_kernels(rows, metric=kind, filter_params=True, gamma=0.3, coef0=1.0, degree=2)
-    vectors = np.stack([np.zeros(150), np.ones(150), matrix.diagonal()])
-    settings = SolverSettings(1e-3, 1e-12, float32_error, 64, 10**5)
-    alpha, *_ = solve_dual(
-        rows, function, np.zeros(3), vectors, 30.0, settings, list, torch.empty(0, device=gpu).device
-    )
+    kernel, place = Kernel(function, np.zeros(3), float32_error), str(torch.empty(0, device=gpu).device)
+    problem = Problem(rows, kernel, matrix.diagonal(), np.zeros(150), np.ones(150), 30, 1, 1e-3, 10**5, 0, place, list)
+    alpha = solve_whole(problem).alpha
     gradient = matrix @ alpha
     assert alpha.sum() == pytest.approx(30)
     assert gradient[alpha > 0].max() - gradient[alpha < 1].min() <= 1e-3

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -73,33 +73,34 @@ class Settings(Parameters):
 
 
 class MemoryLearner:
-    """Learns the ``Memory`` of one depth, and knows which fold of the photographs each part of it came from."""
+    """Learns the ``Memory`` of one depth, and knows which group of photographs each part of it came from."""
 
-    def __init__(self, sampled: Sequence[Tensor], folds: np.ndarray) -> None:
-        """``sampled`` has some patches of each of the first photographs, whose ``folds`` these are."""
+    def __init__(self, sampled: Sequence[Tensor], groups: np.ndarray) -> None:
+        """``sampled`` has some patches of each of the first photographs, whose ``groups`` these are."""
         means = torch.stack([patches.mean(0) for patches in sampled])
         self.mean, self.scatters = means.mean(0), {}
-        self.drift = float((means - self.mean).norm(dim=1).quantile(_USUAL_DRIFT, interpolation="lower"))
-        for patches, fold in zip(sampled, folds, strict=False):
+        self.drift = (means - self.mean).norm(dim=1).quantile(_USUAL_DRIFT, interpolation="lower")
+        for patches, fold in zip(sampled, groups % _FOLDS, strict=False):
             self.scatters[fold] = self.scatters.get(fold, 0) + patches.T.cov(correction=0)
-        self.centers, self.owners = means[:0], folds[:0]  # The centres keep all their features.
+        self.centers, self.owners = means[:0], groups[:0]  # With all their features, sorted by group.
         self.space = self.memory()  # It centres and projects features, and has no centres.
 
-    def add(self, photographs: list[Tensor], folds: np.ndarray, generator: np.random.Generator) -> None:
+    def add(self, photographs: list[Tensor], groups: np.ndarray, generator: np.random.Generator) -> None:
         """Chooses centres that cover the old centres and these photographs' patches."""
         features = torch.cat([self.centers, *map(self.space.centred, photographs)])
-        owners = np.append(self.owners, folds.repeat([len(each) for each in photographs]))
+        owners = np.append(self.owners, groups.repeat([len(each) for each in photographs]))
         chosen = cover((features @ self.space.directions).numpy(), _CENTERS, generator)
+        chosen = chosen[owners[chosen].argsort(kind="stable")]
         self.centers, self.owners = features[chosen], owners[chosen]
 
     def memory(self, without_fold: int = -1) -> Memory:
         scatter = sum(self.scatters.values()) - self.scatters.get(without_fold, 0)
         directions = torch.linalg.eigh(scatter).eigenvectors[:, -_DIRECTIONS:].contiguous()
-        return Memory(self.mean, self.drift, directions, self.centers[self.owners != without_fold] @ directions)
+        return Memory(self.mean, self.drift, directions, self.centers @ directions)
 
 
 def fit(training: Training, settings: Settings, scores_all: bool = False) -> tuple[Model, np.ndarray]:
-    """Returns the model and, with ``scores_all``, the score that each photograph gets when its fold is left out."""
+    """Returns the model and, with ``scores_all``, the score that each photograph gets when it is left out."""
     rows, device, size, rate = training.rows, training.device, settings.size, settings.false_alarm_rate
     assert isinstance(rows, ImageRows) and rate is not None  # noqa: PT018
     network, generator = PatchNetwork.pretrained(settings.backbone), training.sampler
@@ -109,7 +110,7 @@ def fit(training: Training, settings: Settings, scores_all: bool = False) -> tup
     # Copies would vouch for each other, so the first of them stands for all.
     _, firsts, copies = np.unique(rows.fingerprints(), return_index=True, return_inverse=True)
     order, originals = generator.permutation(np.sort(firsts)), firsts[copies]
-    folds = np.unique(originals if training.groups is None else training.groups, return_inverse=True)[1] % _FOLDS
+    groups = np.unique(originals if training.groups is None else training.groups, return_inverse=True)[1]
     placed, cache = on_device(network, device), dict[int, list[Tensor]]()
 
     def features_of(row: int) -> list[Tensor]:
@@ -124,19 +125,16 @@ def fit(training: Training, settings: Settings, scores_all: bool = False) -> tup
         return depths
 
     with progress("learning", len(order), training.verbose) as advance:
-        learners, suspects = _learn(features_of, order, folds, settings.nu, generator)
+        learners, suspects = _learn(features_of, order, groups, settings.nu, generator)
     scorer = DefectScorer(network, size, [each.memory() for each in learners], training.schema.row_shape, [])
 
     unseen = np.full(len(rows), np.nan)
-    if np.ptp(folds[order]):
+    if np.ptp(groups[order]):
         scored = np.union1d(order if scores_all else order[: scores_needed(rate, _CALIBRATION_ALARMS)], suspects)
         with progress("calibrating", len(scored), training.verbose) as count:
-            for fold in set(folds[scored]):
-                memories = [learner.memory(fold) for learner in learners]
-                for row in scored[folds[scored] == fold]:
-                    depths = zip(memories, features_of(row), strict=True)
-                    unseen[row] = image_scores(joined([memory(features)[0] for memory, features in depths]))
-                    count(1)
+            for row, score in _held_out_scores(learners, features_of, groups, scored):
+                unseen[row] = score
+                count(1)
         # Suspects that the other photographs' threshold flags would raise it, and so hide their like.
         threshold = scorer.calibration(unseen[np.setdiff1d(scored, suspects)], rate).threshold
         suspects = suspects[unseen[suspects] > threshold]
@@ -159,16 +157,16 @@ def fit(training: Training, settings: Settings, scores_all: bool = False) -> tup
 
 
 def _learn(
-    features_of: FeaturesOf, order: np.ndarray, folds: np.ndarray, nu: float, generator: np.random.Generator
+    features_of: FeaturesOf, order: np.ndarray, groups: np.ndarray, nu: float, generator: np.random.Generator
 ) -> tuple[list[MemoryLearner], np.ndarray]:
     """Learns from the photographs in that ``order``, a batch at a time. It also returns those that gave no centres."""
     sampled = []
     for depths in map(features_of, order[:_PHOTOGRAPHS_SAMPLED]):
         chosen = generator.permutation(len(depths[0]))[:_PATCHES_SAMPLED]
         sampled.append([features[chosen].float() for features in depths])
-    learners = [MemoryLearner(depth, folds[order]) for depth in zip(*sampled, strict=True)]
+    learners = [MemoryLearner(depth, groups[order]) for depth in zip(*sampled, strict=True)]
 
-    middle = len(learners) // 2
+    middle, folds = len(learners) // 2, groups % _FOLDS
     space = learners[middle].space
     references = {
         fold: Centers(space.projected(each[middle])[0].numpy())
@@ -190,7 +188,7 @@ def _learn(
         suspects = np.append(suspects, np.intersect1d(rows, order[_outliers(np.log(scores), nu)]))
         trusted = rows[~np.isin(rows, suspects)]
         for depth, learner in enumerate(learners):
-            learner.add([batch[row][depth] for row in trusted], folds[trusted], generator)
+            learner.add([batch[row][depth] for row in trusted], groups[trusted], generator)
     return learners, suspects
 
 
@@ -199,3 +197,18 @@ def _outliers(values: np.ndarray, nu: float) -> np.ndarray:
     gaps = values - np.median(values)
     largest = np.argsort(-gaps)[: min(math.ceil(nu * len(gaps)), (len(gaps) - 1) // 2)]
     return largest[gaps[largest] > max(_LEAST_SUSPECT_GAP, _SUSPECT_MADS * np.median(abs(gaps)))]
+
+
+def _held_out_scores(
+    learners: list[MemoryLearner], features_of: FeaturesOf, groups: np.ndarray, rows: np.ndarray
+) -> Iterator[tuple[int, Tensor]]:
+    """These photographs with their scores, each without its group's centres and its fold's say in the directions."""
+    folds = groups[rows] % _FOLDS
+    for fold in set(folds):
+        memories = [learner.memory(fold) for learner in learners]
+        for row in rows[folds == fold]:
+            distances = []
+            for learner, memory, features in zip(learners, memories, features_of(row), strict=True):
+                own_centers = learner.owners.searchsorted([groups[row], groups[row] + 1])
+                distances.append(memory(features, np.tile(own_centers, (len(features), 1)))[0])
+            yield row, image_scores(joined(distances))

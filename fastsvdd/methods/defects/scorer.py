@@ -18,11 +18,11 @@ from fastsvdd.methods.backbones import PatchNetwork
 from fastsvdd.methods.defects.findings import Finding, image_scores, picture
 from fastsvdd.ops import nearest_distance
 from fastsvdd.runtime.array_ops import Centers
-from fastsvdd.runtime.files import State, require_array
+from fastsvdd.runtime.files import State
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.parameters import require_integer
 from fastsvdd.runtime.reporting import progress
-from fastsvdd.runtime.torch_settings import full_precision
+from fastsvdd.runtime.torch_settings import as_tensors, full_precision
 from fastsvdd.runtime.values import cpu_by_default
 
 LARGEST_SIZE = 6000  # The features of one photograph then take about a gigabyte.
@@ -82,14 +82,14 @@ class DefectScorer(Scorer):
         return DefectModule(self)
 
     def state(self) -> State:
-        memories = {str(depth): memory.state() for depth, memory in enumerate(self.memories)}
+        memories = {str(depth): dict(memory.state_dict()) for depth, memory in enumerate(self.memories)}
         return {"network": self.network.state(), "size": self.size, "memories": memories, "suspects": self.suspects}
 
     @classmethod
     def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> "DefectScorer":
         require_integer("size", state["size"], 1, LARGEST_SIZE)
         network = PatchNetwork.restore(state["network"])
-        memories = [Memory.restore(state["memories"][str(depth)]) for depth in range(len(network.depths))]
+        memories = [Memory(**as_tensors(state["memories"][str(depth)])) for depth in range(len(network.depths))]
         scorer = cls(network, state["size"], memories, preparation.schema.row_shape, list(map(int, state["suspects"])))
         patch = network.patch
         scorer.inspect(torch.zeros(1, 1, patch, patch), (patch, patch), CPU)  # This shows that the parts fit together.
@@ -125,20 +125,10 @@ class Memory(nn.Module):
     ``drift`` is the largest usual distance of a good photograph's mean features from ``mean``.
     """
 
-    def __init__(self, mean: Tensor, drift: float, directions: Tensor, centers: Tensor) -> None:
+    def __init__(self, mean: Tensor, drift: Tensor, directions: Tensor, centers: Tensor) -> None:
         super().__init__()
-        self.mean, self.directions, self.centers = map(nn.Buffer, (mean, directions, centers))
-        self.drift, self._packed = drift, Centers(centers.numpy())
-
-    def state(self) -> State:
-        return {**self.state_dict(), "drift": self.drift}
-
-    @classmethod
-    def restore(cls, state: State) -> "Memory":
-        mean = torch.tensor(require_array(state, "mean", (None,), np.float32))
-        directions = torch.tensor(require_array(state, "directions", (len(mean), None), np.float32))
-        centers = torch.tensor(require_array(state, "centers", (None, directions.shape[1]), np.float32))
-        return cls(mean, float(state["drift"]), directions, centers)
+        self.mean, self.drift, self.directions, self.centers = map(nn.Buffer, (mean, drift, directions, centers))
+        self._packed = Centers(centers.numpy())
 
     def centred(self, features: Tensor) -> Tensor:
         """Subtracts a photograph's own mean from its patches, as far as that lies within ``drift`` of the usual one.
@@ -156,15 +146,18 @@ class Memory(nn.Module):
         points = features @ self.directions
         return points, (features.square().sum(-1) - points.square().sum(-1)).clamp_min(0)
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The squared distances of … × patches × features, and their coordinates along the directions."""
+    def forward(self, features: Tensor, excluded: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """The squared distances of … × patches × features, and their coordinates along the directions.
+
+        ``excluded`` is as for ``Centers``, and only for the CPU.
+        """
         points, remainders = self.projected(features)
         rows = points.flatten(0, -2)
         if torch.compiler.is_compiling():  # An exported graph can hold only torch's own operators.
             gaps = self.centers.square().sum(1) - 2 * rows @ self.centers.T
             nearest = (gaps.amin(1) + rows.square().sum(1)).clamp_min(0)
         elif rows.is_cpu:
-            nearest = torch.from_numpy(self._packed.distances(rows.numpy())).float()
+            nearest = torch.from_numpy(self._packed.distances(rows.numpy(), excluded)).float()
         else:
             nearest = nearest_distance(rows, self.centers)
         return nearest.view_as(remainders) + remainders, points

@@ -6,13 +6,14 @@ the tolerance on every row: the first two only spare the last some rows, where t
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastsvdd.methods.kernel.kernels import FLOAT64_ERROR, Kernel, Projection, Sums, rows_per_call
+from fastsvdd.methods.kernel.kernels import FLOAT64_ERROR, Kernel, Projection
 from fastsvdd.runtime import native
-from fastsvdd.runtime.array_ops import SolverSettings, Table, fingerprints, solve_dual
+from fastsvdd.runtime.array_ops import Table, fingerprints, native_rows
 from fastsvdd.runtime.reporting import require
 
 _MOST_ROWS_FOR_CVXPY = 5000
@@ -61,18 +62,20 @@ class Solution:
 def solve_whole(problem: Problem, *start: np.ndarray) -> Solution:
     """Runs the native code on all rows. ``start`` is nothing, or a feasible α and its gradient."""
     kernel, rows = problem.kernel, problem.rows
+    is_dense = isinstance(rows, np.ndarray) and kernel.function.kind != "precomputed"  # Others have no CUDA code.
+    least_curvature = FLOAT64_ERROR * min(problem.usual_value, 1)
     cached_rows = math.isqrt(int(problem.cache_megabytes * 2**20 / 8))  # Of a square float64 matrix.
-    settings = SolverSettings(
-        tolerance=problem.tolerance,
-        least_curvature=FLOAT64_ERROR * min(problem.usual_value, 1),
-        float32_error=kernel.float32_error,
-        largest_working_set=max(_SMALLEST_WORKING_SET, min(_LARGEST_WORKING_SET, cached_rows)),
-        most_steps=problem.most_steps,
-    )
-    origin = kernel.origin if kernel.is_gaussian else np.zeros(rows.shape[1])  # Other rows come centred.
-    vectors = np.array([problem.linear, problem.upper, problem.diagonal, *start])
-    alpha, gradient, violation, steps = solve_dual(
-        rows, kernel.function, origin, vectors, problem.total, settings, problem.poll, problem.device
+    working_set = max(_SMALLEST_WORKING_SET, min(_LARGEST_WORKING_SET, cached_rows))
+    alpha, gradient, violation, steps = native.module.solve_dual(
+        native_rows(rows),
+        kernel.function.native_form(),
+        kernel.origin if kernel.is_gaussian else np.zeros(rows.shape[1]),  # Other rows come centred.
+        np.array([problem.linear, problem.upper, problem.diagonal, *start]),
+        problem.total,
+        # csrc/core/smo.h describes these settings.
+        (problem.tolerance, least_curvature, kernel.float32_error, working_set, problem.most_steps),
+        problem.poll,
+        native.context(problem.device if is_dense else native.CPU),
     )
     return Solution(alpha, gradient, steps, violation <= problem.tolerance)
 
@@ -161,8 +164,7 @@ def _candidates(problem: Problem) -> np.ndarray | None:
     if expected + margin > _MOST_CANDIDATES * count:
         return None
 
-    starts = np.arange(0, count - _COARSENING + 1, _COARSENING)
-    sample = problem.on_rows(starts + np.random.default_rng(0).integers(_COARSENING, size=len(starts)))
+    sample = problem.on_rows(np.random.default_rng(0).choice(count, count // _COARSENING, replace=False))
     rough = solve_screened(replace(sample, upper=sample.upper * (capacity / sample.upper.sum())))
     projection = _projection(sample, rough.alpha, rough.gradient, expected / 2)
 
@@ -172,7 +174,7 @@ def _candidates(problem: Problem) -> np.ndarray | None:
     if len(doubtful) > _MOST_CANDIDATES * len(probes):
         return None
 
-    order = np.argsort(_in_chunks(projection.estimates, projection.landmarks, problem.rows, problem))
+    order = np.argsort(projection.estimates(problem.rows))
     filled = np.searchsorted(problem.upper[order].cumsum(), problem.total)
     return np.sort(order[: filled + math.ceil(margin)])
 
@@ -187,9 +189,9 @@ def _prove_others(problem: Problem, chosen: np.ndarray, alpha: np.ndarray, gradi
     level += 4 * problem.kernel.float32_error * level
     support, weights, rows = problem.rows[alpha > 0], alpha[alpha > 0], problem.rows[others]
     projection = _projection(problem, alpha, gradient, len(support))
-    gradient[others] = estimates = _in_chunks(projection.estimates, projection.landmarks, rows, problem)
+    gradient[others] = estimates = projection.estimates(rows)
     doubtful = others[projection.in_doubt(rows, estimates, lambda low, _: low > level)]
-    gradient[doubtful] = _in_chunks(problem.kernel.sums(support, weights), support, problem.rows[doubtful], problem)
+    gradient[doubtful] = problem.kernel.sums(support, weights)(problem.rows[doubtful])
     return doubtful
 
 
@@ -197,15 +199,6 @@ def _projection(problem: Problem, alpha: np.ndarray, gradient: np.ndarray, terms
     """It estimates the gradient, which for the Gaussian kernel has no linear term."""
     support = alpha > 0
     return Projection(problem.kernel, problem.rows[support], alpha[support], (alpha * gradient)[support].sum(), terms)
-
-
-def _in_chunks(sums: Sums, support: np.ndarray, rows: np.ndarray, problem: Problem) -> np.ndarray:
-    """The rows' ``sums`` over that support, with the problem's poll between chunks."""
-    results, size = np.empty(len(rows)), rows_per_call(support)
-    for start in range(0, len(rows), size):
-        results[start : start + size] = sums(rows[start : start + size])
-        problem.poll()
-    return results
 
 
 def solve_with_cvxpy(problem: Problem) -> Solution:
@@ -223,13 +216,10 @@ def solve_with_cvxpy(problem: Problem) -> Solution:
         cvxpy.quad_form(variable, cvxpy.psd_wrap((matrix + matrix.T) / 2 / scale)) / 2 + linear / scale @ variable
     )
     program = cvxpy.Problem(cvxpy.Minimize(objective), [variable >= 0, variable <= upper, whole])
-    accuracy = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), 1e-11)
-    try:
-        program.solve(solver=cvxpy.CLARABEL, **accuracy)
-    except cvxpy.SolverError as error:
-        raise ValueError("cvxpy failed. Is the kernel positive semidefinite? Try solver='native'.") from error
+    with suppress(cvxpy.SolverError):
+        program.solve(solver=cvxpy.CLARABEL, **dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), 1e-11))
     if variable.value is None:
-        raise ValueError(f"cvxpy found the problem {program.status}. Try solver='native'.")
+        raise ValueError("cvxpy found no solution. Is the kernel positive semidefinite? Try solver='native'.")
 
     # An interior point never reaches a bound. A weight is at one if it is nearer to it than its gradient is to ρ.
     slack = (matrix @ variable.value + linear) / scale + float(whole.dual_value)

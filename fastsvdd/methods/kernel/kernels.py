@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastsvdd.data.rows import is_sparse
+from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import KINDS, Centers, Expansion, KernelFunction, Table, cover
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_number
@@ -18,14 +19,10 @@ Sums = Callable[..., np.ndarray]  # From rows, and for a Gaussian's logarithm th
 
 FLOAT64_ERROR = 1e-12  # A generous relative error of a sum of float64 kernel values.
 HIGHEST_DEGREE = 1 << 20
-_PRODUCTS_PER_CALL = 1 << 33  # About a fifth of a second, after which Ctrl-C can act.
-_PRODUCTS_PER_EXPONENTIAL = 16
-_FEWEST_ROWS_PER_CALL = 192  # Fewer would leave threads idle.
 
 _TERMS_PER_LANDMARK = 20  # This balances the estimates against the exact sums for the rows that they leave in doubt.
 _LANDMARKS = 256, 2048  # The fewest and the most. Finding the weights of more costs more than it saves.
 _RIDGE = 1e-5  # It keeps the landmarks' weights small, so that they do not cancel in float32.
-_GRADIENT_STEPS = 40  # They bring the remainder to within a few percent of the least.
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +162,7 @@ class Projection:
 
         # The landmarks' weights need not be exact, because the bound comes from what they really leave.
         products = kernel.float64_sums(support, weights, landmarks)
-        own = _landmark_weights(kernel, landmarks, products)
+        own = _landmark_weights(landmarks - kernel.origin, self._gamma, products)
         residuals = products - kernel.float64_sums(landmarks, own, landmarks)  # ⟨r, φ(l)⟩ for each landmark.
 
         squared_remainder = max(squared_norm - own @ (products + residuals), 0)
@@ -185,20 +182,13 @@ class Projection:
         return doubtful[~settles(estimates - errors, estimates + errors)]
 
 
-def _landmark_weights(kernel: Kernel, landmarks: np.ndarray, products: np.ndarray) -> np.ndarray:
-    """Roughly (K + ridge)⁻¹ products, by conjugate gradients.
-
-    The native sums do the work, because after a factorisation NumPy's idle BLAS threads would spin against ours.
-    """
-    weights, residual, direction = np.zeros(len(products)), products, products
-    for _ in range(_GRADIENT_STEPS):
-        image = kernel.sums(landmarks, direction)(landmarks) + _RIDGE * direction
-        squared, curvature = residual @ residual, direction @ image
-        if min(squared, curvature) <= 0:  # Only rounding is left.
-            break
-        weights, residual = weights + squared / curvature * direction, residual - squared / curvature * image
-        direction = residual + residual @ residual / squared * direction
-    return weights
+def _landmark_weights(landmarks: np.ndarray, gamma: float, sums: np.ndarray) -> np.ndarray:
+    """Roughly (K + ridge)⁻¹ sums. It avoids NumPy's BLAS, whose idle threads would spin against the native ones."""
+    products = np.einsum("ik,jk->ij", landmarks, landmarks)
+    norms, whitening = products.diagonal(), np.zeros(products.shape, np.float32)
+    matrix = np.exp(gamma * (2 * products - norms - norms[:, None]).clip(max=0))
+    native.module.solve_whitening(matrix.ctypes.data, len(matrix), 1, _RIDGE, whitening.ctypes.data, native.context())
+    return np.einsum("ij,i->j", whitening, np.einsum("ij,j->i", whitening, sums))
 
 
 def of_products(function: KernelFunction, products: Any, library: Any) -> Any:
@@ -207,12 +197,6 @@ def of_products(function: KernelFunction, products: Any, library: Any) -> Any:
         return products
     base = function.gamma * products + function.coef0
     return library.tanh(base) if function.kind == "sigmoid" else base**function.degree
-
-
-def rows_per_call(support: Table) -> int:
-    """How many rows to sum over this support at once."""
-    products: int = support.size + _PRODUCTS_PER_EXPONENTIAL * support.shape[0]
-    return max(_FEWEST_ROWS_PER_CALL, _PRODUCTS_PER_CALL // products)
 
 
 def squared_norms(rows: Table) -> np.ndarray:

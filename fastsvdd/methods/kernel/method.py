@@ -20,7 +20,6 @@ from fastsvdd.methods.kernel.kernels import FLOAT64_ERROR, HIGHEST_DEGREE, Calla
 from fastsvdd.methods.kernel.scorers import Density, KernelScorer, Machine
 from fastsvdd.methods.kernel.training_set import TrainingSet
 from fastsvdd.runtime.array_ops import KINDS, KernelFunction
-from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_number
 from fastsvdd.runtime.reporting import Advance, progress, warn
 
@@ -271,11 +270,8 @@ class _LeftOut:
         is_alone = left < 1e-9  # Where no row would be left, none is left out.
         excluded[is_alone], left[is_alone] = 0, 1
 
-        queries, device = self.table.as_if_unseen(chosen), self.rows.device
-        size = scorer.rows_per_chunk(len(scorer.mean), device != CPU)
-        parts = [slice(start, start + size) for start in range(0, len(chosen), size)]
-        logs = [scorer.sums(scorer.placed(queries[part], device), True, excluded[part]) for part in parts]
-        return by_weight(np.concatenate(logs) - np.log(left), self.table.weights[chosen])
+        logs = scorer.sums(scorer.placed(self.table.as_if_unseen(chosen), self.rows.device), True, excluded)
+        return by_weight(logs - np.log(left), self.table.weights[chosen])
 
 
 def _carried_over(heights: np.ndarray, source: Machine, target: Machine) -> np.ndarray:

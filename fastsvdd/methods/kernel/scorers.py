@@ -1,7 +1,6 @@
 """The kernel methods' scorers. Each is a weighted sum of kernel values with rows that the model keeps."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self
@@ -12,15 +11,13 @@ from fastsvdd.core.calibration import Calibration
 from fastsvdd.core.scorer import Boundary, Scorer
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import Rows, SparseRows, as_tensor, is_sparse
-from fastsvdd.methods.kernel.kernels import FLOAT64_ERROR, Kernel, Precomputed, Projection, dense, rows_per_call
+from fastsvdd.methods.kernel.kernels import FLOAT64_ERROR, Kernel, Precomputed, Projection, dense
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, Table
 from fastsvdd.runtime.files import State, require_array
 
 _SPARSE_PARTS = {"data": np.float64, "indices": np.int32, "indptr": np.int64}
-_FEWEST_TO_PROJECT = 4096  # Support rows.
-_FEWEST_ROWS_PROJECTED = 16  # In one call. Fewer are scored sooner than their bounds are worked out.
-_ROWS_TO_REPAY_PROJECTION = 2 * _FEWEST_TO_PROJECT  # Scoring these costs about as much as making the projection.
+_FEWEST_TO_PROJECT = 4096  # Support rows, and rows in one call. Twice as many rows repay making the projection.
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,14 +65,9 @@ class KernelScorer(Scorer):
         low, median, high = np.quantile(self.rows[:: 1 + len(self.rows) // 1024], [0.1, 0.5, 0.9], 0, method="nearest")
         return np.where((low < high) & (np.abs(self.mean - median) > high - low), median, self.mean)
 
-    def rows_per_chunk(self, width: int, on_gpu: bool = False) -> int:
-        """A sum's cost lies in the support and not in memory, so it takes larger chunks than a network."""
-        most = super().rows_per_chunk(width, on_gpu) * 4
-        return most if on_gpu else min(most, rows_per_call(self.rows))
-
     def rows_per_explained_chunk(self, width: int) -> int:
         """``explain`` forms the matrix of kernel values, which should stay within a few megabytes."""
-        return max(1, min(super().rows_per_chunk(width), max(min(128, width), CHUNK_VALUES // len(self.weights))))
+        return max(1, min(self.rows_per_chunk(width), max(min(128, width), CHUNK_VALUES // len(self.weights))))
 
     def _rounding(self, scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """The error of sums of these ``sizes``, and that of the scores' own last bits."""
@@ -176,7 +168,8 @@ class Machine(KernelScorer):
         self, rows: Rows, preparation: Preparation, device: str, verbose: bool | None, threshold: float
     ) -> np.ndarray:
         """With a large support, a ``Projection`` proves most verdicts, and only the other rows are scored."""
-        if len(self.weights) < _FEWEST_TO_PROJECT or native.on_gpu(device) or not self._projects(len(rows)):
+        is_large = min(len(self.weights), len(rows)) >= _FEWEST_TO_PROJECT
+        if not is_large or not self.kernel.is_gaussian or self.takes_sparse or native.on_gpu(device):
             return super().flag_rows(rows, preparation, device, verbose, threshold)
         projection = self._projection
 
@@ -190,15 +183,7 @@ class Machine(KernelScorer):
             heights[doubtful] = self.sums(values[doubtful])
             return is_flagged(heights)
 
-        return preparation.map(rows, flags, 4 * self.rows_per_chunk(len(self.mean)), verbose=verbose)
-
-    def _projects(self, rows: int) -> bool:
-        """Counts the ``rows`` of a call, and tells whether to judge them by the projection."""
-        if not self.kernel.is_gaussian or self.takes_sparse or rows < _FEWEST_ROWS_PROJECTED:
-            return False
-        judged = self.once("rows judged", Counter[str])
-        judged["rows"] += rows
-        return judged["rows"] >= _ROWS_TO_REPAY_PROJECTION
+        return preparation.map(rows, flags, self.rows_per_chunk(len(self.mean)), verbose=verbose)
 
     @cached_property
     def _projection(self) -> Projection:
