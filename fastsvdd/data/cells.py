@@ -167,7 +167,9 @@ def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> tuple[np.
     cells = pc.utf8_trim_whitespace(
         pc.replace_substring(cells, unit.lower(), "", max_replacements=1) if unit else cells
     )
-    cells = pc.replace_substring_regex(cells, rf"^\(\s*(.*?)\s*\)$|^(.*\d)-$|^[-−][{_SPACES}]*(.+)", r"-\1\2\3")
+    cells = pc.replace_substring_regex(
+        cells, rf"^\([{_SPACES}]*(.*?)[{_SPACES}]*\)$|^(.*\d)-$|^[-−][{_SPACES}]*(.+)", r"-\1\2\3"
+    )
     digits = pc.replace_substring(pc.replace_substring_regex(cells, _grouping(mark), ""), ",", ".")
     numbers = pc.if_else(matches(cells, _spelling(mark) + "|^[+-]?inf(inity)?$"), digits, None)
     values = numbers.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)

@@ -50,7 +50,7 @@ def measure(sample: np.ndarray, whole: Training | None = None) -> Columns:
     first, middle, last = ordered.T[[tail, count // 2, -1 - tail]]
     ends = ordered[:, [0, -1]].clip(-_LARGEST_SPREAD, _LARGEST_SPREAD)
     with np.errstate(over="ignore", invalid="ignore"):
-        reach = np.where(last > first, last - first, np.inf)
+        reach = np.where(last > first, last - first, _LARGEST_SPREAD / 4)
         clip_low, clip_high = first - reach, last + reach
         ordered.clip(clip_low[:, None], clip_high[:, None], out=ordered)
         least, most = ordered.T[[0, -1]]

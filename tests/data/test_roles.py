@@ -55,7 +55,9 @@ def test_a_column_has_its_role_whether_it_is_typed_or_text(name, values, role):
 
 
 @given(
-    st.integers(-(10**11), 10**11), st.sampled_from([",.", ".,", " ,", "'."]), st.sampled_from(["{}", "{} €", "€{}"])
+    st.integers(-(10**11), 10**11),
+    st.sampled_from([",.", ".,", " ,", "'."]),
+    st.sampled_from(["{}", "{} €", "{}\u00a0€", "€{}"]),
 )
 def test_an_amount_is_read_however_it_is_spelled(cents, marks, form):
     digits = form.format(f"{abs(cents) / 100:,.2f}".translate(str.maketrans(",.", marks)))

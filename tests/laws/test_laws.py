@@ -237,7 +237,7 @@ def test_one_cell_among_outliers(data):
 
 
 BAD_LINES = {
-    "cut off": lambda line: line[: line.index(",")],
+    "cut off": lambda line: line.partition(",")[0] or "7",
     "too long": lambda line: f"{line},9,9",
     "garbage": lambda line: "*** restart ***",
 }
