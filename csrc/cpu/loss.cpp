@@ -1,5 +1,7 @@
 #include "cpu/loss.h"
 
+#include <vector>
+
 #include "cpu/pages.h"
 #include "cpu/parallel.h"
 #include "cpu/select.h"
@@ -8,7 +10,8 @@
 namespace fastsvdd::cpu {
 namespace {
 
-constexpr int64_t kElementsPerThread = 1 << 17;
+constexpr int64_t kElementsPerThread = 1 << 16;
+constexpr int64_t kValuesPerSum = 1 << 10;  // Few enough to add up in float32.
 
 }  // namespace
 
@@ -53,6 +56,38 @@ template <Isa isa, typename T>
 void Loss<isa, T>::one_class(Matrix<const T> z, const T* center, T* distances, T* loss, Context context) {
   squared_distance(z, center, distances, context);
   *loss = static_cast<T>(mean(distances, z.rows));
+}
+
+template <Isa isa, typename T>
+void Loss<isa, T>::one_class_with_gradient(Matrix<const T> z, const T* center, T* loss, Matrix<T> gradient,
+                                           Context context) {
+  // Each block of rows has its own sum, so that the loss does not depend on the number of threads.
+  const int64_t block = divide_up(kValuesPerSum, z.columns);
+  std::vector<T> sums(divide_up(z.rows, block));
+  const T slope = 2 / static_cast<T>(z.rows);
+  prefer_huge_pages(gradient.data, sizeof(T) * z.rows * z.columns);
+  const int threads = threads_for(z.rows * z.columns, kElementsPerThread, context);
+  parallel_for(sums.size(), threads, [=, sums = sums.data()](int64_t begin, int64_t end) {
+    for (int64_t at = begin; at < end; ++at) {
+      Vector<T> squares{};
+      T rest = 0;
+      for (int64_t row = at * block; row < std::min(z.rows, (at + 1) * block); ++row) {
+        int64_t column = 0;
+        for (; column + kLanes<T> <= z.columns; column += kLanes<T>) {
+          const Vector<T> difference = load(z[row] + column) - load(center + column);
+          squares += difference * difference;
+          store(gradient[row] + column, slope * difference);
+        }
+        for (; column < z.columns; ++column) {
+          const T difference = z[row][column] - center[column];
+          rest += difference * difference;
+          gradient[row][column] = slope * difference;
+        }
+      }
+      sums[at] = sum<T>(squares) + rest;
+    }
+  });
+  *loss = static_cast<T>(mean(sums.data(), sums.size()) * sums.size() / z.rows);
 }
 
 template <Isa isa, typename T>

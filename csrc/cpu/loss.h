@@ -19,6 +19,9 @@ struct Loss {
   // `distances` is scratch space of one value a row.
   static void one_class(Matrix<const T> z, const T* center, T* distances, T* loss, Context context);
 
+  // The same loss and its gradient in z, in one pass over z.
+  static void one_class_with_gradient(Matrix<const T> z, const T* center, T* loss, Matrix<T> gradient, Context context);
+
   // Solves for the radius if `given_radius_squared` is null.
   static void soft_boundary(Matrix<const T> z, const T* center, double nu, const T* given_radius_squared,
                             SoftBoundaryOutput<T> output, Context context);

@@ -9,7 +9,12 @@ import warnings
 
 from fastsvdd.cli.arguments import make_parser, say
 
-_MODULES = {"fit": "models", "calibrate": "models", "info": "models"}  # Each other command has its own.
+_MODULES = {
+    "fit": "models",
+    "calibrate": "models",
+    "export": "models",
+    "info": "models",
+}  # Each other command has its own.
 
 
 def main(arguments: list[str] | None = None) -> int:

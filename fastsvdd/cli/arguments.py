@@ -42,7 +42,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
         return commands.add_parser(
-            name, help=summary, description=f"{summary.capitalize()}.", epilog=f"Example: fastsvdd {name} {example}"
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=f"Example: fastsvdd {name} {example}",
         )
 
     outliers = command("outliers", "list the strangest rows of a table, with reasons", "trips.csv --top 20")
@@ -52,11 +55,14 @@ def make_parser() -> argparse.ArgumentParser:
         "calibrate", "set a model's threshold anew from normal data", "pump.svdd recent.csv -o pump.svdd"
     )
     incidents = command("incidents", "list when and where a series went wrong", "pump.svdd week.csv --plot week.png")
+    export = command("export", "write a model as an ONNX graph", "pump.svdd -o pump.onnx")
     info = command("info", "describe this installation, or a model", "pump.svdd")
 
     info.add_argument("model", metavar="MODEL", nargs="?", help="a saved model")
-    for each in (score, calibrate, incidents):
+    for each in (score, calibrate, incidents, export):
         each.add_argument("model", metavar="MODEL", help="a saved model")
+    export.add_argument("-o", "--output", metavar="OUT", required=True, help="where to write the graph")
+    export.add_argument("--dtype", help="of its input: float64 (the default), or float32 (the default for images)")
     for each in (outliers, fit, score, incidents):
         each.add_argument("data", metavar="DATA", nargs="+", help=_DATA if each in (fit, score) else _TABLES)
     calibrate.add_argument(

@@ -1,4 +1,4 @@
-"""``fastsvdd fit``, ``calibrate`` and ``info``: the commands that write or describe a model."""
+"""``fastsvdd fit``, ``calibrate``, ``export`` and ``info``: the commands that write or describe a model."""
 
 import ast
 import sys
@@ -84,6 +84,13 @@ def calibrate(options: Namespace) -> None:
         model = model.at_rate(options.false_alarm_rate)
     model.save(options.output)
     print(_threshold(model), f"Saved {options.output}", sep="\n")
+
+
+def export(options: Namespace) -> None:
+    require_apart(options.output, options.model)
+    require_replaceable(options.output, "graph")
+    read_model(options.model).to_onnx(options.output, options.dtype)
+    print(f"Saved {options.output}")
 
 
 def info(options: Namespace) -> None:

@@ -31,6 +31,7 @@ _NEVER_DATA = (".svdd", "")  # A model may be saved in the folder that it was fi
 _SIGNATURES = {
     "model": rb'"format": ?"fastsvdd"',
     "table of results": rb"(?s)anomaly_score|kind.{1,40}series.{1,40}start",
+    "graph": rb"(?s)^.{4}pytorch",
     "plot": rb"[Mm]atplotlib",
     "map": rb"Software\0fastsvdd",
 }

@@ -21,6 +21,7 @@ from sklearn.utils import Tags
 from fastsvdd.core.calibration import anomaly_labels, auc
 from fastsvdd.core.model import Model, Parameters, Scoring, Values, choose_device, like
 from fastsvdd.core.splits import cross_fit
+from fastsvdd.data.batches import gathered
 from fastsvdd.data.reader import is_frame, learn_schema, names_of
 from fastsvdd.data.rows import as_array
 from fastsvdd.data.schema import Accepts, Schema
@@ -47,7 +48,7 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : array, tensor, path, list of dicts, or pandas, polars or Arrow table
+        X : array, tensor, path, list of dicts, pandas, polars or Arrow table, or iterable of batches
             The normal rows.
         y : ignored
         groups : array of shape (n,), optional
@@ -65,6 +66,7 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
         ``false_alarm_rate=None`` the two are the same. ``options`` are those of ``fit``.
         """
         inspect.signature(self.fit).bind(X, y, **options)  # Which refuses what `fit` would.
+        X = gathered(X)  # It is read twice.
         if not self._predicts_by_folds:
             return self.fit(X, y, **options).predict(X)
         given = [options.pop(name, None) for name in ("groups", "columns", "sample_weight")]
@@ -130,11 +132,19 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
         """Writes the model to ``path``, for ``fastsvdd.load``. If that fails, an older file there survives."""
         self._fitted().save(path)
 
+    def to_torch(self) -> Any:
+        """Returns a copy of the model as an ``nn.Module``, which maps a batch of rows to their anomaly scores.
+
+        It takes what ``to_onnx``'s graph takes, in any floating dtype, and also has ``is_anomaly``. It has no
+        parameters, and neither ``train``, ``half`` nor autocast changes its scores. See docs/torch.md.
+        """
+        return self._fitted().to_torch()
+
     def to_onnx(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
         """Writes the whole model to ``path`` as an ONNX graph, from ``X`` to ``anomaly_score`` and ``is_anomaly``.
 
-        ``dtype`` is that of the input: by default "float64", and "float32" for images. A category is given as its
-        position in the graph's metadata ``categories``, or as −1 if it is not there.
+        ``dtype`` is that of the input: by default "float64", and "float32" for images. docs/deploying.md says
+        how to code a category.
         """
         self._fitted().to_onnx(path, dtype)
 

@@ -1,60 +1,79 @@
-"""A whole model as an ONNX graph."""
+"""A whole model as a torch module, and that module as an ONNX graph."""
 
 import json
 import os
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.schema import Schema
+from fastsvdd.data.rows import as_float_tensor
+from fastsvdd.data.schema import GAP_WORDS
+from fastsvdd.nn.layers import Frozen
 from fastsvdd.runtime.files import replacing
 from fastsvdd.runtime.reporting import require
-from fastsvdd.runtime.values import cpu_by_default
+from fastsvdd.runtime.torch_settings import full_precision
 
 _LARGEST_BYTES = (1 << 31) - (1 << 20)  # Of a protocol buffer.
 
 
-class Exported(nn.Module):
-    """A graph cannot raise an error, so a row that Python would refuse scores NaN and is an anomaly."""
+class AnomalyScore(nn.Module):
+    """A fitted detector: a batch of rows in, and their float64 scores out.
 
-    threshold: Tensor
+    A graph cannot raise an error, so a row that Python would refuse scores NaN and is an anomaly. ``metadata`` says how
+    to code a table.
+    """
 
     def __init__(self, preparation: Preparation, scorer: Scorer, threshold: float) -> None:
         super().__init__()
-        self.preparation, self.scorer = preparation.module(), scorer.module()
-        self.allows_gaps, self.levels = preparation.schema.accepts.gaps, preparation.schema.levels
-        self.register_buffer("threshold", torch.tensor(threshold, dtype=torch.float64))
+        self.scorer, self.preparation = Frozen(scorer.module()), Frozen(preparation.module())
+        self.threshold = nn.Buffer(torch.tensor(threshold, dtype=torch.float64))
+        schema = preparation.schema
+        self.row_shape, self.allows_gaps, self.levels = schema.row_shape, schema.accepts.gaps, schema.levels
+        self.metadata = {
+            "columns": schema.names,
+            "categories": {schema.names[at] if schema.names else at: [*each] for at, each in schema.categories.items()},
+            "gap_words": sorted(GAP_WORDS) if self.allows_gaps else [],
+        }
 
-    def forward(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        values = X.flatten(1)
-        values = torch.where(values.isnan(), torch.zeros_like(values), values) if self.allows_gaps else values
-        X = X if self.levels is None else self.levels.applied(X)
-        scores = self.scorer(*self.preparation(X)) + (values - values).sum(1)  # 0 for finite values, and otherwise NaN.
-        return scores, (scores > self.threshold) | scores.isnan()
+    def forward(self, X: Tensor) -> Tensor:
+        if X.shape[1:] != self.row_shape:
+            raise ValueError(f"The detector takes rows of shape {self.row_shape}, but X has shape {tuple(X.shape)}.")
+        X, kind = as_float_tensor(X), X.device.type
+        is_valid = ~X.isinf() if self.allows_gaps else X.isfinite()
+        X = X.where(is_valid, 0)  # So no NaN reaches a network, or the gradient of the caller's weights.
+        with torch.autocast(kind, enabled=False) if torch.compiler.is_compiling() else full_precision(kind):
+            scores = self.scorer(*self.preparation(X if self.levels is None else self.levels.applied(X)))
+        return scores.double().where(is_valid.flatten(1).all(1), torch.nan)
+
+    def is_anomaly(self, X: Tensor) -> Tensor:
+        """Whether each row's score is above ``threshold``, or NaN."""
+        return self.flags(self(X))
+
+    def flags(self, scores: Tensor) -> Tensor:
+        """``is_anomaly`` of the rows that have these scores."""
+        return (scores > self.threshold) | scores.isnan()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """``to``, ``half`` and the like move the buffers, but round none: the threshold holds only for these digits."""
+        return super()._apply(lambda old: new if (new := fn(old)).dtype == old.dtype else old.to(new.device), recurse)
 
 
-def write_onnx(
-    path: str | os.PathLike[str], preparation: Preparation, scorer: Scorer, threshold: float, dtype: Any
-) -> None:
-    with cpu_by_default():
-        _write(path, Exported(preparation, scorer, threshold), preparation.schema, dtype)
-
-
-def _write(path: str | os.PathLike[str], graph: Exported, schema: Schema, dtype: Any) -> None:
+def write_onnx(path: str | os.PathLike[str], graph: AnomalyScore, dtype: Any) -> None:
     require("onnxscript")
-    dtype = dtype or ("float32" if len(schema.row_shape) == 3 else "float64")
+    dtype = dtype or ("float32" if len(graph.row_shape) == 3 else "float64")
     if dtype not in ("float32", "float64"):
         raise ValueError(f"dtype must be 'float32' or 'float64', but is {dtype!r}.")
     if sum(value.nbytes for value in graph.state_dict().values()) > _LARGEST_BYTES:
         raise ValueError("The model is larger than the 2 GB that an ONNX file holds.")
-    example = torch.zeros(3, *schema.row_shape, dtype=getattr(torch, dtype))
+    graph.register_forward_hook(lambda _, X, scores: (scores, graph.flags(scores)))
+    example = torch.zeros(3, *graph.row_shape, dtype=getattr(torch, dtype))
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About torch's own insides.
-            program = torch.onnx.export(
+            program: Any = torch.onnx.export(
                 graph.eval(),
                 (example,),
                 input_names=["X"],
@@ -66,9 +85,7 @@ def _write(path: str | os.PathLike[str], graph: Exported, schema: Schema, dtype:
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ValueError(f"torch cannot export the model's network to ONNX: {cause}") from error
-    assert program is not None
-    categories = {schema.names[at] if schema.names else at: values for at, values in schema.categories.items()}
-    about = {"threshold": graph.threshold.item(), "columns": schema.names, "categories": categories}
+    about = graph.metadata | {"threshold": graph.threshold.item()}
     program.model.metadata_props.update({name: json.dumps(value) for name, value in about.items()})
     proto = program.model_proto
     if not proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param:

@@ -16,6 +16,7 @@ from fastsvdd.data.schema import Schema
 from fastsvdd.runtime import files
 from fastsvdd.runtime.native import CPU, is_tensor, loaded_torch, usable_device
 from fastsvdd.runtime.parameters import require_number
+from fastsvdd.runtime.values import torch_defaults
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -115,10 +116,17 @@ class Model:
         }
         files.write(path, vars(self) | parts)
 
+    def to_torch(self) -> Any:
+        from fastsvdd.core.export import AnomalyScore
+
+        with torch_defaults():
+            return AnomalyScore(self.preparation, self.scorer, self.calibration.threshold)
+
     def to_onnx(self, path: str | os.PathLike[str], dtype: str | None = None) -> None:
         from fastsvdd.core.export import write_onnx
 
-        write_onnx(path, self.preparation, self.scorer, self.calibration.threshold, dtype)
+        with torch_defaults():
+            write_onnx(path, self.to_torch(), dtype)
 
 
 def choose_device(device: Device, rows: Rows) -> str:

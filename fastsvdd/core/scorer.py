@@ -189,7 +189,7 @@ class Sphere(Scorer):
         return self.margin((scores + (self.boundary.radius_squared if self.boundary else 0)).clip(0))
 
     def module(self) -> nn.Module:
-        from fastsvdd.nn.sphere import SphereScore
+        from fastsvdd.nn.loss import SphereScore
 
         return SphereScore(self)
 

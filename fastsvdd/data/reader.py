@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastsvdd.data.batches import BatchRows, Frames, gathered
 from fastsvdd.data.counters import counters_in
 from fastsvdd.data.image_files import SUFFIXES
 from fastsvdd.data.images import ImageRows, Photographs, names_photographs
@@ -54,6 +55,8 @@ def is_frame(X: Any) -> bool:
 
 def tables_in(X: Any) -> list[Any]:
     """The frames, dicts or paths that ``X`` stands for. Arrays and lists of images stand for none."""
+    if type(X) is Frames:
+        return X
     first = X[0] if isinstance(X, list | tuple) and X else X
     if (isinstance(first, Mapping) and not is_sparse(first)) or is_frame(X) or isinstance(X, str | os.PathLike):
         return [X]
@@ -75,6 +78,9 @@ def learn_schema(blank: Schema, X: Any, ranks: Group, columns: Any = None) -> tu
         return replace(
             X.schema, owner=owner, row_shape=X.rows.shape[1:], accepts=replace(accepts, categories=True)
         ), X.rows
+    X = gathered(X, 4 if accepts.any_size else 2)
+    if isinstance(X, BatchRows) and (accepts.any_size or not accepts.sequences_and_images):
+        X = X.values
     if not accepts.any_size and (items := tables_in(X)):
         from fastsvdd.data.tables import Choices, Table
 
@@ -142,6 +148,8 @@ def read_rows(schema: Schema, X: Any) -> Rows:
             return read_rows(schema, ImageRows.of(Photographs(X), schema.row_shape, schema.levels))
         if items := tables_in(X):
             return _rows_of_tables(schema, X, items)
+        if (batches := gathered(X)) is not X:
+            return read_rows(schema, batches)
     if schema.categories:
         names = ", ".join(map(schema.describe, schema.categories))
         raise TypeError(f"The model has categories ({names}), so X must be a pandas, polars or Arrow table, or dicts.")

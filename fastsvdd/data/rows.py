@@ -127,8 +127,6 @@ class DatasetRows(Rows):
     in_memory = False
 
     def __init__(self, dataset: Any) -> None:
-        if not hasattr(dataset, "__len__"):
-            raise TypeError("A Dataset needs a length and indexing, because its rows are read more than once.")
         self._dataset = dataset
         length = len(dataset)
         self.shape = (length, *self._item(0).shape) if length else (0, 0)
@@ -301,10 +299,13 @@ def read_array(X: Any) -> Rows:
     if isinstance(X, Rows):
         return X
     if is_tensor(X):
-        if X.is_complex() or X.layout != loaded_torch().strided:
+        torch = loaded_torch()
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise RuntimeError("A graph would hold a detector's scores as constants. Call detector.to_torch() there.")
+        if X.is_complex() or X.layout != torch.strided:
             raise TypeError(f"X must be a dense tensor of real numbers, but is {X.dtype} with layout {X.layout}.")
         if X.is_cuda:
-            refuse_grey_bytes(X.dtype == loaded_torch().uint8, X.shape)
+            refuse_grey_bytes(X.dtype == torch.uint8, X.shape)
             return DeviceRows(X.detach())
         X = as_array(X)
     elif is_dataset(X):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastsvdd.ops.registry import unobserved
 from fastsvdd.runtime import native
 from fastsvdd.runtime.files import State
 from fastsvdd.runtime.native import CPU
@@ -298,7 +299,8 @@ class FusedBlock(nn.Module):
         self.expand, self.contract = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if tokens.is_cpu and not torch.compiler.is_compiling() and native.module.instruction_set != "baseline":
+        is_plain = unobserved((tokens,)) and tokens.is_cpu and not tokens.requires_grad
+        if is_plain and native.module.instruction_set != "baseline":
             return torch.stack(
                 [torch.from_numpy(self._packed.apply(image, native.threads())) for image in tokens.numpy()]
             )

@@ -19,7 +19,6 @@ Shape = tuple[int, int, int]  # Channels, height and width.
 
 _MOST_FUSED_PIXELS = 512 * 512  # The fused layers add up a whole image in float32, which loses digits beyond this.
 _MOST_FUSED_FILTERS = 32 * 32  # With more, torch's own convolution is quicker.
-_MOST_SCORED_VALUES = 1 << 18  # In one block's output at a time, so that the next block finds them in the cache.
 
 
 class Block(nn.Module):
@@ -92,14 +91,7 @@ class Blocks(nn.Module):
         fits = _is_plain(images) and images.shape[1:] == self.shapes[0]
         if not (fits and all(map(_is_as_built, self.blocks.modules()))):
             return self.blocks(images)
-        if torch.is_grad_enabled() or any(layer.training for layer in self.modules()):
-            return self._on_cpu(images)
-        # Without batch statistics the images do not depend on each other.
-        groups = max(4, _MOST_SCORED_VALUES // max(map(math.prod, self.shapes)) // LANES)
-        return torch.cat([self._on_cpu(part) for part in images.split(groups * LANES)])
-
-    def _on_cpu(self, images: Tensor) -> Tensor:
-        """Narrow blocks run fused. The others get the channels-last layout, in which torch pools ten times as fast."""
+        # Narrow blocks run fused. The others get the channels-last layout, in which torch pools ten times as fast.
         count = len(images)
         for is_fused, blocks in groupby(cast(list[Block], self.blocks), lambda b: count >= LANES and b.can_fuse()):
             images = to_lanes(images) if is_fused else images.to(memory_format=torch.channels_last)

@@ -1,10 +1,11 @@
 """Bias-free layers that draw their first weights from a given generator, and the dense and branched networks."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -56,11 +57,9 @@ class ConstantInput(nn.Module):
     """Appends a constant column. Without one, a bias-free network sends the mean of standardised rows to 0, far from
     the centre, and the most typical row raises an alarm."""
 
-    value: Tensor
-
     def __init__(self, value: float) -> None:
         super().__init__()
-        self.register_buffer("value", torch.tensor(value, dtype=torch.float32, device="cpu"))
+        self.value = nn.Buffer(torch.tensor(value, dtype=torch.float32, device="cpu"))
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.cat([rows, self.value.expand(rows.shape[0], 1)], dim=1)
@@ -117,6 +116,48 @@ class BranchedNetwork(BuiltInNetwork):
         return nn.Sequential(self.front, self.trained.without_last_layer())
 
 
+class Frozen(nn.Module):
+    """A copy of a module that training a larger one cannot change: it is all buffers, and always in eval mode."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = copy.deepcopy(module).eval()
+        for layer in self.module.modules():
+            for name, weight in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+                delattr(layer, name)
+                layer.register_buffer(name, weight.detach())
+            vars(layer)["parameters"] = layer.buffers  # Many a module asks `next(self.parameters())` for its device.
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        return self
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.module(*inputs)
+
+
+class WithFrozenBranch(nn.Module):
+    """``network``, less a frozen copy of it with other random weights. Long training cannot collapse the difference.
+
+    The network learns to cancel the copy only where there are rows, so it may have bias terms and any activations.
+    The copy is in the ``state_dict``, and not among the ``parameters``. None is the global generator.
+
+    >>> WithFrozenBranch(nn.Linear(4, 2))(torch.ones(5, 4)).shape
+    torch.Size([5, 2])
+    """
+
+    def __init__(self, network: nn.Module, *, generator: torch.Generator | None = None) -> None:
+        super().__init__()
+        self.network, self.frozen = network, Frozen(network)
+        for name, weight in network.named_parameters():
+            if weight.requires_grad and weight.dim() > 1:  # At He's scale, the outputs vary as much as the rows do.
+                drawn = nn.init.kaiming_normal_(torch.empty(weight.shape, device="cpu"), generator=generator)
+                self.frozen.module.get_buffer(name).copy_(drawn)
+
+    def forward(self, *inputs: Any) -> Tensor:
+        return self.network(*inputs) - self.frozen(*inputs)
+
+
 def trained_branch(network: nn.Module) -> nn.Module:
     """The part of a network that training changes."""
     return network.trained if isinstance(network, BranchedNetwork) else network
@@ -125,13 +166,10 @@ def trained_branch(network: nn.Module) -> nn.Module:
 class Rescaling(nn.Module):
     """(x − mean) × scale, column by column."""
 
-    mean: Tensor
-    scale: Tensor
-
     def __init__(self, columns: int) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(columns, dtype=torch.float32))
-        self.register_buffer("scale", torch.ones(columns, dtype=torch.float32))
+        self.mean = nn.Buffer(torch.zeros(columns, dtype=torch.float32))
+        self.scale = nn.Buffer(torch.ones(columns, dtype=torch.float32))
 
     def forward(self, rows: Tensor) -> Tensor:
         return (rows - self.mean) * self.scale

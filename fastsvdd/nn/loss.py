@@ -1,4 +1,4 @@
-"""Deep SVDD's objectives as a module."""
+"""Spheres as modules: Deep SVDD's objectives, and the score of a fitted sphere."""
 
 from typing import Any
 
@@ -54,13 +54,14 @@ class SVDDLoss(nn.Module):
         self.radius_squared.copy_(ops.radius_squared(ops.squared_distance(z, self.center), self.nu))
 
     def forward(self, z: Tensor) -> Tensor:
-        if not self.center.numel():
+        buffers: Any = self._buffers  # As an attribute, each would take a twentieth of a small batch's time.
+        if not buffers["center"].numel():
             self.set_center(z)
         if self.objective == "one-class":
-            return ops.one_class_loss(z, self.center)
-        loss, radius_squared = ops.soft_boundary_loss(z, self.center, self.nu)
+            return ops.one_class_loss(z, buffers["center"])
+        loss, radius_squared = ops.soft_boundary_loss(z, buffers["center"], self.nu)
         if self.training:
-            self.radius_squared.copy_(radius_squared)
+            buffers["radius_squared"].copy_(radius_squared)
         return loss
 
     def anomaly_score(self, z: Tensor) -> Tensor:
@@ -72,3 +73,24 @@ class SVDDLoss(nn.Module):
         if not self.center.numel() and (saved := state_dict.get(f"{prefix}center")) is not None:
             self.set_center(saved[None].to(self.center.device))  # For its shape and dtype.
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class SphereScore(nn.Module):
+    """The differentiable twin of a ``core.scorer.Sphere``. What it has learned is all in its ``state_dict``."""
+
+    def __init__(self, sphere: Any) -> None:
+        super().__init__()
+        self.mapping, self.boundary = sphere.mapping(), sphere.boundary and sphere.boundary._replace(radius_squared=0)
+        radius_squared = sphere.boundary.radius_squared if sphere.boundary else 0
+        self.center, self.gain, self.radius_squared = (
+            nn.Buffer(torch.tensor(value, dtype=torch.float64))
+            for value in (sphere.center, sphere.gain, radius_squared)
+        )
+
+    def points(self, values: Tensor, out_of_range: Tensor) -> Tensor:
+        points = self.mapping(values).reshape(values.shape[0], self.center.shape[0] - 1)
+        return torch.cat([points.double(), self.gain * out_of_range[:, None]], dim=1)
+
+    def forward(self, values: Tensor, out_of_range: Tensor) -> Tensor:
+        distances = (self.points(values, out_of_range) - self.center).square().sum(1)
+        return distances if self.boundary is None else self.boundary.on_tensor(distances - self.radius_squared)

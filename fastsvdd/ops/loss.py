@@ -1,14 +1,24 @@
-"""Deep SVDD's distances, radius and losses."""
+"""Deep SVDD's distances, radius and losses.
 
+A compiler, an exporter or a transform of ``torch.func`` gets each loss as a plain formula, which it can fuse with the
+network's last layer, and which runs without this package.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from fastsvdd.ops import pointers
-from fastsvdd.ops.registry import define
+from fastsvdd.ops.registry import bare_apply, define, define_composite, unobserved
 from fastsvdd.runtime import native
+
+_WHOLE = 1 << 32  # ν is a fraction of this in a graph.
+# A new scalar comes quickest as the like of another.
+_CPU_SCALARS = {dtype: torch.empty((), dtype=dtype, device=native.CPU) for dtype in (torch.float32, torch.float64)}
 
 
 def squared_distance(z: Tensor, center: Tensor) -> Tensor:
@@ -17,7 +27,8 @@ def squared_distance(z: Tensor, center: Tensor) -> Tensor:
     >>> squared_distance(torch.tensor([[3.0, 4.0]]), torch.zeros(2))
     tensor([25.])
     """
-    return _squared_distance(z, _summed_as(center))
+    _require_matrix(z, center := _summed_as(center))
+    return _squared_distance(z, center) if unobserved((z, center)) else (z - center).square().sum(1)
 
 
 def radius_squared(distances: Tensor, nu: float) -> Tensor:
@@ -33,7 +44,7 @@ def radius_squared(distances: Tensor, nu: float) -> Tensor:
 
 def one_class_loss(z: Tensor, center: Tensor) -> Tensor:
     """The mean of ‖zᵢ − c‖²."""
-    return _one_class_loss(z, _summed_as(center))
+    return _one_class_loss(z, center) if unobserved((z, center)) else squared_distance(z, center).mean()
 
 
 def soft_boundary_loss(
@@ -52,8 +63,19 @@ def soft_boundary_loss(
         radius_squared = _summed_as(radius_squared)
     elif radius_squared is not None:
         radius_squared = center.new_full((), radius_squared)
-    loss, radius, _ = _soft_boundary_loss(z, center, float(nu), radius_squared)
-    return loss, radius
+    if unobserved((z, center, radius_squared)):
+        return _soft_boundary_loss(z, center, float(nu), radius_squared)
+    distances = squared_distance(z, center)
+    _require_rows(distances, nu)
+    radius = _plain_radius(distances, nu) if radius_squared is None else radius_squared
+    return radius + (distances - radius).relu().mean() / nu, radius.detach()
+
+
+def _plain_radius(distances: Tensor, nu: float) -> Tensor:
+    # ⌊νn⌋ in whole numbers, because a graph for any n would round ν to float32.
+    rows = distances.shape[0]
+    outside = rows * math.ceil(nu * _WHOLE) // _WHOLE
+    return distances.topk(outside + 1, sorted=False).values.amin(0) if nu < 1 else distances.amin(0) * 0
 
 
 def _summed_as(values: Tensor) -> Tensor:
@@ -61,15 +83,38 @@ def _summed_as(values: Tensor) -> Tensor:
     return values.float() if values.dtype in pointers.HALVES else values
 
 
+def _is_native(z: Tensor, center: Tensor) -> bool:
+    """Whether the CPU code can read both as they are. For a small batch, this one test is a tenth of the time."""
+    return (
+        z.dtype is center.dtype
+        and z.dtype in _CPU_SCALARS
+        and z.is_cpu
+        and center.is_cpu
+        and z.ndim == 2
+        and center.shape == (z.shape[1],)
+        and z.is_contiguous()
+        and center.is_contiguous()
+        and not (z.is_neg() or center.is_neg())
+    )
+
+
 def _launch(kernel: Callable[..., None], z: Tensor, center: Tensor, *arguments: float) -> None:
     """Checks the matrix ``z`` and the centre, and calls a native function of them and the further arguments."""
-    z, center, shape, dtype, device = z.contiguous(), center.contiguous(), z.shape, z.dtype, z.device
-    code = pointers.dtype_code(z, "z")
-    center_address = pointers.address(
-        center, "center", torch.float32 if dtype in pointers.HALVES else dtype, (shape[1],), device
-    )
-    batch = code, pointers.address(z, "z", dtype, shape, device), *shape, center_address
-    kernel(batch, *arguments, native.context(device))
+    if _is_native(z, center):
+        context = native.context()
+    else:
+        _require_matrix(z, center)
+        z, center, context = pointers.readable(z), pointers.readable(center), native.context(z.device)
+        pointers.dtype_code(z, "z")
+        pointers.address(center, "center", torch.promote_types(z.dtype, torch.float32), center.shape, z.device)
+    kernel((pointers.DTYPES[z.dtype], z.data_ptr(), *z.shape, center.data_ptr()), *arguments, context)
+
+
+def _require_matrix(z: Tensor, center: Tensor) -> None:
+    if z.ndim != 2:
+        raise ValueError(f"z must be a matrix with one row for each example, but has shape {tuple(z.shape)}.")
+    if center.shape != (z.shape[1],):
+        raise ValueError(f"center must have shape ({z.shape[1]},), but has {tuple(center.shape)}.")
 
 
 def _require_rows(values: Tensor, nu: float = 1.0) -> None:
@@ -79,128 +124,110 @@ def _require_rows(values: Tensor, nu: float = 1.0) -> None:
         raise ValueError(f"nu must be in (0, 1], but is {nu}.")
 
 
-def _new_distances(z: Tensor, center: Tensor) -> Tensor:
-    if z.dim() != 2:
-        raise ValueError(f"z must be a matrix with one row for each example, but has shape {tuple(z.shape)}.")
-    return center.new_empty(z.shape[0])
-
-
-def _compute_squared_distance(z: Tensor, center: Tensor) -> Tensor:
-    distances = _new_distances(z, center)
-    _launch(native.module.squared_distance, z, center, distances.data_ptr())
-    return distances
-
-
 def _compute_radius_squared(distances: Tensor, nu: float) -> Tensor:
-    distances, rows, device = distances.contiguous(), distances.numel(), distances.device
+    distances, rows, device = pointers.readable(distances), distances.numel(), distances.device
     code = pointers.dtype_code(distances, "distances")
-    address = pointers.address(distances, "distances", torch.float32 if code > 1 else distances.dtype, (rows,), device)
+    address = pointers.address(distances, "distances", _summed_as(distances).dtype, (rows,), device)
     _require_rows(distances, nu)
     radius = distances.new_empty(())
     native.module.radius_squared(code, address, rows, nu, radius.data_ptr(), native.context(device))
     return radius
 
 
-def _compute_one_class_loss(z: Tensor, center: Tensor) -> Tensor:
-    distances, loss = _new_distances(z, center), center.new_empty(())
-    _require_rows(distances)
-    _launch(native.module.one_class_loss, z, center, distances.data_ptr(), loss.data_ptr())
-    return loss
-
-
-def _new_soft_boundary_outputs(z: Tensor, center: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    """The loss, R², and the loss's derivative in each row's distance."""
-    return center.new_empty(()), center.new_empty(()), _new_distances(z, center)
-
-
-def _compute_soft_boundary_loss(z: Tensor, center: Tensor, nu: float, given: Tensor | None) -> tuple[Tensor, ...]:
-    outputs = _new_soft_boundary_outputs(z, center)
-    _require_rows(outputs[2], nu)
-    given_address = pointers.address(given, "radius_squared", center.dtype, (), z.device)
-    _launch(native.module.soft_boundary_loss, z, center, nu, given_address, *map(Tensor.data_ptr, outputs))
-    return outputs
-
-
-def _compute_distance_gradient(z: Tensor, center: Tensor, weights: Tensor | None, upstream: Tensor | None) -> Tensor:
-    weights = weights if weights is None else weights.contiguous()
-    gradient = torch.empty_like(z, memory_format=torch.contiguous_format)
-    weights_address = pointers.address(weights, "weights", center.dtype, z.shape[:1], z.device)
-    upstream_address = pointers.address(upstream, "upstream", center.dtype, (), z.device)
-    _launch(native.module.distance_gradient, z, center, weights_address, upstream_address, gradient.data_ptr())
-    return gradient
-
-
 def _gradients(
     ctx: Any, z: Tensor, center: Tensor, weights: Tensor | None, upstream: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients in z and the centre, if the derivative in dᵢ is upstream × weightsᵢ."""
-    if torch.is_grad_enabled():
-        # A second derivative will follow, which autograd cannot take through a native call.
+    if torch.is_grad_enabled() or not unobserved((z, weights, upstream)):
+        # A second derivative may follow, which autograd cannot take through a native call.
         slope = 2 if weights is None else 2 * weights[:, None]
         gradient = (z - center) * (slope if upstream is None else slope * upstream)
     else:
-        gradient = _distance_gradient(z, center, weights, upstream)
+        gradient = torch.empty_like(z := pointers.readable(z))
+        factors = (
+            pointers.address(weights, "weights", center.dtype, (z.shape[0],), z.device),
+            0 if upstream is None else upstream.data_ptr(),
+        )
+        _launch(native.module.distance_gradient, z, center, *factors, gradient.data_ptr())
     return gradient, -gradient.sum(0) if ctx.needs_input_grad[1] else None
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+class _SquaredDistance(Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, center: Tensor) -> Tensor:
+        ctx.save_for_backward(z, center)
+        distances = center.new_empty(z.shape[0])
+        _launch(native.module.squared_distance, z, center, distances.data_ptr())
+        return distances
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+        z, center = ctx.saved_tensors
+        return _gradients(ctx, z, center, pointers.readable(upstream), None)
 
 
-def _squared_distance_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
-    z, center = ctx.saved_tensors
-    return _gradients(ctx, z, center, upstream, None)
+class _OneClassLoss(Function):
+    """On the CPU the forward pass also writes the gradient, which saves a native call and a pass over ``z``."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, center: Tensor) -> Tensor:
+        ctx.save_for_backward(z, center)
+        if ctx.needs_input_grad == (True, False) and _is_native(z, center) and z.numel():
+            loss, ctx.gradient = torch.empty_like(_CPU_SCALARS[z.dtype]), torch.empty_like(z)
+            batch = pointers.DTYPES[z.dtype], z.data_ptr(), *z.shape, center.data_ptr()
+            native.module.one_class_with_gradient(batch, loss.data_ptr(), ctx.gradient.data_ptr(), native.threads())
+            return loss
+        center, ctx.gradient = _summed_as(center), None
+        distances, loss = center.new_empty(z.shape[:1]), center.new_empty(())
+        _require_rows(distances)
+        _launch(native.module.one_class_loss, z, center, distances.data_ptr(), loss.data_ptr())
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+        gradient, ctx.gradient = ctx.gradient, None  # Autograd may change it, so it serves one backward pass only.
+        if gradient is None or torch.is_grad_enabled():
+            z, center = ctx.saved_tensors
+            return _gradients(ctx, z, _summed_as(center), None, upstream / z.shape[0])
+        return gradient if upstream.item() == 1 else gradient.mul_(upstream), None
 
 
-def _one_class_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
-    z, center = ctx.saved_tensors
-    return _gradients(ctx, z, center, None, upstream / z.shape[0])
+class _SoftBoundaryLoss(Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, center: Tensor, nu: float, given: Tensor | None) -> tuple[Tensor, Tensor]:
+        # The weights are the loss's derivatives in the rows' distances.
+        loss, weights = center.new_empty(()), center.new_empty(z.shape[0])
+        radius, address = torch.empty_like(loss), pointers.address(given, "radius_squared", center.dtype, (), z.device)
+        _require_rows(weights, nu)
+        _launch(
+            native.module.soft_boundary_loss, z, center, nu, address, *map(Tensor.data_ptr, (loss, radius, weights))
+        )
+        ctx.mark_non_differentiable(radius)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(z, center, weights)
+        return loss, radius
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return None, None, None, None
+        z, center, weights = ctx.saved_tensors
+        radius_gradient = upstream * (1 - weights.sum()) if ctx.needs_input_grad[3] else None
+        return *_gradients(ctx, z, center, weights, upstream), None, radius_gradient
 
 
-def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    _, radius, weights = output
-    ctx.mark_non_differentiable(radius, weights)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(inputs[0], inputs[1], weights)
-
-
-def _soft_boundary_backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    if upstream is None:
-        return None, None, None, None
-    z, center, weights = ctx.saved_tensors
-    radius_gradient = upstream * (1 - weights.sum()) if ctx.needs_input_grad[3] else None
-    return *_gradients(ctx, z, center, weights, upstream), None, radius_gradient
-
-
-_squared_distance = define(
-    "squared_distance(Tensor z, Tensor center) -> Tensor",
-    _compute_squared_distance,
-    _new_distances,
-    _save_inputs,
-    _squared_distance_backward,
+_squared_distance, _one_class_loss, _soft_boundary_loss = map(
+    bare_apply, (_SquaredDistance, _OneClassLoss, _SoftBoundaryLoss)
 )
 _radius_squared = define(
     "radius_squared(Tensor distances, float nu) -> Tensor",
     _compute_radius_squared,
     lambda distances, nu: distances.new_empty(()),
+    _plain_radius,
 )
-_one_class_loss = define(
-    "one_class_loss(Tensor z, Tensor center) -> Tensor",
-    _compute_one_class_loss,
-    lambda z, center: center.new_empty(()),
-    _save_inputs,
-    _one_class_backward,
-)
-_soft_boundary_loss = define(
-    "soft_boundary_loss(Tensor z, Tensor center, float nu, Tensor? radius_squared)"
-    " -> (Tensor loss, Tensor radius_squared, Tensor weights)",
-    _compute_soft_boundary_loss,
-    _new_soft_boundary_outputs,
-    _save_weights,
-    _soft_boundary_backward,
-)
-_distance_gradient = define(
-    "distance_gradient(Tensor z, Tensor center, Tensor? weights, Tensor? upstream) -> Tensor",
-    _compute_distance_gradient,
-    lambda z, center, weights, upstream: z.new_empty(z.shape),
+define_composite("squared_distance(Tensor z, Tensor center) -> Tensor", squared_distance)
+define_composite("one_class_loss(Tensor z, Tensor center) -> Tensor", one_class_loss)
+define_composite(
+    "soft_boundary_loss(Tensor z, Tensor center, float nu, Tensor? radius_squared) -> (Tensor, Tensor)",
+    soft_boundary_loss,
 )

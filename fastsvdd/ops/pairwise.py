@@ -34,7 +34,7 @@ def nearest_distance(x: Tensor, y: Tensor) -> Tensor:
     Parameters
     ----------
     x : Tensor of shape (rows, columns)
-        The queries, in float32 or float64, or on CUDA also in half precision. A row with a NaN gives NaN.
+        The queries, in float32, float64, half or bfloat16. A row with a NaN gives NaN.
     y : Tensor of shape (centres, columns)
         The centres, with the dtype and device of ``x``. With none, every distance is infinite. A NaN among them makes
         every distance NaN.
@@ -90,13 +90,13 @@ class DeviceExpansion:
 
 
 def _compute_kernel_sum(x: Tensor, y: Tensor, weights: Tensor, gamma: float) -> Tensor:
-    x, y = pointers.row_pair(x, y)
+    given, (x, y) = x, pointers.row_pair(x, y)
     if not 0 <= gamma < math.inf:
         raise ValueError(f"gamma must be finite and at least 0, but is {gamma}.")
-    weights = weights.detach().contiguous()
+    weights = pointers.readable(weights.detach())
     pointers.address(weights, "weights", x.dtype, (len(y),), x.device)
     if not len(y):
-        return x.new_zeros(len(x))
+        return given.new_zeros(len(x))
     function, weights = KernelFunction("rbf", gamma), weights.double()
     if native.on_gpu(x.device):  # The tiles subtract the rows as they are, which loses nothing far from the origin.
         single = x.dtype != torch.float64 and 1 / _LARGEST_GAMMA <= gamma <= _LARGEST_GAMMA
@@ -108,13 +108,13 @@ def _compute_kernel_sum(x: Tensor, y: Tensor, weights: Tensor, gamma: float) -> 
         single = y.dtype == torch.float32 and farthest <= _FARTHEST_IN_FLOAT32
         expansion = Expansion(y.numpy(), weights.numpy(), function, origin.double().numpy(), single, reused=False)
         sums = torch.from_numpy(expansion(x.numpy()))
-    return _with_nans(sums, x, y)
+    return _with_nans(sums, given, y)
 
 
 def _compute_nearest_distance(x: Tensor, y: Tensor) -> Tensor:
-    x, y = pointers.row_pair(x, y)
+    given, (x, y) = x, pointers.row_pair(x, y)
     if not native.on_gpu(x.device):
-        return torch.from_numpy(Centers(y.numpy()).distances(x.numpy())).to(x.dtype)
+        return torch.from_numpy(Centers(y.numpy()).distances(x.numpy())).to(given.dtype)
     # The nearest centre is chosen in float32, unless the rows are float64. Its distance is measured in float64.
     queries, centers = (rows.to(torch.promote_types(x.dtype, torch.float32)) for rows in (x, y))
     distances, indices = (x.new_empty(len(x), dtype=dtype) for dtype in (torch.float64, torch.int64))

@@ -1,4 +1,4 @@
-"""Makes a native call a torch operator: schema, fake, autograd, and a short route for plain eager calls."""
+"""Makes a native call a torch operator, with a short route for plain eager calls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _LIBRARY = torch.library.Library("fastsvdd", "DEF")
-_PLAIN = (Tensor, torch.nn.Parameter, float, int, type(None))
+_PLAIN = {Tensor, torch.nn.Parameter, float, int, type(None)}
 
 
 def unobserved(arguments: tuple[Any, ...]) -> bool:
@@ -25,40 +25,35 @@ def unobserved(arguments: tuple[Any, ...]) -> bool:
     )
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """``function.apply`` for ``unobserved`` calls. torch's wrappers of the two passes cost a tenth of a small loss."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
+def define_composite(schema: str, function: Callable[..., Any]) -> None:
+    """Registers ``torch.ops.fastsvdd.<name>`` for a function that autograd and tracers can follow."""
+    _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
+
+
 def define(
-    schema: str,
-    compute: Callable[..., Any],
-    fake: Callable[..., Any],
-    setup_context: Callable[..., None] | None = None,
-    backward: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
-    """Registers ``torch.ops.fastsvdd.<name>``, and returns a function that gives the same results.
+    schema: str, compute: Callable[..., Tensor], fake: Callable[..., Tensor], for_onnx: Any = None
+) -> Callable[..., Tensor]:
+    """Registers ``torch.ops.fastsvdd.<name>`` without a gradient, and returns a function that gives the same results.
 
     On a small batch the dispatcher costs more than the arithmetic, so that function goes round it when it can.
-    Without ``backward`` the result carries no gradient.
+    ``for_onnx`` is the same work in torch's own operators.
     """
     name = _LIBRARY.define(schema)
     for key in ("CPU", "CUDA"):
         _LIBRARY.impl(name, compute, key)
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     operator = getattr(torch.ops.fastsvdd, name).default
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
 
-    direct = compute
-    if setup_context is None or backward is None:
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    else:
-        torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_LIBRARY)
-
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = compute(*inputs)
-            setup_context(ctx, inputs, output)
-            return output
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function: Any = type(name, (torch.autograd.Function,), methods)
-        direct = function.apply
-
-    def call(*arguments: Any) -> Any:
-        return direct(*arguments) if unobserved(arguments) else operator(*arguments)
+    def call(*arguments: Any) -> Tensor:
+        if unobserved(arguments):
+            return compute(*arguments)
+        return (for_onnx if for_onnx and torch.onnx.is_in_onnx_export() else operator)(*arguments)
 
     return call

@@ -130,8 +130,11 @@ def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
             parts = [module(chunk) for chunk in inputs.split(max(1, CHUNK_VALUES // inputs[0].numel()))]
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:
-        raise ValueError(f"The module cannot take float32 rows of shape {tuple(inputs.shape[1:])}: {error}") from error
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(
+            f"The module cannot take float32 rows of shape {tuple(inputs.shape[1:])}: {error}. "
+            "For token ids, pass standardize=False, and call .long() on them in the module."
+        ) from error
     if not isinstance(parts[0], Tensor) or sum(part.shape[0] if part.dim() else 0 for part in parts) != len(inputs):
         raise ValueError("The module must return one tensor, with a row for each row of its input.")
     return torch.cat(parts).reshape(len(inputs), -1)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import fastsvdd
+from fastsvdd.cli import main
 from tests.detectors import every_detector, every_preparing_detector
 from tests.support import gaussian, moved
 
@@ -66,3 +67,14 @@ def test_sequences_and_images(kind, shape, dtype, tmp_path):
 def test_a_precomputed_kernel_is_refused(tmp_path):
     with pytest.raises(ValueError, match="precomputed"):
         fastsvdd.OneClassSVM(kernel="precomputed").fit(np.eye(5)).to_onnx(tmp_path / "model.onnx")
+
+
+def test_the_command_exports_and_replaces_only_a_graph(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, rows = fastsvdd.FastSVDD().fit(gaussian(200, 3)), gaussian(20, 3, 1).astype(np.float32)
+    model.save("pump.svdd")
+    model.save("other.svdd")
+    for dtype in ("float64", "float32"):
+        assert main(["export", "pump.svdd", "-o", "pump.onnx", "--dtype", dtype]) == 0
+    assert_agrees(onnxruntime.InferenceSession("pump.onnx"), model, rows)
+    assert main(["export", "pump.svdd", "-o", "other.svdd"]) == 1

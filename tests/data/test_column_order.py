@@ -47,7 +47,7 @@ def test_the_order_of_categories_and_gaps_does_not_matter_even_if_they_coincide_
 @pytest.mark.parametrize("missing", ["error", "impute"])
 def test_a_callers_own_code_gets_the_columns_as_given(missing):
     rows = gaussian(200, 6)
-    model = DeepSVDD(network=nn.Linear(6, 6, bias=False), epochs=0, false_alarm_rate=None, missing=missing).fit(rows)
+    model = DeepSVDD(network=nn.Linear(6, 6, bias=False), epochs=1, false_alarm_rate=None, missing=missing).fit(rows)
     expected = model.network_(torch.from_numpy(scale(rows)).float()).detach()
     np.testing.assert_allclose(model.transform(rows)[:, :-1], expected, atol=1e-4)
 

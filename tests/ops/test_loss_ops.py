@@ -201,3 +201,76 @@ def test_the_loss_module_sets_its_centre_from_the_first_batch_and_keeps_it():
     restored.load_state_dict(loss.state_dict())
     assert torch.equal(restored.anomaly_score(z), loss.anomaly_score(z))
     assert restored.radius > 0
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (33, 17), (1100, 261), (3, 2000)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_gradient_of_the_forward_pass_is_scaled_and_can_be_taken_again(dtype, shape):
+    z, center = batch(*shape, dtype)
+    loss, slope = ops.one_class_loss(z, center.detach()), 2 * (z - center).detach() / len(z)
+    torch.testing.assert_close(loss, (z - center).square().sum(1).mean())
+    for factor in (3, 1, 1):
+        torch.testing.assert_close(
+            torch.autograd.grad(factor * loss, z, retain_graph=True)[0].mul_(2), 2 * factor * slope
+        )
+
+
+def test_a_fixed_centre_allows_second_derivatives():
+    z, center = batch(7, 3)
+    assert torch.autograd.gradgradcheck(lambda z: ops.one_class_loss(z, center.detach()), z)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", LOSSES)
+def test_half_precision_is_summed_in_float32(name, dtype, device):
+    (fused, plain), (z, center) = LOSSES[name], batch(200, 32, dtype, device)
+    loss, expected = fused(z, center), plain(z.float(), center.float())
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(torch.autograd.grad(loss, z), torch.autograd.grad(expected, z))
+
+
+@pytest.mark.parametrize("objective", ["one-class", "soft-boundary"])
+def test_the_loss_module_follows_autocast(objective):
+    network, loss = torch.nn.Linear(8, 4), SVDDLoss(objective)
+    with torch.autocast("cpu", torch.bfloat16):
+        z = network(batch(50, 8, torch.float32)[0])
+        value = loss(z)
+    value.backward()
+    torch.testing.assert_close(value, loss(z.float()))
+    assert network.weight.grad.any()
+
+
+def test_pairwise_operators_take_half_precision():
+    x, y, weights = batch(9, 4, torch.bfloat16)[0], batch(5, 4, torch.bfloat16)[0], torch.ones(5)
+    distances = torch.cdist(x.float(), y.float()).square().detach()
+    expected = distances.amin(1), (-0.5 * distances).exp().sum(1)
+    results = ops.nearest_distance(x, y), ops.kernel_sum(x, y, weights.bfloat16(), 0.5)
+    torch.testing.assert_close(results, tuple(map(torch.Tensor.bfloat16, expected)))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_transforms_of_torch_func_get_the_same_gradient(name):
+    z, center = batch(100, 3)
+    loss = LOSSES[name][0]
+    torch.testing.assert_close(torch.func.grad(loss)(z, center), torch.autograd.grad(loss(z, center), z)[0])
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_losses_export_to_onnx_for_any_number_of_rows():
+    class Everything(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            center = torch.ones(3)
+            self.one, self.soft = SVDDLoss(center=center), SVDDLoss("soft-boundary", 0.29, center)
+
+        def forward(self, z):
+            radius = ops.radius_squared(self.one.anomaly_score(z), 0.29)
+            return self.one(z), self.soft(z), radius
+
+    pytest.importorskip("onnxruntime")
+    module = Everything().eval()
+    program = torch.onnx.export(module, (torch.ones(7, 3),), dynamic_shapes=({0: "rows"},), verbose=False)
+    for rows in (2, 7, 100):
+        z = batch(rows, 3, torch.float32)[0].detach()
+        torch.testing.assert_close(tuple(program(z)), module(z))

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,11 +14,13 @@ from fastsvdd.core.detector import Detector, SphereTransformer
 from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.splits import hold_out, thinned
+from fastsvdd.data.batches import BatchRows
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.reader import read_rows
 from fastsvdd.data.training import Training
 from fastsvdd.methods.deep import method
 from fastsvdd.methods.deep.networks import for_standardised_rows, without_redundant_copies
+from fastsvdd.methods.deep.trainers import StreamedRows
 from fastsvdd.runtime.values import read_only
 
 _OWN_ROWS = 512  # Of the fitted rows, whose scores set a floor under the threshold.
@@ -40,9 +43,11 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
         The layers' widths, the last being the output. For images and sequences the others are channels.
         None chooses from the input's shape.
     network : torch.nn.Module or None
-        Your own network, in place of ``layers``. A copy is trained, on scaled float32 rows. It gets no frozen
-        branch. If it starts to collapse, training stops with a warning and keeps the last sound weights.
+        Your own network, in place of ``layers``. A copy is trained, on scaled float32 rows.
+        Layers that are frozen or in eval mode stay so. If it starts to collapse, training stops with a warning
+        and keeps the last sound weights. ``nn.WithFrozenBranch`` prevents that.
     epochs : int or None
+        0 only calibrates a trained ``network``, which gets the rows unchanged. Pass rows that it did not train on.
         None trains for about 600 steps. On a large table a built-in network then goes on while its loss still falls,
         for up to ten passes over the rows, and an epoch is a sample of 50 batches.
     pretrain_epochs : int
@@ -105,8 +110,8 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
 
         Parameters
         ----------
-        X : array, tensor, table or Dataset
-            The normal rows, sequences or images.
+        X : array, tensor, table, Dataset, DataLoader or other iterable of batches
+            The normal rows, sequences or images. Batches of arrays are read anew for each epoch, if they can be.
         y : ignored
         anomalies : rows like those of ``X``, optional
             Known anomalies, which are pushed away from the centre (Deep SAD).
@@ -128,10 +133,14 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
             else read_rows(training.schema, anomalies)
         )
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
-        preparation = Preparation.for_network(fitted, self.standardize, ranks=True, own_module=self.network is not None)
-        preparation = without_redundant_copies(preparation, fitted)
-        unseen = PreparedRows(held, preparation)
-        sphere = method.train(PreparedRows(fitted, preparation), unseen, known, validation, self)
+        standardize = False if self._only_calibrates and self.standardize is True else self.standardize
+        as_given = self.network is not None and not standardize  # A caller's network may not have met clipped values.
+        preparation = Preparation.for_network(fitted, standardize, ranks=True, own_module=self.network is not None)
+        preparation = without_redundant_copies(preparation.unclipped() if as_given else preparation, fitted)
+        unseen, given, epochs = PreparedRows(held, preparation), training.rows, fitted.rows
+        if isinstance(given, BatchRows) and not isinstance(given.source.batches, Iterator):
+            epochs = StreamedRows(given.epochs(fitted.positions), fitted)
+        sphere = method.train(PreparedRows(fitted, preparation), epochs, unseen, known, validation, self)
         if rate is None:
             return Model(preparation, sphere, sphere.own_boundary())
         own = PreparedRows(fitted.subset(thinned(np.arange(len(fitted)), _OWN_ROWS)), preparation)

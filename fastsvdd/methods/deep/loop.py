@@ -232,7 +232,7 @@ class CollapseGuard(Monitor):
                 f"The network began to collapse: its AUC against synthetic anomalies fell from {self._best:.0%} to "
                 f"{separation:.0%}. Training stopped after {step:,} of {self._last_step:,} steps, and "
                 f"the last sound weights are from step {self._sound_step:,}. The model keeps those, unless validation "
-                "chose others. The built-in networks, which layers= sizes, cannot collapse."
+                "chose others. fastsvdd.nn.WithFrozenBranch(network) and the built-in networks cannot collapse."
             )
             self.stops, self.weights = True, self._sound_weights
         elif separation >= self._best - _COLLAPSING / 2:
@@ -248,9 +248,14 @@ class CollapseGuard(Monitor):
 
 
 def _normal_and_anomalous(sample: Tensor, rng: np.random.Generator) -> Tensor:
-    """Some rows; their values dealt out anew among them; the rows twice as far from their mean; and with noise."""
+    """Some rows; their values dealt out anew among them; the rows twice as far from their median; and with noise.
+
+    A network may take only token ids or positive values, so a value moves by its rank, to another of its column's.
+    """
     count = _PROBES if _PROBES * sample[0].numel() <= CHUNK_VALUES else _PROBES // 4
     rows = sample.numpy(force=True)[np.resize(rng.permutation(len(sample)), count)]
-    noise = rows.std(axis=0) * rng.standard_normal(rows.shape, np.float32)
-    kinds = (rows, rng.permuted(rows, axis=0), 2 * rows - rows.mean(axis=0), rows + noise)
+    ranks = rows.argsort(axis=0).argsort(axis=0)
+    moved = 2 * ranks - count // 2, ranks + rng.integers(-count // 2, count // 2, rows.shape)
+    ordered = np.sort(rows, axis=0)
+    kinds = rows, rng.permuted(rows, axis=0), *(np.take_along_axis(ordered, to.clip(0, count - 1), 0) for to in moved)
     return torch.from_numpy(np.stack(kinds)).to(sample.device)

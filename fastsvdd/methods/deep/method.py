@@ -35,7 +35,7 @@ from fastsvdd.methods.deep.trainers import (
     arrays_of,
     batch_for,
 )
-from fastsvdd.nn.layers import BuiltInNetwork, trained_branch
+from fastsvdd.nn.layers import BuiltInNetwork, WithFrozenBranch, trained_branch
 from fastsvdd.nn.loss import OBJECTIVES, SVDDLoss, center_from
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
@@ -61,6 +61,10 @@ class Settings(Parameters):
     standardize: bool | str = True
     missing: str = "error"
     distributed: bool = False
+
+    @property
+    def _only_calibrates(self) -> bool:
+        return self.network is not None and self.epochs == 0 and not self.pretrain_epochs
 
     def _check(self) -> None:
         super()._check()
@@ -90,15 +94,23 @@ class Settings(Parameters):
 
 
 def train(
-    rows: PreparedRows, unseen: PreparedRows, anomalies: Rows | None, labelled: Any, settings: Settings
+    rows: PreparedRows,
+    epochs: Rows,
+    unseen: PreparedRows,
+    anomalies: Rows | None,
+    labelled: Any,
+    settings: Settings,
 ) -> DeepSphere:
-    """Trains on ``rows``. ``unseen`` rows set the out-of-range gain, and ``labelled`` ones choose the epoch."""
+    """Trains on ``rows``, which the steps read from ``epochs``.
+
+    ``unseen`` rows set the out-of-range gain, and ``labelled`` ones choose the epoch.
+    """
     device = rows.device
     generators = nullcontext() if settings.network is None else seeded(rows.training.seed, device)
     repeatable = nullcontext() if device == CPU else overriding(torch.backends.cudnn, "deterministic", True)
     precision = full_precision(CPU) if device == CPU else torch.autocast("cuda", enabled=False)  # TF32 trains well.
     with generators, repeatable, precision:
-        sphere = _Fit(rows, unseen, settings).train(anomalies, labelled)
+        sphere = _Fit(rows, epochs, unseen, settings).train(anomalies, labelled)
     radius_squared = float(ops.radius_squared(rows.joined_scores(sphere), settings.nu))
     return replace(sphere, radius_squared=radius_squared, is_soft=settings.objective == "soft-boundary")
 
@@ -106,8 +118,9 @@ def train(
 class _Fit:
     """A network on its way through training."""
 
-    def __init__(self, rows: PreparedRows, unseen: PreparedRows, settings: Settings) -> None:
-        self._rows, self._training, self._settings = rows, rows.training, settings
+    def __init__(self, rows: PreparedRows, epochs: Rows, unseen: PreparedRows, settings: Settings) -> None:
+        self._training, self._settings = rows.training, settings
+        self._rows = replace(rows, training=replace(rows.training, rows=epochs))
         self._sample, self._probes, shape = rows.sample(), unseen.sample(), rows.preparation.row_shape
         self._generator = torch.Generator().manual_seed(rows.training.seed)
         self._is_built_in = settings.network is None
@@ -122,8 +135,10 @@ class _Fit:
                 # What a random start adds to the outputs far from the rows, training would never take away.
                 nn.init.zeros_(self._network.trained.last_layer.weight)
         else:
-            warn_of_shortcuts(settings.network)
+            if not (settings._only_calibrates or isinstance(settings.network, WithFrozenBranch)):
+                warn_of_shortcuts(settings.network)
             self._network = private_copy(settings.network)
+            networks.remember_modes(self._network)
         outputs_of(self._network.to(rows.device).eval(), self._sample[:2])
 
     def train(self, anomalies: Rows | None, labelled: Any) -> DeepSphere:
@@ -138,10 +153,12 @@ class _Fit:
             if pretraining.epochs:
                 run(self._pretrainer(pretraining), pretraining, advance)
             self._settle()
-            self._center = center_from(self._outputs(network, self._sample))
-            if not self._is_built_in and schedule.epochs:
-                monitors.append(CollapseGuard(network, self._center, self._sample, training, schedule.total_steps))
-            run(self._trainer(anomalies, schedule), schedule, advance, monitors)
+            outputs = self._outputs(network, self._sample)  # Only training needs a centre that is clear of 0.
+            self._center = outputs.mean(0) if settings._only_calibrates else center_from(outputs)
+            if schedule.epochs:
+                if not self._is_built_in:
+                    monitors.append(CollapseGuard(network, self._center, self._sample, training, schedule.total_steps))
+                run(self._trainer(anomalies, schedule), schedule, advance, monitors)
         for monitor in reversed(monitors):  # Validation has the last word.
             if monitor.weights is not None:
                 network.load_state_dict(monitor.weights)
@@ -153,9 +170,10 @@ class _Fit:
     def _schedule(self, epochs: int | None) -> Schedule:
         settings = self._settings
         rate = settings.learning_rate or networks.default_learning_rate(self._network)
-        # The loss of a network that can collapse falls on whether or not training helps.
-        may_grow = self._is_built_in
-        return Schedule(self._training, epochs, settings.batch_size, rate, settings.learning_rate_drop, may_grow)
+        # The loss of a network that can collapse falls on whether or not training helps, so only others may grow.
+        return Schedule(
+            self._training, epochs, settings.batch_size, rate, settings.learning_rate_drop, self._is_built_in
+        )
 
     def _pretrainer(self, schedule: Schedule) -> TorchTrainer:
         """An autoencoder's squared error is the one-class loss of its outputs less its inputs, about 0."""
@@ -189,7 +207,7 @@ class _Fit:
 
     def _settle(self) -> None:
         """A caller's network that is not to be trained keeps the statistics that it came with."""
-        if self._is_built_in or self._settings.epochs != 0 or self._settings.pretrain_epochs:
+        if not self._settings._only_calibrates:
             networks.settle_batch_norm(self._network, self._sample, self._settings.batch_size)
 
     def _outputs(self, network: nn.Module, rows: Tensor) -> Tensor:

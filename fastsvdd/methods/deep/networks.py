@@ -18,7 +18,7 @@ from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.torch_twins import through_curves
 from fastsvdd.data.training import Training
 from fastsvdd.nn import features, image_network, mlp, sequence_network
-from fastsvdd.nn.layers import BranchedNetwork, DenseNetwork, Rescaling, unbiased
+from fastsvdd.nn.layers import BranchedNetwork, BuiltInNetwork, DenseNetwork, Rescaling, unbiased
 from fastsvdd.ops.scatter import inverse_cholesky
 from fastsvdd.runtime.torch_settings import outputs_of
 
@@ -85,15 +85,32 @@ def default_learning_rate(network: nn.Module) -> float:
     return _LEARNING_RATE
 
 
+def remember_modes(network: nn.Module) -> None:
+    """Marks the layers that a caller has frozen in eval mode. A built-in network all in that mode is a ``network_``."""
+    if network.training or not isinstance(network, BuiltInNetwork):
+        for layer in network.modules():
+            vars(layer)["stays_in_eval"] = not layer.training
+
+
+def set_training(network: nn.Module) -> None:
+    network.train()
+    for layer in network.modules():
+        layer.training &= not vars(layer).get("stays_in_eval")
+
+
 def settle_batch_norm(network: nn.Module, inputs: Tensor, batch: int) -> None:
-    """Sets the running statistics to those of these rows under the present weights, which a moving average trails."""
-    norms = [layer for layer in network.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+    """Sets the running statistics to those of these rows under the present weights, which a moving average trails.
+
+    Frozen layers keep theirs. It leaves the whole network in eval mode.
+    """
+    set_training(network)
+    norms = [each for each in network.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm) and each.training]
     network.eval()
     if not norms:
         return
     if isinstance(network, BranchedNetwork):  # Its frozen branch is costly, and has no batch norm.
-        settle_batch_norm(network.trained, network.front(inputs), batch)
-        return
+        inputs = network.front(inputs)
+        network = network.trained
     momenta = [norm.momentum for norm in norms]
     for norm in norms:
         norm.reset_running_stats()
@@ -138,7 +155,7 @@ def _learn_rescaling(rescaling: Rescaling, sample: Tensor, columns: int) -> None
     deviations = sample.std(0, correction=0)
     rescaling.scale.copy_((deviations / (_LOW_DEVIATION * float(deviations.max()) or 1.0)).clamp(_LEAST_WEIGHT, 1))
     rescaling.scale[columns:] *= _COPY_WEIGHT
-    rescaling.scale /= float(rescaling(sample).double().square().mean().sqrt()) or 1.0
+    rescaling.scale.div_(float(rescaling(sample).double().square().mean().sqrt()) or 1.0)
 
 
 def _partial_whitening(inputs: Tensor, columns: int) -> Tensor | None:
@@ -201,28 +218,18 @@ def without_redundant_copies(preparation: Preparation, training: Training) -> Pr
     return replace(preparation, scaling=replace(scaling, ranked=scaling.ranked[differs], curves=curves))
 
 
-class _RankCopies(nn.Module):
-    ranked: Tensor
-    curves: Tensor
+class _Columns(nn.Module):
+    """The columns in another order, and after them the rank copies."""
 
-    def __init__(self, scaling: TableScaling) -> None:
+    def __init__(self, order: np.ndarray, scaling: TableScaling) -> None:
         super().__init__()
-        self.register_buffer("ranked", torch.tensor(scaling.ranked))
-        self.register_buffer("curves", torch.tensor(scaling.curves))
+        self.order, self.ranked, self.curves = map(
+            nn.Buffer, map(torch.tensor, (order, scaling.ranked, scaling.curves))
+        )
 
     def forward(self, rows: Tensor) -> Tensor:
-        return torch.cat([rows, through_curves(rows.index_select(1, self.ranked), self.curves)], dim=1)
-
-
-class _Reordering(nn.Module):
-    order: Tensor
-
-    def __init__(self, order: np.ndarray) -> None:
-        super().__init__()
-        self.register_buffer("order", torch.tensor(order))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return rows.index_select(1, self.order)
+        rows = rows[:, self.order]
+        return torch.cat([rows, through_curves(rows[:, self.ranked], self.curves)], dim=1)
 
 
 def for_standardised_rows(network: nn.Module, preparation: Preparation) -> nn.Module:
@@ -233,8 +240,5 @@ def for_standardised_rows(network: nn.Module, preparation: Preparation) -> nn.Mo
     order = scaling.order.copy()
     if encoding := preparation.encoding:
         order[: len(encoding.numeric)] = encoding.numeric.argsort().argsort()
-    steps: list[nn.Module] = [_Reordering(order)] if (np.diff(order) < 0).any() else []
-    steps += [_RankCopies(scaling)] if len(scaling.ranked) else []
-    if not steps:
-        return network
-    return BranchedNetwork(nn.Sequential(*steps, network.front), network.trained, network.frozen).eval()
+    front = nn.Sequential(_Columns(order, scaling), network.front)
+    return BranchedNetwork(front, network.trained, network.frozen).eval()

@@ -2,8 +2,9 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,10 @@ from torch.nn import functional
 
 from fastsvdd import ops
 from fastsvdd.core.prepared import PreparedRows
+from fastsvdd.data.rows import ALL, ArrayRows, Rows
 from fastsvdd.data.training import Training
 from fastsvdd.methods.deep.loop import Schedule, Steps
+from fastsvdd.methods.deep.networks import set_training
 from fastsvdd.methods.deep.scorer import packed
 from fastsvdd.nn.layers import BranchedNetwork
 from fastsvdd.nn.loss import SVDDLoss
@@ -57,6 +60,21 @@ def batch_for(network: nn.Module, rows: Tensor) -> Batch:
     inputs = network.front(rows)
     width = network.trained.last_layer.out_features
     return Batch(inputs, outputs_of(network.frozen, inputs) if len(rows) else rows.new_empty(0, width))
+
+
+class StreamedRows(Rows):
+    """Whichever rows it is asked for, it gives as many of the next ones. Each of the ``epochs`` is shuffled."""
+
+    in_memory = False
+
+    def __init__(self, epochs: Iterator[np.ndarray], training: Training) -> None:
+        self.shape, self._schema = training.rows.shape, training.schema
+        self._rows = chain.from_iterable(map(training.sampler.permutation, epochs))
+
+    def host(self, selection: Any = ALL) -> np.ndarray:
+        values = np.reshape([*islice(self._rows, len(selection))], (-1, *self.shape[1:]))
+        self._schema.require_finite(ArrayRows(values))
+        return values
 
 
 class TrainingRows:
@@ -171,7 +189,7 @@ class TorchTrainer:
         """Takes the steps, and returns the loss of each."""
         losses = self._rate.new_empty(len(steps.sizes))
         self._rate.fill_(steps.learning_rate)
-        self._network.train()
+        set_training(self._network)
         for number, index in enumerate(np.split(steps.order, steps.starts[1:-1])):
             batch, step = self._rows.take(index), partial(self._take_step, steps.sizes[number].tolist())
             batch = self._anomalies.appended_to(batch) if self._anomalies else batch

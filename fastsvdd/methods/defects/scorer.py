@@ -17,6 +17,7 @@ from fastsvdd.data.rows import Rows
 from fastsvdd.methods.backbones import PatchNetwork
 from fastsvdd.methods.defects.findings import Finding, image_scores, picture
 from fastsvdd.ops import nearest_distance
+from fastsvdd.ops.registry import unobserved
 from fastsvdd.runtime.array_ops import Centers
 from fastsvdd.runtime.files import State
 from fastsvdd.runtime.native import CPU
@@ -153,7 +154,7 @@ class Memory(nn.Module):
         """
         points, remainders = self.projected(features)
         rows = points.flatten(0, -2)
-        if torch.compiler.is_compiling():  # An exported graph can hold only torch's own operators.
+        if rows.requires_grad or not unobserved((rows,)):  # Autograd and graphs need torch's own operators.
             gaps = self.centers.square().sum(1) - 2 * rows @ self.centers.T
             nearest = (gaps.amin(1) + rows.square().sum(1)).clamp_min(0)
         elif rows.is_cpu:

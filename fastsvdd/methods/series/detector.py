@@ -1,6 +1,5 @@
 """SeriesDetector, and the steps of its fit. docs/series.md describes the method."""
 
-import os
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -114,10 +113,6 @@ class SeriesDetector(SeriesMethods, Detector):
     def score_samples(self, X: Any) -> Values:
         """Returns minus ``alarm_score``, to which ``offset_`` refers."""
         return -self.alarm_score(X)
-
-    def to_onnx(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
-        """Raises an error that says why this model has no ONNX form."""
-        self._scorer.module()
 
     @property
     def _accepts(self) -> Accepts:

@@ -41,8 +41,9 @@ class SeriesScorer(Scorer):
 
     def module(self) -> Any:
         raise TypeError(
-            "SeriesDetector has no ONNX form: its scores depend on the times of the rows, and on baselines that last "
-            "from call to call. Deploy the saved model with a watch, or export FastSVDD on sliding_windows."
+            "SeriesDetector has no ONNX form or torch module: its scores depend on the times of the rows, and on "
+            "baselines that last from call to call. Deploy the saved model with a watch, or export FastSVDD on "
+            "sliding_windows."
         )
 
     def rounding(self, scores: np.ndarray) -> np.ndarray:

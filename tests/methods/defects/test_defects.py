@@ -227,3 +227,11 @@ def test_a_file_with_a_threshold_of_zero_is_refused(model, tmp_path):
     replace(fitted, calibration=replace(fitted.calibration, threshold=0.0)).save(tmp_path / "model")
     with pytest.raises(ValueError, match="its threshold cannot be 0"):
         fastsvdd.load(tmp_path / "model")
+
+
+def test_the_torch_module_scores_photographs_and_has_a_gradient(model):
+    guard, images = model.to_torch(), torch.tensor(np.float32(FRESH[:2] + BAD[:3])[:, None] / 255)
+    np.testing.assert_allclose(guard(images), model.anomaly_score(images), rtol=0.01)
+    scores = guard(images.requires_grad_())
+    np.testing.assert_allclose(scores.detach(), model.anomaly_score(images), rtol=0.01)
+    assert torch.autograd.grad(scores.sum(), images)[0].any()
