@@ -4,7 +4,9 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
+from torch import nn
 
 import fastsvdd
 from benchmarks import reproduce
@@ -78,6 +80,36 @@ def test_mnist(compare):
     trained, untrained = np.mean(compare.once(lambda: [(digit_auc(d), digit_auc(d, epochs=0)) for d in range(10)]), 0)
     work, note = "DeepSVDD() on MNIST, mean AUC of ten classes", f"{untrained:.1f} before training"
     compare.figure(work, f"{trained:.1f}", "98", trained >= 98, "the paper", "94.8", note)
+
+
+def own_loop_aucs(wrap, normal, test, is_anomaly, steps=(600, 6000)):
+    """The AUC of a small convolutional network with bias terms, after each number of steps in a plain loop."""
+    torch.manual_seed(0)
+    blocks = nn.Conv2d(1, 8, 5, 2), nn.ReLU(), nn.Conv2d(8, 16, 5, 2), nn.ReLU()
+    network, loss = wrap(nn.Sequential(*blocks, nn.Flatten(), nn.Linear(256, 32))), fastsvdd.nn.SVDDLoss()
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3, weight_decay=1e-6, fused=True)
+    for step in range(1, steps[-1] + 1):
+        optimizer.zero_grad()
+        loss(network(normal[torch.randint(len(normal), (32,))])).backward()
+        optimizer.step()
+        if step in steps:
+            yield 100 * roc_auc_score(is_anomaly, loss.anomaly_score(network(test).detach()))
+
+
+def test_a_frozen_branch_in_a_callers_loop(compare):
+    with np.load(data_path("mnist.npz")) as data:
+        train, test = (
+            torch.from_numpy(data[part][:count]) / 255 for part, count in (("x_train", None), ("x_test", 3000))
+        )
+        digits, test_digits = data["y_train"], data["y_test"][:3000]
+
+    def mean_aucs(wrap):
+        return np.mean([[*own_loop_aucs(wrap, train[digits == d], test, test_digits != d)] for d in (0, 3, 5, 8)], 0)
+
+    ours, plain = compare.once(lambda: [mean_aucs(wrap) for wrap in (fastsvdd.nn.WithFrozenBranch, nn.Sequential)])
+    for at, steps in enumerate(("600", "6,000")):
+        work = f"WithFrozenBranch in a plain loop, {steps} steps, mean AUC of four MNIST digits"
+        compare.figure(work, f"{ours[at]:.1f}", "no lower" * at, ours[1] >= ours[0], "plain", f"{plain[at]:.1f}")
 
 
 def test_the_papers_table(compare):

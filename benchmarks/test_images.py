@@ -34,7 +34,7 @@ def plain_lenet(shape, layers):
     ("name", "device", "epochs", "target"),
     [
         ("MNIST", "cpu", 20, 2),
-        pytest.param("CIFAR-10", "cpu", 4, 1.5, marks=pytest.mark.long),
+        pytest.param("CIFAR-10", "cpu", 20, 1.5 if has_bfloat16() else 1, marks=pytest.mark.long),
         pytest.param("MNIST", "cuda", 150, 5, marks=needs_gpu),
         pytest.param("CIFAR-10", "cuda", 150, 2, marks=needs_gpu),
     ],

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.support.comparison import median_seconds
 from benchmarks.support.devices import captured, finished, needs_gpu
-from fastsvdd import ops
+from fastsvdd import nn, ops
 
 NU = 0.1
 on_gpu = partial(pytest.param, marks=needs_gpu)
@@ -53,6 +54,54 @@ def test_soft_boundary_loss(compare, device, rows, columns, target):
         peers["a copy"] = finished(z.detach().clone, device)
     ours = both_passes(lambda z, center: ops.soft_boundary_loss(z, center, NU)[0])
     compare.speed(f"Soft-boundary loss and gradient, {rows:,}×{columns}, {device}", ours, peers, target)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(32, 16), (128, 32), (1024, 64), (8192, 32), (8192, 128), (16_384, 128)])
+def test_the_loss_module(compare, rows, columns):
+    z, center = normal(rows, columns, device="cpu").requires_grad_(), normal(columns, device="cpu")
+    one_class, soft = (nn.SVDDLoss(objective, NU, center) for objective in ("one-class", "soft-boundary"))
+    compiled = torch.compile(plain_soft_boundary, dynamic=False)
+    losses = {
+        "one class": lambda: one_class(z),
+        "mse_loss": lambda: torch.nn.functional.mse_loss(z, center.expand_as(z)),
+        "soft boundary": lambda: soft(z),
+        "eager torch": lambda: plain_soft_boundary(z, center),
+        "torch.compile": lambda: compiled(z, center),
+    }
+
+    def with_backward(loss):
+        z.grad = None
+        loss().backward()
+
+    torch.compiler.reset()
+    with_backward(losses["torch.compile"])
+    works = {name: partial(with_backward, loss) for name, loss in losses.items()}
+    seconds = compare.once(lambda: median_seconds(works, budget=0.25))
+    quicker = min(("eager torch", "torch.compile"), key=seconds.get)
+    for ours, peer, target in (("one class", "mse_loss", 1 if rows < 8192 else 2), ("soft boundary", quicker, 2)):
+        compare.times(f"SVDDLoss with backward, {ours}, {rows:,}×{columns}", seconds[ours], peer, seconds[peer], target)
+
+
+@pytest.mark.parametrize("objective", ["one-class", "soft-boundary"])
+def test_a_compiled_step(compare, objective):
+    rows, center = normal(128, 32, device="cpu"), normal(32, device="cpu")
+    plain = {"one-class": lambda z, c: (z - c).square().sum(1).mean(), "soft-boundary": plain_soft_boundary}[objective]
+
+    def stepping(loss):
+        network = nn.mlp(32, (128, 64, 32), generator=torch.Generator().manual_seed(0))
+        optimizer = torch.optim.Adam(network.parameters(), 1e-6, fused=True)
+        forward = torch.compile(lambda: loss(network(rows)), fullgraph=True)  # So a graph break is an error.
+
+        def step():
+            optimizer.zero_grad()
+            forward().backward()
+            optimizer.step()
+
+        step()
+        return step
+
+    ours, peer = stepping(nn.SVDDLoss(objective, NU, center)), stepping(lambda z: plain(z, center))
+    compare.speed(f"A compiled step of 32-128-64-32 at batch 128, {objective}", ours, {"the plain formula": peer}, 1)
 
 
 @needs_gpu
