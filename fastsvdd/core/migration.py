@@ -94,7 +94,8 @@ def _network_preparation(old: State) -> State:
     if dimensions == 1:
         scaling = _table_scaling(fitted["scaling"], "", fitted.get("features", {}).get("copies"))
     else:
-        scaling = {name: _table_scaling(fitted["scaling"], f"{name}.") for name in ("values", "roughness")}
+        parts = ("values", "roughness") if dimensions == 2 else ("values",)
+        scaling = {name: _table_scaling(fitted["scaling"], f"{name}.") for name in parts}
         # A backbone took images as they were, unless it was a DeepSVDD's network.
         is_frozen = (
             fitted.get("vision_model")

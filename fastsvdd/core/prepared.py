@@ -23,6 +23,7 @@ class PreparedRows:
 
     training: Training
     preparation: Preparation
+    clipped: bool = True  # Whether `inputs` cuts wild values off.
 
     def __len__(self) -> int:
         return len(self.training)
@@ -37,7 +38,7 @@ class PreparedRows:
 
     def inputs(self, selection: Selection = ALL) -> Tensor:
         """What a network learns from: the scaled values, clipped, on the device of the fit."""
-        return self._prepare(self.training.rows, selection, clipped=True)[0]
+        return self._prepare(self.training.rows, selection, self.clipped)[0]
 
     def as_scored(self, selection: Selection = ALL, rows: Rows | None = None) -> tuple[Tensor, Tensor]:
         """The unclipped scaled values, and how far each row is out of range. ``rows`` default to the training rows."""
@@ -46,7 +47,7 @@ class PreparedRows:
     def sample(self) -> Tensor:
         """The ``inputs`` of up to a few thousand rows, the same on every rank."""
         values = self.training.pooled_sample(network_sample_size(self.training.rows.width))
-        return as_tensor(self.preparation.prepare(values, clipped=True)[0]).to(self.device)
+        return as_tensor(self.preparation.prepare(values, self.clipped)[0]).to(self.device)
 
     def scores(self, scorer: Scorer) -> np.ndarray:
         return scorer.score_rows(self.training.rows, self.preparation, self.device, self.training.verbose)

@@ -63,11 +63,10 @@ def _rounded(expected: float, value: Any) -> str:
 
 
 _MOST_CHOICES = 32  # Only this many of a column's commonest values are tried.
-_SUSPECTS, _WILD_SUSPECTS = 32, 4  # The cells of a row that are tried one by one.
-_SUSPECTS_TIMES_COLUMNS = 5500  # Each try scores the whole row, so a very wide row gets fewer.
+_WILD_SUSPECTS = 4  # Of a row's wild cells, the ones that are tried.
+_SUSPECTS_TIMES_COLUMNS = 6400  # Each try scores the whole row, so beyond 80 columns only the oddest cells are tried.
 _ODDNESS_OF_A_CATEGORY = 1.5  # In deviations, for the choice of suspects. A gap has it too.
 _OVERSHOOT = 0.4  # In deviations. A cell that contradicts the others often belongs on the far side of the middle.
-_NUDGE = 0.02  # In deviations. Moves that are this small add up in the score.
 SEARCH_STEPS = 10
 
 
@@ -104,10 +103,7 @@ class Corrector:
             oddness = np.nan_to_num(np.abs(rows - self._middle) / self._deviation, nan=_ODDNESS_OF_A_CATEGORY)
         order = np.argsort(np.where(is_wild, -oddness - rarities, 1 / (1 + oddness + rarities)))
         counts = np.minimum(is_wild.sum(axis=1), _WILD_SUSPECTS)
-        most = np.clip(_SUSPECTS_TIMES_COLUMNS // rows.shape[1], _WILD_SUSPECTS, _SUSPECTS)
-        counts[is_tame := counts == 0] = most
-        if rows.shape[1] > most and is_tame.any():
-            order[is_tame, most - 1] = self._steepest(rows[is_tame], order[is_tame])
+        counts[counts == 0] = max(_WILD_SUSPECTS, _SUSPECTS_TIMES_COLUMNS // rows.shape[1])
 
         blamed = order[:, 0]
         for count in np.unique(counts[counts > 1]):
@@ -139,25 +135,6 @@ class Corrector:
         numbers = middle + self._deviation[columns] * np.where(own > middle, -_OVERSHOOT, _OVERSHOOT)
         numbers = numbers.clip(self._low[columns], self._high[columns])
         return np.where(self._is_discrete[columns], np.where(own == first, second, first), numbers)
-
-    def _steepest(self, rows: np.ndarray, order: np.ndarray) -> np.ndarray:
-        """Bisects the columns for a number that looks ordinary, but lowers the score steeply on its way to the middle.
-
-        The columns are dealt out in ``order`` to the two halves in turn, so that ordinary slopes cancel between them.
-        """
-        nudges = np.nan_to_num(_NUDGE * self._deviation * np.sign(self._middle - rows))
-        before, each = self._scores(rows), np.arange(len(rows))[:, None]
-        gain = before - self._scores(rows + nudges)
-        while order.shape[1] > 1:
-            first, second = order[:, ::2], order[:, 1::2]
-            nudged = rows.copy()
-            nudged[each, first] += nudges[each, first]
-            of_first = before - self._scores(nudged)
-            # Of an odd number, the second half is filled up with the last column.
-            second = np.hstack([second, order[:, -1:]])[:, : first.shape[1]]
-            order = np.where((2 * of_first >= gain)[:, None], first, second)
-            gain = np.maximum(of_first, gain - of_first)
-        return order[:, 0]
 
     def _choose(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         tried = [self._scores_with(rows, columns, values[columns]) for values in self._choices]

@@ -1,7 +1,5 @@
 """The second part of a fitted model: what a method has learned, as arrays. Only its ``module`` needs torch."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,7 +40,7 @@ class Scorer(Value):
         raise NotImplementedError
 
     @classmethod
-    def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> Self:
+    def restore(cls, state: State, preparation: Preparation, modules: dict[str, Any]) -> Self:
         """The way back from ``state``. ``modules`` are the caller's own, by the name of their parameter."""
         raise NotImplementedError
 
@@ -95,7 +93,7 @@ class Scorer(Value):
         """Whether each row's score is above the threshold. A method that can tell without the score overrides this."""
         return self.score_rows(rows, preparation, device, verbose) > threshold
 
-    def on_gpu(self, part: Any, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> Tensor:
+    def on_gpu(self, part: Any, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> "Tensor":
         """``through_torch`` for one or more rows that are not yet prepared. The result stays on the GPU."""
         return preparation.map(
             rows,
@@ -111,7 +109,7 @@ class Scorer(Value):
         # With the margin for rounding, ties fall on the normal side of thresholds and p-values in any batch.
         return Calibration.of(scores + self.rounding(scores), rate)
 
-    def through_torch(self, part: Any, values: Any, out_of_range: Any) -> Tensor:
+    def through_torch(self, part: Any, values: Any, out_of_range: Any) -> "Tensor":
         """Applies ``part(self.module())`` to prepared rows, on their device and without gradients."""
         import torch
 
@@ -134,7 +132,7 @@ class Boundary(NamedTuple):
         scores[np.abs(scores) <= self.margin] = 0
         return scores
 
-    def on_tensor(self, distances: Tensor) -> Tensor:
+    def on_tensor(self, distances: "Tensor") -> "Tensor":
         scores = distances - distances.new_tensor(self.radius_squared)
         return scores.where(scores.abs() > self.margin, scores - scores.detach())  # The gradient stays.
 
@@ -151,7 +149,7 @@ class Sphere(Scorer):
     center: np.ndarray  # Its last coordinate is 0.
     gain: float
 
-    def mapping(self) -> nn.Module:
+    def mapping(self) -> "nn.Module":
         raise NotImplementedError
 
     def pack(self) -> DenseScorer | None:
@@ -188,7 +186,7 @@ class Sphere(Scorer):
     def rounding(self, scores: np.ndarray) -> np.ndarray:
         return self.margin((scores + (self.boundary.radius_squared if self.boundary else 0)).clip(0))
 
-    def module(self) -> nn.Module:
+    def module(self) -> "nn.Module":
         from fastsvdd.nn.loss import SphereScore
 
         return SphereScore(self)

@@ -1,7 +1,8 @@
 """Chooses the rows whose scores calibrate a threshold, and what a model must not have seen when it scores them."""
 
+import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,48 +11,26 @@ from fastsvdd.core.dependence import DependentRows, find_dependent_rows
 from fastsvdd.data.training import Training
 
 T = TypeVar("T")
+# Sorted positions of rows to score, and of the rows that the model which scores them must lack.
+Fold = tuple[np.ndarray, np.ndarray]
 
 ENOUGH_ALARMS = 200  # With so many scores above it, a threshold's rate is within 7% of that asked (one deviation).
-SMALL_FOLDS = 20  # For models that can cheaply forget a fold. The less it removes, the more they are like the whole.
 _USUAL_SHARE = 0.2
 _LARGEST_SHARE = 1 / 3
-_MOST_ROWS_IN_FOLDS = 50_000  # Beyond this, half of the rows make as good a model as four fifths.
-
-
-class Fold(NamedTuple):
-    """Sorted positions of rows to score, and of the rows that the model which scores them must lack."""
-
-    held: np.ndarray
-    removed: np.ndarray
-
-    def rest(self, rows: int) -> np.ndarray:
-        return np.delete(np.arange(rows), self.removed)
+MOST_ROWS_IN_FOLDS = 50_000  # Beyond this, half of the rows make as good a model as four fifths.
 
 
 def hold_out(training: Training, rate: float, dependent: DependentRows | None = None) -> tuple[Training, Training]:
     """Returns the rows to fit and the rows to score: about a fifth, more if the rate needs it, and fewer of many."""
-    (families, number, lag), count = dependent or find_dependent_rows(training), len(training)
-    alarms = min(max(1, alarms_allowed(int(_USUAL_SHARE * number), rate)), ENOUGH_ALARMS)
+    families, number, lag = dependent = dependent or find_dependent_rows(training)
+    usual = int(_USUAL_SHARE * number)
+    alarms = min(max(1, alarms_allowed(usual, rate)), ENOUGH_ALARMS)
     wanted = min(scores_needed(rate, alarms), max(1, int(_LARGEST_SHARE * number)))
-    own, everyone = min(training.share_of(wanted), max(1, count - 1)), np.arange(count)
-    if lag:  # Short blocks, one in each equal stretch of the rows. Neighbours tell little apart, so more are needed.
-        own = max(own, min(own * lag, int(_USUAL_SHARE * count)))
-        blocks = max(1, round(own / (2 * lag + 2)))
-        length, starts = -(-own // blocks), np.arange(blocks) * count // blocks
-        fold = _blocks(
-            starts + training.sampler.integers(count // blocks - length + 1, size=blocks), length, lag, count
-        )
-        if families is not None:  # Copies go where their first row does, unless that leaves one side empty.
-            firsts = np.unique(families, return_index=True)[1]
-            joined = Fold(*(everyone[np.isin(families, families[np.intersect1d(part, firsts)])] for part in fold))
-            fold = joined if len(joined.held) and len(joined.removed) < count else fold
-        held, removed = fold
-    elif families is not None:
-        held = removed = everyone[np.isin(families, training.shared_generator().choice(number, wanted, replace=False))]
-    else:
-        held = removed = training.rows.sample(own, training.sampler)
-    scored = thinned(held, 10 * scores_needed(rate, ENOUGH_ALARMS))
-    return training.subset(np.delete(everyone, removed)), training.subset(scored)
+    if families is None and not lag:
+        held = removed = training.rows.sample(min(training.share_of(wanted), len(training) - 1), training.sampler)
+    else:  # Neighbours tell little apart, so more of them are needed.
+        held, removed = next(folds(training, dependent, number // max(wanted, min(wanted * lag, usual)), 2 * lag + 2))
+    return _without(training, removed), training.subset(thinned(held, 10 * scores_needed(rate, ENOUGH_ALARMS)))
 
 
 def probes(training: Training, rate: float) -> np.ndarray:
@@ -59,48 +38,37 @@ def probes(training: Training, rate: float) -> np.ndarray:
     return training.rows.sample(training.share_of(scores_needed(rate, ENOUGH_ALARMS)), training.sampler)
 
 
-def folds(training: Training, dependent: DependentRows, count: int) -> list[Fold]:
-    """Divides all rows among the same number of folds on every rank. Dependent rows are removed together."""
-    (families, number, lag), rows = dependent, np.arange(len(training))
-    families = rows + training.ranks.before(len(rows)) if families is None else families
-    count = min(count, number)
-    if not lag:
-        fold_of = training.shared_generator().permutation(number)[families] % count
-        return [Fold(held := np.flatnonzero(fold_of == fold), held) for fold in range(count)]
-    blocks = np.array_split(rows, count)
-    near = (families[max(0, block[0] - lag) : block[-1] + lag + 1] for block in blocks)
-    return [Fold(block, np.flatnonzero(np.isin(families, each))) for block, each in zip(blocks, near, strict=True)]
+def folds(training: Training, dependent: DependentRows, count: int, longest_block: int = sys.maxsize) -> Iterator[Fold]:
+    """Divides all rows among the same number of folds on every rank, in a random order. A family stays together.
+
+    Rows in time are dealt out in blocks, and each block is removed with its neighbours on both sides.
+    """
+    (families, number, lag), rng = dependent, training.shared_generator()
+    places = np.arange(len(training)) if families is None else families
+    count, length = min(count, number), 1
+    if lag:  # Families are numbered in order of time.
+        span = np.ptp(places)
+        lag, length = min(lag, span // 10), max(1, min(longest_block, span // count))
+    else:
+        places = rng.permutation(number)[places]
+    for start in length * rng.permutation(count):
+        held, removed = (
+            np.flatnonzero((places - start + gap) % (count * length) < length + 2 * gap) for gap in (0, lag)
+        )
+        yield held, removed
 
 
 def cross_fit(training: Training, judge: Callable[[Training, Training], T]) -> Iterator[tuple[np.ndarray, T]]:
     """Yields each fold's positions with ``judge(the other rows, the fold's rows)``. Together they cover every row."""
-    for fold in folds(training, find_dependent_rows(training), 5 if training.total <= _MOST_ROWS_IN_FOLDS else 2):
-        rest = training.subset(fold.rest(len(training)))
-        yield fold.held, judge(rest if rest.total else training, training.subset(fold.held))
+    for held, removed in folds(
+        training, find_dependent_rows(training), 5 if training.total <= MOST_ROWS_IN_FOLDS else 2
+    ):
+        rest = _without(training, removed)
+        yield held, judge(rest if rest.total else training, training.subset(held))
 
 
-def block_folds(training: Training, lag: int, wanted: int, positions: np.ndarray | None) -> list[Fold]:
-    """Small folds of interleaved blocks of consecutive rows, each block removed with ``lag`` rows on both sides.
-
-    If the rows are a sample of a stream, at these ``positions``, only rows whose neighbours are all in it are scored.
-    """
-    count = len(training)
-    length = min(-(-count // SMALL_FOLDS), 8 * (lag + 1))
-    starts = np.arange(0, count, length)[:: -(-count // _MOST_ROWS_IN_FOLDS)]
-    result = []
-    for fold in range(min(SMALL_FOLDS, len(starts))):
-        held, removed = _blocks(starts[fold::SMALL_FOLDS], length, lag, count)
-        if positions is not None:
-            before, after = (held - lag).clip(0), (held + lag).clip(0, count - 1)
-            surrounded = positions[after] - positions[before] == after - before
-            held = held[surrounded] if surrounded.any() else held
-        result.append(Fold(thinned(held, -(-training.share_of(wanted) // SMALL_FOLDS)), removed))
-    return result
-
-
-def _blocks(starts: np.ndarray, length: int, lag: int, rows: int) -> Fold:
-    """Blocks of ``length`` rows, each removed with ``lag`` rows on both sides."""
-    return Fold(*(np.unique((starts[:, None] + np.arange(-gap, length + gap)).clip(0, rows - 1)) for gap in (0, lag)))
+def _without(training: Training, removed: np.ndarray) -> Training:
+    return training.subset(np.delete(np.arange(len(training)), removed))
 
 
 def thinned(positions: np.ndarray, enough: int) -> np.ndarray:

@@ -11,7 +11,6 @@ from fastsvdd.data.scaling import ROUNDING, TableScaling, measure, require_float
 from fastsvdd.data.training import Training
 from fastsvdd.nn.features import log_roughness
 from fastsvdd.runtime.array_ops import LARGEST_SCALED
-from fastsvdd.runtime.files import State
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.values import Value
 
@@ -31,8 +30,8 @@ class ChannelScaling(Value):
     """
 
     values: TableScaling
-    roughness: TableScaling | None
     contrast: bool
+    roughness: TableScaling | None = None
 
     @classmethod
     def learn(
@@ -54,7 +53,7 @@ class ChannelScaling(Value):
             clipped = table.host(chosen).clip(extremes.clip_low, extremes.clip_high)
             mean[:numeric], deviations = clipped.mean(axis=0), clipped.std(axis=0)
             inverse_scale[:numeric] = 1 / np.where(deviations > ROUNDING * np.abs(mean[:numeric]), deviations, np.inf)
-        scaling = cls(replace(values, mean=mean, inverse_scale=inverse_scale), None, standardize == "contrast")
+        scaling = cls(replace(values, mean=mean, inverse_scale=inverse_scale), standardize == "contrast")
         if sample.ndim != 3:
             return scaling
         rough = measure(log_roughness(scaling.module()(batch, clipped=True)[0])[:, :numeric].numpy())
@@ -78,15 +77,6 @@ class ChannelScaling(Value):
             return replace(self, values=values)
         rough = log_roughness(as_tensor(self.prepare(rows)[0])).numpy()
         return replace(self, values=values, roughness=self.roughness.widened(rough, numeric))
-
-    def unclipped(self) -> "ChannelScaling":
-        return replace(self, values=self.values.unclipped())
-
-    @classmethod
-    def restore(cls, state: State, shape: tuple[int, ...]) -> "ChannelScaling":
-        channels = (shape[channel_axis(len(shape) + 1) - 1],)
-        roughness = TableScaling.restore(state["roughness"], channels) if len(shape) == 2 else None
-        return cls(TableScaling.restore(state["values"], channels), roughness, bool(state["contrast"]))
 
     def prepare(self, rows: np.ndarray, clipped: bool = False) -> tuple[np.ndarray, np.ndarray]:
         scaled, out_of_range = self.module_on(CPU)(as_tensor(rows), clipped)

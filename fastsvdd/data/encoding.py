@@ -40,8 +40,7 @@ class Encoding(Value):
     codes: np.ndarray  # and the category's code.
     gappy: np.ndarray  # The input column of each gap's indicator.
     categorical: np.ndarray  # The input columns that hold codes,
-    levels: np.ndarray  # how many each had in training,
-    starts: np.ndarray  # and where its part of `surprises` begins.
+    levels: np.ndarray  # and how many each had in training.
     surprises: np.ndarray  # For each such column in turn: that of an unseen value, and then that of each code.
     gap_surprises: np.ndarray  # For each input column.
 
@@ -52,12 +51,10 @@ class Encoding(Value):
         sample = as_table(training.pooled_sample(max(16, 4096 * schema.channels // training.rows.width)))
         is_categorical = np.isin(order, list(schema.categories))
         numeric, categorical = order[~is_categorical], order[is_categorical]
-        levels = np.array([len(schema.categories[column]) for column in categorical], np.int64)
-        starts = _starts(levels)
-        counts, gaps, some_value = _count(training, categorical, starts, int((levels + 1).sum()))
+        levels, counts, gaps, some_value = _count(training, categorical)
 
         cells = training.total * training.rows.width // schema.channels
-        by_column = [counts[start : start + level + 1] for start, level in zip(starts, levels, strict=True)]
+        by_column = np.split(counts, _starts(levels))[1:]
         codes = [_worth_indicating(each[1:], every_value) for each in by_column]
         ordered = np.sort(sample[:, numeric], axis=0)  # NaN comes last.
         medians = ordered[((ordered == ordered).sum(axis=0) - 1) // 2, np.arange(len(numeric))]
@@ -69,46 +66,30 @@ class Encoding(Value):
             order[gaps[order] > 0],
             categorical,
             levels,
-            starts,
             np.concatenate([[], *(_surprise(each, cells) for each in by_column)]),
             _surprise(gaps, cells),
         )
 
     @classmethod
     def restore(cls, state: State, schema: Schema) -> "Encoding":
-        def columns(name: str) -> np.ndarray:
-            positions = require_array(state, name, (None,), np.int64)
-            if not np.isin(positions, np.arange(schema.channels)).all():
-                raise ValueError(f"its encoding's {name!r} names a column that does not exist")
-            return positions
+        encoding, row = cls.from_state(state), np.zeros_like(require_array(state, "gap_surprises", (schema.channels,)))
+        row[encoding.categorical] = encoding.levels - 1
+        _encoded(np, row[None], vars(encoding))  # With the highest codes, this shows that the arrays fit together.
+        return encoding
 
-        numeric, indicated, categorical = columns("numeric"), columns("indicated"), columns("categorical")
-        levels = require_array(state, "levels", categorical.shape, np.int64).clip(0)
-        return cls(
-            numeric,
-            require_array(state, "fill", numeric.shape),
-            indicated,
-            require_array(state, "codes", indicated.shape),
-            columns("gappy"),
-            categorical,
-            levels,
-            _starts(levels),
-            require_array(state, "surprises", (int((levels + 1).sum()),)),
-            require_array(state, "gap_surprises", (schema.channels,)),
-        )
-
-    def accepting(self, schema: Schema, table: np.ndarray) -> "Encoding":
+    def accepting(self, training: Training) -> "Encoding":
         """This encoding, with no surprise and no indicator for new categories and gaps that recur in these rows."""
-        levels, parts = np.array([len(schema.categories[column]) for column in self.categorical], np.int64), []
-        for column, start, known, level in zip(self.categorical, self.starts, self.levels, levels, strict=True):
-            part = np.concatenate(
-                [self.surprises[start : start + known + 1], [self.surprises[start]] * (level - known)]
-            )
-            codes = table[table[:, column] >= 0, column].astype(np.int64)
-            parts.append(np.where(np.bincount(codes + 1, minlength=level + 1) < _FEWEST_ROWS, part, 0))
-        gap_surprises = np.where(np.isnan(table).sum(axis=0) < _FEWEST_ROWS, self.gap_surprises, 0)
-        surprises = np.concatenate([[], *parts])
-        return replace(self, levels=levels, starts=_starts(levels), surprises=surprises, gap_surprises=gap_surprises)
+        levels, counts, gaps, _ = _count(training, self.categorical)
+        starts, added = _starts(self.levels), levels - self.levels
+        surprises = np.insert(
+            self.surprises, (starts + self.levels + 1).repeat(added), self.surprises[starts].repeat(added)
+        )
+        return replace(
+            self,
+            levels=levels,
+            surprises=surprises * (counts < _FEWEST_ROWS),
+            gap_surprises=self.gap_surprises * (gaps < _FEWEST_ROWS),
+        )
 
     @property
     def width(self) -> int:
@@ -151,9 +132,10 @@ class Encoding(Value):
         return EncodingModule(self, _encoded)
 
 
-def _count(training: Training, categorical: np.ndarray, starts: np.ndarray, slots: int) -> list[np.ndarray]:
-    """How often each code occurs, each column's gaps, and its greatest value, in case a sample misses them all."""
-    counts, gaps = np.zeros(slots, np.int64), np.zeros(training.schema.channels, np.int64)
+def _count(training: Training, categorical: np.ndarray) -> list[np.ndarray]:
+    """The ``levels``, each code's count, and each column's gaps and greatest value, in case a sample has none."""
+    levels = np.array([len(training.schema.categories[column]) for column in categorical], np.int64)
+    counts, gaps = np.zeros((levels + 1).sum(), int), np.zeros(training.schema.channels, int)
     greatest = np.full(len(gaps), np.nan)
     for chunk in training.rows.chunks():
         if training.rows.device != CPU:  # Only frames have categories, so a GPU's rows are all numbers.
@@ -164,16 +146,16 @@ def _count(training: Training, categorical: np.ndarray, starts: np.ndarray, slot
         else:
             values = as_table(training.rows.host(chunk))
             codes = values[:, categorical]
-            counts += np.bincount((codes + starts + 1)[codes >= 0].astype(np.int64), minlength=slots)
+            counts += np.bincount((codes + _starts(levels) + 1)[codes >= 0].astype(int), minlength=len(counts))
             gaps += np.isnan(values).sum(axis=0)
         greatest = np.fmax(greatest, np.fmax.reduce(values))
     ranks = training.ranks
-    return [ranks.total(counts), ranks.total(gaps), np.nan_to_num(np.fmax.reduce(ranks.gather(greatest)), neginf=0)]
+    return [levels, *map(ranks.total, (counts, gaps)), np.nan_to_num(np.fmax.reduce(ranks.gather(greatest)), neginf=0)]
 
 
-def _starts(levels: np.ndarray) -> np.ndarray:
+def _starts(levels: Any) -> Any:
     """Where each categorical column's part of the surprises begins. Each has one more slot than levels."""
-    return np.cumsum(levels + 1) - levels - 1
+    return (levels + 1).cumsum(0) - levels - 1
 
 
 def _worth_indicating(counts: np.ndarray, every_value: bool) -> np.ndarray:
@@ -215,7 +197,7 @@ def _surprises(library: Any, values: Any, encoding: Mapping[str, Any]) -> tuple[
     codes = values[:, encoding["categorical"]]
     slots = library.where((codes >= 0) & (codes < encoding["levels"]), codes + 1, library.zeros_like(codes))
     slots = slots.astype(np.int64) if library is np else slots.long()
-    of_categories = encoding["surprises"][slots + encoding["starts"]]
+    of_categories = encoding["surprises"][slots + _starts(encoding["levels"])]
     return library.isnan(values) * encoding["gap_surprises"], ~library.isnan(codes) * of_categories
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastsvdd.data.encoding import Encoding
-from fastsvdd.data.rows import Rows, SparseRows, as_array, as_table, channel_axis
+from fastsvdd.data.rows import Rows, SparseRows, as_array, channel_axis
 from fastsvdd.data.scaling import LinearScaling, TableScaling, measure, require_float32_to_hold, sample_size
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.training import Training
@@ -101,17 +101,14 @@ class Preparation(Value):
         shape[axis] = shape[axis] + copies if self.shown is None else self.shown
         return tuple(shape)
 
-    def unclipped(self) -> Preparation:
-        """This preparation, for a method that wild training values cannot harm."""
-        return self if isinstance(self.scaling, LinearScaling) else replace(self, scaling=self.scaling.unclipped())
-
-    def accepting(self, rows: np.ndarray) -> Preparation:
+    def accepting(self, training: Training) -> Preparation:
         """This preparation for a network, under which rows like these are no longer out of range."""
         assert not isinstance(self.scaling, LinearScaling)
-        if self.encoding is None:
+        rows, encoding = training.rows.host(), self.encoding
+        if encoding is None:
             return replace(self, scaling=self.scaling.widened(rows, self.schema.channels))
-        scaling = self.scaling.widened(self.encoding.encode(rows), len(self.encoding.numeric))
-        return replace(self, encoding=self.encoding.accepting(self.schema, as_table(rows)), scaling=scaling)
+        scaling = self.scaling.widened(encoding.encode(rows), len(encoding.numeric))
+        return replace(self, encoding=encoding.accepting(training), scaling=scaling)
 
     def prepare(self, values: Any, clipped: bool = False) -> tuple[Any, Any]:
         """Prepares an array or a CSR matrix natively, or a tensor on its device. Training rows are ``clipped``."""
@@ -169,11 +166,13 @@ class Preparation(Value):
         schema = Schema.restore(state["schema"])
         encoding = None if state["encoding"] is None else Encoding.restore(state["encoding"], schema)
         shape = _encoded_shape(schema, encoding)
-        kind: Any = LinearScaling if state["kind"] == "LinearScaling" else TableScaling
-        if kind is TableScaling and len(shape) > 1:  # Only images and sequences need torch.
-            from fastsvdd.data.channels import ChannelScaling as kind
-        scaling = kind.restore(state["scaling"], shape)
-        typical = None if isinstance(scaling, LinearScaling) else require_array(state, "typical", shape)
+        if state["kind"] == "LinearScaling":
+            scaling, typical = LinearScaling.restore(state["scaling"], shape), None
+        else:
+            kind: Any = TableScaling
+            if len(shape) > 1:  # Only images and sequences need torch.
+                from fastsvdd.data.channels import ChannelScaling as kind
+            scaling, typical = kind.from_state(state["scaling"]), require_array(state, "typical", shape)
         shown = None if state["shown"] is None or encoding is None else len(encoding.numeric) + len(encoding.indicated)
         return cls(schema, encoding, scaling, typical, shown)
 

@@ -75,10 +75,6 @@ class Rows:
         """Some of the rows, without copying them."""
         return SubsetRows(self, index)
 
-    def after(self, earlier: np.ndarray) -> Rows:
-        """``earlier`` and then these rows, without copying them."""
-        return JoinedRows(earlier, self) if len(earlier) else self
-
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """The sorted indices of ``count`` random rows, or of all rows if there are no more."""
         if count >= len(self):
@@ -171,18 +167,6 @@ class SubsetRows(Rows):
 
     def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
         return self._rows.tensor(self._index[selection], device)
-
-
-class JoinedRows(Rows):
-    def __init__(self, earlier: np.ndarray, rows: Rows) -> None:
-        self._earlier, self._rows = earlier, rows
-        self.shape, self.in_memory = (len(earlier) + len(rows), *rows.shape[1:]), rows.in_memory
-
-    def host(self, selection: Selection = ALL) -> np.ndarray:
-        index = np.arange(*selection.indices(len(self))) if isinstance(selection, slice) else selection
-        values, early = np.empty((len(index), *self.shape[1:])), index < len(self._earlier)
-        values[early], values[~early] = self._earlier[index[early]], self._rows.host(index[~early] - len(self._earlier))
-        return values
 
 
 def as_floats(values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from fastsvdd.data.rows import SparseRows, as_table
 from fastsvdd.data.training import Training
 from fastsvdd.runtime import native
-from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_SCALED, TableScaler, curve_parts, standardise
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_SCALED, TableScaler, standardise
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.values import Value
 
@@ -242,8 +242,7 @@ class TableScaling(Value):
         if indicators:
             indicator = _OF_AN_INDICATOR if standardize else (0, 1, *_OF_AN_INDICATOR[2:])
             vectors = np.column_stack([vectors, np.transpose([indicator] * (indicators - 1) + [_OF_THE_SURPRISE])])
-        order, ranked = np.arange(vectors.shape[1]), np.empty(0, np.int64)
-        return cls(**dict(zip(_VECTORS, vectors, strict=True)), order=order, ranked=ranked, curves=NO_CURVES)
+        return cls(*vectors, np.arange(vectors.shape[1]), np.arange(0), NO_CURVES)  # type: ignore[call-arg]
 
     def with_ranks(self, columns: Columns) -> "TableScaling":
         """This scaling with a second copy of each numeric column, on which a heavy tail hides nothing."""
@@ -251,35 +250,15 @@ class TableScaling(Value):
             return self
         numeric = self.order[:count]
         standard = (columns.ordered[numeric] - self.mean[numeric, None]) * self.inverse_scale[numeric, None]
-        rough = replace(self, ranked=np.arange(count), curves=rank_curves(standard))
-        sample = np.zeros((standard.shape[1], len(self.mean)))
-        sample[:, :count] = columns.ordered.T
-        copies = rough.prepare(sample)[0][:, -count:]
-        return replace(rough, curves=resized(rough.curves, copies, standard.std(axis=1)))
+        return replace(self, ranked=np.arange(count), curves=rank_curves(standard))
 
     def widened(self, table: np.ndarray, numeric: int) -> "TableScaling":
         """This scaling, with ranges that also hold all but the wildest values of the first ``numeric`` columns."""
-        least, most = np.quantile(table[:, :numeric], [0.02, 0.98], axis=0, method="nearest")
-        padding = (0, len(self.mean) - len(least))
-        low = np.pad(2 * least - most, padding, constant_values=np.inf)
-        high = np.pad(2 * most - least, padding, constant_values=-np.inf)
-        ends = {name: np.minimum(getattr(self, name), low) for name in ("low", "clip_low")}
-        return replace(self, **ends, **{name: np.maximum(getattr(self, name), high) for name in ("high", "clip_high")})
-
-    def unclipped(self) -> "TableScaling":
-        return replace(self, clip_low=np.full_like(self.mean, -np.inf), clip_high=np.full_like(self.mean, np.inf))
-
-    @classmethod
-    def restore(cls, state: State, shape: tuple[int, ...]) -> "TableScaling":
-        vectors = {name: require_array(state, name, shape) for name in _VECTORS}
-        order, ranked = (
-            require_array(state, "order", shape, np.int64),
-            require_array(state, "ranked", (None,), np.int64),
-        )
-        if not np.array_equal(np.sort(order), np.arange(len(order))):
-            raise ValueError("its scaling's 'order' does not name each column once")
-        curves = require_array(state, "curves", (None, len(ranked)), np.float32)
-        return cls(**vectors, order=order, ranked=ranked, curves=curves)
+        least, most = np.quantile(table, [0.02, 0.98], axis=0, method="nearest")
+        least[numeric:] = most[numeric:] = 0  # Which is in every indicator's range.
+        ends = {name: np.minimum(getattr(self, name), 2 * least - most) for name in ("low", "clip_low")}
+        ends |= {name: np.maximum(getattr(self, name), 2 * most - least) for name in ("high", "clip_high")}
+        return replace(self, **ends)
 
     def prepare(self, rows: np.ndarray, clipped: bool = False) -> tuple[np.ndarray, np.ndarray]:
         return self._native.scale(rows, clipped, native.threads())
@@ -337,14 +316,3 @@ def rank_curves(ordered: np.ndarray) -> np.ndarray:
     rising = np.pad(slopes, ((0, 0), (0, 1)))  # Each tail begins with the slope of the nearest piece that has one.
     low, high = (part[np.arange(len(part)), (part > 0).argmax(axis=1)] for part in (rising, rising[:, ::-1]))
     return np.vstack([heights[:, 0], np.ones(len(knots)), low, high, knots.T, slopes.T]).astype(np.float32, order="C")
-
-
-def resized(curves: np.ndarray, copies: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-    """The curves, shifted and stretched so that what gave ``copies`` gives a mean of 0 and these deviations."""
-    factors = deviations / copies.std(axis=0, dtype=np.float64).clip(1e-6)
-    curves = curves.copy()
-    base, tail_gain, *_, slopes = curve_parts(curves)
-    base -= copies.mean(axis=0, dtype=np.float64)
-    for part in (base, tail_gain, slopes):
-        part *= factors
-    return curves

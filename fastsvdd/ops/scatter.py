@@ -54,7 +54,7 @@ def mean_and_scatter(chunks: Iterable[tuple[Tensor, np.ndarray]], width: int) ->
 
     Float32 products are taken about the first chunk's mean.
     """
-    weight, origin, total, scatter = 0.0, None, torch.zeros(width).double(), torch.zeros(width, width).double()
+    weight, origin, (total, scatter) = 0.0, None, (torch.from_numpy(np.zeros(size)) for size in (width, (width, width)))
     for rows, weights in chunks:
         if origin is None:
             origin, total, scatter = rows.mean(0), total.to(rows.device), scatter.to(rows.device)
@@ -63,9 +63,9 @@ def mean_and_scatter(chunks: Iterable[tuple[Tensor, np.ndarray]], width: int) ->
     if not total.isfinite().all():
         raise ValueError("The features of these rows are not finite. Check the backbone, or standardise X.")
     if weight and origin is not None:
-        lower = scatter.addr_(total, total, alpha=-1 / weight).tril_()
-        total, scatter = total / weight + origin, lower + lower.tril(-1).T
-    return weight, total.numpy(force=True), scatter.contiguous().numpy(force=True)
+        total, scatter = total / weight + origin, scatter.addr_(total, total, alpha=-1 / weight)
+    lower = scatter.numpy(force=True)
+    return weight, total.numpy(force=True), np.where(np.tri(width, dtype=bool), lower, lower.T)
 
 
 def _add_scatter(rows: Tensor, origin: Tensor, weights: Tensor, total: Tensor, scatter: Tensor) -> None:

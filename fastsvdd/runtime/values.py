@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
 import numpy as np
 
@@ -52,6 +52,19 @@ class Value:
     def state(self) -> dict[str, Any]:
         """What a model file holds of this value: by default its fields, and the states of those that are values."""
         return {name: part.state() if isinstance(part, Value) else part for name, part in self.__getstate__().items()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], **given: Any) -> Self:
+        """The way back from ``state``, by the types of the fields that are not ``given``. None leaves the default.
+
+        It checks no shapes. Native code checks its own arguments, and ``read_model`` tries the parts together.
+        """
+        for field in fields(cls):
+            if field.name not in given and state.get(field.name) is not None:
+                kind: Any = (get_args(field.type) or [field.type])[0]
+                restore = np.asarray if kind is np.ndarray else getattr(kind, "from_state", kind)
+                given[field.name] = restore(state[field.name])
+        return cls(**given)
 
 
 def on_device(module: Module, device: str) -> Module:

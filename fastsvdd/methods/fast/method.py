@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones import VisionModel
 from fastsvdd.methods.fast.learned_rows import ROWS_PER_FEATURE, LearnedRows, blurred, solved
-from fastsvdd.methods.fast.scorer import FastSphere, Moments, Stream
+from fastsvdd.methods.fast.scorer import FastSphere, Stream
 from fastsvdd.nn import features
 from fastsvdd.nn.features import Embedding
 from fastsvdd.nn.layers import BuiltInNetwork
@@ -40,6 +41,7 @@ _MOST_EMBEDDED_VALUES = 1 << 24  # Up to this size, a backbone's outputs are kep
 _ROWS_TO_HIDE = 20  # For each feature. Among more rows than this, a lone row cannot make itself look normal.
 _GROSS = 3  # A row is a gross outlier if its squared distance is so many times the 99th percentile.
 _ROWS_FOR_COPIES = 1000  # For each feature. Among more rows than this, a few copies hardly move a score.
+_FOLDS = 20  # The less that a fold removes, the more the model without it is like the whole.
 LEAST_FAR = 1.5  # No row is far out unless it scores so many times the threshold, and the tail's upper quantile.
 
 
@@ -218,20 +220,23 @@ def left_out_distances(
     training, parts = learned.training, [np.empty((3, 0))]
     first = math.ceil(np.clip(_age_of_first(training) + 1 - horizon(settings), 0, len(learned)))
     recent = training if settings.half_life is None else training.subset(np.arange(first, len(learned)))
-    wanted = scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS)
-
-    def measure_without(removed: Moments, held: np.ndarray) -> np.ndarray:
-        rest = sphere.moments + removed * -1
-        return learned.measure(held, solved(sphere, rest, ridge_for(settings, learned.features), training.device))
-
-    if training.groups is not None:
-        for fold in splits.folds(training, dependent, splits.SMALL_FOLDS):
-            held = splits.thinned(fold.held[fold.held >= first], wanted // min(dependent.number, splits.SMALL_FOLDS))
-            parts.append(measure_without(training.ranks.total(learned.moments(fold.removed)), held))
-    elif dependent.lag and len(recent):
-        for fold in splits.block_folds(recent, dependent.lag, wanted, positions):
-            parts.append(measure_without(learned.moments(first + fold.removed), first + fold.held))
-    elif len(probes := first + splits.probes(recent, sampling_rate(settings))):
+    rate, ridge, lag = sampling_rate(settings), ridge_for(settings, learned.features), dependent.lag
+    if training.groups is not None or lag:
+        # Many rows in time are cut into more folds than are used. Each rank has its own lag, and works alone.
+        count = _FOLDS * (1 + len(recent) // splits.MOST_ROWS_IN_FOLDS if lag else 1)
+        wanted = training.share_of(scores_needed(rate, splits.ENOUGH_ALARMS)) // min(dependent.number, _FOLDS)
+        for held, removed in islice(
+            splits.folds(training, dependent, count, min(8 * lag + 8, len(recent) // _FOLDS)), _FOLDS
+        ):
+            held, moments = held[held >= first], learned.moments(removed)
+            if positions is not None:  # Only rows whose neighbours are all in the sample can be left out properly.
+                before, after = (held - lag).clip(0), (held + lag).clip(0, len(training) - 1)
+                is_surrounded = positions[after] - positions[before] == after - before
+                held = held[is_surrounded] if is_surrounded.any() else held
+            rest = sphere.moments + (moments if lag else training.ranks.total(moments)) * -1
+            parts.append(learned.measure(splits.thinned(held, wanted), solved(sphere, rest, ridge, training.device)))
+    else:
+        probes = first + splits.probes(recent, rate)
         parts.append(learned.measure(probes, sphere))
         families, weights = dependent.families, learned.weights  # A row's copies leave the moments with it.
         leaving = weights[probes] if families is None else np.bincount(families, weights)[families[probes]]
@@ -245,7 +250,9 @@ def _through_new_features(
     """Learns the preparation and the features from the trusted rows."""
     basis = training if trusted is None else training.subset(np.flatnonzero(trusted))
     preparation = prepare(basis, settings)
-    sample = PreparedRows(basis, preparation).sample().cpu()
+    # A backbone's rows are not clipped, because unit length already bounds what one wild row can do.
+    prepared = PreparedRows(basis, preparation, clipped=settings.backbone is None)
+    sample = prepared.sample().cpu()
     hidden: features.Features
     if settings.backbone is None:
         copies = len(preparation.scaling.ranked) if isinstance(preparation.scaling, TableScaling) else 0
@@ -257,7 +264,7 @@ def _through_new_features(
     weights = np.broadcast_to(1.0, len(training)) if trusted is None else trusted
     if settings.half_life is not None:
         weights = weights * np.exp2((np.arange(len(training)) - _age_of_first(training)) / settings.half_life)
-    learned = LearnedRows(PreparedRows(training, preparation), hidden, weights)
+    learned = LearnedRows(replace(prepared, training=training), hidden, weights)
     worth_storing = settings.backbone is not None and 0 < len(training) * hidden.width <= _MOST_EMBEDDED_VALUES
     return learned.with_features_stored() if worth_storing else learned
 
@@ -271,8 +278,7 @@ def prepare(training: Training, settings: Settings) -> Preparation:
     if settings.backbone is not None:
         # A frozen network takes rows as they are. Only DeepSVDD's were trained on standardised ones.
         standardize = settings.standardize if isinstance(settings.backbone, BuiltInNetwork) else False
-        preparation = Preparation.for_network(training, standardize, own_module=True)
-        return preparation.unclipped()  # Unit length already bounds what one wild row can do.
+        return Preparation.for_network(training, standardize, own_module=True)
     preparation = Preparation.for_network(training, settings.standardize, ranks=True)
     if isinstance(preparation.scaling, ChannelScaling) and training.rows.shape[1:-2] == (3,):
         return replace(preparation, scaling=preparation.scaling.with_colours_alike())

@@ -1,10 +1,8 @@
 """What a fitted ``FastSVDD`` has learned. For a table it is all arrays, and scoring needs no torch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,7 +11,6 @@ from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.training import Training
 from fastsvdd.runtime.array_ops import DenseScorer
 from fastsvdd.runtime.files import State, require_array
-from fastsvdd.runtime.parameters import require_number
 from fastsvdd.runtime.values import Value
 
 if TYPE_CHECKING:
@@ -32,7 +29,7 @@ class Moments(Value):
     mean: np.ndarray
     scatter: np.ndarray
 
-    def __add__(self, other: Moments) -> Moments:
+    def __add__(self, other: "Moments") -> "Moments":
         weight, between = self.weight + other.weight, other.mean - self.mean
         if not other.weight or weight <= 0:
             return self
@@ -42,9 +39,9 @@ class Moments(Value):
         scatter += other.scatter
         return Moments(weight, self.mean + shift, scatter)
 
-    def __mul__(self, factor: float) -> Moments:
+    def __mul__(self, factor: float) -> "Moments":
         """With every row's weight multiplied. Adding rows of weight −1 takes them out again."""
-        return Moments(self.weight * factor, self.mean, self.scatter * factor)
+        return Moments(self.weight * factor, self.mean, self.scatter * factor) if factor != 1 else self
 
     @property
     def variance(self) -> float:
@@ -59,12 +56,6 @@ class Moments(Value):
         ratio = self.weight / np.maximum(self.weight - weights, 1e-3 * self.weight)
         return ratio * distances / np.maximum(1 - (ratio - 1) * distances, 1e-6)
 
-    @classmethod
-    def restore(cls, state: State, width: int) -> Moments:
-        require_number("its weight", state["weight"], 0)
-        mean, scatter = require_array(state, "mean", (width,)), require_array(state, "scatter", (width, width))
-        return cls(float(state["weight"]), mean, scatter)
-
 
 @dataclass(frozen=True, eq=False)
 class Sample(Value):
@@ -74,19 +65,13 @@ class Sample(Value):
     positions: np.ndarray  # In the stream.
     weights: np.ndarray  # In the moments, before any fading. 0 for a row that was not learned.
 
-    def __getitem__(self, chosen: slice | np.ndarray) -> Sample:
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Sample":
         return Sample(self.rows[chosen], self.positions[chosen], self.weights[chosen])
 
-    def __add__(self, other: Sample) -> Sample:
+    def __add__(self, other: "Sample") -> "Sample":
         """The rows of both. A row that is in both has the other's weight."""
         joined = Sample(*map(np.concatenate, zip(other.state().values(), self.state().values(), strict=True)))
         return joined[np.unique(joined.positions, return_index=True)[1]]
-
-    @classmethod
-    def restore(cls, state: State, row_shape: tuple[int, ...]) -> Sample:
-        rows = require_array(state, "rows", (None, *row_shape))
-        each = (len(rows),)
-        return cls(rows, require_array(state, "positions", each, np.int64), require_array(state, "weights", each))
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,30 +88,13 @@ class Stream(Value):
     run: int  # The sample takes so many consecutive rows at a time, so that neighbours can be left out together.
     is_grouped: bool  # Whether the fit had groups.
     fit_moments: Moments | None = None  # What stands for the fit's rows, once others have followed them,
-    fit_scores: Any = None  # and the fit's calibration scores, as multiples of those rows' mean score.
+    fit_scores: np.ndarray | None = None  # and the fit's calibration scores, as multiples of those rows' mean score.
 
     @classmethod
-    def after_fit(cls, training: Training) -> Stream:
+    def after_fit(cls, training: Training) -> Self:
         """A stream that has seen these rows and keeps none of them."""
         none, total = Sample(np.empty((0, *training.schema.row_shape)), np.arange(0), np.empty(0)), training.total
         return cls(none, none, none.positions, none.rows, total, total, training.seed, 1, training.groups is not None)
-
-    @classmethod
-    def restore(cls, state: State, row_shape: tuple[int, ...], width: int) -> Stream:
-        fit = state.get("fit_moments")
-        return cls(
-            Sample.restore(state["sample"], row_shape),
-            Sample.restore(state["held"], row_shape),
-            require_array(state, "disturbed", (None,), np.int64),
-            require_array(state, "waiting", (None, *row_shape)),
-            abs(int(state["seen"])),
-            abs(int(state["fit_rows"])),
-            abs(int(state["seed"])),
-            max(1, int(state["run"])),
-            bool(state["is_grouped"]),
-            fit and Moments.restore(fit, width),
-            fit and require_array(state, "fit_scores", (None,)),
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +104,7 @@ class FastSphere(Sphere):
     The ``moments`` and the ``stream`` are what ``partial_fit`` goes on from.
     """
 
-    hidden: np.ndarray | Features  # A table's random units, as `TableFeatures.weight` has them, or any other module.
+    hidden: Any  # A table's random units, as the array of `TableFeatures.weight`, or any other `Features`.
     moments: Moments
     whitening: np.ndarray
     stream: Stream
@@ -144,12 +112,12 @@ class FastSphere(Sphere):
     reveals_rows: bool = False  # Whether a file in format 1 had exact moments of few rows: see `blurred`.
 
     @cached_property
-    def features(self) -> Features:
+    def features(self) -> "Features":
         from fastsvdd.nn.features import TableFeatures
 
         return TableFeatures.of(self.hidden) if isinstance(self.hidden, np.ndarray) else self.hidden
 
-    def mapping(self) -> nn.Module:
+    def mapping(self) -> "nn.Module":
         from fastsvdd.nn.features import Whitened
 
         return Whitened(self.features, self.moments.mean, self.whitening)
@@ -177,7 +145,7 @@ class FastSphere(Sphere):
                 "Fit it again before you save it."
             )
         state = super().state() | {"vision_model": None}
-        hidden: Any = state.pop("hidden")
+        hidden = state.pop("hidden")
         if isinstance(hidden, np.ndarray):
             return state | {"features": {"weight": hidden}}
         from fastsvdd.methods.backbones import VisionModel
@@ -187,25 +155,16 @@ class FastSphere(Sphere):
         return state | {"features": dict(hidden.state_dict()), "units": hidden.units_asked}
 
     @classmethod
-    def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> FastSphere:
-        center, shape = require_array(state, "center", (None,)), preparation.row_shape
-        width = len(center) - 1
-        is_table = len(shape) == 1 and not modules
-        return cls(
-            np.zeros_like(center),
-            float(state["gain"]),
-            require_array(state["features"], "weight", (width, shape[0] + 1), np.float32)
-            if is_table
-            else _restored_module(state, shape, width, modules),
-            Moments.restore(state["moments"], width),
-            require_array(state, "whitening", (width, width), np.float32),
-            Stream.restore(state["stream"], preparation.schema.row_shape, width),
-            float(state["far_limit"]),
-            bool(state.get("reveals_rows")),
-        )
+    def restore(cls, state: State, preparation: Preparation, modules: dict[str, Any]) -> Self:
+        return cls.from_state(state, hidden=_restored_features(state, preparation.row_shape, modules))
 
 
-def _restored_module(state: State, shape: tuple[int, ...], width: int, modules: dict[str, Any]) -> Features:
+def _restored_features(state: State, shape: tuple[int, ...], modules: dict[str, Any]) -> Any:
+    width = len(state["center"]) - 1
+    require_array(state, "whitening", (width, width), np.float32)
+    if len(shape) == 1 and not modules:
+        return require_array(state["features"], "weight", (width, shape[0] + 1), np.float32)
+
     from fastsvdd.methods.backbones import VisionModel
     from fastsvdd.nn import features
     from fastsvdd.nn.layers import shapes_only
@@ -217,6 +176,4 @@ def _restored_module(state: State, shape: tuple[int, ...], width: int, modules: 
         return with_weights(features.Embedding(features.frozen_copy(modules["backbone"]), width), state["features"])
     with shapes_only():  # No memory is taken for sizes that the weights then fail to match.
         hidden = features.built_in(shape, state["units"])
-    if hidden.width != width:
-        raise ValueError(f"its centre has {width} coordinates for {hidden.width} features")
     return with_weights(hidden, state["features"])

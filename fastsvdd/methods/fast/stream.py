@@ -16,7 +16,7 @@ from fastsvdd.core.dependence import find_dependent_rows, neighbour_lag
 from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.rows import ArrayRows, Rows
+from fastsvdd.data.rows import ArrayRows
 from fastsvdd.data.training import Training, evenly_spread
 from fastsvdd.methods.fast import method
 from fastsvdd.methods.fast.learned_rows import LearnedRows, solved
@@ -29,22 +29,24 @@ _BLOCK = 32
 _FAR_IN_A_BURST = 4  # A block with so many far rows is a burst. With 2% of lone faults, one block in 250 is.
 _LASTING = (1000, 4000)  # A burst has lasted after a quarter of the model's rows, within these bounds.
 _ROWS_TO_REFIT = 4096  # The size of the sample, unless the rate needs more or the rows are very wide.
-_MOST_VALUES_KEPT = 1 << 23  # In the sample: 64 MB.
-_MOST_ROWS_SCREENED = 1 << 17  # At a time, so that later rows are judged by a model that has learned earlier ones.
+_MOST_VALUES = 1 << 23  # In the sample, and read at a time: 64 MB.
 # Far rows count in calibration up to this multiple of `tail_share`, which is three times what normal rows bring.
 # Without them the threshold would creep down, and with all of them faults would raise it.
 _FAR_ROWS_COUNTED = 0.3
+# A fit's rows may score so many times the later rows' mean. More directions add to their scores, so those vary less.
+_FIT_MEAN_SCORE = 1.2
 _MOST_FIT_WEIGHT = 8  # As a multiple of the later rows' weight: see `_balance`.
 
 
 def begun(training: Training, settings: Settings) -> Model:
     """A model that is fitted on these rows as the whole stream so far, and keeps a sample of them."""
-    rows = training.rows
-    fitted = training if len(rows) > 1 else training.subset(np.zeros(2, int))  # A fit needs two rows.
+    fitted = training if len(training) > 1 else training.subset(np.zeros(2, int))  # A fit needs two rows.
     model, learned = method.fit(fitted, settings)
     update = _Update(model, training, settings)
     update.change(seen=0, fit_rows=0)
-    update.offer(rows, np.arange(len(rows)), learned.weights > 0)
+    for chunk in training.rows.chunks(update.most_rows):
+        rows = training.rows.host(chunk)
+        update.offer(rows, np.arange(len(rows)), learned.weights[chunk] > 0)
     return update.model
 
 
@@ -52,14 +54,13 @@ def continued(model: Model, new: Training, settings: Settings) -> Model:
     """The model after these rows too."""
     update = _Update(model, new, settings)
     update.remember_fit()
-    rows, done = new.rows.after(update.stream.waiting), 0
-    if len(rows) < min(_BLOCK, update.memory // _BLOCK):  # Too few to be worth a new factorisation.
-        update.change(waiting=rows.host().astype(float))
-        return update.model
-    update.change(waiting=update.stream.waiting[:0])
-    while done < len(rows):
-        size = min(max(update.stream.seen, _BLOCK), _MOST_ROWS_SCREENED, len(rows) - done)
-        done += update.add(rows.subset(done + np.arange(size)))
+    rows = update.stream.waiting
+    for chunk in new.rows.chunks(update.most_rows):
+        rows = np.concatenate([rows, new.rows.host(chunk)])
+        while len(rows) >= np.clip(update.memory // _BLOCK, 1, _BLOCK):  # Fewer are not worth a new factorisation.
+            # Later rows are judged by a model that has learned the earlier ones.
+            rows = rows[update.add(rows[: max(update.stream.seen, _BLOCK)]) :]
+    update.change(waiting=rows.copy())
     return update.model
 
 
@@ -73,7 +74,8 @@ class _Update:
         self.rate, self.horizon = method.sampling_rate(settings), method.horizon(settings)
         self.half_life = settings.half_life or math.inf
         wanted = max(_ROWS_TO_REFIT, scores_needed(self.rate, splits.ENOUGH_ALARMS))
-        self.capacity = max(scores_needed(self.rate), min(wanted, _MOST_VALUES_KEPT // new.rows.width))
+        self.most_rows = max(1, _MOST_VALUES // new.rows.width)
+        self.capacity = max(scores_needed(self.rate), min(wanted, self.most_rows))
 
     @property
     def model(self) -> Model:
@@ -97,13 +99,13 @@ class _Update:
             scores = np.array([self.calibration.threshold]) if scores is None else scores
             self.change(fit_moments=moments, fit_scores=scores / self._unseen_mean_score(moments))
 
-    def add(self, rows: Rows) -> int:
+    def add(self, rows: np.ndarray) -> int:
         """Takes in the rows up to the one at which a burst has lasted, or all of them. Returns their number."""
         stage = self._stage()
         far, in_burst, has_lasted = self._screen(rows)
-        rows, trusted = rows.subset(np.arange(len(far))), ~(far | in_burst)
+        rows, trusted = rows[: len(far)], ~(far | in_burst)
         if self.settings.nu:
-            distances = self._learned(rows.after(self.stream.sample.rows)).plain_distances()
+            distances = self._learned(np.concatenate([self.stream.sample.rows, rows])).plain_distances()
             trusted &= distances[-len(rows) :] <= method.cutoff(distances, self.settings.nu)
         fading = np.exp2(-np.arange(len(rows), -1, -1) / self.half_life)
         self._learn(rows, trusted * fading[1:], max(fading[0], 1e-12))
@@ -115,17 +117,17 @@ class _Update:
             self._review()  # But a caller's larger calibration stays until the stream has as many rows.
         return len(rows)
 
-    def offer(self, rows: Rows, index: np.ndarray, weights: np.ndarray) -> None:
+    def offer(self, rows: np.ndarray, index: np.ndarray, weights: np.ndarray) -> None:
         """Counts the rows as seen, and lets those at ``index`` compete for a place in the sample."""
         first, sample = self.stream.seen, self.stream.sample
         self.change(seen=first + len(rows))
         if len(sample.rows) < self.capacity:  # Until the sample is first thinned, its rows follow each other.
-            lag = neighbour_lag(rows.after(sample.rows), np.random.default_rng(self.stream.seed))
+            lag = neighbour_lag(ArrayRows(np.concatenate([sample.rows, rows])), np.random.default_rng(self.stream.seed))
             self.change(run=max(1, min(8 * lag, self.capacity // 8)))
         index = index[self._kept(first + index)]
-        self._join_sample(Sample(rows.host(index), first + index, weights[index]))
+        self._join_sample(Sample(rows[index], first + index, weights[index]))
 
-    def _screen(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, bool]:
+    def _screen(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
         """Which rows are far out, which are in a burst, and whether a burst has lasted. It holds the burst's rows.
 
         A few learned faults are enough to hide later ones. The verdicts end where a burst has lasted.
@@ -136,7 +138,7 @@ class _Update:
         in_burst = (np.bincount(blocks - blocks[0], far) >= _FAR_IN_A_BURST)[blocks - blocks[0]]
         to_hold, encoding = in_burst.copy(), self.preparation.encoding
         if encoding is not None and far.any():  # A new category or gap that keeps coming back is a change too.
-            to_hold[far] |= encoding.surprise(rows.host(np.flatnonzero(far))).reshape(far.sum(), -1).max(axis=1) > 1
+            to_hold[far] |= encoding.surprise(rows[far]).reshape(far.sum(), -1).max(axis=1) > 1
 
         # A burst has lasted once it has disturbed so many blocks among twice as many.
         patience = max(2, round(min(self.memory, np.clip(self.memory / 4, *_LASTING)) / _BLOCK))
@@ -146,7 +148,7 @@ class _Update:
         count = max(1, blocks.searchsorted(lasted[0], "right")) if len(lasted) else len(rows)
 
         expired, index = blocks[count - 1] - 2 * patience, np.flatnonzero(to_hold[:count])[-self.capacity :]
-        held = stream.held + Sample(rows.host(index), positions[index], np.ones(len(index)))
+        held = stream.held + Sample(rows[index], positions[index], np.ones(len(index)))
         held = held[held.positions // _BLOCK > expired][-self.capacity :]
         self.change(held=held, disturbed=disturbed[disturbed > expired])
         return far[:count], in_burst[:count], len(lasted) > 0
@@ -165,7 +167,7 @@ class _Update:
                 "The new rows lie outside the range of the first fit, whose features stay, so small faults among them "
                 "may pass. Fit anew on all rows, or use partial_fit from the start."
             )
-        self._learn(ArrayRows(held.rows), self._fading(held))
+        self._learn(held.rows, self._fading(held))
         self._review(is_outgrown)
 
     def _review(self, is_outgrown: bool = False) -> None:
@@ -174,7 +176,7 @@ class _Update:
         far = sample.weights == 0
         if (~far).sum() < 2:
             return
-        far[far] = self._are_far(ArrayRows(sample.rows[far]))
+        far[far] = self._are_far(sample.rows[far])
         allowed = 1 + int(_FAR_ROWS_COUNTED * method.tail_share(self.rate) * len(far))
         counted = ~far | (far.cumsum() % (far.sum() // allowed + 1) == 0)
         is_outgrown |= self._widen_ranges(sample.rows[~far])
@@ -193,8 +195,7 @@ class _Update:
     def _refit(self, counted: np.ndarray, far: np.ndarray) -> None:
         """A new fit on the sample, in which the rows weigh as much in all as those that they stand for."""
         sample, weights = self.stream.sample[counted], np.zeros(len(counted))
-        training = self._training(ArrayRows(sample.rows))
-        model, learned = method.fit(training, self.settings, ~far[counted], self.sphere.features)
+        model, learned = method.fit(self._training(sample.rows), self.settings, ~far[counted], self.sphere.features)
         sphere = model.scorer
         assert isinstance(sphere, FastSphere)
         factor = self.sphere.moments.weight / sphere.moments.weight
@@ -204,7 +205,7 @@ class _Update:
         self.change(sample=replace(self.stream.sample, weights=weights))
 
     def _balance(self) -> None:
-        """Gives an earlier ``fit``'s rows so much weight that they score no higher on average than the later ones.
+        """Gives an earlier ``fit``'s rows so much weight that they are flagged about as often as the later ones.
 
         The features were drawn for the fit's rows, and show more detail of them than of rows that lie elsewhere. At
         equal weights the fit's rows would therefore get most of the false alarms. A part's scores fall in proportion
@@ -214,7 +215,8 @@ class _Update:
         if fit is None or self.settings.half_life:
             return
         later = self.sphere.moments + fit * -1
-        weight = min(fit.weight * self._mean_score(fit) / self._mean_score(later), _MOST_FIT_WEIGHT * later.weight)
+        factor = self._mean_score(fit) / (_FIT_MEAN_SCORE * self._mean_score(later))
+        weight = min(factor * fit.weight, _MOST_FIT_WEIGHT * later.weight)
         fit *= max(weight, self.stream.fit_rows) / fit.weight
         self.change(fit_moments=fit)
         self._solve(later + fit)
@@ -222,7 +224,7 @@ class _Update:
     def _calibrate(self, sample: Sample, near: np.ndarray) -> None:
         """Sets the threshold from the sample and, in proportion to its weight, from an earlier ``fit``."""
         stream, settings = self.stream, self.settings
-        learned = self._learned(ArrayRows(sample.rows), sample.weights * self._fading(sample))
+        learned = self._learned(sample.rows, sample.weights * self._fading(sample))
         dependent = find_dependent_rows(learned.training)
         dependent = dependent._replace(lag=min(dependent.lag, stream.run // 2))  # Neighbours share a run.
         measured = method.left_out_distances(learned, self.sphere, dependent, settings, sample.positions)
@@ -235,7 +237,7 @@ class _Update:
             measured = measured[:, order[splits.by_weight(np.arange(len(order)), weights[order])]]
         self.sphere, unseen_scores = method.with_unseen_scores(self.sphere, measured, settings)
         if settings.false_alarm_rate is None:  # Without the far rows: with a ν of 0, one would be the boundary.
-            own = self._learned(ArrayRows(near)).rows
+            own = self._learned(near).rows
             self.calibration = method.own_boundary(own, self.sphere, settings.nu, method.cutoff(earlier, settings.nu))
         else:
             self.calibration = self.sphere.calibration(unseen_scores, self.rate)
@@ -254,13 +256,14 @@ class _Update:
         now, tolerated = share_outside(self.preparation), max(method.tail_share(self.rate) / 2, 4 / len(rows))
         if now <= tolerated:
             return False
+        training = self._training(rows)
         # Some rows, such as those of rare categories, are out of range under their own preparation too.
-        if now <= tolerated + 1.5 * share_outside(method.prepare(self._training(ArrayRows(rows)), self.settings)):
+        if now <= tolerated + 1.5 * share_outside(method.prepare(training, self.settings)):
             return False
-        self.preparation = self.preparation.accepting(rows)
+        self.preparation = self.preparation.accepting(training)
         return True
 
-    def _learn(self, rows: Rows, weights: np.ndarray, fading: float = 1) -> None:
+    def _learn(self, rows: np.ndarray, weights: np.ndarray, fading: float = 1) -> None:
         self.change(fit_moments=self.stream.fit_moments and self.stream.fit_moments * fading)
         self._solve(self.sphere.moments * fading + self._learned(rows, weights).moments())
 
@@ -269,8 +272,8 @@ class _Update:
             self.sphere, moments, method.ridge_for(self.settings, self.sphere.features), self.new.device
         )
 
-    def _are_far(self, rows: Rows) -> np.ndarray:
-        scores = self.sphere.score_rows(rows, self.preparation, self.new.device, self.new.verbose)
+    def _are_far(self, rows: np.ndarray) -> np.ndarray:
+        scores = self.sphere.score_rows(ArrayRows(rows), self.preparation, self.new.device, self.new.verbose)
         return scores > max(self.sphere.far_limit, method.LEAST_FAR * self.calibration.threshold)
 
     def _join_sample(self, more: Sample) -> None:
@@ -300,9 +303,9 @@ class _Update:
         """Of fresh rows like the fit's."""
         return self.sphere.moments.left_out(self._mean_score(fit), fit.weight / self.stream.fit_rows)
 
-    def _training(self, rows: Rows) -> Training:
-        return replace(self.new, rows=rows, total=len(rows))
+    def _training(self, rows: np.ndarray) -> Training:
+        return replace(self.new, rows=ArrayRows(rows), total=len(rows))
 
-    def _learned(self, rows: Rows, weights: np.ndarray | float = 1) -> LearnedRows:
-        prepared = PreparedRows(self._training(rows), self.preparation)
+    def _learned(self, rows: np.ndarray, weights: np.ndarray | float = 1) -> LearnedRows:
+        prepared = PreparedRows(self._training(rows), self.preparation, self.settings.backbone is None)
         return LearnedRows(prepared, self.sphere.features, np.broadcast_to(weights, len(rows)))

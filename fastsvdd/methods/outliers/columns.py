@@ -17,11 +17,10 @@ T = TypeVar("T")
 DURATION = "duration"  # The role of the time between two time columns.
 
 _LARGEST = 1e250  # Sums of such values do not overflow.
-_SAMPLE_ROWS = 16_384
-_FEWEST_THREADED_ROWS = 16_384  # On fewer, the threads only wait for each other's turn in the interpreter.
+_MANY_ROWS = 16_384  # A longer column is measured on a sample. On a shorter one, threads only wait for each other.
 _LINEAR_UNITS = 2  # Farther from the median than so many units, a column's scale turns logarithmic.
-_BINS_A_UNIT, _BINS = 32, 2048  # Of the histogram from which tail shares are read.
-_COMMON_SHARE, _MOST_COMMON = 0.03, 12  # Only such categories get a coordinate. The others count by their rarity.
+_BINS_A_UNIT = 32  # Of the histogram from which tail shares are read.
+_COMMON_SHARE = 0.03  # Only such categories get a coordinate. The others count by their rarity.
 _RARE_SHARE = 0.05  # A kind of cell is rare if it and all rarer kinds together make less than this share.
 _RARITY_UNITS = 0.8  # For each factor of e below that share. One typo in 6,000 rows is then like a value 5 units out.
 _FILLED, _EMPTY, _WORD = range(3)  # The kinds of cell among numbers.
@@ -29,7 +28,7 @@ _FILLED, _EMPTY, _WORD = range(3)  # The kinds of cell among numbers.
 
 def in_threads(work: Callable[[Any], T], items: Iterable[Any], rows: int) -> list[T]:
     """For NumPy's and Arrow's loops over so many rows, which each run on one core."""
-    if rows < _FEWEST_THREADED_ROWS:
+    if rows < _MANY_ROWS:
         return list(map(work, items))
     with ThreadPoolExecutor(native.threads()) as threads:
         return list(threads.map(work, items))
@@ -54,7 +53,7 @@ class NumberColumn:
         self.name, self._column, values = column.name, column, column.values
         gaps, is_finite = np.isnan(values), np.isfinite(values)
         finite = values if is_finite.all() else values[is_finite] if is_finite.any() else np.zeros(1)
-        sample = finite[:: 1 + len(finite) // _SAMPLE_ROWS].clip(-_LARGEST, _LARGEST)
+        sample = finite[:: 1 + len(finite) // _MANY_ROWS].clip(-_LARGEST, _LARGEST)
         self._range = np.clip([finite.min(), finite.max()], -_LARGEST, _LARGEST)
         self.median = _lower_quantile(sample, 0.5)
         # Wild values are cut off. With the root, a column that is mostly one value is scaled as by its deviation.
@@ -77,8 +76,9 @@ class NumberColumn:
 
     def surprises(self) -> np.ndarray:
         """For each cell, −log of the share of cells that lie at least as far out on its side."""
-        bins = (self.coordinates * _BINS_A_UNIT + (_BINS + 1) / 2).clip(0, _BINS - 1).astype(np.intp)
-        counts = np.bincount(bins, minlength=_BINS)
+        bins = np.rint(self.coordinates * _BINS_A_UNIT).astype(np.intp)
+        bins -= bins.min()
+        counts = np.bincount(bins)
         tails = np.minimum(counts.cumsum(), counts[::-1].cumsum()[::-1]).clip(1)
         return np.log(len(bins) / tails).astype(np.float32)[bins]
 
@@ -109,7 +109,7 @@ class CategoryColumn:
         order = np.argsort(-counts, kind="stable")
         self.kinds, self.rarities = np.argsort(order).astype(np.int32)[codes], _rarities(counts[order])
         self._labels = np.array(labels, object)[order]
-        self.common = min(_MOST_COMMON, int((counts >= _COMMON_SHARE * len(codes)).sum()))
+        self.common = (counts >= _COMMON_SHARE * len(codes)).sum()
 
     def values(self, rows: np.ndarray) -> list[Any]:
         return self.values_at(self.kinds[rows])

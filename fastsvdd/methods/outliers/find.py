@@ -105,7 +105,9 @@ def outliers_in(table: Table, top: int | None, rate: float, seed: int | None) ->
     ordered = np.sort(scores)
     usual = ordered[: len(table) - _count_clear(distances)]
     flagged = int((scores > usual[-1 - min(int(rate * len(usual)), len(usual) - 1)]).sum())
-    rows = _highest(scores, ordered, flagged if top is None else min(top, len(table)))
+    count = flagged if top is None else min(top, len(table))
+    rows = np.flatnonzero(scores >= ordered[-max(1, count)])
+    rows = rows[np.argsort(-scores[rows], kind="stable")[:count]]  # Ties go in the order of the rows.
 
     # A row that is compared with itself has nothing to correct. The lower half is always kept, though.
     kept = max(min(int(_NORMAL_SHARE * len(usual)), len(table) - len(rows)), len(usual) // 2, 1)
@@ -129,12 +131,6 @@ def _count_clear(distances: np.ndarray) -> int:
     return int(np.count_nonzero(distances > quartile + max(_CLEAR_UNITS, _CLEAR_DEVIATIONS * deviation)))
 
 
-def _highest(scores: np.ndarray, ordered: np.ndarray, count: int) -> np.ndarray:
-    """The positions of the highest scores, the highest first. Ties go in the order of the rows."""
-    candidates = np.flatnonzero(scores >= ordered[-max(1, count)])
-    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
-
-
 def _as_matrix(X: Any) -> np.ndarray:
     """In the order of columns, in which they are read."""
     values = X if isinstance(X, np.ndarray) and X.dtype.kind in "OU" else read_array(X).host()
@@ -154,8 +150,9 @@ class _NormalRows(Corrector):
         self._table, self._count, sample = table, len(table.numbers), table.cells(normal)
         points = table.coordinates(sample)
         self._gaussian = scoring.Gaussian(points[:, : self._count])
-        self._measure = scoring.measurer(scoring.with_indicators(self._gaussian.root, points.shape[1]))
-        points = self._measure(points[: max(_FEWEST_COMPARED, _COMPARED_CELLS // len(table) // len(table.columns))])
+        points = self._gaussian.whiten(
+            points[: max(_FEWEST_COMPARED, _COMPARED_CELLS // len(table) // len(table.columns))]
+        )
         ones, origin = np.ones(len(points)), np.zeros(points.shape[1])
         self._log_density = Expansion(points, ones, KernelFunction("rbf"), origin, single=True, logarithmic=True)
         self.usual = np.median(self.squares(sample[:_FEWEST_COMPARED]))
@@ -172,7 +169,7 @@ class _NormalRows(Corrector):
 
     def squares(self, cells: np.ndarray) -> np.ndarray:
         """The squared distance to the nearest normal row, smoothed so that no single row decides what is expected."""
-        return -self._log_density(self._measure(self._table.coordinates(cells)))
+        return -self._log_density(self._gaussian.whiten(self._table.coordinates(cells)))
 
     def imputed(self, cells: np.ndarray, free: np.ndarray) -> np.ndarray:
         numbers = self._gaussian.impute(cells[:, : self._count], free[:, : self._count])

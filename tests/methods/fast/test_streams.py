@@ -220,7 +220,7 @@ def test_a_table_in_pieces_flags_each_piece_as_one_fit_would(start):
         model.partial_fit(site(number, 20_000))
     flagged = [model.is_anomaly(site(number, 5000, 1)).mean() for number in range(8)]
     assert 0.007 < np.mean(flagged) < 0.013
-    assert max(flagged) < (0.035 if start == "fit" else 0.025)  # The features of a fit suit the sites less evenly.
+    assert max(flagged) < 0.025
 
 
 @pytest.mark.filterwarnings("ignore:The stream has shifted")
