@@ -47,7 +47,7 @@ def folds(training: Training, dependent: DependentRows, count: int, longest_bloc
     places = np.arange(len(training)) if families is None else families
     count, length = min(count, number), 1
     if lag:  # Families are numbered in order of time.
-        span = np.ptp(places)
+        span = int(np.ptp(places))
         lag, length = min(lag, span // 10), max(1, min(longest_block, span // count))
     else:
         places = rng.permutation(number)[places]

@@ -21,6 +21,7 @@ from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import on_device
 
 _MOST_NATIVE_INPUTS = 512  # For a wider table, torch's product is quicker than packing the weights for each chunk.
+_FREEDOM = 0.3  # The degrees of freedom that `blurred` leaves for each row.
 ROWS_PER_FEATURE = 1.1  # With more rows than this, the scatter spans all that the features can.
 
 
@@ -122,8 +123,8 @@ def blurred(moments: Moments, rows: int, ridge: float, seed: int) -> tuple[Momen
     directions, fewer than half as many as the rows. All other directions share what is left evenly.
     """
     scatter, width = torch.from_numpy(moments.scatter), len(moments.mean)
-    freedom = rows * max(0.2, rows / (3 * width))
-    count, generator = min((rows - 1) // 2, math.ceil(2 * freedom), width // 2), torch.Generator().manual_seed(seed)
+    freedom = _FREEDOM * rows
+    count, generator = min(rows - 1, width) // 2, torch.Generator().manual_seed(seed)
     basis, rough = torch.randn(width, count, generator=generator, dtype=torch.float32), scatter.float()
     for _ in range(2):  # Each product turns the basis further toward the strongest directions.
         basis = torch.linalg.qr(rough @ basis).Q

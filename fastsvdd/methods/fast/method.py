@@ -225,9 +225,8 @@ def left_out_distances(
         # Many rows in time are cut into more folds than are used. Each rank has its own lag, and works alone.
         count = _FOLDS * (1 + len(recent) // splits.MOST_ROWS_IN_FOLDS if lag else 1)
         wanted = training.share_of(scores_needed(rate, splits.ENOUGH_ALARMS)) // min(dependent.number, _FOLDS)
-        for held, removed in islice(
-            splits.folds(training, dependent, count, min(8 * lag + 8, len(recent) // _FOLDS)), _FOLDS
-        ):
+        folds = splits.folds(training, dependent, count, longest_block=min(8 * lag + 8, len(recent) // _FOLDS))
+        for held, removed in islice(folds, _FOLDS):
             held, moments = held[held >= first], learned.moments(removed)
             if positions is not None:  # Only rows whose neighbours are all in the sample can be left out properly.
                 before, after = (held - lag).clip(0), (held + lag).clip(0, len(training) - 1)

@@ -145,7 +145,7 @@ class FastSphere(Sphere):
                 "Fit it again before you save it."
             )
         state = super().state() | {"vision_model": None}
-        hidden = state.pop("hidden")
+        hidden: Any = state.pop("hidden")
         if isinstance(hidden, np.ndarray):
             return state | {"features": {"weight": hidden}}
         from fastsvdd.methods.backbones import VisionModel

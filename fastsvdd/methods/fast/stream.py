@@ -215,11 +215,11 @@ class _Update:
         if fit is None or self.settings.half_life:
             return
         later = self.sphere.moments + fit * -1
-        factor = self._mean_score(fit) / (_FIT_MEAN_SCORE * self._mean_score(later))
-        weight = min(factor * fit.weight, _MOST_FIT_WEIGHT * later.weight)
-        fit *= max(weight, self.stream.fit_rows) / fit.weight
+        for _ in range(2):  # Where the parts overlap, one step goes only half of the way.
+            factor = self._mean_score(fit) / (_FIT_MEAN_SCORE * self._mean_score(later))
+            fit *= max(min(factor * fit.weight, _MOST_FIT_WEIGHT * later.weight), self.stream.fit_rows) / fit.weight
+            self._solve(later + fit)
         self.change(fit_moments=fit)
-        self._solve(later + fit)
 
     def _calibrate(self, sample: Sample, near: np.ndarray) -> None:
         """Sets the threshold from the sample and, in proportion to its weight, from an earlier ``fit``."""
