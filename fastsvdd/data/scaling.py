@@ -11,7 +11,7 @@ import numpy as np
 from fastsvdd.data.rows import SparseRows, as_table
 from fastsvdd.data.training import Training
 from fastsvdd.runtime import native
-from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_SCALED, TableScaler, standardise
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_SCALED, TableScaler, curve_parts, standardise
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.values import Value
 
@@ -250,7 +250,18 @@ class TableScaling(Value):
             return self
         numeric = self.order[:count]
         standard = (columns.ordered[numeric] - self.mean[numeric, None]) * self.inverse_scale[numeric, None]
-        return replace(self, ranked=np.arange(count), curves=rank_curves(standard))
+        rough = replace(self, ranked=np.arange(count), curves=rank_curves(standard))
+        sample = np.zeros((standard.shape[1], len(self.mean)))
+        sample[:, :count] = columns.ordered.T
+        copies, curves = rough.prepare(sample)[0][:, -count:], rough.curves.copy()
+
+        # The curves are shifted and stretched, so that each copy has a mean of 0 and its column's deviation.
+        factors = standard.std(axis=1) / copies.std(axis=0, dtype=np.float64).clip(1e-6)
+        base, tail_gain, *_, slopes = curve_parts(curves)
+        base -= copies.mean(axis=0, dtype=np.float64)
+        for part in (base, tail_gain, slopes):
+            part *= factors
+        return replace(rough, curves=curves)
 
     def widened(self, table: np.ndarray, numeric: int) -> "TableScaling":
         """This scaling, with ranges that also hold all but the wildest values of the first ``numeric`` columns."""
