@@ -340,7 +340,7 @@ def _preprocessing(name: str) -> State:
     }
 
 
-def _load(name: str | None, config: Any, unused: tuple[str, ...] = (), **options: Any) -> nn.Module:
+def _load(name: str | None, config: Any, unused: tuple[str, ...] = (), **options: Any) -> Any:
     """A network that must have all its weights, except those whose names begin with one of ``unused``."""
     kind = require("transformers").MODEL_MAPPING[type(config)]  # Never a class that comes with the model.
     # Unused weights are drawn at random.
@@ -354,7 +354,7 @@ def _load(name: str | None, config: Any, unused: tuple[str, ...] = (), **options
             use_kernels=False,  # Otherwise transformers may download compiled layers from the hub, and run them.
             **options,
         )
-    network: nn.Module = getattr(model, "vision_model", model)
+    network = getattr(model, "vision_model", model)
     prefix = "" if network is model else _VISION_TOWER
     untrained = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     needed = [key for key in untrained if key.startswith(prefix) and not key[len(prefix) :].startswith(unused)]

@@ -256,3 +256,38 @@ def test_a_huge_photograph_is_read_or_its_limit_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 2000)
     with pytest.raises(UnreadableImageError, match="it has over 4,000 pixels"):
         pixels_in(tmp_path)
+
+
+def levels_of(frames):
+    return ImageRows.for_training(Photographs(frames), any_size=True).levels
+
+
+def test_a_small_hot_spot_and_a_rare_hot_part_stay_within_the_levels():
+    frames = np.stack([np.float32(part(seed, 100, 100)) for seed in range(30)])
+    with_spots, with_parts = frames.copy(), frames.copy()
+    with_spots[:, :4, :4] = 400
+    with_parts[:3] += 200
+    assert levels_of(with_spots).white > 400
+    assert levels_of(with_parts).white > 370
+
+
+def test_training_images_fill_most_of_the_scale_and_a_dead_pixel_stays_near_it():
+    ramp = np.linspace(20, 30, 10_000, dtype=np.float32).reshape(100, 100)
+    assert 0.8 < np.ptp(levels_of([ramp]).applied(ramp)) < 0.9
+    assert abs(levels_of([ramp]).applied(np.array([-1e9, 1e9])) - 0.5).max() <= 1.5
+
+
+def test_16_bit_images_with_a_fair_range_are_read_as_8_bit_ones_are():
+    deep = ImageRows.for_training(Photographs([GREY.astype(np.uint16) * 257]), any_size=True)
+    np.testing.assert_allclose(deep.host()[0, 0], GREY / 255, atol=1e-6)
+
+
+def test_8_bit_images_can_be_compared_with_dim_16_bit_ones():
+    dim = GREY // 2
+    deep = ImageRows.for_training(Photographs([dim.astype(np.uint16) * 257]), any_size=True)
+    shallow = ImageRows.of(Photographs([dim]), deep.row_shape, deep.levels)
+    np.testing.assert_allclose(shallow.host(), deep.host(), atol=1e-5)
+
+
+def test_a_large_photograph_shrinks_for_a_detector_that_needs_one_size():
+    assert ImageRows.for_training(Photographs([part(0, 600, 300)]), any_size=False).row_shape == (1, 128, 256)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,7 +79,7 @@ class MemoryLearner:
     def __init__(self, sampled: Sequence[Tensor], groups: np.ndarray) -> None:
         """``sampled`` has some patches of each of the first photographs, whose ``groups`` these are."""
         means = torch.stack([patches.mean(0) for patches in sampled])
-        self.mean, self.scatters = means.mean(0), {}
+        self.mean, self.scatters = means.mean(0), dict[int, Any]()
         self.drift = (means - self.mean).norm(dim=1).quantile(_USUAL_DRIFT, interpolation="lower")
         for patches, fold in zip(sampled, groups % _FOLDS, strict=False):
             self.scatters[fold] = self.scatters.get(fold, 0) + patches.T.cov(correction=0)

@@ -76,3 +76,17 @@ def test_a_wild_row_counts_the_same_however_far_it_is(model, wild):
         rows[0, 0] = value
         margins.append(model.fit(rows).decision_function(gaussian(100, 3, 1)))
     np.testing.assert_allclose(*margins, atol=1e-2 * np.ptp(margins[0]))
+
+
+def test_rows_with_few_copies_are_solved_as_they_are():
+    rows = gaussian(3000, 3)
+    rows[:300] = rows[300:600]
+    assert dual._copies(problem_of(rows, 0.2, 0.1, np.ones(3000), 1e-3)) is None
+
+
+def test_the_default_kernel_widens_to_reach_a_tail_but_not_to_swallow_wild_rows():
+    rows, tail = gaussian(300, 3), np.arange(300)[:, None] % 12 == 0
+    model = fastsvdd.KernelSVDD(standardize=False, random_state=0)
+    assert model.fit(np.where(tail, 50 * rows, rows)).is_anomaly([[1e4, 0, 0]])
+    with pytest.warns(UserWarning, match="so far from all others"):
+        model.fit(np.where(tail, 1000 * rows, rows))

@@ -11,6 +11,7 @@ import fastsvdd
 from fastsvdd.methods.kernel import dual, scorers
 from fastsvdd.methods.kernel.kernels import Projection
 from fastsvdd.methods.kernel.training_set import TrainingSet
+from fastsvdd.runtime import array_ops
 from tests.support import gaussian
 
 
@@ -130,3 +131,23 @@ def test_a_projection_of_a_wide_kernel_leaves_few_rows_in_doubt(columns):
     projection, level = machine._projection, machine.level
     doubtful = projection.in_doubt(rows, projection.estimates(rows), lambda low, high: (low > level) | (high < level))
     assert len(doubtful) < 0.25 * len(rows)
+
+
+def test_screening_is_not_tried_where_most_rows_are_in_the_support():
+    assert dual._candidates(problem_of(gaussian(6000, 3), 0.2, 0.6, np.ones(6000), 1e-3)) is None
+
+
+def test_a_few_thousand_support_rows_and_queries_are_judged_by_the_projection():
+    model = fastsvdd.OneClassSVM(nu=1).fit(rows := gaussian(4500, 3))
+    model.predict(rows[:1000])
+    assert "_projection" not in vars(model.model_.scorer)
+    model.predict(rows)
+    assert "_projection" in vars(model.model_.scorer)
+
+
+def test_a_long_sum_is_split_without_changing_it(monkeypatch):
+    rows, excluded = gaussian(500, 3), np.arange(500)[:, None] + [0, 1]
+    whole = kernel_of(rows, 0.3).sums(rows, np.ones(500), logarithmic=True)(rows, excluded)
+    monkeypatch.setattr(array_ops, "_PRODUCTS_PER_CALL", 0)
+    split = kernel_of(rows, 0.3).sums(rows, np.ones(500), logarithmic=True)(rows, excluded)
+    np.testing.assert_allclose(split, whole, atol=1e-5)

@@ -265,3 +265,12 @@ def test_a_precomputed_kernel_in_a_frame_gives_the_model_of_the_array(kind):
     expected, model = (machine(kind, kernel="precomputed").fit(form) for form in (matrix, frame))
     np.testing.assert_array_equal(model.dual_coef_, expected.dual_coef_)
     assert not model.model_.schema.accepts.categories
+
+
+def test_only_a_tight_tolerance_pays_for_float64():
+    kernels = [OneClassSVM(tol=tol).fit(gaussian(50, 3)).model_.scorer.kernel for tol in (1e-4, 1e-5)]
+    assert [kernel.float32_error > 0 for kernel in kernels] == [True, False]
+
+
+def test_a_sparse_matrix_with_a_third_of_its_cells_filled_is_solved_as_a_dense_one():
+    assert not OneClassSVM().fit(sparse.random_array((50, 30), density=1 / 3, rng=0)).model_.scorer.takes_sparse
