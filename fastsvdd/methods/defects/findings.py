@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw, ImageOps
 from scipy import ndimage
 from torch import Tensor
@@ -15,11 +14,7 @@ from fastsvdd.data.images import WHITE_8, ImageRows, resized
 _STRANGEST_PATCHES = 4  # A number and not a share, so that a small defect counts for as much in a large photograph.
 _MEDIAN_DISCOUNT = 0.5  # A part that is a little unfamiliar all over is usually good. The rest flags a wrong part.
 
-# A map mixes a sharp view with one that is averaged over similar patches nearby. In that one a wide, faint defect adds
-# up, and a small one does not leak into its surroundings.
-_SHARP_SHARE = 0.25
-_SHARP, _NEARBY = 0.6, 3  # Gaussian deviations, in patches.
-_SIMILAR = 1.2  # Times the variance of a photograph's points: the squared distance at which a weight falls to 1/e.
+_GAP_FILLED = 5  # In patches. A wide, faint defect shows in scattered patches, and a map fills the gaps between them.
 
 # A defect has a patch above the threshold. It extends as far as scores pass both of these shares.
 _SHARE_OF_THRESHOLD, _SHARE_OF_PEAK = 0.8, 0.6
@@ -46,7 +41,6 @@ class Finding:
     """The result of inspecting one photograph."""
 
     distances: Tensor  # Rows × columns.
-    points: Tensor  # Rows × columns × coordinates: what each patch looks like.
     size: tuple[int, int]  # The photograph's width and height.
 
     @property
@@ -59,9 +53,8 @@ class Finding:
 
     def heat_map(self) -> np.ndarray:
         """H×W float32."""
-        sharp = ndimage.gaussian_filter(self.distances.numpy(), _SHARP, mode="nearest")
-        wide = _averaged_over_similar(self.distances, self.points.cpu()).numpy()
-        return enlarged(_SHARP_SHARE * sharp + (1 - _SHARP_SHARE) * wide, self.size)
+        filled = ndimage.grey_closing(self.distances.numpy(), _GAP_FILLED)
+        return enlarged(ndimage.gaussian_filter(filled, 1), self.size)
 
     def defects(self, threshold: float) -> list[Defect]:
         """The boxes, the strangest first. A flagged photograph has at least one, and any other has none."""
@@ -97,19 +90,6 @@ def image_scores(distances: Tensor) -> Tensor:
 def enlarged(values: np.ndarray, size: Any) -> np.ndarray:
     """A grid of float32 values, interpolated to that width and height."""
     return np.array(Image.fromarray(values).resize(size, Image.Resampling.BILINEAR))
-
-
-def _averaged_over_similar(values: Tensor, points: Tensor) -> Tensor:
-    """A bilateral filter: a patch's weight falls with its distance in the grid, and with that between the points."""
-    spread = float(points.var((0, 1), correction=0).sum()) or 1.0
-    places = torch.from_numpy(np.indices(values.shape, np.float32)).movedim(0, -1)
-    both = torch.cat([places / (2**0.5 * _NEARBY), points / (_SIMILAR * spread) ** 0.5], -1)
-    averages = []
-    for row, patches in enumerate(both):
-        near = slice(max(0, row - 3 * _NEARBY), row + 3 * _NEARBY + 1)  # Farther rows have hardly any weight.
-        weights = (-torch.cdist(patches, both[near].flatten(0, 1)).square()).softmax(1)
-        averages.append(weights @ values[near].flatten())
-    return torch.stack(averages)
 
 
 def picture(rows: ImageRows, row: int, finding: Finding, threshold: float) -> Image.Image:

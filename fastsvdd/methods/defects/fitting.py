@@ -211,5 +211,5 @@ def _held_out_scores(
             distances = []
             for learner, memory, features in zip(learners, memories, features_of(row), strict=True):
                 own_centers = learner.owners.searchsorted([groups[row], groups[row] + 1])
-                distances.append(memory(features, np.tile(own_centers, (len(features), 1)))[0])
+                distances.append(memory(features, np.tile(own_centers, (len(features), 1))))
             yield row, image_scores(joined(distances))

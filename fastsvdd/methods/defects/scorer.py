@@ -1,6 +1,6 @@
 """A fitted ``DefectDetector``, which describes each patch and measures how far it is from good ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -70,8 +70,7 @@ class DefectScorer(Scorer):
 
     def inspect(self, pixels: Tensor, own_size: tuple[int, int], device: str) -> Finding:
         with torch.no_grad(), cpu_by_default(), full_precision(device):
-            distances, points = self.module_on(device).distances(pixels.to(device))
-        return Finding(distances[0].cpu(), points[0], own_size)
+            return Finding(self.module_on(device).distances(pixels.to(device))[0].cpu(), own_size)
 
     def score_rows(self, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> np.ndarray:
         return np.array([finding.score for finding in self.findings(rows, device, verbose)], np.float64)
@@ -108,15 +107,12 @@ class DefectModule(nn.Module):
         """The scores of flattened images of ``image_shape``."""
         images = values.float().unflatten(1, self.image_shape)
         images = functional.interpolate(images, self.seen[::-1], mode="bicubic", antialias=True)
-        return image_scores(self.distances(images)[0].flatten(1))
+        return image_scores(self.distances(images).flatten(1))
 
-    def distances(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The N × rows × columns distances of images at the size that the backbone sees, and the patches' points."""
-        depths = describe(self.network, images)
-        results = [memory(grid.flatten(1, 2)) for memory, grid in zip(self.memories, depths, strict=True)]
-        distances, points = zip(*results, strict=True)
-        grid = depths[0].shape[1:-1]
-        return joined(distances).unflatten(1, grid), torch.cat(points, -1).unflatten(1, grid)
+    def distances(self, images: Tensor) -> Tensor:
+        """The N × rows × columns distances of images at the size that the backbone sees."""
+        depths = zip(self.memories, describe(self.network, images), strict=True)
+        return joined([memory(grid.flatten(1, 2)).view(grid.shape[:-1]) for memory, grid in depths])
 
 
 class Memory(nn.Module):
@@ -147,11 +143,8 @@ class Memory(nn.Module):
         points = features @ self.directions
         return points, (features.square().sum(-1) - points.square().sum(-1)).clamp_min(0)
 
-    def forward(self, features: Tensor, excluded: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
-        """The squared distances of … × patches × features, and their coordinates along the directions.
-
-        ``excluded`` is as for ``Centers``, and only for the CPU.
-        """
+    def forward(self, features: Tensor, excluded: np.ndarray | None = None) -> Tensor:
+        """The squared distances of … × patches × features. ``excluded`` is as for ``Centers``, and only for the CPU."""
         points, remainders = self.projected(features)
         rows = points.flatten(0, -2)
         if rows.requires_grad or not unobserved((rows,)):  # Autograd and graphs need torch's own operators.
@@ -161,12 +154,12 @@ class Memory(nn.Module):
             nearest = torch.from_numpy(self._packed.distances(rows.numpy(), excluded)).float()
         else:
             nearest = nearest_distance(rows, self.centers)
-        return nearest.view_as(remainders) + remainders, points
+        return nearest.view_as(remainders) + remainders
 
 
-def joined(depths: Sequence[Tensor]) -> Tensor:
+def joined(depths: list[Tensor]) -> Tensor:
     """The geometric mean of the depths' distances, in which their units do not matter."""
-    return (torch.stack([*depths]) + _LEAST_DISTANCE).log().mean(0).exp()
+    return (torch.stack(depths) + _LEAST_DISTANCE).log().mean(0).exp()
 
 
 def seen_size(own: tuple[int, int], size: int, patch: int) -> tuple[int, int]:

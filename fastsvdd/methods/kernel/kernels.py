@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,7 @@ class Kernel(Value):
     origin: np.ndarray
     float32_error: float = 0.0  # A generous relative error of a sum, or 0 if kernel values are float64.
 
-    @cached_property
+    @property
     def is_gaussian(self) -> bool:
         return self.function.kind == "rbf"
 

@@ -19,7 +19,7 @@ from fastsvdd.methods.kernel.dual import SOLVERS, Problem, Solution, solve_witho
 from fastsvdd.methods.kernel.kernels import FLOAT64_ERROR, HIGHEST_DEGREE, CallableKernel, Kernel, Precomputed, dense
 from fastsvdd.methods.kernel.scorers import Density, KernelScorer, Machine
 from fastsvdd.methods.kernel.training_set import TrainingSet
-from fastsvdd.runtime.array_ops import KINDS, KernelFunction
+from fastsvdd.runtime.array_ops import KINDS, KernelFunction, Table
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_number
 from fastsvdd.runtime.reporting import Advance, progress, warn
 
@@ -71,11 +71,11 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
     """The model fits every row. For a false alarm rate, a second fit scores rows that it has left out."""
     training, table = rows.training, TrainingSet.of(rows)
     with progress("solving", None, training.verbose) as advance:
-        fit = _MachineFit(settings, is_sphere, rows.device, advance)
+        fit = _MachineFit(rows, settings, is_sphere, advance)
         kernel = _chosen_kernel(rows, table, settings, is_sphere)
         if (rate := settings.false_alarm_rate) is None:
             machine = fit.solve(kernel, table)
-            return _with_input(machine, rows, table), machine.own_boundary()
+            return machine, machine.own_boundary()
         dependent = find_dependent_rows(training)
         machine, left_out = fit.solve_within_reach(kernel, table, _LeftOut(rows, table, dependent, rate))
         fitted, held = (table.index.searchsorted(part.positions) for part in hold_out(training, rate, dependent))
@@ -83,7 +83,7 @@ def fit_machine(rows: PreparedRows, settings: Settings, is_sphere: bool) -> tupl
     heights = _carried_over(_unseen_heights(second, table, held, rows.device), second, machine)
     if left_out is not None:
         heights = _higher_at_each_rank(left_out, heights)
-    return _with_input(machine, rows, table), machine.calibration(machine.scores_at(heights), rate)
+    return machine, machine.calibration(machine.scores_at(heights), rate)
 
 
 def fit_density(rows: PreparedRows, bandwidth: float | str, rate: float) -> tuple[Density, Calibration]:
@@ -97,13 +97,13 @@ def fit_density(rows: PreparedRows, bandwidth: float | str, rate: float) -> tupl
     return density, density.calibration(density.log_volume - logs, rate)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _MachineFit:
     """States the dual problem for some rows, has it solved, and finds the boundary."""
 
+    rows: PreparedRows
     settings: Settings
     is_sphere: bool
-    device: str
     advance: Advance
 
     def solve(self, kernel: Kernel, table: TrainingSet) -> Machine:
@@ -166,7 +166,7 @@ class _MachineFit:
             tolerance=min(settings.tol, _DEFAULT_TOLERANCE * total * usual_value),
             most_steps=max(10**7, 100 * count) if settings.max_iter < 0 else min(settings.max_iter, sys.maxsize),
             cache_megabytes=settings.cache_size,
-            device=self.device,
+            device=self.rows.device,
             poll=lambda: self.advance(1),
         )
 
@@ -175,9 +175,9 @@ class _MachineFit:
         support, can_rise = alpha.nonzero()[0], alpha < problem.upper
         weights, free = alpha[support] / problem.total, support[can_rise[support]]
         center_norm = float((weights * (solution.gradient - problem.linear)[support]).sum()) / problem.total
-        rising = heights.min(where=can_rise, initial=np.inf)
+        rising = float(np.where(can_rise, heights, np.inf).min())
         if len(free):
-            level = heights[free].sum() / len(free)
+            level = float(heights[free].sum()) / len(free)
         elif self.is_sphere:
             # Any height from the support's highest up to `rising` is optimal. This gives the least radius.
             level = min(rising, (center_norm + kernel.is_gaussian) / 2)
@@ -193,12 +193,13 @@ class _MachineFit:
             size = float(sizes[free].max(initial=sizes[np.abs(heights - level).argmin()]))
             lowest = (heights - kernel.error * sizes).min(where=can_rise, initial=boundary - kernel.error * size)
         rows = np.empty((len(support), 0)) if isinstance(kernel, Precomputed) else table.values[support]
+        training, indices = self.rows.training, table.index[support]
         machine = Machine(
             kernel,
             rows.astype(np.float64, copy=False),
             weights,
             table.mean,
-            support=table.index[support].astype(np.int32),
+            support=indices.astype(np.int32),
             is_sphere=self.is_sphere,
             level=float(level),
             lowest_inside=float(lowest),
@@ -207,6 +208,9 @@ class _MachineFit:
             size=size,
             steps=solution.steps,
             converged=solution.converged,
+            shape_fit=(training.given or len(training), *training.rows.shape[1:]),
+            sparse_input=isinstance(training.rows, SparseRows),
+            given_rows=self._as_given(indices, is_sparse(rows)),
         )
         if not kernel.float32_error or rounding * problem.total <= self.settings.tol / 8:
             return machine
@@ -214,8 +218,17 @@ class _MachineFit:
         nearest = np.flatnonzero(can_rise & (heights <= rising + rounding))
         if len(nearest) > _MOST_RESCORED:
             return machine
-        scored = machine.heights(machine.placed(table.values[nearest], self.device)) if len(nearest) else np.empty(0)
+        scored = machine.heights(machine.placed(table.values[nearest], self.rows.device))
         return replace(machine, lowest_inside=float(scored.min(initial=boundary) - 2.0**-22 * abs(level)))
+
+    def _as_given(self, indices: np.ndarray, stays_sparse: bool) -> Table | None:
+        """The caller's rows at these indices, or None if their preparation has not changed them."""
+        preparation, training = self.rows.preparation, self.rows.training
+        if preparation.encoding is None and preparation.linear.mean is None:
+            return None
+        chosen = training.positions.searchsorted(indices)
+        rows = training.rows.stored(chosen) if stays_sparse else training.rows.host(chosen).reshape(len(chosen), -1)
+        return rows.astype(np.float64)
 
 
 def _sharpened(problem: Problem, solution: Solution) -> Solution:
@@ -337,23 +350,12 @@ def _gamma(table: TrainingSet, settings: Settings) -> float:
         spread = table.variance(tame=True)
     elif settings.gamma == "scale":  # As scikit-learn has it: the variance of all entries, about their one mean.
         offsets = table.mean - table.mean[0]
-        spread = table.variance() + float(np.square(offsets - offsets.sum() / len(offsets)).sum())
+        spread = table.variance() + float(np.square(offsets).sum() - offsets.sum() ** 2 / len(offsets))
     elif settings.gamma == "auto":
         spread = len(table.mean)
     else:
         return float(settings.gamma)
     return 1 / spread if spread > 1e-300 else 1.0
-
-
-def _with_input(machine: Machine, rows: PreparedRows, table: TrainingSet) -> Machine:
-    """Adds the form of the caller's X, and the support rows as they were given if their preparation changed them."""
-    source, given = rows.training.rows, None
-    if rows.preparation.encoding is not None or table.is_standardised:
-        chosen = table.index.searchsorted(machine.support)
-        given = source.stored(chosen) if machine.takes_sparse else source.host(chosen).reshape(len(chosen), -1)
-        given = given.astype(np.float64)
-    shape = (rows.training.given or len(source), *source.shape[1:])
-    return replace(machine, given_rows=given, shape_fit=shape, sparse_input=isinstance(source, SparseRows))
 
 
 def _bandwidth(rule: str, rows: PreparedRows, table: TrainingSet) -> float:

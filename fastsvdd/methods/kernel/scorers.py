@@ -125,8 +125,8 @@ class Machine(KernelScorer):
     size: float  # Of the kernel values that cancel in a height near the boundary. 0 for the Gaussian, where none do.
     steps: int
     converged: bool
-    shape_fit: tuple[int, ...] = ()  # Of the caller's X.
-    sparse_input: bool = False
+    shape_fit: tuple[int, ...]  # Of the caller's X.
+    sparse_input: bool
     given_rows: Table | None = None  # The kept rows as the caller gave them, if they were prepared.
 
     @property

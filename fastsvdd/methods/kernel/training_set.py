@@ -66,7 +66,7 @@ class TrainingSet:
 
     def gaussian_kernel(self, gamma: float, in_float64: bool = False) -> Kernel:
         """Its values are float32, unless these rows need more."""
-        function, reach = KernelFunction("rbf", gamma), gamma * self.squared_deviations.max()
+        function, reach = KernelFunction("rbf", gamma), gamma * float(self.squared_deviations.max())
         if reach > _FARTHEST_IN_FLOAT32 and not is_sparse(self.values):
             # A wild row can draw the mean so far off that subtracting it would round all other rows to one point.
             sample = self.values[:: 1 + len(self) // _ROWS_FOR_MEDIAN]

@@ -12,10 +12,10 @@ from tests.photographs import part
 
 
 def finding_with(defect, usual=0.0, size=(200, 200)):
-    """Of 20×20 patches that all look alike, with a square defect of that side whose distances are 1."""
+    """Of 20×20 patches, with a square defect of that side whose distances are 1."""
     distances = torch.full((20, 20), usual)
     distances[8 : 8 + defect, 8 : 8 + defect] = 1
-    return Finding(distances, torch.zeros(20, 20, 1), size)
+    return Finding(distances, size)
 
 
 def test_a_defect_of_four_patches_counts_in_full_and_a_single_patch_does_not():
@@ -34,12 +34,12 @@ def test_a_box_takes_in_the_fainter_rim_of_a_defect():
     assert box.right == pytest.approx(130, abs=4)
 
 
-def test_a_map_keeps_a_small_defect_within_its_own_patches():
-    finding = finding_with(2)
-    finding.points[8:10, 8:10] = 1
+def test_a_map_joins_scattered_strange_patches_and_keeps_distant_defects_apart():
+    finding = finding_with(0)
+    finding.distances[6:13:3, 2:9:3] = finding.distances[6:13, 16:18] = 1
     heat = finding.heat_map()
-    assert heat[90, 90] > 0.85
-    assert heat[90, 115] < 0.01
+    assert heat[80, 40] > 0.9
+    assert heat[95, 125] < 0.01
 
 
 def test_a_suspect_is_far_above_the_others_in_deviations_and_in_ratio():

@@ -154,7 +154,7 @@ def test_centres_cover_a_rare_pattern_and_no_point_twice():
 def test_boxes_are_separate_and_ordered():
     distances = torch.zeros(10, 20)
     distances[2:4, 3:5], distances[7:9, 18:] = 1, 2
-    first, second = Finding(distances, torch.zeros(10, 20, 1), (200, 100)).defects(0.7)
+    first, second = Finding(distances, (200, 100)).defects(0.7)
     assert (first.right, first.score, second) == (200, 2, (30, 20, 50, 40, 1))
 
 
