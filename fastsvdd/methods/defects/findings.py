@@ -16,10 +16,8 @@ _MEDIAN_DISCOUNT = 0.5  # A part that is a little unfamiliar all over is usually
 
 _GAP_FILLED = 5  # In patches. A wide, faint defect shows in scattered patches, and a map fills the gaps between them.
 
-# A defect has a patch above the threshold. It extends as far as scores pass both of these shares.
-_SHARE_OF_THRESHOLD, _SHARE_OF_PEAK = 0.8, 0.6
+_SHARE_OF_PEAK = 0.6  # A defect peaks above the threshold, and extends as far as scores pass this share of its peak.
 _NEIGHBOURS = ndimage.generate_binary_structure(2, 2)  # With the diagonal ones.
-_STEPS_IN_A_PATCH = 5  # Outlines are traced between the patches' centres. An odd number has a step on each centre.
 
 _SMALLEST, _LARGEST = 640, 2048  # The longer side of each half of a picture, in pixels.
 _COLD, _OPACITY = 0.7, 0.6  # The colour begins at this share of the threshold, and is at most this opaque.
@@ -60,17 +58,16 @@ class Finding:
         """The boxes, the strangest first. A flagged photograph has at least one, and any other has none."""
         if self.score <= threshold:
             return []
-        steps = _STEPS_IN_A_PATCH * np.flip(self.distances.shape)
-        scores, boxes = enlarged(self.patch_scores(), steps.tolist()), []
-        remaining, threshold = scores.copy(), min(threshold, scores.max())
-        while (peak := float(remaining.max())) >= threshold:
-            parts, _ = ndimage.label(scores >= max(_SHARE_OF_THRESHOLD * threshold, _SHARE_OF_PEAK * peak), _NEIGHBOURS)
+        scores, boxes = self.patch_scores(), []
+        remaining = scores.copy()
+        while (peak := float(remaining.max())) > threshold:
+            parts, _ = ndimage.label(scores >= _SHARE_OF_PEAK * peak, _NEIGHBOURS)
             region = parts == parts.flat[remaining.argmax()]
             remaining[region] = -np.inf
             if scores[region].max() == peak:  # Otherwise it is the flank of a higher peak.
-                inside = np.argwhere(region.T)
-                left, top = (inside.min(0) * self.size // steps).tolist()
-                right, bottom = (-(-(inside.max(0) + 1) * self.size // steps)).tolist()
+                inside, grid = np.argwhere(region.T), region.T.shape
+                left, top = (inside.min(0) * self.size // grid).tolist()
+                right, bottom = (-(-(inside.max(0) + 1) * self.size // grid)).tolist()
                 boxes.append(Defect(left, top, right, bottom, peak))
         return boxes
 
