@@ -20,7 +20,8 @@ def washer() -> Image.Image:
     return Image.fromarray((35 + ring * (metal - 35) + rng.normal(0, 4, ring.shape)).astype(np.uint8))
 
 
-inspector = fastsvdd.DefectDetector(random_state=0).fit([washer() for _ in range(20)])
+# These are all known to be good, so nu=0 sets none aside.
+inspector = fastsvdd.DefectDetector(nu=0, random_state=0).fit([washer() for _ in range(20)])
 
 good, scratched = washer(), washer()
 ImageDraw.Draw(scratched).line((420, 170, 470, 205), fill=90, width=3)

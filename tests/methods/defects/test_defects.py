@@ -90,6 +90,12 @@ def test_few_photographs_work_and_state_their_rate(blank, count, rate):
     assert model.is_anomaly(FRESH).mean() < 0.75
 
 
+def test_one_photograph_is_enough_to_find_a_fainter_spot(blank):
+    with pytest.warns(UserWarning, match="calibration scores"):
+        model = clone(blank).fit(GOOD[:1])
+    assert model.is_anomaly(np.maximum(BAD[0], 40)).all()
+
+
 def test_copies_and_groups_are_left_out_together(blank, model):
     assert clone(blank).fit(GOOD * 2).threshold_ == model.threshold_
     again = [pixels + np.eye(64, 96, dtype=np.uint8) for pixels in GOOD]
