@@ -14,7 +14,7 @@ from fastsvdd.data.images import WHITE_8, ImageRows, resized
 _STRANGEST_PATCHES = 4  # A number and not a share, so that a small defect counts for as much in a large photograph.
 _MEDIAN_DISCOUNT = 0.5  # A part that is a little unfamiliar all over is usually good. The rest flags a wrong part.
 
-_REACH = 2  # In patches. A wide, faint defect shows in scattered patches, so a map fills gaps of up to twice this.
+_CLOSING = 5  # In patches. A wide, faint defect shows in scattered patches, and a map half fills the gaps between them.
 
 _SHARE_OF_PEAK = 0.6  # A defect peaks above the threshold, and extends as far as scores pass this share of its peak.
 _NEIGHBOURS = ndimage.generate_binary_structure(2, 2)  # With the diagonal ones.
@@ -51,8 +51,8 @@ class Finding:
 
     def heat_map(self) -> np.ndarray:
         """H×W float32."""
-        padded = np.pad(self.distances.numpy(), _REACH)  # So that the gap between a defect and the edge stays open.
-        filled = ndimage.grey_closing(padded, 2 * _REACH + 1)[_REACH:-_REACH, _REACH:-_REACH]
+        distances = self.distances.numpy()
+        filled = (distances + ndimage.grey_closing(distances, _CLOSING)) / 2
         return enlarged(ndimage.gaussian_filter(filled, 1), self.size)
 
     def defects(self, threshold: float) -> list[Defect]:

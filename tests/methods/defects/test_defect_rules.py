@@ -38,7 +38,7 @@ def test_a_map_joins_scattered_strange_patches_and_keeps_distant_defects_apart()
     finding = finding_with(0)
     finding.distances[6:13:3, 2:9:3] = finding.distances[6:13, 16:18] = 1
     heat = finding.heat_map()
-    assert heat[80, 40] > 0.9
+    assert heat[80, 40] > 0.5
     assert heat[95, 125] < 0.01
 
 
