@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 
 from fastsvdd.core.reasons import reasons_at
@@ -171,7 +170,7 @@ def _comparisons(model: "Detector", row: Any, columns: np.ndarray) -> list[str]:
     reasons = reasons_at(model.model_, values.repeat(len(columns), axis=0), columns, model.device)
     for at, column in enumerate(columns.tolist()):
         if reasons[at].value is None and not np.isnan(values[0, column]):  # The model does not know this category.
-            reasons[at] = reasons[at]._replace(value=nw.from_native(row).row(0)[column])
+            reasons[at] = reasons[at]._replace(value=np.asarray(row[reasons[at].column]).item())
     return [reason.comparison() for reason in reasons]
 
 
