@@ -75,7 +75,7 @@ def solve_whole(problem: Problem, *start: np.ndarray) -> Solution:
         # csrc/core/smo.h describes these settings.
         (problem.tolerance, least_curvature, kernel.float32_error, working_set, problem.most_steps),
         problem.poll,
-        native.context(problem.device if is_dense else native.CPU),
+        native.context(problem.device) if is_dense else (native.threads(), -1, 0, 0),
     )
     return Solution(alpha, gradient, steps, violation <= problem.tolerance)
 
