@@ -17,8 +17,9 @@ endif
 demo: .venv/package.stamp
 	$(BIN)/python examples/demo.py
 
+# There is a process for each core, so idle threads must sleep and not spin.
 test: .venv/tools.stamp
-	$(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
 
 bench: .venv/tools.stamp
 	$(BIN)/pytest --benchmark-only $(ARGS)
