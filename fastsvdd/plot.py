@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastsvdd.core.reasons import reasons_at
-from fastsvdd.data.reader import is_frame, read_rows
+from fastsvdd.data.reader import read_rows, tables_in
 from fastsvdd.data.rows import as_array
+from fastsvdd.data.tables import Table
 from fastsvdd.methods.series.picture import draw_incidents, label_x_axis
 from fastsvdd.methods.series.watch import review
 from fastsvdd.runtime.reporting import require
@@ -136,14 +137,15 @@ def explanation(model: "Detector", X: Any, row: int = 0, *, ax: Any = None) -> A
 
     The long bars show the row's value, and the one that would make the row most normal.
     """
-    position = range(len(X))[row]
-    one = X[position : position + 1] if is_frame(X) else as_array(X[position])[None]
-    shares, ax = 100 * as_array(model.explain(one))[0], ax or _figure().subplots()
+    rows = model._fitted().read(X)
+    position = range(len(rows))[row]
+    one = rows.subset(np.array([position]))
+    shares, ax = 100 * model.model_.explain(one, model.device)[0], ax or _figure().subplots()
     if shares.ndim == 1:
         order = np.argsort(shares)[-_MOST_BARS:]
         bars = ax.barh(range(len(order)), shares[order], color=_ANOMALY)
         blamed = order[shares[order] >= min(_LEAST_SHARE, shares.max())]
-        texts = [""] * (len(order) - len(blamed)) + _comparisons(model, one, blamed)
+        texts = [""] * (len(order) - len(blamed)) + _comparisons(model, X, rows, position, blamed)
         ax.bar_label(bars, texts, padding=2, parse_math=False)
         ax.set_xlim(0, 2 * shares.max())  # The texts need the room.
         ax.set_xticks([tick for tick in ax.get_xticks() if tick <= min(100, 2 * shares.max())])
@@ -157,20 +159,21 @@ def explanation(model: "Detector", X: Any, row: int = 0, *, ax: Any = None) -> A
         ax.locator_params("x", integer=True)
     else:
         by_pixel = shares.sum(axis=0)
-        ax.imshow(as_array(one)[0].mean(axis=0), cmap="gray")
+        ax.imshow(one.host()[0].mean(axis=0), cmap="gray")
         heat = ax.imshow(by_pixel, cmap="autumn", alpha=np.sqrt(by_pixel / by_pixel.max()))
         ax.set(xticks=[], yticks=[])
     ax.figure.colorbar(heat, ax=ax, label=_SHARE)
     return ax
 
 
-def _comparisons(model: "Detector", row: Any, columns: np.ndarray) -> list[str]:
-    """For each of these columns, the one row's value and the expected one."""
-    values = model.model_.read(row).host()
-    reasons = reasons_at(model.model_, values.repeat(len(columns), axis=0), columns, model.device)
+def _comparisons(model: "Detector", X: Any, rows: Any, row: int, columns: np.ndarray) -> list[str]:
+    """For each of these columns, the row's value and the expected one."""
+    values = rows.host(np.full(len(columns), row))
+    reasons = reasons_at(model.model_, values, columns, model.device)
     for at, column in enumerate(columns.tolist()):
         if reasons[at].value is None and not np.isnan(values[0, column]):  # The model does not know this category.
-            reasons[at] = reasons[at]._replace(value=np.asarray(row[reasons[at].column]).item())
+            written = Table.read(tables_in(X), model.model_.schema).columns[rows.origin[1][column]]
+            reasons[at] = reasons[at]._replace(value=written[row].as_py())
     return [reason.comparison() for reason in reasons]
 
 

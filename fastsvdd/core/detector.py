@@ -195,7 +195,13 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
 
     @contextmanager
     def _training(
-        self, X: Any, groups: Any = None, columns: Any = None, sample_weight: Any = None, fewest_rows: int | None = None
+        self,
+        X: Any,
+        groups: Any = None,
+        columns: Any = None,
+        sample_weight: Any = None,
+        fewest_rows: int | None = None,
+        is_stream: bool = False,
     ) -> Iterator[Training]:
         """Reads and checks ``X``. If the block fails on one rank of a distributed fit, it fails on all."""
         device = self.device or (X.device if is_tensor(X) else None)
@@ -203,7 +209,8 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
         with ranks.together(), torch_defaults():
             require_choice("missing", self.missing, ("error", "impute"))
             self._check()
-            blank = Schema(_own_class(type(self)).__name__, accepts=self._accepts)
+            accepts = replace(self._accepts, streams=True) if is_stream else self._accepts
+            blank = Schema(_own_class(type(self)).__name__, accepts=accepts)
             schema, rows = learn_schema(blank, X, ranks, columns)
             digest = schema.checked_digest(rows)
             training = Training(

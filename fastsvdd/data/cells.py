@@ -54,6 +54,11 @@ def to_arrow(values: Any, mark: str | None = None) -> pa.Array:
         values = values.to_arrow()
     elif hasattr(getattr(values, "array", None), "to_timestamp"):  # pandas' periods.
         values = values.array.to_timestamp()
+    elif hasattr(values, "cat") and values.cat.categories.dtype.kind == "O":  # They may be intervals, or of two types.
+        labels = pa.array(map(label_of, values.cat.categories), pa.large_string())
+        values = pa.DictionaryArray.from_arrays(codes := values.cat.codes.to_numpy(), labels, mask=codes < 0)
+    elif getattr(values, "ndim", 1) > 1:  # A vector for each row.
+        values = list(values)
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         try:
             values = pa.array(values, from_pandas=True)

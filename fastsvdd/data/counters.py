@@ -6,7 +6,7 @@ from fastsvdd.data.rows import Rows
 from fastsvdd.runtime.array_ops import CHUNK_VALUES
 
 FEW = 20  # Fewer values than this show no pattern.
-_UNIX_TIME = 1e9
+_UNIX_TIME = 1e9  # From 2001 to 2033, its seconds, milliseconds and so on begin with a 1.
 
 
 def counters_in(rows: Rows) -> list[int]:
@@ -37,6 +37,6 @@ def is_counter(values: np.ndarray) -> bool:
     ties_expected = len(steps) / (2 * usual.mean())
     return bool(
         usual.std() < 0.6 * usual.mean()
-        or np.median(values) > _UNIX_TIME  # Events may come at any pace.
+        or (np.median(values) > _UNIX_TIME and np.log10(np.median(values) / 2) % 3 > np.log10(500))  # At any pace.
         or (not np.median(steps % 1) and ties_expected > 10 * max(1, (steps == 0).sum()))
     )

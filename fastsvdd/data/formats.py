@@ -64,7 +64,7 @@ class Files:
                 source = self._read_text(path, usual, live and is_pipe(path))
         except (zipfile.BadZipFile, pa.ArrowInvalid, KeyError, SyntaxError, EOFError) as error:
             raise ValueError(f"{path} is not a whole {suffix} file: {error}") from error
-        source.decimal = source.decimal or self.decimal
+        source.decimal, source.lengths = source.decimal or self.decimal, usual.list_lengths
         return source
 
     def _read_text(self, path: str, usual: Schema, live: bool) -> Source:

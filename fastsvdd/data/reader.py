@@ -20,7 +20,7 @@ from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.parameters import require_integer
 from fastsvdd.runtime.reporting import warn
 
-_FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"))
+_FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 _NUMBERS = Schema("sliding_windows", accepts=Accepts(categories=False))
 _MOST_STREAMED_LABELS = 1 << 16  # A stream adds no values to a column with so many, so that its memory is bounded.
 
@@ -227,6 +227,10 @@ def _rows_of_tables(schema: Schema, X: Any, items: list[Any]) -> Rows:
 def _plain_numbers(schema: Schema, X: Any) -> np.ndarray | None:
     """A pandas or polars frame in one step, if it holds just the model's numbers. That is far quicker."""
     if schema.categories or not hasattr(X, "to_numpy"):
+        return None
+    if schema.names is None and any(
+        str(name) != field.name for name, field in zip(X.columns, schema.fields, strict=False)
+    ):
         return None
     if X.shape[1] != schema.channels + (schema.spare_column and X.shape[1] > schema.channels):
         return None

@@ -72,8 +72,11 @@ def _role_by_spelling(words: list[str] | None, column: pa.Array, mark: str | Non
     if cells.matches(sample, "|".join(times)).mean() > 0.8:
         return TIME, ""
 
-    if not is_plain and cells.matches(sample, cells.NUMBER_LIKE + r"|(?i)^([+-]?inf(inity)?|true|false)$").mean() < 0.5:
-        return _role_of_labels(words, column), ""
+    if not is_plain:
+        others = (~cells.matches(sample, cells.NUMBER_LIKE + r"|(?i)^([+-]?inf(inity)?|true|false)$")).sum()
+        # Among few values, words that recur are more of them, as R is among gears.
+        if others > len(sample) / 2 or (others > max(2, len(sample) // FEW) and len(sample.unique()) <= FEW):
+            return _role_of_labels(words, column), ""
     units = [] if is_plain else cells.units_in(sample)
     if len(units) > 1 or _are_codes(sample):
         role = _role_of_labels(words, column)
@@ -92,7 +95,7 @@ def _words_in(name: str) -> list[str]:
 def _is_named_as_identifier(words: list[str] | None) -> bool:
     if words is None:
         return False
-    if words in ([], ["unnamed"]):  # pandas writes its index without a name, and reads that as "Unnamed: 0".
+    if words in ([], ["unnamed"], ["index", "level"]):  # These stand for pandas' index, when it has no name.
         return True
     return words[-1] in _IDENTIFYING_WORDS or words[0] == "id" or (len(words) == 1 and words[0] in _DOCUMENTS)
 

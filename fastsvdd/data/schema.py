@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -66,6 +67,8 @@ class Labels(tuple[str, ...]):
         if (code := self._codes_by_label.get(label := label_of(value))) is not None:
             return code
         key = key_of(label)
+        if isinstance(value, float) and "." in key and key not in self._codes_by_key:  # pandas reads 0.50 as 0.5.
+            key = next((known for known in self._codes_by_key if known.replace(",", ".").rstrip("0") == key), key)
         return self._codes_by_key.get(key, np.nan if gaps_allowed and key in GAP_WORDS else UNSEEN)
 
     @cached_property
@@ -109,6 +112,7 @@ class Accepts:
     sparse: bool = False
     sequences_and_images: bool = False
     any_size: bool = False  # It takes only photographs, each at its own size.
+    streams: bool = False  # Its first rows are only a start, so a column that is empty in them may hold numbers later.
     logs: bool = False  # Its rows have times and machines, and it watches counters.
 
 
@@ -150,6 +154,15 @@ class Schema:
                 for name in self.names
             }
         )
+
+    @cached_property
+    def list_lengths(self) -> dict[str, int]:
+        """Of each column of vectors that the model uses."""
+        wholes = tuple(
+            field.name for field in self.fields if field.role == NESTED and field.name in (self.column_names or ())
+        )
+        parts = (field.name for field in self.fields if field.name.startswith(wholes) and field.name.endswith("]"))
+        return dict(Counter(name.rpartition("[")[0] for name in parts))
 
     @cached_property
     def categories(self) -> Categories:

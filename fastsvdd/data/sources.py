@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,7 @@ class Source:
     stack: Any = None  # Images or sequences, one for each row. The columns then only describe them.
     is_live: bool = False  # Whether a batch is whatever has come through a pipe so far.
     is_file: bool = True
+    lengths: Mapping[str, int] = field(default_factory=dict)  # Of the lists in the training table's columns.
 
     def __post_init__(self) -> None:
         self.first = next(self.batches)
@@ -87,7 +88,7 @@ class Source:
         return {
             part: at
             for at, column in enumerate(self.first.columns)
-            if pa.types.is_nested(column.type)
+            if pa.types.is_nested(column.type) or self.own_names[at] in self.lengths
             for part in self._parts_of(self.first, at)
             if part != self.own_names[at]
         }
@@ -159,7 +160,7 @@ class Source:
 
     def _parts_of(self, batch: Batch, whole: int) -> dict[str, pa.Array]:
         if whole not in batch.parts:
-            batch.parts[whole] = dict(_spread(self.own_names[whole], batch.columns[whole]))
+            batch.parts[whole] = dict(_spread(self.own_names[whole], batch.columns[whole], self.lengths))
         return batch.parts[whole]
 
 
@@ -170,17 +171,23 @@ def _positions(keys: Iterable[str]) -> dict[str, list[int]]:
     return positions
 
 
-def _spread(name: str, column: pa.Array) -> list[tuple[str, pa.Array]]:
+def _spread(name: str, column: pa.Array, known: Mapping[str, int]) -> list[tuple[str, pa.Array]]:
     """The column as named plain columns: a struct's fields, the places in equally long lists of numbers, or itself."""
     kind = column.type
     if pa.types.is_struct(kind):
         members = zip(kind, column.flatten(), strict=True)
-        return [part for member, values in members for part in _spread(f"{name}.{member.name}", values)]
+        return [part for member, values in members for part in _spread(f"{name}.{member.name}", values, known)]
+    if name in known and column.null_count == len(column):
+        return [(f"{name}[{at}]", pa.nulls(len(column))) for at in range(known[name])]
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         lengths = pc.list_value_length(column)
         for mode, count in map(dict.values, pc.mode(lengths).to_pylist()):
-            # A few lists of another length count as empty.
-            if mode and count > _NEARLY_ALL * pc.count(lengths).as_py() and cells.is_numeric(column.values):
+            if mode != known.get(name, mode):
+                raise ValueError(
+                    f"The lists in column {name!r} have {mode} values, and the model's have {known[name]}."
+                )
+            is_usual = name in known or count > _NEARLY_ALL * pc.count(lengths).as_py()
+            if mode and is_usual and cells.is_numeric(column.values):  # A few lists of another length count as empty.
                 sound = pc.if_else(pc.equal(lengths, mode), column, None)
                 return [(f"{name}[{at}]", pc.list_element(sound, at)) for at in range(mode)]
     return [(name, column)]
@@ -209,9 +216,10 @@ def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Sou
     """
     index: list[Any] = []
     if isinstance(table, Mapping):
-        vectors = {name.partition("[")[0] for name in usual.names or () if "[" in name}
         are_columns = all(
-            np.ndim(values[:1] if isinstance(values, list) else values) > (name in vectors)
+            hasattr(values, "__len__")
+            and not isinstance(values, str | Mapping)
+            and np.ndim([*islice(values, 1)]) > (name in usual.list_lengths)
             for name, values in table.items()
         )
         table = table if are_columns else [table]
@@ -238,8 +246,8 @@ def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Sou
         column_at = lambda at: table.iloc[:, at] if at < table.shape[1] else table.index  # noqa: E731
         row = table.to_numpy(object)[0].tolist() if count == 1 else []
     else:
-        is_arrow = isinstance(table, pa.Table)
+        is_arrow = isinstance(table, pa.Table | pa.RecordBatch)
         header, count = table.column_names if is_arrow else table.columns, len(table)
         column_at, row = table.column if is_arrow else table.to_series, []
     batch = Batch(_Converted(len(header), column_at), np.arange(count), np.zeros(count, bool), row)
-    return Source("X", header, iter([batch]), beside=len(index), is_file=False)
+    return Source("X", header, iter([batch]), beside=len(index), is_file=False, lengths=usual.list_lengths)

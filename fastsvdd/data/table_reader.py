@@ -139,7 +139,10 @@ def positions_in(source: Source, schema: Schema, fields: Sequence[Field], label:
     """Where the source has each of the schema's fields. It goes by name, or by order unless both sides have names."""
     wanted, names = [field.name for field in fields], [field.name for field in schema.fields]
     is_same = source.own_names == names  # Then the parts of lists are not sought, which would read every column.
-    if source.has_header and schema.has_header and not is_same:
+    # A frame's names may be numbers, such as wavelengths.
+    if not is_same and (
+        (source.has_header and schema.has_header) or (not source.is_file and set(wanted) <= set(source.own_names))
+    ):
         return list(map(source.find, wanted))
     order: list[Any] = list(range(len(names if is_same else source.names)))
     if len(order) != len(names):

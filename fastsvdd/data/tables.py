@@ -17,6 +17,7 @@ from fastsvdd.data.rows import Log, joined_rows
 from fastsvdd.data.schema import (
     CATEGORY,
     CLOCK,
+    EMPTY,
     MACHINE,
     NESTED,
     NUMBER,
@@ -191,6 +192,7 @@ class Table:
         only, excluded, categorical = map(self._positions, choices[:3])
         for at, (name, column) in enumerate(zip(source.names, self.columns, strict=True)):
             role, unit = (CATEGORY, "") if at in categorical else role_in(source, at, column)
+            role = NUMBER if role == EMPTY and blank.accepts.streams else role
             if role == NESTED and at in source.parts.values():
                 pass  # Its parts stand for it.
             elif at in excluded:

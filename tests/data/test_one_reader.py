@@ -7,6 +7,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from matplotlib.figure import Figure
 
 import fastsvdd
 from tests.command_line import HEALTHY, WEEK, table, text
@@ -199,3 +200,61 @@ def test_a_log_is_read_from_its_path_and_keeps_the_spelling_of_its_dates(tmp_pat
     fastsvdd.SeriesDetector().fit(tmp_path / "january.csv").save(tmp_path / "model")
     day = log[log["at"].str.startswith("02/03")].assign(x=[0] * 20 + [99] * 4)
     assert fastsvdd.load(tmp_path / "model").incidents(day)[0].start.date().isoformat() == "2025-02-03"
+
+
+@pytest.mark.parametrize("form", ["path", "dicts", "reversed"])
+def test_the_picture_of_an_explanation_blames_the_models_column(run, form):
+    rows = WEEK.assign(mode=WEEK["mode"].mask(WEEK.index == 9, "stuck"))
+    for row, column, value in ((5, "oil pressure", "-400.0"), (9, "mode", "stuck")):
+        ax = fastsvdd.plot.explanation(fastsvdd.load("model"), FORMS[form](rows), row, ax=Figure().subplots())
+        assert ax.get_yticklabels()[-1].get_text() == column
+        assert ax.texts[-1].get_text().startswith(f"{value}, expected")
+
+
+@pytest.mark.parametrize("values", [pd.cut(NUMBERS.load, 3), pd.Categorical([1, "x", None, 2.0] * 100)])
+def test_a_categorical_type_may_hold_anything(values):
+    model = fast().fit(frame := NUMBERS.assign(kind=values))
+    assert len(model.model_.schema.categories[2]) == 3
+    assert model.is_anomaly(frame).mean() < 0.1
+
+
+@pytest.mark.parametrize("values", [["1", "2", "3", "5+"], ["true", "false", "unknown"], ["0", "1", "2", "N", "R"]])
+def test_few_values_of_which_some_are_words_are_a_category(values):
+    assert len(fast().fit(NUMBERS.assign(kind=np.resize(values, 400))).model_.schema.categories[2]) == len(values)
+
+
+def test_the_length_of_a_vector_is_that_of_training():
+    values = gaussian(300, 3)
+    model = fast().fit({"v": values, "x": values[:, 0]})
+    for column in (values, pd.Series(list(values))):
+        assert model.is_anomaly({"v": column, "x": values[:, 0]}).mean() < 0.1
+    with pytest.raises(ValueError, match="have 4 values, and the model's have 3"):
+        model.anomaly_score({"v": [0, 0, 0, 99], "x": 0})
+    rows = [{"v": None, "x": 0}, {"v": [0, 0], "x": 0}, *[{"v": [0, 0, 0], "x": 0}] * 2]
+    assert model.is_anomaly(rows).tolist() == [True, True, False, False]
+    assert model.is_anomaly(rows[0]).tolist() == [True]
+
+
+def test_names_that_are_numbers_are_matched_as_names():
+    frame = pd.DataFrame(gaussian(300, 3) + np.array([0, 10, 20]), columns=[5, 3, 1])
+    model = fast().fit(frame)
+    assert np.array_equal(model.anomaly_score(frame[[1, 3, 5]]), model.anomaly_score(frame))
+
+
+def test_a_category_of_decimals_survives_pandas(run):
+    NUMBERS.assign(size=RNG.choice(["0.50", "1.50", "2.25"], 400)).to_csv("sizes.csv", index=False)
+    run("fit sizes.csv -o other --categorical size --set width=64")
+    model = fastsvdd.load("other")
+    assert np.array_equal(model.anomaly_score(pd.read_csv("sizes.csv")), model.anomaly_score("sizes.csv"))
+
+
+def test_large_sorted_measurements_and_a_shuffled_index_keep_their_roles():
+    frame = NUMBERS.assign(size=np.sort(RNG.normal(5e9, 1e8, 400))).set_axis(RNG.permutation(400))
+    assert list(fast().fit(pa.table(frame)).feature_names_in_) == ["load", "flow", "size"]
+
+
+def test_a_stream_keeps_a_column_that_is_empty_in_its_first_rows():
+    frame = NUMBERS.assign(flow=NUMBERS.flow.mask(NUMBERS.index < 5), count=np.arange(400))
+    model = fast().partial_fit(frame[:5][["load", "flow"]]).partial_fit(frame[5:])
+    assert model.is_anomaly({"load": 60, "flow": 1000}).all()
+    assert list(fast().partial_fit(frame[:5], columns=["load"]).feature_names_in_) == ["load"]

@@ -72,19 +72,23 @@ class FastSVDD(method.Settings, SphereTransformer, Detector):
         with method.computing(training, self):
             return method.fit(training, self)[0]
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any = None, *, columns: Any = None) -> Self:
         """Learns from more rows ``X``, as if they had followed the earlier ones in one ``fit``. ``y`` is ignored.
 
         It does not learn isolated strange rows or short bursts of them. A lasting shift is learned, with a warning.
         Without ``half_life`` it forgets nothing.
         The model keeps a bounded sample of the rows, also in its file, and sets its threshold from them at the rate in
-        force. Fewer than 32 rows may wait for the next call.
+        force. Fewer than 32 rows may wait for the next call. The first call gives the columns their roles,
+        unless ``columns`` names those to use.
         """
         self._check()
         if self.distributed:
             raise ValueError("partial_fit runs in one process. Call set_params(distributed=False) first.")
         if not hasattr(self, "model_"):
-            with self._training(X, fewest_rows=1) as training, method.computing(training, self):
+            with (
+                self._training(X, columns=columns, fewest_rows=1, is_stream=True) as training,
+                method.computing(training, self),
+            ):
                 return self._adopt(stream.begun(training, self), training)
         if getattr(X, "shape", ())[:1] == (0,):
             return self
