@@ -134,13 +134,13 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
         )
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
         standardize = False if self._only_calibrates and self.standardize is True else self.standardize
-        as_given = self.network is not None and not standardize  # A caller's network may not have met clipped values.
+        clipped = self.network is None or bool(standardize)  # A caller's network may not have met clipped values.
         preparation = Preparation.for_network(fitted, standardize, ranks=True, own_module=self.network is not None)
-        preparation = without_redundant_copies(preparation.unclipped() if as_given else preparation, fitted)
-        unseen, given, epochs = PreparedRows(held, preparation), training.rows, fitted.rows
+        preparation = without_redundant_copies(preparation, fitted)
+        unseen, given, epochs = PreparedRows(held, preparation, clipped), training.rows, fitted.rows
         if isinstance(given, BatchRows) and not isinstance(given.source.batches, Iterator):
             epochs = StreamedRows(given.epochs(fitted.positions), fitted)
-        sphere = method.train(PreparedRows(fitted, preparation), epochs, unseen, known, validation, self)
+        sphere = method.train(PreparedRows(fitted, preparation, clipped), epochs, unseen, known, validation, self)
         if rate is None:
             return Model(preparation, sphere, sphere.own_boundary())
         own = PreparedRows(fitted.subset(thinned(np.arange(len(fitted)), _OWN_ROWS)), preparation)
