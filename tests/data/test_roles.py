@@ -90,6 +90,6 @@ def test_an_odd_cell_hides_no_outlier(form, odd):
 
 
 def test_one_short_vector_is_an_empty_cell():
-    vectors = RNG.normal(size=(200, 3)).tolist()
+    vectors = np.random.default_rng(0).normal(size=(200, 3)).tolist()
     vectors[7] = [0.0]
     assert fastsvdd.find_outliers({"embedding": vectors})[0].row == 7
