@@ -10,6 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fastsvdd.data.rows import ArrayRows
+from fastsvdd.data.schema import Schema
+from fastsvdd.data.training import Training
+from fastsvdd.runtime.distributed import Group
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -28,6 +33,10 @@ def moved(rows, column, by):
     rows = rows.copy()
     rows[:, column] += by
     return rows
+
+
+def training_of(rows):
+    return Training(Schema("a test", row_shape=rows.shape[1:]), ArrayRows(rows), len(rows), Group(), "cpu", 0, False)
 
 
 def torch_scores(detector, rows):

@@ -74,3 +74,15 @@ def test_the_threshold_stays_readable_beside_a_far_score_and_labels_get_rings(ax
     assert rings.get_xdata().tolist() == [49, 99]
     height = (ax.transData + ax.transAxes.inverted()).transform([[0, low], [0, low + 1], [0, far]])[:, 1]
     assert 0 < height[0] < 0.25 < height[1] < height[2] < 1
+
+
+def test_a_wide_tables_explanation_shows_the_largest_shares_and_values_for_the_long_bars(ax):
+    rows = gaussian(200, 20)
+    model = fastsvdd.KernelDensity(random_state=0).fit(rows)
+    plot.explanation(model, np.array([[9.0, 4] + [0] * 18]), ax=ax)
+    assert [bool(text.get_text()) for text in ax.texts] == [False] * 13 + [True] * 2
+
+
+@pytest.mark.parametrize(("highest", "scale"), [(3.5, "linear"), (5, "function")])
+def test_the_axis_is_shortened_once_normal_scores_would_get_under_a_quarter_of_it(ax, highest, scale):
+    assert plot.draw_scores(np.array([0, 0.5, highest]), 1, None, ax).get_yscale() == scale

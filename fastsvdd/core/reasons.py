@@ -65,7 +65,6 @@ def _rounded(expected: float, value: Any) -> str:
 _MOST_CHOICES = 32  # Only this many of a column's commonest values are tried.
 _WILD_SUSPECTS = 4  # Of a row's wild cells, the ones that are tried.
 _SUSPECTS_TIMES_COLUMNS = 6400  # Each try scores the whole row, so beyond 80 columns only the oddest cells are tried.
-_ODDNESS_OF_A_CATEGORY = 1.5  # In deviations, for the choice of suspects. A gap has it too.
 _OVERSHOOT = 0.4  # In deviations. A cell that contradicts the others often belongs on the far side of the middle.
 SEARCH_STEPS = 10
 
@@ -100,7 +99,7 @@ class Corrector:
         """
         is_wild = self.wild_cells(rows, rarities)
         with np.errstate(over="ignore"):
-            oddness = np.nan_to_num(np.abs(rows - self._middle) / self._deviation, nan=_ODDNESS_OF_A_CATEGORY)
+            oddness = np.nan_to_num(np.abs(rows - self._middle) / self._deviation, nan=1)  # A category is in between.
         order = np.argsort(np.where(is_wild, -oddness - rarities, 1 / (1 + oddness + rarities)))
         counts = np.minimum(is_wild.sum(axis=1), _WILD_SUSPECTS)
         counts[counts == 0] = max(_WILD_SUSPECTS, _SUSPECTS_TIMES_COLUMNS // rows.shape[1])

@@ -14,12 +14,12 @@ _SAMPLE_ROWS = 768  # Of one model.
 _STRICT_SHARE, _LENIENT_SHARE = 0.65, 0.9  # Of its sample, that a model trusts.
 _CENTERS = 96  # Of the trusted rows, those that a model keeps.
 _LENIENT_EVERY = 4  # One model in so many is lenient.
-_GROUPS, _GROUP_ROWS = 8, 16  # A row's nearness to others is its mean distance to the nearest of each such group.
+_COMPARED = 128  # The rows among which each row's neighbours are sought.
 _LARGEST_CLUSTER = 0.18  # Rows that lie apart are distrusted, unless more than this share of all rows lies with them.
 _APART = 2  # They lie apart if reaching that share takes so many times the usual distance.
 _TAIL_WEIGHT = 0.2  # Of the columns' own tails, beside the distance.
 _SPARE_ROWS = 10  # Whitening takes this many more rows than columns.
-_RIDGE = 0.01  # As a share of the mean variance, and of a unit, in case the rows are all alike.
+_RIDGE = 0.01  # As a share of the mean variance.
 
 _FEWEST_MODELS, _MOST_MODELS = 8, 32
 _MODEL_CELLS = 1 << 24  # Small tables can afford more models, and so get steadier scores.
@@ -37,9 +37,9 @@ class Gaussian:
         if 0 < self._width <= count - _SPARE_ROWS:
             centred = sample - self._mean
             covariance = (centred.T @ centred).astype(float) / count
-            variance = covariance.diagonal().mean()
-            lower = np.linalg.cholesky(covariance + _RIDGE * (variance + 1) * np.eye(self._width))
-            self._root = (np.linalg.inv(lower) * np.sqrt(variance + _RIDGE)).astype(np.float32)
+            variance = covariance.diagonal().mean() + 0.1  # The rows may all be alike.
+            lower = np.linalg.cholesky(covariance + _RIDGE * variance * np.eye(self._width))
+            self._root = (np.linalg.inv(lower) * np.sqrt(variance)).astype(np.float32)
             # The product is native, because BLAS's idle threads would keep the cores busy between native calls.
             self._times_root = DenseScorer(0, [np.pad(self._root, ((0, 0), (0, 1)))], 0, self._mean, 0).outputs
 
@@ -89,13 +89,12 @@ def _from_middle(sample: np.ndarray, trusted: np.ndarray, shape: np.ndarray) -> 
 
 def _bulk(sample: np.ndarray) -> np.ndarray:
     """Which rows to trust: those near many others, and then those inside the ellipsoid of these."""
-    size = max(2, min(_GROUP_ROWS, len(sample) // _GROUPS))
-    count, squares = size * min(_GROUPS, len(sample) // size), np.square(sample).sum(axis=1)
-    distances = np.sqrt(np.abs(squares[:count, None] + squares - 2 * sample[:count] @ sample.T))
-    np.fill_diagonal(distances, np.inf)
-    nearest = distances.reshape(-1, size, len(sample)).min(axis=1).mean(axis=0)
+    others, squares = sample[:_COMPARED], np.square(sample).sum(axis=1)
+    distances = np.sqrt(np.abs(squares[:, None] + squares[:_COMPARED] - 2 * sample @ others.T))
+    np.fill_diagonal(distances[:_COMPARED], np.inf)
+    distances = np.sort(distances)[:, : 1 + int(_LARGEST_CLUSTER * len(others))]
     # The rows of a tight cluster are near each other too. What gives them away is how far they must reach for more.
-    reach = np.sort(distances.T)[:, int(_LARGEST_CLUSTER * count)]
+    nearest, reach = distances[:, : 1 + distances.shape[1] // 2].mean(axis=1), distances[:, -1]
     trusted = _lowest(np.where(reach > _APART * np.median(reach), nearest + reach, nearest), _STRICT_SHARE)
     for _ in range(2):
         trusted = _lowest(_from_middle(sample, trusted, sample[trusted]), _STRICT_SHARE)

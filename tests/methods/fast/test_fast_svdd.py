@@ -191,3 +191,18 @@ def test_a_memory_map_gives_the_arrays_model(tmp_path):
     np.save(tmp_path / "rows.npy", rows)
     mapped, plain = (FastSVDD(64, random_state=0).fit(form) for form in (np.load(tmp_path / "rows.npy", "r"), rows))
     assert np.array_equal(mapped.p_value(rows[:99]), plain.p_value(rows[:99]))
+
+
+@pytest.mark.parametrize(("count", "offset", "is_learned"), [(150, 2.3, True), (150, 3.4, False), (170, 9, True)])
+def test_only_a_gross_outlier_that_could_hide_is_set_aside(count, offset, is_learned):
+    """The other rows lie at ±1.5, so the squared distance of the lone one is 2.4, 5 and 36 times theirs."""
+    rows = 1.5 * np.resize([1.0, -1], (count, 1)) + 0.001 * gaussian(count, 1)
+    rows[0] = offset
+    assert FastSVDD(8, random_state=0).fit(rows).model_.scorer.moments.weight == count - (not is_learned)
+
+
+def test_few_rows_get_few_degrees_of_freedom_and_more_rows_than_features_get_all():
+    """The training rows' mean score is the degrees of freedom."""
+    few, more = (gaussian(count, 20) for count in (60, 80))
+    assert 10 < FastSVDD(64, random_state=0).fit(few).anomaly_score(few).mean() < 25
+    assert FastSVDD(64, random_state=0).fit(more).anomaly_score(more).mean() > 55

@@ -235,3 +235,25 @@ def test_the_rows_that_only_the_fit_had_are_flagged_as_by_one_fit(shift, shape):
     whole = new().fit(np.concatenate([early, late]))
     assert model.is_anomaly(rows(3000, 2)).mean() < whole.is_anomaly(rows(3000, 2)).mean() + 0.1
     assert model.is_anomaly(rows(3000, 3) + shift).mean() < 0.06
+
+
+@pytest.mark.parametrize(("far", "passed_over"), [([0, 1, 2], 3), ([0, 1, 2, 3], 32), ([0, 1, 32, 33], 4)])
+def test_four_far_rows_in_a_block_are_a_burst(far, passed_over):
+    model, rows = new(width=16).fit(ROWS[:640]), 0.1 * FRESH[:64]
+    rows[far, 0] = 50
+    assert model.partial_fit(rows).model_.scorer.moments.weight == 640 + 64 - passed_over
+
+
+def test_where_tails_are_light_a_row_at_twice_the_threshold_is_far_out():
+    model, rows = new(width=64, false_alarm_rate=0.01).fit(gaussian(1600, 40)), gaussian(640, 40, 1)
+    candidates = 1.6 * rows
+    multiples = model.anomaly_score(candidates) / model.threshold_
+    chunk = 0.5 * rows[:32]
+    chunk[0] = candidates[np.abs(multiples - 2).argmin()]
+    assert model.partial_fit(chunk).model_.scorer.moments.weight == 1600 + 31
+
+
+def test_lone_faults_are_few_among_the_calibration_scores():
+    model = new(width=16, false_alarm_rate=0.01).partial_fit(ROWS[:1000])
+    model.partial_fit(moved(ROWS[1000:4000], 0, 1000 * (np.arange(3000) % 40 == 0)))
+    assert 0.001 < (model.model_.calibration.scores > 100 * model.threshold_).mean() < 0.0035

@@ -14,6 +14,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from fastsvdd import find_outliers
 from fastsvdd.core.reasons import Reason
+from fastsvdd.methods.outliers.find import read_table
 from tests.support import gaussian
 
 
@@ -189,3 +190,31 @@ def test_a_row_gets_its_three_largest_reasons_in_order():
     rows = gaussian(2000, 6)
     rows[9, :5] = 1e6, 1e9, 1e7, 1e10, 1e8
     assert [reason.column for reason in find_outliers(rows, top=1)[0].reasons] == [3, 1, 4]
+
+
+@pytest.mark.parametrize(("share", "is_flagged"), [(0.12, True), (0.28, False)])
+def test_a_cluster_of_a_quarter_of_the_rows_is_a_kind_of_normal_row(share, is_flagged):
+    rows, count = gaussian(400, 4), int(400 * share)
+    rows[:count] = 8 + 0.3 * rows[:count]
+    assert (find_outliers(rows, top=0).flagged >= count) == is_flagged
+
+
+@pytest.mark.parametrize(("columns", "offset"), [(1, 4), (6, 7)])
+def test_a_row_that_lies_clearly_apart_is_flagged_at_a_rate_of_zero(columns, offset):
+    rows = np.random.default_rng(0).uniform(-1, 1, (300, columns))
+    rows[5, 0] = offset
+    assert rows_of(find_outliers(rows, false_alarm_rate=0)) == [5]
+
+
+def test_what_a_rare_category_adds_to_a_rows_distance():
+    kinds = ["typo", *["minor"] * 299, *["usual"] * 5700]
+    (column,) = read_table(pd.DataFrame({"kind": kinds})).categories
+    usual, minor, typo = column.rarities[:3]
+    assert (usual, minor, typo) == (0, 0, pytest.approx(5, abs=0.5))
+    assert column.common == 2  # The minority has a coordinate, so what goes with it is learned.
+
+
+def test_a_second_fault_with_a_fifth_of_the_distance_is_a_reason_too():
+    rows = np.random.default_rng(0).uniform(-1, 1, (600, 3))
+    rows[9] = 3.4, -2.2, 0
+    assert [reason.column for reason in find_outliers(rows, top=1)[0].reasons] == [0, 1]
