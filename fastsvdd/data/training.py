@@ -61,10 +61,14 @@ class Training:
         return -(-count * len(self) // self.total)
 
     def spread(self, count: int) -> np.ndarray:
-        """The positions of this rank's share of ``count`` rows, spread evenly and the same for every seed."""
-        share = min(len(self), self.share_of(count))
-        bounds = np.arange(share + 1) * len(self) // max(1, share)
-        return bounds[:-1] + (np.diff(bounds) * evenly_spread(np.arange(share))).astype(np.int64)
+        """This rank's positions among ``count`` evenly spread rows, which are the same for every seed and division.
+
+        Every rank must call it.
+        """
+        count = min(count, self.total)
+        bounds = np.arange(count + 1) * self.total // max(1, count) - self.ranks.before(len(self))
+        places = bounds[:-1] + (np.diff(bounds) * evenly_spread(np.arange(count))).astype(np.int64)
+        return places[(places >= 0) & (places < len(self))]
 
     def pooled_sample(self, count: int) -> np.ndarray:
         """About ``count`` rows from all ranks. Every rank gets the same array."""
