@@ -76,7 +76,7 @@ def test_the_loss_module(compare, rows, columns):
     torch.compiler.reset()
     with_backward(losses["torch.compile"])
     works = {name: partial(with_backward, loss) for name, loss in losses.items()}
-    seconds = compare.once(lambda: median_seconds(works, budget=0.25))
+    seconds = compare.once(lambda: median_seconds(works, budget=0.5))
     quicker = min(("eager torch", "torch.compile"), key=seconds.get)
     for ours, peer, target in (("one class", "mse_loss", 1 if rows < 8192 else 2), ("soft boundary", quicker, 2)):
         compare.times(f"SVDDLoss with backward, {ours}, {rows:,}×{columns}", seconds[ours], peer, seconds[peer], target)
