@@ -137,6 +137,8 @@ def explanation(model: "Detector", X: Any, row: int = 0, *, ax: Any = None) -> A
 
     The long bars show the row's value, and the one that would make the row most normal.
     """
+    if hasattr(model, "defect_pictures"):
+        raise TypeError("A DefectDetector draws its own pictures: call model.defect_pictures(X).")
     rows = model._fitted().read(X)
     position = range(len(rows))[row]
     one = rows.subset(np.array([position]))

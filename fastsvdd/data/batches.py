@@ -24,6 +24,8 @@ def gathered(X: Any, dimensions: int = 2) -> Any:
     """
     if isinstance(X, Sequence | Mapping) or hasattr(X, "shape"):
         return X
+    if hasattr(X, "collect_schema"):  # polars' lazy frame.
+        return X.collect()
     if not isinstance(X, Iterable):
         return X.to_table() if hasattr(X, "to_batches") else X  # An Arrow dataset or scanner.
     source = _Source(X)

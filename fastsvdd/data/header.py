@@ -1,5 +1,6 @@
 """Finds the table in a grid of text cells: past a title, under a header or none, and without the empty rows."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 
 import numpy as np
@@ -97,7 +98,7 @@ def _repeats(names: list[str]) -> bool:
 
 def _two_levels(upper: np.ndarray, lower: np.ndarray) -> list[str]:
     """Such as "pump A flow". An upper name also holds for the empty cells to its right."""
-    groups = accumulate(upper.tolist(), lambda left, own: own or left)
+    groups: Iterable[str] = accumulate(upper.tolist(), lambda left, own: own or left)
     return [name if name == group else f"{group} {name}".strip() for group, name in zip(groups, lower, strict=True)]
 
 
