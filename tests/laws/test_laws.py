@@ -165,7 +165,7 @@ def test_spelling(judge, data):
     tables, spelling = data.draw(plants(judge.is_log)).tables(400), data.draw(spellings)
     # A later file may be spelled otherwise, since its decimals show how. Only its units and dates must be the same.
     other = replace(data.draw(spellings), unit=one_of(data, [spelling.unit, "{}"]), times=spelling.times)
-    has_decimals = any(name.startswith(("pressure", "balance", "cost", "fine")) for name in tables[0])
+    has_decimals = any(name.startswith(("pressure", "balance", "cost")) for name in tables[0])
     paths = spelling.write(tables[0], "train.csv"), (other if has_decimals else spelling).write(tables[1], "later.csv")
     try:
         scores = judge.scores_by_command(paths[:1], paths[1:])
