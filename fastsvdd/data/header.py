@@ -5,7 +5,6 @@ from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fastsvdd.data import cells
 from fastsvdd.data.schema import Schema, listed, name_key
@@ -21,8 +20,7 @@ _LONGEST_UNITS = 10  # On average. Longer words under a header, such as a sensor
 def without_empty_rows(batch: Batch) -> Batch:
     empty = np.arange(len(batch))
     for column in batch.columns:
-        lengths = pc.binary_length(pc.utf8_trim_whitespace(column.take(empty))).fill_null(0)
-        if not len(empty := empty[lengths.to_numpy() == 0]):
+        if not len(empty := empty[~cells.matches(column.take(empty), r"[^\s\xa0]")]):
             return batch
     return batch[np.delete(np.arange(len(batch)), empty)]
 
