@@ -82,7 +82,9 @@ class TrainingSet:
         """
         squares = self.squared_deviations
         if tame and len(self) >= 20 and (usual := np.sort(squares)[len(self) * 9 // 10 - 1]) < squares.max() / 100:
-            return self.subset(np.flatnonzero(squares <= 100 * usual)).variance() or self.variance()
+            rest = self.subset(np.flatnonzero(squares <= 100 * usual))
+            # Rows that drew the mean far off may have hidden others that are less wild.
+            return rest.variance(tame=math.dist(rest.mean, self.mean) ** 2 > usual / 2) or self.variance()
         variance = float((self.shares * squares).sum())
         rounding = 1e-15 * len(self) ** 0.5 * math.hypot(*self.mean.tolist())
         return variance if math.sqrt(max(variance, 0)) > rounding else 0.0
