@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastsvdd.nn.layers import BuiltInNetwork
-from fastsvdd.runtime.torch_settings import private_copy
+from fastsvdd.nn.layers import BuiltInNetwork, Rescaling
+from fastsvdd.runtime.torch_settings import outputs_of, private_copy
 
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
 _COLUMNS_SEEN = (1, 2, 3)  # By three units in four. The fourth sees every column.
@@ -144,6 +144,31 @@ class Embedding(Features):
 
     def forward(self, rows: Tensor) -> Tensor:
         return functional.normalize(self.backbone(rows).reshape(rows.shape[0], -1).float())
+
+
+class EmbeddedTable(Embedding):
+    """Random units on a caller's backbone's outputs, as if those were a table's columns.
+
+    A classifier's features have a cluster for each class, and one ellipsoid would also cover the space between them.
+    The units see the outputs both as they are and at unit length, since either may be what gives a row away.
+    """
+
+    def __init__(self, backbone: nn.Module, outputs: int, width: int) -> None:
+        super().__init__(backbone, width)
+        self.rescaling, self.units = Rescaling(2 * outputs), TableFeatures(2 * outputs, width)
+
+    def draw(self, sample: Tensor, generator: torch.Generator) -> None:
+        table = self._columns(outputs_of(self.backbone, sample))
+        self.rescaling.mean.copy_(table.mean(0))
+        self.rescaling.scale.copy_(table.std(0).reciprocal().nan_to_num(nan=1, posinf=1))
+        self.units.draw(self.rescaling(table), generator)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.units(self.rescaling(self._columns(self.backbone(rows).reshape(rows.shape[0], -1))))
+
+    @staticmethod
+    def _columns(outputs: Tensor) -> Tensor:
+        return torch.cat([outputs, functional.normalize(outputs)], dim=1).float()
 
 
 class Whitened(nn.Module):

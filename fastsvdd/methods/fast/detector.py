@@ -25,10 +25,11 @@ class FastSVDD(method.Settings, SphereTransformer, Detector):
     Parameters
     ----------
     width : int, default 512
-        The number of random features, up to 8,192. A backbone brings its own.
+        The number of random features, up to 8,192. A vision model or a network of ``fastsvdd.nn`` brings its own.
     ridge : float or None, default None
-        What is added to each feature's variance, as a share of their mean variance. None is 1e-4 for tables and
-        sequences, and 0.1 for images and backbones. With few rows for the features, more is added.
+        What is added to each feature's variance, as a share of their mean variance. None is 1e-4 for tables,
+        sequences and your own backbone, and 0.1 for images and other backbones.
+        With few rows for the features, more is added.
     nu : float in [0, 1), default 0
         The share of the training rows to set aside as suspect: those farthest from the mean.
     half_life : float or None, default None

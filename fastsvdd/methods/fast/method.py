@@ -82,7 +82,7 @@ def horizon(settings: Settings) -> float:
 
 
 def ridge_for(settings: Settings, hidden: features.Features) -> float:
-    is_plain = isinstance(hidden, features.TableFeatures | features.SequenceFeatures)
+    is_plain = isinstance(hidden, features.TableFeatures | features.SequenceFeatures | features.EmbeddedTable)
     return (1e-4 if is_plain else 0.1) if settings.ridge is None else settings.ridge
 
 
@@ -259,7 +259,7 @@ def _through_new_features(
         hidden.draw(sample, torch.Generator().manual_seed(training.seed))
     else:
         # A stream keeps its backbone, because the weights may have come from a file.
-        hidden = known or _embedding(settings.backbone, sample, isinstance(training.rows, ImageRows))
+        hidden = known or _embedding(settings.backbone, sample, training, settings.width)
     weights = np.broadcast_to(1.0, len(training)) if trusted is None else trusted
     if settings.half_life is not None:
         weights = weights * np.exp2((np.arange(len(training)) - _age_of_first(training)) / settings.half_life)
@@ -284,7 +284,10 @@ def prepare(training: Training, settings: Settings) -> Preparation:
     return preparation
 
 
-def _embedding(backbone: nn.Module | str | os.PathLike[str], sample: torch.Tensor, is_levelled: bool) -> Embedding:
+def _embedding(
+    backbone: nn.Module | str | os.PathLike[str], sample: torch.Tensor, training: Training, units: int
+) -> Embedding:
+    is_levelled = isinstance(training.rows, ImageRows)
     if isinstance(backbone, nn.Module):
         module = features.frozen_copy(backbone)
     elif sample.dim() != 4 or sample.shape[1] not in (1, 3) or not (is_levelled or (sample - 0.5).abs().max() < 0.51):
@@ -296,4 +299,8 @@ def _embedding(backbone: nn.Module | str | os.PathLike[str], sample: torch.Tenso
         module = VisionModel.pretrained(backbone).eval()
     if (width := outputs_of(module, sample[:2]).shape[1]) > _WIDEST:
         raise ValueError(f"The backbone gives {width} features, and the most is {_WIDEST}. Pool them.")
-    return Embedding(module, width)
+    if isinstance(backbone, BuiltInNetwork) or not isinstance(backbone, nn.Module):
+        return Embedding(module, width)
+    table = features.EmbeddedTable(module, width, units)
+    table.draw(sample, torch.Generator().manual_seed(training.seed))
+    return table

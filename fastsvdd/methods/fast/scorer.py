@@ -173,7 +173,10 @@ def _restored_features(state: State, shape: tuple[int, ...], modules: dict[str, 
     if state["vision_model"] is not None:
         return features.Embedding(VisionModel.restore(state["vision_model"]), width)
     if modules:
-        return with_weights(features.Embedding(features.frozen_copy(modules["backbone"]), width), state["features"])
+        backbone, mean = features.frozen_copy(modules["backbone"]), state["features"].get("rescaling.mean")
+        if mean is None:
+            return with_weights(features.Embedding(backbone, width), state["features"])
+        return with_weights(features.EmbeddedTable(backbone, len(mean) // 2, width), state["features"])
     with shapes_only():  # No memory is taken for sizes that the weights then fail to match.
         hidden = features.built_in(shape, state["units"])
     return with_weights(hidden, state["features"])

@@ -206,3 +206,9 @@ def test_few_rows_get_few_degrees_of_freedom_and_more_rows_than_features_get_all
     few, more = (gaussian(count, 20) for count in (60, 80))
     assert 10 < FastSVDD(64, random_state=0).fit(few).anomaly_score(few).mean() < 25
     assert FastSVDD(64, random_state=0).fit(more).anomaly_score(more).mean() > 55
+
+
+def test_a_callers_backbone_finds_rows_between_the_clusters_of_its_outputs():
+    corners = 10 * np.eye(4)
+    rows, between = corners[np.arange(800) % 4] + gaussian(800, 4), 2.5 + gaussian(100, 4, 1)
+    assert FastSVDD(backbone=torch.nn.Identity(), random_state=0).fit(rows).is_anomaly(between).mean() > 0.9
