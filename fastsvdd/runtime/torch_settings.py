@@ -96,7 +96,16 @@ _GLOBAL_GENERATORS = threading.RLock()
 
 
 def private_copy(module: nn.Module) -> nn.Module:
-    return copy.deepcopy(module).to("cpu", torch.float32)
+    """A caller's module for float32 rows. Its embeddings take token ids in that form too."""
+    module = copy.deepcopy(module).to("cpu", torch.float32)
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.register_forward_pre_hook(_with_whole_ids)
+    return module
+
+
+def _with_whole_ids(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return inputs and (inputs[0].long(), *inputs[1:])
 
 
 def as_tensors(weights: dict[str, Any]) -> dict[str, Tensor]:
@@ -131,10 +140,7 @@ def outputs_of(module: nn.Module, inputs: Tensor) -> Tensor:
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, IndexError) as error:
-        raise ValueError(
-            f"The module cannot take float32 rows of shape {tuple(inputs.shape[1:])}: {error}. "
-            "For token ids, pass standardize=False, and call .long() on them in the module."
-        ) from error
+        raise ValueError(f"The module cannot take float32 rows of shape {tuple(inputs.shape[1:])}: {error}") from error
     if not isinstance(parts[0], Tensor) or sum(part.shape[0] if part.dim() else 0 for part in parts) != len(inputs):
         raise ValueError("The module must return one tensor, with a row for each row of its input.")
     return torch.cat(parts).reshape(len(inputs), -1)

@@ -133,7 +133,8 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
             else read_rows(training.schema, anomalies)
         )
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
-        standardize = False if self._only_calibrates and self.standardize is True else self.standardize
+        unscaled = self._only_calibrates or method.takes_token_ids(self.network, fitted)
+        standardize = False if unscaled and self.standardize is True else self.standardize
         clipped = self.network is None or bool(standardize)  # A caller's network may not have met clipped values.
         preparation = Preparation.for_network(fitted, standardize, ranks=True, own_module=self.network is not None)
         preparation = without_redundant_copies(preparation, fitted)

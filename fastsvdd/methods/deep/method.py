@@ -14,7 +14,9 @@ from fastsvdd import ops
 from fastsvdd.core.model import Parameters
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.scorer import out_of_range_gain
+from fastsvdd.data.preparation import network_sample_size
 from fastsvdd.data.rows import Rows
+from fastsvdd.data.training import Training
 from fastsvdd.methods.deep import networks
 from fastsvdd.methods.deep.loop import (
     CollapseGuard,
@@ -91,6 +93,13 @@ class Settings(Parameters):
                 raise ValueError(f"layers must be a tuple of widths, such as (256, 128), but is {self.layers!r}.")
             for width in self.layers:
                 require_integer("Each of layers", width, 1, 1 << 14)
+
+
+def takes_token_ids(network: nn.Module | None, training: Training) -> bool:
+    """Whether the network has an embedding, and the rows are whole numbers."""
+    layers = () if network is None else network.modules()
+    has_embedding = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
+    return has_embedding and not (training.pooled_sample(network_sample_size(training.rows.width)) % 1).any()
 
 
 def train(

@@ -44,18 +44,14 @@ def test_frozen_layers_stay_frozen(kind):
     assert [layer.training for layer in network] == [kind is FreezesItself, True, False, True, True]
 
 
-class Tokens(nn.Embedding):
-    def forward(self, ids):
-        return super().forward(ids.long())
-
-
-def test_a_network_gets_token_ids_as_they_are(tmp_path):
+@pytest.mark.parametrize("standardize", [True, False])
+def test_a_network_gets_token_ids_as_they_are(standardize, tmp_path):
     starts = torch.randint(20, (2000, 1))
     sentences, seen = 2 * ((starts + torch.arange(6)) % 20), set()
     sentences[0, 0] = 999
-    network = nn.Sequential(Tokens(1000, 8), nn.Flatten(), nn.Linear(48, 64), nn.ReLU(), nn.Linear(64, 8))
+    network = nn.Sequential(nn.Embedding(1000, 8), nn.Flatten(), nn.Linear(48, 64), nn.ReLU(), nn.Linear(64, 8))
     network[0].register_forward_hook(lambda _, inputs, __: seen.update(inputs[0].flatten().tolist()))
-    model = DeepSVDD(network=WithFrozenBranch(network), standardize=False, random_state=0).fit(sentences)
+    model = DeepSVDD(network=WithFrozenBranch(network), standardize=standardize, random_state=0).fit(sentences)
     assert seen <= set(sentences.flatten().tolist())
     jumbled = 2 * torch.randint(20, (100, 6))
     assert model.is_anomaly(jumbled).float().mean() > 0.9
