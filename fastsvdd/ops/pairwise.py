@@ -25,7 +25,7 @@ def kernel_sum(x: Tensor, y: Tensor, weights: Tensor, gamma: float) -> Tensor:
     >>> kernel_sum(torch.zeros(1, 2), torch.tensor([[0.0, 0], [1, 1]]), torch.ones(2), gamma=math.log(2))
     tensor([1.2500])
     """
-    return _kernel_sum(x, y, weights, float(gamma))
+    return _kernel_sum(*map(_autocast, (x, y, weights)), float(gamma))
 
 
 def nearest_distance(x: Tensor, y: Tensor) -> Tensor:
@@ -44,7 +44,19 @@ def nearest_distance(x: Tensor, y: Tensor) -> Tensor:
     >>> nearest_distance(torch.tensor([[0.0, 0], [5, 5]]), torch.tensor([[1.0, 0], [5, 3]]))
     tensor([1., 4.])
     """
-    return _nearest_distance(x, y)
+    return _nearest_distance(_autocast(x), _autocast(y))
+
+
+def _autocast(values: Tensor) -> Tensor:
+    """Under autocast, distances are measured in float32, as ``torch.cdist``'s are."""
+    is_cast = values.dtype in pointers.HALVES and torch.is_autocast_enabled(values.device.type)
+    return values.float() if is_cast else values
+
+
+def _all_distances(x: Tensor, y: Tensor) -> Tensor:
+    """The matrix that ONNX has to form. In float64, the difference of the large terms keeps its digits."""
+    x, y = x.double(), y.double()
+    return (x.square().sum(1)[:, None] - 2 * x @ y.T + y.square().sum(1)).clamp(min=0)
 
 
 class DeviceExpansion:
@@ -162,6 +174,7 @@ _kernel_sum = define(
     "kernel_sum(Tensor x, Tensor y, Tensor weights, float gamma) -> Tensor",
     _compute_kernel_sum,
     lambda x, y, weights, gamma: x.new_empty(x.shape[0]),
+    lambda x, y, weights, gamma: ((-gamma * _all_distances(x, y)).exp() * weights).sum(1).to(x.dtype),
 )
 
 
@@ -169,4 +182,5 @@ _nearest_distance = define(
     "nearest_distance(Tensor x, Tensor y) -> Tensor",
     _compute_nearest_distance,
     lambda x, y: x.new_empty(x.shape[0]),
+    lambda x, y: _all_distances(x, y).amin(1).to(x.dtype),
 )

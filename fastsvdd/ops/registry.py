@@ -37,7 +37,7 @@ def define_composite(schema: str, function: Callable[..., Any]) -> None:
 
 
 def define(
-    schema: str, compute: Callable[..., Tensor], fake: Callable[..., Tensor], for_onnx: Any = None
+    schema: str, compute: Callable[..., Tensor], fake: Callable[..., Tensor], for_onnx: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
     """Registers ``torch.ops.fastsvdd.<name>`` without a gradient, and returns a function that gives the same results.
 
@@ -52,8 +52,8 @@ def define(
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
 
     def call(*arguments: Any) -> Tensor:
-        if unobserved(arguments):
-            return compute(*arguments)
-        return (for_onnx if for_onnx and torch.onnx.is_in_onnx_export() else operator)(*arguments)
+        return (compute if unobserved(arguments) else for_onnx if torch.onnx.is_in_onnx_export() else operator)(
+            *arguments
+        )
 
     return call

@@ -240,12 +240,14 @@ def test_the_loss_module_follows_autocast(objective):
     assert network.weight.grad.any()
 
 
-def test_pairwise_operators_take_half_precision():
+def test_pairwise_operators_take_half_precision_and_follow_autocast():
     x, y, weights = batch(9, 4, torch.bfloat16)[0], batch(5, 4, torch.bfloat16)[0], torch.ones(5)
     distances = torch.cdist(x.float(), y.float()).square().detach()
     expected = distances.amin(1), (-0.5 * distances).exp().sum(1)
     results = ops.nearest_distance(x, y), ops.kernel_sum(x, y, weights.bfloat16(), 0.5)
     torch.testing.assert_close(results, tuple(map(torch.Tensor.bfloat16, expected)))
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close((ops.nearest_distance(x, y.float()), ops.kernel_sum(x, y, weights, 0.5)), expected)
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -257,16 +259,17 @@ def test_transforms_of_torch_func_get_the_same_gradient(name):
 
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_losses_export_to_onnx_for_any_number_of_rows():
+def test_operators_and_losses_export_to_onnx_for_any_number_of_rows():
     class Everything(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            center = torch.ones(3)
+            center, self.others = torch.ones(3), torch.nn.Buffer(torch.eye(3))
             self.one, self.soft = SVDDLoss(center=center), SVDDLoss("soft-boundary", 0.29, center)
 
         def forward(self, z):
             radius = ops.radius_squared(self.one.anomaly_score(z), 0.29)
-            return self.one(z), self.soft(z), radius
+            pairs = ops.nearest_distance(z, self.others), ops.kernel_sum(z, self.others, self.one.center, 0.5)
+            return self.one(z), self.soft(z), radius, *pairs
 
     pytest.importorskip("onnxruntime")
     module = Everything().eval()
