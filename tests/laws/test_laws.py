@@ -235,6 +235,13 @@ def test_a_wild_cell_does_not_hide_a_less_wild_one(judge):
     assert judge.make().fit(train).is_anomaly(later.assign(constant=7.0))[FAULT]
 
 
+@over(*OF_ROWS)
+def test_a_wild_cell_does_not_raise_the_threshold(judge):
+    train, fresh = np.random.default_rng(0).normal(size=(2, 1500, 12))
+    train[7, 0] = 1500 * 35  # The square of the mean is then nearly the number of rows.
+    assert judge.make(0.2).fit(train).is_anomaly(fresh).mean() == share_within_chance(0.2, 1500)
+
+
 @law(10)
 def test_one_cell_among_outliers(data):
     table = in_units(data, pd.concat(data.draw(plants()).tables(), ignore_index=True))

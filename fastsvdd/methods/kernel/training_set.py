@@ -50,7 +50,8 @@ class TrainingSet:
         rows, count = self.values[chosen], len(self)
         if not self.is_standardised or count < 3:
             return rows
-        values, mean = (rows.data, self.mean[rows.indices]) if is_sparse(rows) else (rows, self.mean)
+        # Dense rows are centred, so a mean beyond 1 is a wild value's, which had no say in the scaling.
+        values, mean = (rows.data, self.mean[rows.indices]) if is_sparse(rows) else (rows, self.mean.clip(-1, 1))
         variance_of_the_others = (count - np.square(values - mean) * (count / (count - 1))) / (count - 1)
         # A value that seems to hold more than all of the variance was clipped, and so had no such say.
         stretch = 1 / np.sqrt(np.where(variance_of_the_others > 0, variance_of_the_others.clip(0.1), 1))
