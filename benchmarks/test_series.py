@@ -1,15 +1,18 @@
 """SeriesDetector with its defaults, on the public series that docs/performance.md lists, and beside its peers.
 
 The defaults were tuned without every third series of each set, in the order of their names, and checked on all.
+The figures for rows of the servers and the pump are at a false alarm rate of 1%.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, starmap
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 from sklearn.ensemble import IsolationForest
 
 import fastsvdd
@@ -29,7 +32,7 @@ class Labelled(NamedTuple):
 def labelled_series(folder: str) -> Iterator[Labelled]:
     for path in sorted(data_path(f"series/{folder}").glob("*.npz")):
         with np.load(path) as file:
-            yield Labelled(path.stem, file["X"], file["y"].astype(bool), int(file["train"]), int(file["window"]))
+            yield Labelled(path.stem, file["X"], file["y"].astype(bool), int(file["train"]), int(file.get("window", 0)))
 
 
 def machine(rows: int, channels: int, seed: int = 0) -> np.ndarray:
@@ -67,7 +70,7 @@ def test_servers(compare):
     def study():
         ranking, tally = {"asd": [], "smd": []}, Tally()
         for series in labelled_series("servers"):
-            model = fastsvdd.SeriesDetector().fit(series.values[: series.train])
+            model = fastsvdd.SeriesDetector(false_alarm_rate=0.01).fit(series.values[: series.train])
             later, labels = series.values[series.train :], series.labels[series.train :]
             ranking[series.name[:3]].append(vus_pr(labels, model.anomaly_score(later), series.window))
             tally.add(labels, model.incidents(later))
@@ -95,10 +98,12 @@ def test_pump(compare):
         for path in sorted(data_path("series/skab").glob("[ov]*/*.csv")):
             log = pd.read_csv(path, sep=";")
             labels, log = log.anomaly.to_numpy(bool), log.drop(columns=["anomaly", "changepoint"])
-            tally.add(labels[400:], fastsvdd.SeriesDetector().fit(log[:400]).incidents(log[400:]))
+            tally.add(labels[400:], fastsvdd.SeriesDetector(false_alarm_rate=0.01).fit(log[:400]).incidents(log[400:]))
         healthy = pd.read_csv(data_path("series/skab/anomaly-free/anomaly-free.csv"), sep=";")
         half = len(healthy) // 2
-        return tally, fastsvdd.SeriesDetector().fit(healthy[:half]).is_anomaly(healthy[half:]).mean()
+        return tally, fastsvdd.SeriesDetector(false_alarm_rate=0.01).fit(healthy[:half]).is_anomaly(
+            healthy[half:]
+        ).mean()
 
     tally, flagged = compare.once(study)
     best = "Conv-AE, as published"
@@ -109,6 +114,62 @@ def test_pump(compare):
     compare.figure(f"SKAB: faults caught, of {tally.faults}", str(tally.caught), "31", tally.caught >= 31)
     compare.figure("SKAB: false incidents", str(tally.false), "8", tally.false <= 8)
     compare.figure("SKAB's healthy run: rows inside an incident", f"{flagged:.1%}", "3%", flagged <= 0.03)
+
+
+def labelled_logs() -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame, np.ndarray]]:
+    """A collection's name, a training log, the rest of it, and the labels of the rest."""
+    for folder in ("metrics", "servers"):
+        for series in labelled_series(folder):
+            collection = series.name.partition("_")[0]
+            with np.load(data_path(f"series/{folder}/{series.name}.npz")) as file:
+                step = {"asd": 300, "smd": 60}.get(collection) or int(file["step"])
+            times = pd.date_range("2025-01-06", periods=len(series.values), freq=f"{step}s", tz="UTC")
+            log = pd.DataFrame(series.values.astype(float), times).add_prefix("channel_")
+            yield collection, log[: series.train], log[series.train :], series.labels[series.train :]
+    for path in sorted(data_path("series/skab").glob("[ov]*/*.csv")):
+        log = pd.read_csv(path, sep=";")
+        labels, log = log.anomaly.to_numpy(bool), log.drop(columns=["anomaly", "changepoint", "datetime"])
+        yield "skab", log[:400], log[400:], labels[400:]
+
+
+def test_pager(compare):
+    """The threshold was chosen on each collection's first, third, fifth … series. These are the others."""
+
+    def study():
+        tallies, seen = defaultdict(Tally), Counter()
+        for collection, healthy, later, labels in labelled_logs():
+            seen[collection] += 1
+            if seen[collection] % 2 == 0:
+                tallies[collection].add(labels, fastsvdd.SeriesDetector().fit(healthy).incidents(later), apart=64)
+        return tallies
+
+    tallies = compare.once(study)
+    f1s = {name: 2 * each.caught / (each.faults + each.caught + each.false) for name, each in tallies.items()}
+    f1, note = np.mean([*f1s.values()]), ", ".join(f"{name} {own:.2f}" for name, own in f1s.items())
+    caught = np.mean([each.caught / each.faults for each in tallies.values()])
+    inside = np.median([each.rate for each in tallies.values()])
+    compare.figure("Pager: mean F1 over incidents, six collections", f"{f1:.3f}", "0.70", f1 >= 0.7, note=note)
+    compare.figure("Pager: faults caught, their mean", f"{caught:.1%}", "70%", caught >= 0.7)
+    compare.figure("Pager: normal rows inside an incident, their median", f"{inside:.1%}", "1%", inside <= 0.01)
+
+
+@pytest.mark.parametrize("kind", ["Gaussian", "Poisson", "seasonal", "autoregressive", "Student's t₃"])
+def test_pager_on_healthy_logs(compare, kind):
+    def count_for(rows: int, channels: int) -> int:
+        rng, shape = np.random.default_rng(rows + channels), (2 * rows, channels)
+        values = {
+            "Gaussian": lambda: rng.standard_normal(shape),
+            "Poisson": lambda: rng.poisson(5 * np.arange(1, channels + 1), shape),
+            "seasonal": lambda: machine(*shape),
+            "autoregressive": lambda: lfilter([1], [1, -0.9], rng.standard_normal(shape), axis=0),
+            "Student's t₃": lambda: rng.standard_t(3, shape),
+        }[kind]()
+        return len(fastsvdd.SeriesDetector().fit(values[:rows]).incidents(values[rows:]))
+
+    sizes = [(2000, 1), (2000, 20), (20_000, 1), (20_000, 5), (200_000, 1)]
+    counts, most = compare.once(lambda: list(starmap(count_for, sizes))), 3 if "Student" in kind else 1
+    mean, work = np.mean(counts), f"Pager: false incidents in a healthy stretch as long as training, {kind}"
+    compare.figure(work, f"{mean:.1f}", str(most), mean < most, note=f"at most {max(counts)}")
 
 
 def test_fit_and_score(compare):

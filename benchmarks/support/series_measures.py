@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastsvdd.methods.series.incidents import ANOMALY, Incident, runs_of
+from fastsvdd.methods.series.incidents import ANOMALY, Incident, inside_scores, runs_of
 
 CUTS = 250
 GRACE_ROWS = 30  # An incident that begins so soon after a fault still catches it.
@@ -53,9 +53,13 @@ class Tally:
     normal_rows: int = 0
     normal_inside: int = 0
 
-    def add(self, labels: np.ndarray, incidents: list[Incident]) -> None:
+    def add(self, labels: np.ndarray, incidents: list[Incident], apart: int = 1) -> None:
+        """Labelled rows with fewer than ``apart`` normal ones between them are one fault."""
         spans = np.array([(each.first, each.last + 1) for each in incidents if each.kind == ANOMALY]).reshape(-1, 2)
-        faults, inside = np.array(runs_of(labels)).reshape(-1, 2), np.zeros(len(labels), bool)
+        faults, inside = (
+            np.array(runs_of(inside_scores(labels * 1.0, apart) > 0)).reshape(-1, 2),
+            np.zeros(len(labels), bool),
+        )
         overlaps = (spans[:, :1] < faults[:, 1] + GRACE_ROWS) & (spans[:, 1:] > faults[:, 0])
         for begin, end in spans:
             inside[begin:end] = True

@@ -1,7 +1,9 @@
 #include "cpu/series.h"
 
 #include <bit>
+#include <map>
 #include <optional>
+#include <string>
 
 #include "bindings/arrays.h"
 #include "core/series_alarms.h"
@@ -88,7 +90,33 @@ Array<float> measure(const cpu::SeriesViews& model, const Array<double>& steps, 
   return values;
 }
 
-series::Alarms make_alarms(const std::vector<ScaleFields>& fields, int64_t channels, float lasting_gain) {
+// Each rule under the name that it has in a model's file.
+std::map<std::string, float*> named(series::Rules& rules) {
+  return {{"block_steps", &rules.block_steps},
+          {"usual_range", &rules.usual_range},
+          {"warm_up_blocks", &rules.warm_up_blocks},
+          {"warm_up_uncertainty", &rules.warm_up_uncertainty},
+          {"clear_ratio", &rules.clear_ratio},
+          {"explained", &rules.explained},
+          {"short_reach", &rules.short_reach},
+          {"usual_ratio", &rules.usual_ratio},
+          {"closing_share", &rules.closing_share},
+          {"alarmed_steps", &rules.alarmed_steps},
+          {"fading", &rules.fading}};
+}
+
+py::dict default_rules() {
+  series::Rules rules;
+  py::dict result;
+  for (const auto& [name, value] : named(rules)) result[name.c_str()] = *value;
+  return result;
+}
+
+series::Alarms make_alarms(const std::vector<ScaleFields>& fields, int64_t channels, float lasting_gain,
+                           const py::dict& given) {
+  series::Rules rules;
+  for (const auto& [name, value] : named(rules)) *value = given[name.c_str()].cast<float>();
+  require(1 <= rules.block_steps && rules.block_steps < kFurthest, "a baseline's blocks are out of range");
   require(0 < channels && channels < kFurthest, "the number of channels is out of range");
   std::vector<series::ViewScale> scales;
   for (const auto& [channel, reach, stride, middle, gain, is_two_sided, is_steady, is_shared] : fields) {
@@ -96,11 +124,11 @@ series::Alarms make_alarms(const std::vector<ScaleFields>& fields, int64_t chann
             "a view's scale is malformed");
     scales.push_back({channel, reach, stride, middle, gain, is_two_sided, is_steady, is_shared});
   }
-  return {std::move(scales), channels, lasting_gain};
+  return {std::move(scales), channels, lasting_gain, rules};
 }
 
-// Returns a column for each step: its score, its lasting evidence, and each channel's blame. The state is updated in
-// place.
+// Returns a column for each step: its score, what its baselines have absorbed, and each channel's blame.
+// The state is updated in place.
 Array<float> score(const series::Alarms& alarms, const Array<float>& values, int64_t before, int64_t count,
                    bool is_new_machine, float threshold, Array<float> state) {
   require(before >= 0 && count > 0 && state.size() == alarms.state_size(), "the state does not fit the model");
@@ -120,6 +148,7 @@ Array<float> score(const series::Alarms& alarms, const Array<float>& values, int
 
 void bind_series(py::module_& module) {
   module.def("describe_windows", describe_windows);
+  module.def("default_series_rules", default_rules);
   py::class_<cpu::SeriesViews>(module, "SeriesViews").def(py::init(&make_views)).def("measure", measure);
   py::class_<series::Alarms>(module, "SeriesAlarms")
       .def(py::init(&make_alarms))

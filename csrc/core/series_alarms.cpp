@@ -8,30 +8,10 @@
 namespace fastsvdd::series {
 namespace {
 
-// The numbers in this file were chosen on two thirds of the series in benchmarks/test_series.py.
-
 constexpr float kLargestRatio = 1e9f;  // Its square, summed over the channels, fits a float.
 
-// A baseline is the median of the last blocks, so a change becomes the baseline once it fills more than half of them.
-constexpr int kBlockSteps = 64, kBlocks = 16, kWarmUpBlocks = 2;
-constexpr float kWarmUpUncertainty = 3;
-
-// A fault stays in a long window after it has ended. So whatever shorter windows have seen above kClearRatio during a
-// long one is taken off its ratio, kExplained times over. Windows below kShortReach pass too soon to need that.
-constexpr float kClearRatio = 1.5f, kExplained = 1.5f;
-constexpr int64_t kShortReach = 16;
-
-// Channels add to the evidence with what they have above this, so that many quiet ones do not drown one that is not.
-constexpr float kUsualRatio = 0.7f;
-constexpr int kLastingSteps = 24;
-
-// An alarm ends when the evidence has stayed below this share of the threshold for kQuietSteps steps.
-constexpr float kClosingShare = 0.9f;
-constexpr int kQuietSteps = 2;
-
-// A channel has been in an incident of late if it has spent kAlarmedSteps steps in one. The count fades with each
-// block.
-constexpr float kAlarmedSteps = 8, kFading = 0.9f;
+// These fix the layout of a series' state, so they are part of the format of a saved model and of a saved watch.
+constexpr int kBlocks = 16, kLastingSteps = 24, kQuietSteps = 2;
 
 // Of two middle values, the one nearer to zero, so that a tie changes nothing.
 float cautious_median(std::array<float, kBlocks> values, int count) {
@@ -59,7 +39,7 @@ struct Baseline {
   }
 
   // A known machine starts with blocks of zeros, which stand for training.
-  void end_block(bool is_new_machine) {
+  void end_block(bool is_new_machine, float usual_range) {
     if (!has_values) return;
     std::shift_right(middles.begin(), middles.end(), 1);
     std::shift_right(half_ranges.begin(), half_ranges.end(), 1);
@@ -71,7 +51,7 @@ struct Baseline {
     std::array<float, kBlocks> deviations;
     std::ranges::transform(middles, deviations.begin(), [&](float middle) { return std::abs(middle - center); });
     // The width covers the spread within blocks and between them. On a ramp, the second is twice the centre's lag.
-    const float within = 2 * cautious_median(half_ranges, count) - 0.8f;
+    const float within = 2 * cautious_median(half_ranges, count) - usual_range;
     const float between = 4 * cautious_median(deviations, count);
     extra_width = std::max(0.f, within + between - 1);
   }
@@ -103,9 +83,9 @@ struct SeriesState {
   Recent<kQuietSteps> evidence;
 
   // A score is the highest threshold at which the step would be in alarm. So one score serves every rate.
-  float next_score(int64_t step, float found) {
+  float next_score(int64_t step, float found, float closing_share) {
     evidence.put(step, found);
-    return score = std::max(found, std::min(score, evidence.most() / kClosingShare));
+    return score = std::max(found, std::min(score, evidence.most() / closing_share));
   }
 };
 
@@ -118,8 +98,12 @@ class Channel {
     const float* next_value;
   };
 
-  Channel(std::vector<Part> parts, ChannelState& state, bool is_new_machine, float threshold)
-      : parts_(std::move(parts)), state_(state), is_new_machine_(is_new_machine), threshold_(threshold) {}
+  Channel(std::vector<Part> parts, ChannelState& state, bool is_new_machine, float threshold, Rules rules)
+      : parts_(std::move(parts)), state_(state), is_new_machine_(is_new_machine), threshold_(threshold), rules_(rules) {
+    measure_baselines();
+  }
+
+  float absorbed() const { return absorbed_; }
 
   // The channel's evidence at its `count`-th step, and its blame, in which the evidence that is its own counts more.
   std::pair<float, float> step(int64_t count) {
@@ -132,16 +116,17 @@ class Channel {
       if ((count & (scale.stride - 1)) == 0) read(part);
       so_far = std::max(so_far, state.ratio);
       float unexplained = state.ratio;
-      if (reach >= kShortReach) {
+      if (reach >= rules_.short_reach) {
         if ((count & (reach - 1)) == 0) state.older_peak = std::exchange(state.shorter_peak, 0);
         state.shorter_peak = std::max(state.shorter_peak, shorter);
-        unexplained -= kExplained * (std::max({state.shorter_peak, state.older_peak, kClearRatio}) - kClearRatio);
+        const float peak = std::max({state.shorter_peak, state.older_peak, rules_.clear_ratio});
+        unexplained -= rules_.explained * (peak - rules_.clear_ratio);
       }
       evidence = std::max(evidence, unexplained);
       own = std::max(own, scale.is_shared ? 0 : unexplained);
     }
-    state_.alarmed_steps += evidence > kClosingShare * threshold_;
-    if (count % kBlockSteps == 0) end_block();
+    state_.alarmed_steps += evidence > rules_.closing_share * threshold_;
+    if (count % static_cast<int>(rules_.block_steps) == 0) end_block();
     return {evidence, (2 * evidence + own) / 3};
   }
 
@@ -153,9 +138,9 @@ class Channel {
     if (std::isnan(value)) return;
     const float ratio =
         std::clamp<float>((value - part.scale->middle) * part.scale->gain, -kLargestRatio, kLargestRatio);
-    if (!is_new_machine_ || baseline.blocks >= kWarmUpBlocks) {
+    if (!is_new_machine_ || baseline.blocks >= rules_.warm_up_blocks) {
       // The fewer blocks a new machine has shown, the less its baseline is trusted.
-      const float uncertainty = is_new_machine_ ? 1 + kWarmUpUncertainty / baseline.blocks : 1;
+      const float uncertainty = is_new_machine_ ? 1 + rules_.warm_up_uncertainty / baseline.blocks : 1;
       part.state->ratio = baseline.departure(ratio, part.scale->is_two_sided) / uncertainty;
     }
     baseline.add(ratio);
@@ -166,26 +151,36 @@ class Channel {
   void end_block() {
     float moved = 0;
     for (Part& part : parts_) {
-      part.state->baseline.end_block(is_new_machine_);
+      part.state->baseline.end_block(is_new_machine_, rules_.usual_range);
       if (part.scale->is_steady) moved = std::max(moved, std::abs(part.state->baseline.center));
     }
-    const bool is_unreported = !state_.has_drifted && state_.alarmed_steps < kAlarmedSteps && !is_new_machine_;
+    const bool is_unreported = !state_.has_drifted && state_.alarmed_steps < rules_.alarmed_steps && !is_new_machine_;
     state_.drift = moved > threshold_ && is_unreported ? moved : 0;
-    state_.alarmed_steps *= kFading;
+    state_.alarmed_steps *= rules_.fading;
     if (moved > threshold_) state_.has_drifted = 1;
     if (moved < threshold_ / 4) state_.has_drifted = 0;
+    measure_baselines();
+  }
+
+  void measure_baselines() {
+    absorbed_ = 0;
+    for (const Part& part : parts_) {
+      if (part.scale->reach >= rules_.block_steps) break;  // It can move its baseline after a fault has gone.
+      absorbed_ = std::max(absorbed_, std::abs(part.state->baseline.center));
+    }
   }
 
   std::vector<Part> parts_;
   ChannelState& state_;
   bool is_new_machine_;
-  float threshold_;
+  float threshold_, absorbed_;
+  Rules rules_;
 };
 
 }  // namespace
 
-Alarms::Alarms(std::vector<ViewScale> scales, int64_t channels, float lasting_gain)
-    : scales_(std::move(scales)), views_of_(channels), lasting_gain_(lasting_gain) {
+Alarms::Alarms(std::vector<ViewScale> scales, int64_t channels, float lasting_gain, Rules rules)
+    : scales_(std::move(scales)), views_of_(channels), lasting_gain_(lasting_gain), rules_(rules) {
   for (int64_t at = 0; at < std::ssize(scales_); ++at) {
     if (scales_[at].gain > 0) views_of_[scales_[at].channel].push_back(at);
   }
@@ -213,23 +208,26 @@ void Alarms::score(const float* values, Steps steps, bool is_new_machine, float 
 
   float* squares = outputs.scores;
   std::fill_n(squares, steps.count, 0.f);
+  std::fill_n(outputs.absorbed, steps.count, 0.f);
   for (int64_t at = 0; at < channels(); ++at) {
     std::vector<Channel::Part> parts;
     for (const int64_t own : views_of_[at]) parts.push_back({&scales_[own], view_states + own, starts[own]});
-    Channel channel(std::move(parts), channel_states[at], is_new_machine, threshold);
+    Channel channel(std::move(parts), channel_states[at], is_new_machine, threshold, rules_);
     for (int64_t step = 0; step < steps.count; ++step) {
       const auto [evidence, blame] = channel.step(steps.before + step + 1);
-      const float unusual = std::max(0.f, evidence - kUsualRatio);
+      const float unusual = std::max(0.f, evidence - rules_.usual_ratio);
       squares[step] += unusual * unusual;
       outputs.blame[at][step] = blame;
+      outputs.absorbed[step] = std::max(outputs.absorbed[step], channel.absorbed());
     }
   }
 
   for (int64_t step = 0; step < steps.count; ++step) {
-    const float joined = kUsualRatio + std::sqrt(squares[step]);
+    const float joined = rules_.usual_ratio + std::sqrt(squares[step]);
     series->joined.put(steps.before + step, joined);
-    const float lasting = outputs.lasting[step] = series->joined.least();
-    outputs.scores[step] = series->next_score(steps.before + step, std::max(joined, lasting * lasting_gain_));
+    const float lasting = series->joined.least();
+    outputs.scores[step] =
+        series->next_score(steps.before + step, std::max(joined, lasting * lasting_gain_), rules_.closing_share);
   }
 }
 

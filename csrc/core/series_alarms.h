@@ -17,17 +17,41 @@ struct ViewScale {
   bool is_shared;     // Other channels take part in it.
 };
 
+// The numbers that turn ratios into scores. These defaults are for a new fit, and a model's file holds its own. They
+// were chosen on two thirds of the series in benchmarks/test_series.py.
+struct Rules {
+  // A baseline is the median of the last 16 blocks, so a change becomes the baseline once it fills more than half.
+  float block_steps = 64;
+  float usual_range = 0.8f;  // Of the ratios within a block. A baseline widens by what it has more.
+
+  // A new machine is not judged for some blocks, and then less severely for a while.
+  float warm_up_blocks = 2, warm_up_uncertainty = 3;
+
+  // A fault stays in a long window after it has ended. So whatever shorter windows have seen above `clear_ratio` during
+  // a long one is taken off its ratio, `explained` times over. Windows below `short_reach` pass too soon to need that.
+  float clear_ratio = 1.5f, explained = 1.5f, short_reach = 16;
+
+  // Channels add to the evidence with what they have above this, so that many quiet ones do not drown one that is not.
+  float usual_ratio = 0.7f;
+
+  // An alarm ends when the evidence has stayed below this share of the threshold for two steps.
+  float closing_share = 0.9f;
+
+  // A channel has been in an incident of late if it has spent `alarmed_steps` in one. The count fades with each block.
+  float alarmed_steps = 8, fading = 0.9f;
+};
+
 struct Outputs {
   float* scores;        // A step is in alarm if this exceeds the threshold.
-  float* lasting;       // The evidence that has not let up for a while.
+  float* absorbed;      // How far the baseline that has moved most lies from training.
   Matrix<float> blame;  // A row for each channel, and a column for each step.
 };
 
 class Alarms {
  public:
-  // Lasting evidence is multiplied by `lasting_gain`. Then spikes that are normal in one channel, and so raise the
-  // threshold, do not hide a steady fault in another.
-  Alarms(std::vector<ViewScale> scales, int64_t channels, float lasting_gain);
+  // Evidence that has not let up for a while is multiplied by `lasting_gain`. Then spikes that are normal in one
+  // channel, and so raise the threshold, do not hide a steady fault in another.
+  Alarms(std::vector<ViewScale> scales, int64_t channels, float lasting_gain, Rules rules);
 
   // The floats of a series' state. All are zero at its start.
   int64_t state_size() const;
@@ -46,6 +70,7 @@ class Alarms {
   std::vector<ViewScale> scales_;
   std::vector<std::vector<int64_t>> views_of_;  // For each channel, in order of reach.
   float lasting_gain_;
+  Rules rules_;
 };
 
 }  // namespace fastsvdd::series

@@ -68,19 +68,26 @@ def make_parser() -> argparse.ArgumentParser:
     calibrate.add_argument(
         "data", metavar="DATA", nargs="*", help=f"fresh normal rows, without which only the rate changes: {_DATA}"
     )
-    for each, default in ((fit, "0.05, or 0.01 for a series"), (calibrate, "the model's")):
+    for each, default in ((fit, "0.05, or auto for a series"), (calibrate, "the model's")):
         each.add_argument("-o", "--output", metavar="MODEL", required=True, help="where to save the model")
         each.add_argument(
             "--false-alarm-rate",
-            type=float,
+            type=lambda rate: rate if rate == "auto" else float(rate),
             metavar="RATE",
-            help=f"the share of normal rows to flag (default: {default})",
+            help=f"the share of normal rows to flag, or auto for a pager (default: {default})",
         )
         each.add_argument("--label", metavar="COLUMN", help="a column that marks known anomalies, which are left out")
 
     fit.add_argument("--method", type=_method, choices=METHODS, default="fast-svdd", help="default: fast-svdd")
-    fit.add_argument("--by", metavar="COLUMN", help="with --method series: the column that tells machines apart")
-    fit.add_argument("--time", metavar="COLUMN", help="with --method series: the column of times (default: detected)")
+    fit.add_argument(
+        "--by", action="append", metavar="COLUMN", help="with --method series: a column that tells machines apart"
+    )
+    fit.add_argument(
+        "--time",
+        action="append",
+        metavar="COLUMN",
+        help="with --method series: the column of times (default: detected)",
+    )
     fit.add_argument("--window", type=int, metavar="N", help="treat the rows as a series, and judge N at a time")
     for name, meaning in (
         ("columns", "use only these"),

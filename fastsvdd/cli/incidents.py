@@ -16,7 +16,7 @@ from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
 from fastsvdd.methods.series.picture import draw_incidents
 from fastsvdd.methods.series.watch import Watch, review
 
-_FIELDS = ["kind", "series", "start", "end", "channels", "peak", "first", "last", "raised"]
+_FIELDS = ["kind", "series", "start", "end", "channels", "peak", "ending", "first", "last", "raised"]
 
 
 def incidents(options: Namespace) -> None:
@@ -60,7 +60,7 @@ def _follow(scorer: FileScorer, write: Write) -> None:
         lines = []
         for incident in incidents:
             if (key := (incident.kind, incident.first, incident.raised)) not in announced:
-                lines.append(("opened", incident._replace(last=None, end=None)))
+                lines.append(("opened", incident._replace(last=None, end=None, ending=None)))
                 announced.add(key)
             if incident.last is not None:
                 lines.append(("closed", incident))
@@ -82,6 +82,7 @@ def _columns(incidents: list[Incident]) -> list[pa.Array]:
         *(_texts(cells(field)) for field in ("kind", "series", "start", "end")),
         _texts([", ".join(map(str, incident.channels)) for incident in incidents]),
         pa.array([float(f"{incident.peak:.4g}") for incident in incidents], pa.float64()),
+        _texts(cells("ending")),
         *(pa.array(cells(field), pa.int64()) for field in ("first", "last", "raised")),
     ]
 

@@ -117,16 +117,23 @@ def info(options: Namespace) -> None:
 
 def _threshold(model: Model) -> str:
     rate = model.calibration.rate
-    source = "the method's own boundary" if rate is None else f"for {100 * rate:.3g}% false alarms"
+    source = (
+        "the method's own boundary"
+        if rate is None
+        else "for a pager"
+        if rate == "auto"
+        else f"for {100 * rate:.3g}% false alarms"
+    )
     return f"Threshold: {model.calibration.threshold:.6g}, {source}"
 
 
 def _detector(options: Namespace) -> Any:
     detector = getattr(fastsvdd, METHODS[options.method])(random_state=options.seed, verbose=None)
-    if options.method != "series" and (options.by is not None or options.time is not None):
+    if options.method != "series" and (options.by or options.time):
         raise ValueError("--by and --time are for --method series.")
     named = ("false_alarm_rate", "nu", "backbone", "device", "time", "by")
     settings = {name: value for name in named if (value := getattr(options, name)) is not None}
+    settings = {name: value[0] if type(value) is list and not value[1:] else value for name, value in settings.items()}
     for setting in options.set:
         name, _, value = setting.partition("=")
         with suppress(ValueError, SyntaxError):  # A bare word is text.

@@ -135,6 +135,7 @@ class Summary:
 
     def say(self, data: list[str]) -> None:
         rate, scored, flagged = self._model.calibration.rate, int(self._obstacles[0]), self._blamed.total()
+        rate = None if rate == "auto" else rate
         asked = "" if rate is None else f", where {100 * rate:.3g}% of normal rows were asked for"
         say(f"Flagged {flagged:,} of {scored:,} scored rows ({flagged / max(1, scored):.1%}){asked}.")
         if self._obstacles[1:].any():

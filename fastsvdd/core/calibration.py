@@ -13,6 +13,7 @@ from fastsvdd.runtime.parameters import require_number
 from fastsvdd.runtime.reporting import warn
 
 DEFAULT_RATE = 0.05
+AUTO = "auto"  # In place of a rate: the threshold of a pager. Only a model of a series has one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +21,7 @@ class Calibration:
     """Turns scores into alarms and p-values. A method's own boundary has neither a rate nor scores."""
 
     threshold: float
-    rate: float | None = None
+    rate: Any = None  # A share of the rows, or AUTO.
     scores: np.ndarray | None = None  # Sorted.
 
     @classmethod
@@ -39,9 +40,11 @@ class Calibration:
             raise ValueError("This needs calibration scores, and the model has none. Call calibrate(X_normal).")
         return self.scores
 
-    def rate_for(self, count: int, rate: float | None) -> float:
+    def rate_for(self, count: int, rate: Any) -> Any:
         """Returns the rate asked for, or else the one in force, if ``count`` scores are enough for it."""
         rate = (self.rate or DEFAULT_RATE) if rate is None else rate
+        if rate == AUTO:
+            return rate
         require_number("false_alarm_rate", rate, 0, 1)
         if count < (needed := scores_needed(rate)):
             raise ValueError(f"A false alarm rate of {rate:g} needs at least {needed} rows, but got {count}.")
@@ -49,7 +52,7 @@ class Calibration:
 
     def warn_if_short(self, rows: int, groups: np.ndarray | None = None) -> None:
         """Warns if a fit of so many rows, in these numbered groups, gave too few scores for the rate."""
-        if self.rate is None:
+        if self.rate in (None, AUTO):
             return
         count, needed = len(self.require_scores()), scores_needed(self.rate)
         if groups is not None and (known := groups.max(initial=0) + 1) < needed:
@@ -69,7 +72,8 @@ class Calibration:
     def restore(cls, state: dict[str, Any]) -> "Calibration":
         if state["scores"] is None:
             return cls(float(state["threshold"]))
-        require_number("its false alarm rate", state["rate"], 0, 1)
+        if state["rate"] != AUTO:
+            require_number("its false alarm rate", state["rate"], 0, 1)
         return cls(float(state["threshold"]), state["rate"], require_array(state, "scores", (None,)))
 
 

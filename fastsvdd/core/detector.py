@@ -87,7 +87,7 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
         self._adopt(model, training)
         return like(X, np.where(flagged, -1, 1))
 
-    def calibrate(self, X_normal: Any = None, false_alarm_rate: float | None = None) -> Self:
+    def calibrate(self, X_normal: Any = None, false_alarm_rate: float | str | None = None) -> Self:
         """Sets the threshold anew, without a new fit.
 
         Parameters
@@ -96,7 +96,7 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
             Normal rows, or healthy logs, that the model did not fit. Without them, it uses the calibration scores
             that it holds.
         false_alarm_rate : float in (0, 1), optional
-            The default is the rate in force, or 5% if there is none.
+            The default is the rate in force, or 5% if there is none. ``SeriesDetector`` also takes "auto".
         """
         model = self._fitted()
         if X_normal is None:
@@ -153,7 +153,7 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
         return -self.threshold_
 
     @property
-    def false_alarm_rate_(self) -> float | None:
+    def false_alarm_rate_(self) -> Any:
         return self._fitted().calibration.rate
 
     @property
@@ -174,7 +174,7 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
         """Prepares the rows, runs the method and calibrates. It must not change ``self``."""
         raise NotImplementedError
 
-    def _calibrated(self, model: Model, X: Any, rate: float | None) -> Model:
+    def _calibrated(self, model: Model, X: Any, rate: Any) -> Model:
         rows = model.read(X)
         return model.calibrated(model.scores(rows, self.device, self.verbose), rate, rows.survey().digest)
 

@@ -8,6 +8,19 @@ from fastsvdd.data.schema import CATEGORY, CLOCK, MACHINE, NUMBER, Field
 from fastsvdd.runtime.files import State
 
 _KERNEL_METHODS = ("KernelDensity", "KernelSVDD", "OneClassSVM")
+_SERIES_RULES = {  # In format 2 they were constants of the native code.
+    "block_steps": 64,
+    "usual_range": 0.8,
+    "warm_up_blocks": 2,
+    "warm_up_uncertainty": 3,
+    "clear_ratio": 1.5,
+    "explained": 1.5,
+    "short_reach": 16,
+    "usual_ratio": 0.7,
+    "closing_share": 0.9,
+    "alarmed_steps": 8,
+    "fading": 0.9,
+}
 _SURPRISE = 1000.0  # In format 1, of every unseen value and of every gap in a column that had none.
 
 
@@ -24,6 +37,9 @@ def _from_version_2(old: State) -> State:
             table["order"] = np.arange(len(table["mean"]))
     if old["preparation"]["schema"]["owner"] == "FastSVDD":
         old = {**old, "scorer": _with_samples(old["scorer"], old["parameters"]["half_life"])}
+    if "log_format" in old["scorer"]:
+        old["scorer"] |= {"paging": [64, 0.01, 0.8, 0.7, 3.0, 3.0]}
+        old["scorer"]["views"]["rules"] = _SERIES_RULES
     return {**old, "preparation": {**old["preparation"], "schema": _schema(old)}}
 
 

@@ -101,10 +101,10 @@ class Model:
             )
         return replace(self, calibration=self.scorer.calibration(scores, self.calibration.rate_for(len(scores), rate)))
 
-    def at_rate(self, rate: float | None) -> Self:
+    def at_rate(self, rate: Any) -> Self:
         """This model with the threshold that its own calibration scores give for another rate."""
         scores = self.calibration.require_scores()
-        return replace(self, calibration=Calibration.of(scores, self.calibration.rate_for(len(scores), rate)))
+        return replace(self, calibration=self.scorer.at_rate(scores, self.calibration.rate_for(len(scores), rate)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file that ``fastsvdd.methods.loading.read_model`` opens. docs/model-files.md describes it."""

@@ -13,6 +13,7 @@ from fastsvdd.data.rows import Rows, SparseRows
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, DenseScorer
 from fastsvdd.runtime.files import State
+from fastsvdd.runtime.parameters import require_number
 from fastsvdd.runtime.values import Value, cpu_by_default
 
 if TYPE_CHECKING:
@@ -107,7 +108,12 @@ class Scorer(Value):
         """The calibration from scores of normal rows that this scorer has not learned."""
         scores = np.minimum(np.maximum(unseen_scores, -1e300, dtype=np.float64), 1e300)
         # With the margin for rounding, ties fall on the normal side of thresholds and p-values in any batch.
-        return Calibration.of(scores + self.rounding(scores), rate)
+        return self.at_rate(scores + self.rounding(scores), rate)
+
+    def at_rate(self, scores: np.ndarray, rate: Any) -> Calibration:
+        """The threshold that these calibration scores give."""
+        require_number("false_alarm_rate", rate, 0, 1)
+        return Calibration.of(scores, rate)
 
     def through_torch(self, part: Any, values: Any, out_of_range: Any) -> "Tensor":
         """Applies ``part(self.module())`` to prepared rows, on their device and without gradients."""

@@ -23,7 +23,7 @@ _TOP_CHARACTERS = 1 << 16
 
 
 def read_delimited(
-    name: str, pieces: Iterator[str], separator: str | None, header: bool | None, usual: Schema
+    name: str, pieces: Iterator[str], separator: str | None, header: bool | None, usual: Schema, live: bool = False
 ) -> Source:
     """It reads only as far as the first row of data, so that a live pipe's first row need not wait for others."""
     if separator is not None and (len(separator := separator.replace("\\t", "\t")) != 1 or not separator.isascii()):
@@ -33,7 +33,7 @@ def read_delimited(
         text += piece
         if lines := _top_lines(text):
             chosen = separator or _separator_in(lines, usual)
-            splitter = _Splitter(name, chosen, lines)
+            splitter = _Splitter(name, chosen, lines, live and usual.accepts.logs)
             top = without_empty_rows(splitter.split(text))
             names, start = find_header(name, top, header, usual, more_to_come=bool(piece))
             if start < len(top):
@@ -94,10 +94,17 @@ def _separator_in(lines: list[str], usual: Schema) -> str:
     return max(fits, key=fits.__getitem__, default=";")
 
 
+def _whole_row(separator: str, never_quoted: str = "") -> str:
+    """The pattern of a row whose quotation marks are all in their places."""
+    cell = rf'(?:"(?:[^"{never_quoted}]|"")*+" *|(?!")[^\n{re.escape(separator)}]*+)'
+    return f"{cell}(?:{re.escape(separator)}{cell})*+"
+
+
 class _Splitter:
     """Splits one piece of text after another into rows, and counts their lines."""
 
-    def __init__(self, name: str, separator: str, top_lines: list[str]) -> None:
+    def __init__(self, name: str, separator: str, top_lines: list[str], by_line: bool) -> None:
+        self._by_line = by_line  # A pager cannot wait for the end of a quotation that may never come.
         self._name, self._separator, self._before = name, separator, 0
         self._unfinished = b""  # A row that a piece has cut off inside a quoted cell.
         self._width = _usual_count(top_lines, separator)[1] + 1
@@ -106,6 +113,9 @@ class _Splitter:
         self._fewest = max(self._width - 1, *(line.rstrip(separator + " ").count(separator) + 1 for line in full))
 
     def split(self, text: str) -> Batch:
+        if self._by_line:  # A line with a stray quotation mark or a bad byte becomes a row with too many cells.
+            spoiled = "(?m)^(?!" + _whole_row(self._separator, never_quoted="\n") + "$).*|^.*\ufffd.*"
+            text = re.sub(spoiled, f"?{self._separator}" * (self._width + 1), text)
         data, self._unfinished = self._unfinished + text.encode(), b""
         if b'"' not in data:
             batch = self._rows(data)
@@ -134,9 +144,7 @@ class _Splitter:
 
     def _require_closed(self, lines: list[bytes], first: int) -> None:
         """A stray quotation mark would swallow the rows up to the next one."""
-        separator = re.escape(self._separator).encode()
-        cell = rb'(?:"(?:[^"]|"")*+" *|(?!")[^\n%b]*+)' % separator
-        if not re.fullmatch(b"%b(?:%b%b)*+" % (cell, separator, cell), b"\n".join(lines)):
+        if not re.fullmatch(_whole_row(self._separator), b"\n".join(lines).decode()):
             raise ValueError(f"{self._name}, line {self._before + first}: a quotation mark is out of place.")
 
     def _rows(self, data: bytes) -> Batch:

@@ -73,7 +73,7 @@ class Files:
         first = next(pieces, "")
         if path.lower().endswith(_JSON) or re.match(r'\s*(\[\s*)?\{\s*"', first):
             return _read_json(name, first + "".join(pieces))
-        source = read_delimited(name, chain([first] if first else [], pieces), self.separator, self.header, usual)
+        source = read_delimited(name, chain([first] if first else [], pieces), self.separator, self.header, usual, live)
         source.is_live = live
         return source
 

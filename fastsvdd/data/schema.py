@@ -45,6 +45,13 @@ def label_of(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
+def machine_key(label: Any) -> str:
+    """Of a machine's name in a log, which is a tuple if several columns name it."""
+    if isinstance(label, tuple):
+        return "|".join(map(machine_key, label)).strip("|")
+    return "" if label is None else key_of(label_of(label))
+
+
 def listed(names: Sequence[str], most: int = 30) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
@@ -129,6 +136,10 @@ class Schema:
     decimal: str | None = None
     date_spellings: tuple[str, ...] = ()  # Those that fit a log's times, if they were text in another form than ISO's.
     zone: str | None = None  # Of a log's times.
+    machine_order: Sequence[str] = ()
+    long_columns: Sequence[
+        str
+    ] = ()  # Of a long table: those of the channel and the value. Its fields are the wide one's.
     spare_column: bool = False  # Whether rows to be scored may have one more column, as a precomputed kernel's do.
     levels: Levels | None = None  # Of training photographs with more than 8 bits.
 
@@ -169,14 +180,14 @@ class Schema:
         return {at: field.labels for at, field in enumerate(self.features) if field.role == CATEGORY}
 
     @cached_property
-    def time(self) -> str | None:
-        """The name of a log's column of times."""
-        return next((field.name for field in self.fields if field.role == CLOCK), None)
+    def time(self) -> list[str]:
+        """The name of a log's column of times, or those of its dates and its times of day."""
+        return [field.name for field in self.fields if field.role == CLOCK]
 
     @cached_property
-    def machine(self) -> str | None:
-        """The name of the column that tells a log's machines apart."""
-        return next((field.name for field in self.fields if field.role == MACHINE), None)
+    def machine(self) -> list[str]:
+        """The names of the columns that tell a log's machines apart, in the order in which the user gave them."""
+        return [*self.machine_order] or [field.name for field in self.fields if field.role == MACHINE]
 
     @property
     def left_out(self) -> list[str]:

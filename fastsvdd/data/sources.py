@@ -34,6 +34,10 @@ class Batch:
         columns = [column[chosen] if isinstance(chosen, slice) else column.take(chosen) for column in self.columns]
         return Batch(columns, self.lines[chosen], self.broken[chosen])
 
+    def emptied(self, is_spoiled: np.ndarray) -> "Batch":
+        kept = pa.array(np.arange(len(self)), mask=is_spoiled)
+        return Batch([column.take(kept) for column in self.columns], self.lines, self.broken)
+
     @classmethod
     def numbered(cls, columns: Sequence[pa.Array], before: int = 0) -> "Batch":
         return cls(columns, before + 1 + np.arange(len(columns[0])), np.zeros(len(columns[0]), bool))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,20 @@ import pyarrow as pa
 
 from fastsvdd.data import cells, roles
 from fastsvdd.data.rows import Log, Times
-from fastsvdd.data.schema import CATEGORY, NUMBER, UNSEEN, Field, Schema, key_of, label_of, listed, name_key
+from fastsvdd.data.schema import (
+    CATEGORY,
+    NUMBER,
+    UNSEEN,
+    Field,
+    Schema,
+    key_of,
+    label_of,
+    listed,
+    machine_key,
+    name_key,
+)
 from fastsvdd.data.sources import Batch, Source
-from fastsvdd.data.times import TimeReader, lone_time
+from fastsvdd.data.times import TimeReader, joined, lone_time
 from fastsvdd.runtime.reporting import warn
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "anomaly": 1, "0": 0, "false": 0, "no": 0, "normal": 0}
@@ -87,37 +99,43 @@ class TableReader:
         schema, source = self._schema, self._source
         if np.count_nonzero(batch.broken):
             place = source.place(batch.lines[batch.broken.argmax()])
-            warn(f"{place} has another number of cells than the rest. Such rows count as empty.")
-            kept = pa.array(np.arange(len(batch)), mask=batch.broken)
-            batch = Batch([column.take(kept) for column in batch.columns], batch.lines, batch.broken)
-        times = None if schema.time is None else self._times(batch, clock)
+            warn(f"{place} is garbled, or has another number of cells than the rest. Such rows count as empty.")
+            batch = batch.emptied(batch.broken)
+        times, unread = self._times(batch, clock) if schema.time else (None, batch.broken)
+        if np.count_nonzero(unread):
+            batch = batch.emptied(unread)
         log = Log(self.values(batch), times)
-        if schema.machine is None:
+        if not schema.machine:
             return log
-        found, which = cells.distinct(source.column(batch, self._position_of(schema.machine)))
-        machines: dict[Any, int] = {}
-        places = [machines.setdefault(each.strip() if isinstance(each, str) else each, len(machines)) for each in found]
-        return log._replace(machines=list(machines), machine_of=np.take(places, which) if len(machines) > 1 else None)
+        found, which = combinations([source.column(batch, self._position_of(name)) for name in schema.machine])
+        places: dict[str, tuple[int, Any]] = {}  # By the key that all spellings of a machine's name share.
+        machine_of = [places.setdefault(machine_key(label), (len(places), label))[0] for label in found]
+        machines = [label for _, label in places.values()]
+        return log._replace(machines=machines, machine_of=np.take(machine_of, which) if machines[1:] else None)
 
     def _position_of(self, name: str) -> int:
         at = positions_in(self._source, self._schema, [Field(name)], self._label)[0]
-        return self._source.require(name) if at is None else at
+        # The times may have moved between a column and the index since the fit.
+        found = clocks_in(self._source) if at is None and [name] == self._schema.time else [at]
+        return found[0] if len(found) == 1 and found[0] is not None else self._source.require(name)
 
-    def _times(self, batch: Batch, clock: TimeReader) -> Times:
-        source, name = self._source, str(self._schema.time)
-        at = positions_in(source, self._schema, [Field(name)], self._label)[0]
-        if at is None:  # The times may have moved between a column and the index since the fit.
-            at = found[0] if len(found := clocks_in(source)) == 1 else source.require(name)
-        if at < len(batch.row) and (lone := lone_time(batch.row[at])):
-            return lone
-        times, unread = clock.read(column := source.column(batch, at))
+    def _times(self, batch: Batch, clock: TimeReader) -> tuple[Times, Any]:
+        """Also where a file has something else, such as its header once more."""
+        source, positions = self._source, list(map(self._position_of, self._schema.time))
+        if positions[0] < len(batch.row) and not positions[1:] and (lone := lone_time(batch.row[positions[0]])):
+            return lone, False
+        column = joined(columns := [source.column(batch, at) for at in positions]) or columns[0]
+        times, unread = clock.read(column)
         if np.count_nonzero(unread):
             row = int(unread.argmax())
-            raise ValueError(
-                f"{source.place(batch.lines[row])}: column {name!r} has {column[row].as_py()!r}, which cannot be read "
-                "as a time. Correct it, or convert the column to times or numbers."
+            fault = (
+                f"{source.place(batch.lines[row])}: column {self._schema.time[0]!r} has {column[row].as_py()!r}, which "
+                "cannot be read as a time."
             )
-        return times
+            if self._strict or not source.is_file or (unread.all() and not source.is_live):
+                raise ValueError(f"{fault} Correct it, or convert the column to times or numbers.")
+            warn(f"{fault} Such rows count as empty.")
+        return times, unread
 
     def _report_words(self, batch: Batch, at: int, words: np.ndarray, values: np.ndarray) -> None:
         source, row, unit = self._source, int(words.argmax()), self._units[at] and f" in {self._units[at]}"
@@ -125,7 +143,7 @@ class TableReader:
         fault = (
             f"{source.place(batch.lines[row])}: column {self.name(at)!r} holds numbers{unit}, but here has {cell!r}."
         )
-        if self._strict or words.sum() > max(_FEW_WORDS, (~np.isnan(values)).sum()):
+        if self._strict or (words.sum() > max(_FEW_WORDS, (~np.isnan(values)).sum()) and not source.is_live):
             other = (
                 "fit with --exclude or --categorical" if source.is_file else "fit on a categorical type or without it"
             )
@@ -182,6 +200,16 @@ def clocks_in(source: Source) -> list[int]:
     """The positions of the columns that could be the source's times."""
     columns = enumerate(source.first.columns)
     return [at for at, each in columns if roles.is_clock(source.names[at], each, role_in(source, at, each)[0])]
+
+
+def combinations(columns: list[pa.Array]) -> tuple[list[Any], np.ndarray]:
+    """The different values of one column, or tuples of those of several, and which of them each row has."""
+    found, codes = zip(*map(cells.distinct, columns), strict=True)
+    labels = [[each.strip() if isinstance(each, str) else each for each in own] for own in found]
+    if len(columns) == 1:
+        return labels[0], codes[0]
+    rows, which = np.unique(codes, axis=1, return_inverse=True)
+    return [tuple(map(getitem, labels, row)) for row in rows.T], which.ravel()
 
 
 def keys_in(column: pa.Array) -> tuple[list[str], np.ndarray]:

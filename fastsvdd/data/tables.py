@@ -30,7 +30,7 @@ from fastsvdd.data.schema import (
 )
 from fastsvdd.data.sources import Batch, Source, joined_column, source_of
 from fastsvdd.data.table_reader import TableReader, machine_column, positions_in, role_in, summary_in
-from fastsvdd.data.times import TimeReader
+from fastsvdd.data.times import PLAIN_NUMBERS, TimeReader, joined
 from fastsvdd.runtime.reporting import warn
 
 
@@ -137,10 +137,10 @@ class Table:
         clock = TimeReader(schema.date_spellings, schema.zone)
         logs = [TableReader(schema, source, strict=True).log(batch, clock) for source, batch in self.parts]
         for (source, batch), log in zip(self.parts, logs, strict=True):
-            if log.times and schema.machine is None and (name := machine_column(source, batch, log.times.ticks)):
+            if log.times and not schema.machine and (name := machine_column(source, batch, log.times.ticks)):
                 raise ValueError(
                     f"The rows of {source.path} are those of several machines, which column {name!r} tells apart. Name "
-                    "it with by=, or on the command line with --by."
+                    "it with by=, or on the command line with --by. If it names metrics, give each a column of its own."
                 )
         return logs
 
@@ -214,21 +214,23 @@ class Table:
     def _with_clock(self, fields: list[Field], schema: Schema, choices: Choices) -> tuple[list[Field], Schema]:
         """Marks a log's columns of times and of machines, and learns how the times are written."""
         source = self.first
-        time, machine = (None if name is None else source.require(name) for name in choices[3:])
-        if time is None:
-            found = [at for at, field in enumerate(fields) if field.role == TIME and at != machine]
-            if len(found) > 1:
-                names, option = listed([fields[at].name for at in found]), "--time" if source.is_file else "time="
-                raise ValueError(f"{source.path} has several columns of times: {names}. Choose one with {option}.")
-            time = found[0] if found else None
-        chosen = {time: CLOCK, machine: MACHINE}
+        times, machines = ([source.require(name) for name in as_names(given)] for given in choices[3:5])
+        found = [at for at, field in enumerate(fields) if field.role == TIME and at not in machines]
+        # Neither of a date and a time of day will do alone.
+        if not times or (set(times) < set(found) and joined([self.columns[at] for at in found])):
+            times = found
+        column = joined(columns := [self.columns[at] for at in times])
+        if times[1:] and not column:
+            names, option = listed([fields[at].name for at in times]), "--time" if source.is_file else "time="
+            raise ValueError(f"{source.path} has several columns of times: {names}. Choose one with {option}.")
+        chosen = dict.fromkeys(times, CLOCK) | dict.fromkeys(machines, MACHINE)
         fields = [field._replace(role=chosen.get(at, field.role)) for at, field in enumerate(fields)]
-        if time is None:
+        schema = replace(schema, machine_order=[fields[at].name for at in machines])
+        if not times:
             return fields, schema
-        (reader := TimeReader()).read(self.columns[time])
-        return fields, replace(
-            schema, date_spellings=reader.date_spellings, zone=getattr(self.columns[time].type, "tz", None)
-        )
+        are_dates = (reader := TimeReader()).read(column or columns[0])[0].local is not None
+        spellings = reader.date_spellings if are_dates else PLAIN_NUMBERS
+        return fields, replace(schema, date_spellings=spellings, zone=getattr(columns[0].type, "tz", None))
 
     def _positions(self, given: Sequence[Any]) -> set[int]:
         """An item is a name, or several with commas between. A list or a struct stands for its parts too."""
@@ -245,8 +247,13 @@ class LogTables:
         self._schema, self._clock = schema, TimeReader(schema.date_spellings, schema.zone)
 
     def read(self, item: Any) -> list[Log]:
-        parts = Table.read([item], self._schema, (self._schema.time, self._schema.machine)).parts
+        parts = Table.read([item], self._schema, self._schema.time + self._schema.machine).parts
         return [TableReader(self._schema, source).log(batch, self._clock) for source, batch in parts if len(batch)]
+
+
+def as_names(given: Any) -> list[Any]:
+    """None, one column's name, or several."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _as_written(source: Source, blank: Schema) -> Schema:

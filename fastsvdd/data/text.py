@@ -51,14 +51,17 @@ def is_pipe(path: str) -> bool:
 def pieces_of(path: str, name: str, encoding: str, live: bool) -> Iterator[str]:
     """Each piece ends in a newline. A live pipe's piece is whatever has come so far."""
     unpack = UNPACKERS.get(Path(path).suffix.lower())
+    errors = "replace" if live else "strict"  # A bad byte spoils only its cell of a live pipe.
     try:
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), translate=True)
         with (
             nullcontext(sys.stdin.buffer) if path == "-" else unpack(path) if unpack else Path(path).open("rb") as file
         ):
             rest = ""
             for data in _arrivals(file) if live and not unpack else iter(lambda: file.read(_PIECE_BYTES), b""):
                 text = rest + decoder.decode(data)
+                if live:  # A crash can leave these in a log.
+                    text = text.replace("\0", "")
                 if text.count("\0", 0, 100) > 10:  # UTF-16 can pass for UTF-8 with many of these.
                     raise UnicodeError
                 end = text.rfind("\n") + 1

@@ -18,6 +18,8 @@ _DATE_SPELLINGS = (
     *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y", "%d-%b", "%Y-%m", ""),
 )
 _CLOCK_SPELLINGS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "")
+# In place of spellings: the times count from a start of their own, and stay numbers even if they look like dates.
+PLAIN_NUMBERS = ("numbers",)
 _EPOCH = datetime(1970, 1, 1)
 _FRACTION = r"(:\d\d:\d\d)[.,](\d+)"
 _OFFSET = r"(:\d\d(?:[.,]\d+)?) ?(Z|UTC|[+-]\d\d(?::?\d\d)?)$"
@@ -32,6 +34,7 @@ class TimeReader:
 
     def __init__(self, date_spellings: Sequence[str] = (), zone: str | None = None) -> None:
         self.date_spellings, self._zone = tuple(date_spellings), zone
+        self._has_read_dates = False  # From then on, a batch without any is garbled.
 
     def read(self, column: pa.Array) -> tuple[Times, np.ndarray]:
         """The times, and where the cells are that hold something else."""
@@ -44,15 +47,22 @@ class TimeReader:
 
         text = cells.without_gaps(column)
         sample = cells.sample_of(text)
+        if self.date_spellings == PLAIN_NUMBERS:
+            sample = sample[:0]
         if cells.matches(sample, cells.UNIX_TIME).sum() > len(sample) / 2:
             times = self._of_timestamps(_from_unix(text))
             times = times._replace(shown=column) if cells.is_numeric(column) else times
-        elif cells.matches(sample, f"{cells.TIME_LIKE}|{cells.DATE_DIGITS}").any():
+        elif (
+            self._has_read_dates
+            or cells.matches(sample, cells.TIME_LIKE).any()
+            or cells.matches(sample, cells.DATE_DIGITS).sum() > len(sample) / 2
+        ):
             times = self._of_text(text, cells.matches(sample, _OFFSET).any())
         else:
             numbers = cells.read_numbers(column, cells.decimal_mark([sample]) or ".")[0]
             shown = column if cells.is_numeric(column) else pa.array(numbers, from_pandas=True)
             times = Times(numbers, None, False, shown)
+        self._has_read_dates = times.local is not None
         return times, ~np.isfinite(times.ticks) & np.asarray(text.is_valid())
 
     def dates(self, column: pa.Array) -> np.ndarray:
@@ -101,6 +111,17 @@ class TimeReader:
             if not fewest:
                 break
         return best[1]
+
+
+def joined(columns: Sequence[pa.Array]) -> pa.Array | None:
+    """A column of dates and one of times of day, in either order, as one. None if they are no such pair."""
+    if len(columns) != 2:
+        return None
+    texts = (pc.replace_substring_regex(cells.without_gaps(each), r"[ T]00:00:00[.0]*$", "") for each in columns)
+    by_kind = {2 * cells.matches(text, r"^\d\d?:").sum() > len(text): text for text in texts}
+    if len(by_kind) < 2 or cells.matches(by_kind[False], ":").all():
+        return None
+    return pc.binary_join_element_wise(by_kind[False], by_kind[True], pa.scalar(" ", pa.large_string()))
 
 
 def lone_time(cell: Any) -> Times | None:

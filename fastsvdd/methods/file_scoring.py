@@ -27,9 +27,10 @@ OBSTACLES = (
     "empty cells",
     "an incomplete window",
     "an unreadable image",
+    "a new machine's first rows",
     "a summary of other rows",
 )
-_BROKEN, _INFINITE, _EMPTY, _WINDOW, _UNREADABLE, _SUMMARY = range(1, len(OBSTACLES))
+_BROKEN, _INFINITE, _EMPTY, _WINDOW, _UNREADABLE, _NEW, _SUMMARY = range(1, len(OBSTACLES))
 _HUGE = 1e300  # An infinite reading of a log counts as this, so that it raises an incident and does not stop a pager.
 
 
@@ -187,8 +188,12 @@ class FileScorer:
         found = review(self.model, log)
         reasons = [(self.reader.name(at),) * 2 for at in found.blame[found.is_inside].argmax(axis=1).tolist()]
         obstacles, own = np.zeros(len(batch), np.int64), (rank_rows(self.model, log), found.scores)
-        rows = ArrayRows(log.values)
-        return Scored(batch, log.values, obstacles, rows, found.inside_scores(), found.is_inside, reasons, own)
+        for stretch in found.stretches:
+            obstacles[stretch.rows[: self.model.scorer.unjudged_rows(stretch.machine)]] = _NEW  # type: ignore[attr-defined]
+        rows = ArrayRows(log.values[obstacles == 0])
+        return Scored(
+            batch, log.values, obstacles, rows, found.inside_scores(self.model), found.is_inside, reasons, own
+        )
 
     def _reasons(self, batch: Batch, values: np.ndarray, rows: np.ndarray) -> list[tuple[str, str]]:
         """For these values, which are those rows of the batch."""

@@ -4,6 +4,8 @@ import io
 import subprocess
 import sys
 import threading
+import time
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -32,7 +34,7 @@ def command(tmp_path, monkeypatch, capfd):
 
 
 def test_incidents_are_those_of_python(command):
-    assert "1% false alarms" in command.report
+    assert "for a pager" in command.report
     assert "timestamp (the time), host (the machine)" in command.report
     lines = pd.read_csv(io.StringIO(command("incidents model later.csv").out), parse_dates=["start", "end"])
     expected = pd.DataFrame(fastsvdd.SeriesDetector(by="host").fit(fleet(400)).incidents(LATER))
@@ -144,3 +146,65 @@ def test_the_picture_shows_the_channels_to_blame(command):
     assert "noise" in titles
     assert titles[-1] == "alarm score and threshold"
     assert len(figure.axes[0].patches) == len(model.incidents(LATER[LATER.host == "a"]))
+
+
+def test_a_new_machines_first_rows_are_not_scored(command):
+    fleet(100, 5, "z").to_csv("new.csv", index=False)
+    printed = command("score model new.csv")
+    assert "Not scored: 100 with a new machine's first rows" in printed.err
+    assert pd.read_csv(io.StringIO(printed.out)).p_value.isna().all()
+
+
+def test_several_columns_name_a_machine_and_calibrate_takes_auto(command):
+    fleet(400).assign(site="north").to_csv("sites.csv", index=False)
+    LATER.assign(site="north").to_csv("later.csv", index=False)
+    command("fit sites.csv --method series --by site --by host --false-alarm-rate 0.01 -o sites")
+    assert "for a pager" in command("calibrate sites --false-alarm-rate auto -o sites").out
+    assert "('north', 'a')" in pd.read_csv(io.StringIO(command("incidents sites later.csv").out)).series.values
+
+
+def test_json_lines_keep_their_offsets_as_csv_does(command):
+    for name, frame in (("healthy", fleet(400)), ("later", LATER)):
+        frame = frame.assign(timestamp=frame.timestamp.dt.strftime("%Y-%m-%dT%H:%M:%S+05:00"))
+        frame.to_csv(f"{name}.csv", index=False)
+        frame.to_json(f"{name}.jsonl", orient="records", lines=True)
+    command("fit healthy.jsonl --method series --by host -o json")
+    starts = [pd.read_csv(io.StringIO(command(f"incidents json later.{kind}").out)).start for kind in ("csv", "jsonl")]
+    assert starts[0].equals(starts[1])
+    assert "2025-01-06 00:00:00+00:00" in starts[0].values
+
+
+@contextmanager
+def live_pager():
+    arguments = [sys.executable, "-m", "fastsvdd", "incidents", "model", "-"]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        deadline = threading.Timer(120, process.kill)
+        deadline.daemon = True
+        deadline.start()
+        yield process
+        deadline.cancel()
+
+
+@pytest.mark.heavy
+def test_a_live_pipe_survives_bad_lines_and_says_what_it_skipped(command):
+    frame = fleet(300, 5, "a")
+    frame.loc[[20, 200], "noise"] += 15
+    frame = frame.astype({"load": object, "timestamp": str})
+    frame.loc[120:149, "load"], frame.loc[110, "timestamp"] = "ERR", "2025-01-0x"
+    rows = frame.to_csv(index=False).encode().splitlines(keepends=True)
+    bad = [b'1,2,"cut\n', rows[0], rows[99].replace(b"a", b"\xff"), b"\0" * 200 + b"\n", b"[1]\n"]
+    with live_pager() as process:
+        process.stdin.write(b"".join(rows[:100]))
+        process.stdin.flush()
+        next(line for line in process.stdout if line.startswith(b"closed,anomaly"))
+        for part in [*bad, *map(b"".join, (rows[100:110], rows[110:111], rows[111:112], rows[112:122], rows[122:150]))]:
+            process.stdin.write(part)
+            process.stdin.flush()
+            time.sleep(0.05)  # So that it is likely to be a batch of its own.
+        process.stdin.write(b"".join(rows[150:]))
+        process.stdin.flush()
+        assert b"03:20:00" in next(line for line in process.stdout if line.startswith(b"opened,anomaly"))
+        process.stdin.close()
+        assert process.wait(60) == 0
+        warnings = process.stderr.read().decode()
+    assert all(part in warnings for part in ("line 101", "ERR", "2025-01-0x"))

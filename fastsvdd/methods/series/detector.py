@@ -5,29 +5,33 @@ from typing import Any, Self
 
 import numpy as np
 
+from fastsvdd.core.calibration import AUTO
 from fastsvdd.core.detector import Detector
 from fastsvdd.core.model import Model, Values, like
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.reader import Read
 from fastsvdd.data.rows import ArrayRows
 from fastsvdd.data.scaling import LinearScaling
-from fastsvdd.data.schema import Accepts, Schema
+from fastsvdd.data.schema import Accepts, Schema, listed
 from fastsvdd.data.training import Training
 from fastsvdd.methods.series.incidents import inside_scores, runs_of
-from fastsvdd.methods.series.learning import TrainingSeries, learn_views
+from fastsvdd.methods.series.learning import OFTEN, PATTERN_WINDOWS, TrainingSeries, learn_views
 from fastsvdd.methods.series.logs import FEWEST_ROWS, Stretch, learn_logs, stretches_of
-from fastsvdd.methods.series.scorer import SeriesScorer
-from fastsvdd.methods.series.steps import SHORT_GAP, Aligner, Clock, Season, Signals, departures, learn_season
-from fastsvdd.methods.series.views import Bridging, Views
+from fastsvdd.methods.series.scorer import Paging, SeriesScorer
+from fastsvdd.methods.series.steps import DAY, SHORT_GAP, Aligner, Clock, Season, Signals, departures, learn_season
+from fastsvdd.methods.series.views import Bridging, Views, running_maximum
 from fastsvdd.methods.series.watch import SeriesMethods, review
+from fastsvdd.runtime import native
 from fastsvdd.runtime.parameters import require_number
 
 SHORTEST_RUN = 16
 _LONGEST_BRIDGE = 64
 _BRIDGED_SHARE = 1 / 8  # Of a window, beside twice what is missing in training.
-_GAPS_OF_A_SLOW_CHANNEL = 8  # A channel with this many gaps in training is simply logged less often than the others.
+_WILD_SHARE, _WILD_WIDTHS = 0.005, 10  # A wild value lies this many times the width of all but the outer shares away.
+_LASTING_STEPS = 24  # As in csrc/core/series_alarms.cpp.
 _LASTING_CAUTION = 2.5  # Lasting evidence stays this many times further from the threshold than training would allow.
 _MOST_CALIBRATION_SCORES = 1 << 16
+_DAILY_PAGING = Paging(2, 0.1, 0.4)  # A year has so few rows that the threshold can lie much nearer to the noise.
 
 # These belong to `_calibration_scores`, from which the threshold comes.
 # An incident spans many rows, so the highest scores of training come from very few events, and the views were scaled
@@ -53,13 +57,14 @@ class SeriesDetector(SeriesMethods, Detector):
 
     Parameters
     ----------
-    time : str, optional
-        The column of times. By default it is the lone column or pandas index that holds times, if there is one. Times
-        put the rows in order, and show holes and daily or weekly seasons.
-    by : str, optional
-        The column that tells machines apart. Each is a series of its own, on its own scale.
-    false_alarm_rate : float in (0, 1), default 0.01
-        The share of normal rows that may lie inside an incident.
+    time : str or pair of str, optional
+        The column of times, or those of the date and the time of day. By default it is the lone column, pair or pandas
+        index that holds times. Times put the rows in order, and show holes and daily or weekly seasons.
+    by : str or list of str, optional
+        The column, or the columns, that tell machines apart. Each is a series of its own, on its own scale.
+    false_alarm_rate : "auto" or float in (0, 1), default "auto"
+        "auto" is a threshold for a pager, which a healthy log hardly ever passes. A number is the share of normal rows
+        that may lie inside an incident.
     device : str or torch.device, optional
         As for the other detectors, but this one always computes on the CPU, since it goes from one step to the next.
     random_state : int, NumPy generator or None, default 0
@@ -85,9 +90,9 @@ class SeriesDetector(SeriesMethods, Detector):
     400
     """
 
-    time: str | None = None
-    by: str | None = None
-    false_alarm_rate: float = 0.01
+    time: str | list[str] | None = None
+    by: str | list[str] | None = None
+    false_alarm_rate: Any = AUTO
     random_state: Any = 0
 
     missing = "impute"  # Not a parameter: empty cells are always accepted.
@@ -119,12 +124,13 @@ class SeriesDetector(SeriesMethods, Detector):
         return Accepts(gaps=True, logs=True)
 
     def _check(self) -> None:
-        require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
+        if self.false_alarm_rate != AUTO:
+            require_number("false_alarm_rate", self.false_alarm_rate, 0, 1)
 
-    def _calibrated(self, model: Model, X: Any, rate: float | None) -> Model:
+    def _calibrated(self, model: Model, X: Any, rate: Any) -> Model:
         found = review(model, X, self.verbose)
         digest = sum(ArrayRows(stretch.values).survey().digest for stretch in found.stretches) % 2**64
-        return model.calibrated(found.inside_scores(), rate, digest)
+        return model.calibrated(found.inside_scores(model), rate, digest)
 
     def _fit_logs(self, X: Any, columns: Any) -> tuple[Model, np.ndarray]:
         schema, logs = learn_logs(Schema("SeriesDetector", accepts=self._accepts), X, self.time, self.by, columns)
@@ -149,6 +155,8 @@ def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesSc
     machines: dict[str, list[np.ndarray]] = {}
     for stretch in stretches:
         machines.setdefault(stretch.machine, []).append(stretch.values)
+        for values in stretch.values.T:
+            _empty_wild_cells(values)
     signals = Signals.learn({name: np.concatenate(parts) for name, parts in machines.items()}, schema.categories)
     rows = np.concatenate([signals.of(stretch.values, stretch.machine) for stretch in stretches])
     seasons, expected = _learn_seasons(rows, stretches, clock)
@@ -162,21 +170,46 @@ def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesSc
     missing_share = np.isnan(steps[step_of_row]).mean(axis=0) + _share_of_lost_rows(step_of_row)
     bridging = tuple(map(Bridging, bridges.tolist(), (_BRIDGED_SHARE + 2 * missing_share).tolist()))
 
-    series = TrainingSeries(steps, bridging, channel_of, rows.shape[1], longest_run)
+    times = stretches[0].times
+    rules, paging = _rules_for(
+        DAY / clock.step if clock and clock.step and times and times.local is not None else np.inf
+    )
+    predicted = set(range(rows.shape[1]))
+    if paging is _DAILY_PAGING:  # A prediction from the same weekday would make each fault echo a week later.
+        predicted = set(range(len(channel_of))) - {season.column for season in seasons}
+    series = TrainingSeries(steps, bridging, channel_of, rows.shape[1], longest_run, predicted)
     learned, held_out = learn_views(series, training.seed, training.verbose)
-    views, scores = _with_lasting_gain(Views(learned, bridging, schema.channels), held_out, len(steps))
+    views, scores = _with_lasting_gain(Views(learned, bridging, schema.channels, rules), held_out, len(steps))
     scores, by_row = scores[step_of_row], np.empty(len(training))
-    by_row[np.concatenate([stretch.rows for stretch in stretches])] = inside_scores(scores)
-    return SeriesScorer(signals, seasons, clock, views, silence), _calibration_scores(scores), by_row
+    by_row[np.concatenate([stretch.rows for stretch in stretches])] = inside = inside_scores(scores, paging.quiet_rows)
+    return SeriesScorer(signals, seasons, clock, views, silence, paging), _calibration_scores(scores, inside), by_row
 
 
-def _calibration_scores(scores: np.ndarray) -> np.ndarray:
+def _rules_for(rows_a_day: float) -> tuple[dict[str, float], Paging]:
+    """In a slow log an incident closes after a quiet day, and a change is the baseline after 8 days or 64 rows."""
+    rules = native.module.default_series_rules()
+    quiet_rows = round(np.clip(rows_a_day, 2, rules["block_steps"]))
+    if quiet_rows < rules["block_steps"]:  # Even the shortest windows would hold a fault for days.
+        rules |= {"block_steps": max(quiet_rows, PATTERN_WINDOWS[0]), "short_reach": 2}
+    return rules, Paging(quiet_rows) if rows_a_day > 2 else _DAILY_PAGING
+
+
+def _empty_wild_cells(values: np.ndarray) -> None:
+    """A few sentinels, such as −999 or 65535, would make everything else look small."""
+    if len(known := values[np.isfinite(values)]):
+        low, high = np.quantile(known, [_WILD_SHARE, 1 - _WILD_SHARE])
+        is_wild = np.abs(values - low) > _WILD_WIDTHS * (high - low)
+        if high > low and len(runs_of(is_wild)) < OFTEN:
+            values[is_wild] = np.nan
+
+
+def _calibration_scores(scores: np.ndarray, inside: np.ndarray) -> np.ndarray:
     """The training rows' scores with a margin, thinned evenly if they are very many.
 
     Rows between the alarms of an incident count towards the rate. They do not among the highest scores, where one
     burst, which may well be a fault, would otherwise use up the whole rate.
     """
-    own, inside, ranks = np.sort(scores)[::-1], np.sort(inside_scores(scores))[::-1], np.arange(1, len(scores) + 1)
+    own, inside, ranks = np.sort(scores)[::-1], np.sort(inside)[::-1], np.arange(1, len(scores) + 1)
     tail = np.clip(own[len(own) // 100] - own[len(own) // 2], _SHORTEST_TAIL, _TAIL_OF_NOISE)
     fading = np.maximum(1 - ranks / (_MARGIN_SHARE * len(scores)), 0)
     falling = own + fading * _MARGIN * tail / _TAIL_OF_NOISE / ranks**_MARGIN_POWER
@@ -184,7 +217,7 @@ def _calibration_scores(scores: np.ndarray) -> np.ndarray:
     return falling[:: -(-len(scores) // _MOST_CALIBRATION_SCORES)]
 
 
-def _require_enough(stretches: list[Stretch], by: str | None) -> None:
+def _require_enough(stretches: list[Stretch], by: list[str]) -> None:
     filled = [int(np.isfinite(stretch.values).any(axis=1).sum()) for stretch in stretches]
     if sum(filled) < FEWEST_ROWS:
         raise ValueError(
@@ -192,7 +225,7 @@ def _require_enough(stretches: list[Stretch], by: str | None) -> None:
             "a few thousand, which cover several of the series' longest cycles."
         )
     if max(filled) < SHORTEST_RUN:
-        hint = "Is X a list of rows, and not of runs?" if by is None else f"Does {by!r} name machines?"
+        hint = "Is X a list of rows, and not of runs?" if not by else f"Does {listed(by)} name machines?"
         raise ValueError(
             f"SeriesDetector needs a series of at least {SHORTEST_RUN} rows, but the longest has {max(filled)}. {hint}"
         )
@@ -215,7 +248,7 @@ def _longest_silence(stretches: list[Stretch], channel: int) -> float:
     if all(map(np.all, is_empty)):
         return np.inf
     gaps = [end - begin for flags in is_empty for begin, end in runs_of(flags)]
-    usual = 3 * np.quantile(gaps, 0.9, method="higher") if len(gaps) >= _GAPS_OF_A_SLOW_CHANNEL else 0
+    usual = 3 * np.quantile(gaps, 0.9, method="higher") if len(gaps) >= OFTEN else 0
     return float(max(SHORT_GAP, usual))
 
 
@@ -243,12 +276,12 @@ def _share_of_lost_rows(step_of_row: np.ndarray) -> float:
 def _with_lasting_gain(views: Views, values: np.ndarray, steps: int) -> tuple[Views, np.ndarray]:
     """Where training has many spikes, lasting evidence counts for more. Also returns the steps' scores."""
 
-    def outputs(views: Views) -> np.ndarray:
-        return views.score(values, 0, steps, views.new_memory(), np.inf, is_new_machine=False)
+    def scores_of(views: Views) -> np.ndarray:
+        return views.score(values, 0, steps, views.new_memory(), np.inf, is_new_machine=False)[0]
 
-    scores, lasting = outputs(views)[:2]
+    lasting = -running_maximum(-(scores := scores_of(views)), _LASTING_STEPS)
     gain = float(np.quantile(scores, 0.99) / max(np.quantile(lasting, 0.995), 1) / _LASTING_CAUTION)
     if gain <= 1:
         return views, scores
     views = replace(views, lasting_gain=gain)
-    return views, outputs(views)[0]
+    return views, scores_of(views)

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastsvdd.methods.series.logs import Stretch
+from fastsvdd.methods.series.scorer import Paging
 from fastsvdd.methods.series.views import running_maximum
 
 ANOMALY, MISSING = "anomaly", "missing data"
-QUIET_ROWS = 64  # An anomaly closes after this many rows without an alarm, so that a fault is not reported in pieces.
 _NORMAL_EDGE = 1.0  # The score, and the blame, at the edge of normal data.
-_BLAMED_SHARE = 0.7  # A channel is named if it has this share of the blame of the one most to blame,
-_CLEAR_BLAME = 3.0  # or if it alone has this many times the threshold.
+_ONSET = 8  # For this fraction of the quiet rows a fault is still coming into the windows, and nothing replaces it.
 
 
 class Incident(NamedTuple):
@@ -34,6 +34,8 @@ class Incident(NamedTuple):
     peak : float
         Its highest score, on the scale of ``threshold_``. It is 0 for missing data.
     kind : "anomaly" or "missing data"
+    ending : "recovered", "new baseline", "replaced", "end of log" or None
+        It is None while the incident is open. "new baseline" means that the change has stayed.
     """
 
     first: int
@@ -45,6 +47,7 @@ class Incident(NamedTuple):
     channels: list[Any]
     peak: float
     kind: str
+    ending: str | None = None
 
 
 Position = tuple[int, Any]  # A row's position and time.
@@ -62,13 +65,19 @@ class OpenIncident:
     waits_for: set[int] = field(default_factory=set)  # The channels that are still silent.
     age: int = 0  # The number of the machine's row at which a silence was raised, or an anomaly was last in alarm.
     last_alarm: Position | None = None
+    opened: int = 0  # The number of the machine's row at which an anomaly was raised.
+    ending: str = "recovered"  # Unless something else closes it.
 
-    def report(self, last: Position | None, series: Any, names: Sequence[Any], threshold: float) -> Incident:
+    def report(
+        self, last: Position | None, series: Any, names: Sequence[Any], threshold: float, paging: Paging
+    ) -> Incident:
         most = max(self.blame.values())
-        least = min(most, max(_NORMAL_EDGE, min(_BLAMED_SHARE * most, _CLEAR_BLAME * threshold)))
+        least = min(most, max(_NORMAL_EDGE, min(paging.blamed_share * most, paging.clear_blame * threshold)))
         channels = [names[at] for at in sorted(self.blame, key=lambda at: -self.blame[at]) if self.blame[at] >= least]
         (first, start), (last_row, end) = self.first, last or (None, None)
-        return Incident(first, last_row, self.raised, start, end, series, channels, self.peak, self.kind)
+        return Incident(
+            first, last_row, self.raised, start, end, series, channels, self.peak, self.kind, last and self.ending
+        )
 
 
 Change = tuple[OpenIncident, Position | None]  # An incident and its last row, or None if it is still open.
@@ -88,11 +97,17 @@ class IncidentTracker:
     silent_since: dict[int, Position] = field(default_factory=dict)
 
     def update(
-        self, stretch: Stretch, outputs: np.ndarray, holes: list[int], threshold: float, longest_silence: np.ndarray
+        self,
+        stretch: Stretch,
+        outputs: np.ndarray,
+        holes: list[int],
+        threshold: float,
+        longest_silence: np.ndarray,
+        paging: Paging,
     ) -> list[Change]:
         """Returns the incidents that these rows close or open. ``outputs`` are those of ``Views.score``."""
         known = self.open_incidents
-        closed = [*self._anomalies(stretch, outputs, threshold), *self._silences(stretch, longest_silence)]
+        closed = [*self._anomalies(stretch, outputs, threshold, paging), *self._silences(stretch, longest_silence)]
         for row in holes:
             after, everything = self._position(stretch, row), dict.fromkeys(range(len(longest_silence)), 1.0)
             closed.append((OpenIncident(MISSING, self._position(stretch, row - 1), after[0], everything), after))
@@ -110,12 +125,12 @@ class IncidentTracker:
             return self.previous
         return int(stretch.rows[row]), stretch.time_at(row)
 
-    def _anomalies(self, stretch: Stretch, outputs: np.ndarray, threshold: float) -> Iterator[Change]:
+    def _anomalies(self, stretch: Stretch, outputs: np.ndarray, threshold: float, paging: Paging) -> Iterator[Change]:
         """An incident is raised at the threshold, and dated from where the score rose halfway to it."""
         count, calm = outputs.shape[1], min(threshold, (threshold + _NORMAL_EDGE) / 2)
         if float(outputs[0].max()) <= calm:
             self.rise = None
-            yield from self._closed_by(count)
+            yield from self._closed_by(count, paging)
             return
         scores = outputs[0].astype(np.float64)
         is_calm, in_alarm = scores <= calm, scores > threshold
@@ -126,19 +141,36 @@ class IncidentTracker:
                 return self._position(stretch, int(before_rise[earlier - 1]) + 1)
             return self.rise or self._position(stretch, 0)
 
-        for begin, end in runs_of(in_alarm):
-            yield from self._closed_by(begin)
-            ongoing = self.anomaly = self.anomaly or OpenIncident(ANOMALY, rise_to(begin), int(stretch.rows[begin]), {})
+        cuts = np.flatnonzero(scores[1:] > paging.worse * scores[:-1]) + 1  # Only at a jump can a worse incident begin.
+        for begin, end in pairwise(np.union1d(runs_of(in_alarm), cuts).astype(int).tolist()):
+            if not in_alarm[begin]:
+                continue
+            yield from self._closed_by(begin, paging)
+            ongoing, age = self.anomaly, self.rows_seen + begin
+            if (
+                ongoing
+                and scores[begin] > paging.worse * ongoing.peak
+                and age - ongoing.opened > paging.quiet_rows // _ONSET
+            ):
+                ongoing.ending = "replaced"
+                yield ongoing, ongoing.last_alarm
+                ongoing = None
+            ongoing = self.anomaly = ongoing or OpenIncident(
+                ANOMALY, rise_to(begin), int(stretch.rows[begin]), {}, opened=age
+            )
             ongoing.age, ongoing.last_alarm = self.rows_seen + end - 1, self._position(stretch, end - 1)
             ongoing.peak = max(ongoing.peak, float(scores[begin:end].max()))
+            # A baseline takes a lasting change in at the last row that is in alarm.
+            has_lasted = ongoing.age - ongoing.opened > 2 * paging.quiet_rows
+            ongoing.ending = "new baseline" if has_lasted and 2 * outputs[1, end - 1] > threshold else "recovered"
             for channel, blame in enumerate(outputs[2:, begin:end].max(axis=1).tolist()):
                 ongoing.blame[channel] = max(blame, ongoing.blame.get(channel, 0.0))
         self.rise = None if is_calm[-1] or in_alarm[-1] else rise_to(count - 1)
-        yield from self._closed_by(count)
+        yield from self._closed_by(count, paging)
 
-    def _closed_by(self, rows: int) -> Iterator[Change]:
+    def _closed_by(self, rows: int, paging: Paging) -> Iterator[Change]:
         """The open anomaly, if it has been quiet for long enough after the first ``rows`` of this stretch."""
-        if (ongoing := self.anomaly) and self.rows_seen + rows - 1 - ongoing.age >= QUIET_ROWS:
+        if (ongoing := self.anomaly) and self.rows_seen + rows - 1 - ongoing.age >= paging.quiet_rows:
             self.anomaly = None
             yield ongoing, ongoing.last_alarm
 
@@ -182,8 +214,8 @@ def runs_of(flags: np.ndarray) -> list[list[int]]:
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
-def inside_scores(scores: np.ndarray) -> np.ndarray:
+def inside_scores(scores: np.ndarray, quiet_rows: int) -> np.ndarray:
     """For each row, the highest threshold at which it lies between the first and the last alarm of an incident."""
-    # That is the least, over the windows of QUIET_ROWS that hold the row, of the window's highest score.
-    highest = running_maximum(np.pad(scores, QUIET_ROWS - 1), QUIET_ROWS)
-    return -running_maximum(-highest, QUIET_ROWS)
+    # That is the least, over the windows of `quiet_rows` that hold the row, of the window's highest score.
+    highest = running_maximum(np.pad(scores, quiet_rows - 1), quiet_rows)
+    return -running_maximum(-highest, quiet_rows)

@@ -10,7 +10,6 @@ from functools import cached_property
 
 import numpy as np
 
-from fastsvdd.methods.series.incidents import QUIET_ROWS
 from fastsvdd.methods.series.views import DISTANCE_KINDS, Bridging, Term, View
 from fastsvdd.runtime.array_ops import Centers, fingerprints
 from fastsvdd.runtime.reporting import progress
@@ -24,8 +23,7 @@ WINDOWS_TO_ALARM = 14  # and can raise an incident if training holds its window 
 
 _FLOOR = 0.05  # The share of what a channel usually does that never counts as anomalous, however clean training is.
 _LEAST_SPREAD = 1e-3  # In standard deviations of the channel.
-_WANDERING_SHARE = 0.1  # A level wanders if it remembers its past for this share of a run,
-_WANDERING_STEPS = 48  # and for at least this many steps.
+_WANDERING_SHARE = 0.1  # A level wanders if it remembers its past for this share of a run.
 _MOST_CORRELATED = 2048  # Longer series are thinned before their correlations are measured.
 
 # A mean over several steps has light tails, so the same ratio is better evidence from it than from the others.
@@ -36,15 +34,20 @@ _SAMPLING_UNCERTAINTY = 3.5  # Times the relative error of a spread that is meas
 # the shape of a long window.
 _WANDERING_UNCERTAINTY, _WANDERING_SURPRISE_UNCERTAINTY, _UNSEEN_SHAPES_UNCERTAINTY = 2.1, 1.3, 30.0
 
-# Rare events of one view must not raise the threshold for all the others. So its highest peaks in training may average
-# no more than a limit. Each pair is the steps for which one peak is counted, and that limit. An on/off channel's faults
-# are no larger than its normal flips, so its limit is tight.
-_EXTREMES, _EXTREMES_OF_A_SWITCH = (120, 4.0), (4000, 1.5)
+# Rare events of one view must not raise the threshold for all the others. So its highest peaks in training, one for
+# this many steps, may average no more than a limit.
+_STEPS_PER_EXTREME, _HIGHEST_EXTREME = 120, 4.0
+_STEPS_APART = 64  # Peaks that are nearer than this are one, and a shorter memory is no wandering.
 
+# Peaks that are a channel's habit will come again, so the highest must stay below a pager's threshold. Such are the
+# flips of a switch, the tails of noise, and pulses: many peaks that have nearly the same height.
+_HIGHEST_HABIT, _SAME_HEIGHT = 1.5, 0.8
+OFTEN = 8  # What training has this many times is a habit.
+_HEAVY_TAIL, _EVEN_PEAKS = 3.0, 1.05  # Gaussian noise has 2.2 for the first. Student's t₃ has 3.5 and 1.1.
 
 _MOST_CENTERS = {"shape": 2048, "texture": 512}
 _CENTERS_PER_STEP = 64  # A short window has few possible shapes.
-_FEW_SIGNALS = 4  # With more, each gets half as many centres: their errors average out, and the work adds up.
+_FEW_SIGNALS = 4  # With more, each gets fewer centres: their errors average out, and the work adds up.
 _RARE_SHARE = 0.25  # These are the windows furthest from a random choice, since rare patterns are normal too.
 
 LAGS = 8
@@ -62,8 +65,9 @@ class TrainingSeries:
     steps: np.ndarray
     bridging: Sequence[Bridging]
     channel_of: Sequence[int]  # For each column.
-    signals: int  # The number of signals. Later columns hold departures from a season, and get only level views.
+    signals: int  # The number of signals. Later columns hold departures from a season, and get no shapes.
     longest_run: int
+    predicted: set[int]  # The columns that get a view of surprises.
 
     @cached_property
     def length(self) -> int:
@@ -83,11 +87,11 @@ def learn_views(series: TrainingSeries, seed: int, verbose: bool | None) -> tupl
 
     No value has the help of a centre that overlaps its window.
     """
-    views, values, random = [], [], np.random.default_rng(seed)
+    views, values = [], []
     related = relations(series.steps[:, : series.signals])
     with progress("fitting", len(series.channel_of), verbose) as advance:
         for column in range(len(series.channel_of)):
-            signal = _Signal(series, column)
+            signal, random = _Signal(series, column), np.random.default_rng(seed)  # The columns' order must not matter.
             for view in signal.candidate_views(related.get(column, [])):
                 if view.kind in DISTANCE_KINDS:
                     view, held_out = with_centers(view, series, random)
@@ -110,7 +114,7 @@ class _Signal:
         self._varies = len(self._seen) > 0 and np.ptp(self._seen) > _LEAST_SPREAD
         self._wanders = self._varies and self._has_long_memory(self._view("level", 1))
         is_switch = self._varies and np.isin(self._seen, (self._seen.min(), self._seen.max())).all()
-        self._steps_per_extreme, self._highest_extreme = _EXTREMES_OF_A_SWITCH if is_switch else _EXTREMES
+        self._has_habits = is_switch or _has_heavy_tails(self._seen)
 
     def candidate_views(self, relation: list[Term]) -> Iterator[View]:
         """The views that suit the column, and that training is long enough for."""
@@ -118,8 +122,9 @@ class _Signal:
             yield self._view("level", 1)._replace(is_steady=True)
             return
         views = list(self._level_views())
-        if self._column < self._series.signals:
+        if self._column in self._series.predicted and (self._wanders or self._column < self._series.signals):
             views.append(self._view("surprise", 1, *surprise(self._series.steps[:, self._column], self._column)))
+        if self._column < self._series.signals:
             floor = _FLOOR * float(np.abs(np.diff(self._seen)).mean()) + _LEAST_SPREAD
             views += [self._view("shape", window) for window in PATTERN_WINDOWS]
             views += [self._view("texture", window)._replace(floor=floor) for window in PATTERN_WINDOWS]
@@ -138,12 +143,14 @@ class _Signal:
             spread = max(high - middle, middle - low) + _FLOOR
         spread += _LEAST_SPREAD
         ratios = np.nan_to_num(values - middle) / spread
-        starts = np.arange(0, len(ratios), max(QUIET_ROWS, 2 * view.reach) // view.stride)
+        starts = np.arange(0, len(ratios), max(_STEPS_APART, 2 * view.reach) // view.stride)
         peaks = np.sort(np.maximum.reduceat(np.abs(ratios) if view.centers is None else ratios, starts))
-        extreme = float(peaks[-1 - length // self._steps_per_extreme :].mean())
-        return view._replace(
-            middle=middle, spread=spread, extreme=extreme, weight=self._alarm_weight(view, values, extreme)
+        extreme = float(peaks[-1 - length // _STEPS_PER_EXTREME :].mean())
+        is_habit = self._has_habits or np.sum(peaks > _SAME_HEIGHT * peaks[-1]) >= OFTEN
+        weight = self._alarm_weight(
+            view, values, peaks[-1] / _HIGHEST_HABIT if is_habit else extreme / _HIGHEST_EXTREME
         )
+        return view._replace(middle=middle, spread=spread, extreme=extreme, weight=float(weight))
 
     def _view(self, kind: str, window: int, *terms: Term) -> View:
         """Without terms, the view is of the column's last ``window`` steps."""
@@ -162,7 +169,7 @@ class _Signal:
 
     def _has_long_memory(self, level: View) -> bool:
         memory = _correlation_time(self._series.values(level)) * level.stride
-        return memory > max(4 * level.window, _WANDERING_SHARE * self._series.longest_run, _WANDERING_STEPS)
+        return memory > max(4 * level.window, _WANDERING_SHARE * self._series.longest_run, _STEPS_APART)
 
     def _moves_slowly(self, level: View) -> bool:
         """Whether the means of neighbouring windows have a correlation above a half."""
@@ -171,7 +178,7 @@ class _Signal:
         differences = differences[np.isfinite(differences)]
         return len(differences) > 0 and bool(np.mean(differences**2) < np.nanvar(means))
 
-    def _alarm_weight(self, view: View, values: np.ndarray, extreme: float) -> float:
+    def _alarm_weight(self, view: View, values: np.ndarray, least_divisor: float) -> float:
         """The weight falls where training says little about the spread, or has peaks that are far beyond it."""
         length = self._series.length
         if view.window > PATTERN_WINDOWS[0] and view.window * WINDOWS_TO_ALARM > length:
@@ -184,7 +191,16 @@ class _Signal:
             uncertainty *= _WANDERING_SURPRISE_UNCERTAINTY if view.kind == "surprise" else _WANDERING_UNCERTAINTY
         is_mean = view.kind in ("level", "change") and view.window > 1
         weight = _MEAN_WEIGHT if is_mean else _TEXTURE_WEIGHT if view.kind == "texture" else 1.0
-        return weight / max(uncertainty, extreme / self._highest_extreme)
+        return weight / max(uncertainty, least_divisor)
+
+
+def _has_heavy_tails(values: np.ndarray) -> bool:
+    """Whether the noise has far more large errors than Gaussian noise, spread evenly and not in bursts."""
+    if len(errors := np.abs(np.diff(values, 2))) < _MOST_CORRELATED / 2:
+        return False
+    usual, large = np.percentile(errors, [75, 99])
+    peaks = np.maximum.reduceat(errors, range(0, len(errors), 2 * _STEPS_APART))
+    return bool(large > _HEAVY_TAIL * usual > 0 and np.median(peaks) > _EVEN_PEAKS * large)
 
 
 def _correlation_time(values: np.ndarray) -> float:
@@ -203,8 +219,12 @@ def _correlation_time(values: np.ndarray) -> float:
 
 def with_centers(view: View, series: TrainingSeries, random: np.random.Generator) -> tuple[View, np.ndarray]:
     """The view with centres, and each due window's distance to the nearest centre that does not overlap it."""
-    count = min(_MOST_CENTERS[view.kind] // (1 + (series.signals > _FEW_SIGNALS)), _CENTERS_PER_STEP * view.window)
+    count = min(
+        _MOST_CENTERS[view.kind] // math.ceil(math.sqrt(series.signals / _FEW_SIGNALS)), _CENTERS_PER_STEP * view.window
+    )
     steps, ends = len(series.steps), view.ends(len(series.steps))
+    # A later log may begin at any phase of a cycle, and evenly spaced windows might show only some of them.
+    ends -= random.integers(view.stride, size=len(ends))
     windows = series.describe(view, ends)
 
     def held_out(center_ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -234,7 +254,7 @@ def surprise(values: np.ndarray, column: int) -> list[Term]:
     """The error in predicting a step's change from the changes before it. Neither a level nor a trend affects it."""
     changes = _sample(np.lib.stride_tricks.sliding_window_view(np.diff(values), LAGS)[:, ::-1])
     changes, of_changes = changes[np.isfinite(changes).all(axis=1)], np.ones(1)
-    if len(changes) >= 4 * LAGS:  # Otherwise no change is predicted.
+    if len(changes) >= 2 * LAGS:  # Otherwise no change is predicted.
         covariance = np.cov(changes.T)
         of_changes = _error_weights(covariance, RIDGE * covariance[0, 0] + 1e-30)
     return [Term(column, lag, 1, weight) for lag, weight in enumerate(np.convolve(of_changes, [1, -1]).tolist())]

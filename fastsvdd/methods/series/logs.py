@@ -9,7 +9,7 @@ import numpy as np
 
 from fastsvdd.data.reader import Read, chosen_columns, is_frame, read_rows, tables_in, warn_of_left_out
 from fastsvdd.data.rows import ArrayRows, Log, Times, read_array
-from fastsvdd.data.schema import Schema, label_of
+from fastsvdd.data.schema import Schema, machine_key
 from fastsvdd.methods.series.steps import in_order
 
 FEWEST_ROWS = 100  # The fewest that show a rate of 1%.
@@ -18,7 +18,7 @@ FEWEST_ROWS = 100  # The fewest that show a rate of 1%.
 class Stretch(NamedTuple):
     """One machine's rows of one run, in the order of their times."""
 
-    machine: str
+    machine: str  # Its key, which is the same for every spelling of its name.
     label: Any  # The machine as the log names it.
     rows: np.ndarray  # Their positions in X.
     values: np.ndarray
@@ -39,9 +39,9 @@ def learn_logs(blank: Schema, X: Any, time: Any, by: Any, columns: Any) -> Read:
             raise TypeError("time=, by= and columns= name columns, so X must be a pandas, polars or Arrow table.")
         schema = replace(blank, row_shape=runs[0].shape[1:])
         return Read(schema, LogReader(schema).read(runs))
-    from fastsvdd.data.tables import Choices, Table
+    from fastsvdd.data.tables import Choices, Table, as_names
 
-    table = Table.read(runs, blank, (time, by))
+    table = Table.read(runs, blank, as_names(time) + as_names(by))
     schema = table.learn(blank, Choices(chosen_columns(columns), time=time, machine=by))
     warn_of_left_out(schema, table.unread_columns())
     return Read(schema, table.for_training(schema))
@@ -72,8 +72,8 @@ class LogReader:
         return LogTables(self._schema)
 
     def _of_array(self, run: np.ndarray) -> Log:
-        if (schema := self._schema).time is not None or schema.machine is not None:
-            needed = " and ".join(repr(name) for name in (schema.time, schema.machine) if name is not None)
+        if (schema := self._schema).time or schema.machine:
+            needed = " and ".join(map(repr, schema.time + schema.machine))
             raise TypeError(f"The model was fitted with {needed}, so X must be a table that has the same.")
         return Log(read_rows(schema, run).host().astype(np.float64, copy=False))
 
@@ -90,7 +90,7 @@ def stretches_of(logs: list[Log], first_row: int = 0) -> Iterator[Stretch]:
             own = times and (times if machine_of is None else times.take(rows)).filled()
             if own and (order := in_order(own)) is not None:
                 rows, own = rows[order], own.take(order)
-            yield Stretch("" if label is None else label_of(label), label, rows + first_row, values.take(rows, 0), own)
+            yield Stretch(machine_key(label), label, rows + first_row, values.take(rows, 0), own)
         first_row += len(values)
 
 

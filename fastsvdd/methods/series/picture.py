@@ -64,9 +64,9 @@ def _draw_series(axes: np.ndarray, model: Model, series: _Series, channels: dict
 
     def draw(ax: Any, label: str, name: Any, values: np.ndarray, **style: Any) -> None:
         """Draws a panel, and shades the incidents: more darkly those that blame the channel of this name."""
-        ax.plot(np.insert(places, holes, places[holes]), np.insert(values, holes, np.nan), linewidth=0.7, **style)
+        ax.plot(np.insert(places, holes, places[holes]), np.insert(values, holes, np.nan), linewidth=0.5, **style)
         ax.set_title(label, loc="left", **_TITLE)
-        ax.margins(x=0.005)
+        ax.margins(x=0)
         for first, last, incident in spans[:_MOST_SPANS]:
             alpha = 0.3 if name is None or name in incident.channels else 0.07
             # The edge keeps an incident of one row visible.

@@ -1,16 +1,32 @@
 """What SeriesDetector has learned, and the scores that it gives one machine's rows."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastsvdd.core.calibration import AUTO, Calibration
 from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.methods.series.logs import Stretch
 from fastsvdd.methods.series.steps import Aligned, Aligner, Clock, Season, Signals, departures
 from fastsvdd.methods.series.views import Views, rank_steps
 from fastsvdd.runtime.files import State, require_array
+
+
+class Paging(NamedTuple):
+    """The rules that turn scores into incidents."""
+
+    quiet_rows: (
+        int  # An anomaly closes after this many rows without an alarm, so that a fault is not reported in pieces.
+    )
+    # A pager's threshold lies a margin above the score that a share of normal rows pass. So it keeps its distance from
+    # the noise, however many rows there are. Both were chosen on half of each collection in benchmarks/test_series.py.
+    share: float = 0.01
+    margin: float = 0.8
+    blamed_share: float = 0.7  # A channel is named if it has this share of the blame of the one most to blame,
+    clear_blame: float = 3.0  # or if it alone has this many times the threshold.
+    worse: float = 3.0  # An incident is replaced when the score jumps to this many times its peak.
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +38,18 @@ class SeriesScorer(Scorer):
     clock: Clock | None
     views: Views
     longest_silence: np.ndarray  # For each channel, the most empty cells in a row that are no incident.
+    paging: Paging
+
+    def at_rate(self, scores: np.ndarray, rate: Any) -> Calibration:
+        if rate != AUTO:
+            return super().at_rate(scores, rate)
+        usual = Calibration.of(scores, self.paging.share)
+        return Calibration(usual.threshold + self.paging.margin, rate, usual.scores)
+
+    def unjudged_rows(self, machine: str) -> int:
+        """The first rows of a machine that training never saw only set its baseline."""
+        rules = self.views.rules
+        return int(rules["warm_up_blocks"] * rules["block_steps"]) * (machine not in self.signals.row_of)
 
     def steps(self, stretch: Stretch, aligner: Aligner) -> Aligned:
         rows = self.signals.of(stretch.values, stretch.machine)
@@ -70,7 +98,7 @@ class SeriesScorer(Scorer):
             raise ValueError("its signals, seasons and views do not fit together")
         clock = None if state["clock"] is None else Clock(*state["clock"])
         silence = require_array(state, "longest_silence", (channels,))
-        return cls(signals, seasons, clock, views, silence)
+        return cls(signals, seasons, clock, views, silence, Paging(*state["paging"]))
 
 
 @dataclass

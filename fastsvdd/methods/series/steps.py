@@ -9,7 +9,7 @@ import numpy as np
 
 from fastsvdd.data.rows import Times
 from fastsvdd.data.scaling import inverse_scale_of, measure
-from fastsvdd.data.schema import UNSEEN, Categories
+from fastsvdd.data.schema import UNSEEN, Categories, key_of
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.reporting import warn
 from fastsvdd.runtime.values import Value
@@ -56,7 +56,7 @@ class Signals(Value):
 
     @cached_property
     def row_of(self) -> dict[str, int]:
-        return {machine: row for row, machine in enumerate(self.machines)}
+        return {key_of(machine): row for row, machine in enumerate(self.machines)}
 
     @cached_property
     def _has_states(self) -> bool:
@@ -91,7 +91,6 @@ def _with_medians(by_machine: np.ndarray, default: float) -> np.ndarray:
 
 HOUR, DAY = 3600e6, 86400e6  # In microseconds, which a float64 holds exactly for centuries.
 _MOST_BINS = {DAY: 288, 7 * DAY: 672}  # Five minutes of a day, and a quarter of an hour of a week.
-_FEWEST_BINS = 4
 _MOST_UNEXPLAINED = 0.6  # The share of a signal's variance that a season may leave, on cycles that it has not seen.
 _LEAST_COVERED = 0.8  # The share of the rows whose time another cycle must have.
 
@@ -120,7 +119,7 @@ def learn_season(
     level = values - elapsed * np.mean((elapsed * values)[known])  # A trend is no part of the season.
     best, least_error = None, _MOST_UNEXPLAINED * float(level[known].var())
     for period, most in _MOST_BINS.items():
-        if (bins := min(most, round(period / step))) < _FEWEST_BINS:
+        if (bins := min(most, round(period / step))) < 2:
             continue
         positions = local_times / period * bins
         cycles, slots = np.divmod(np.rint(positions).astype(np.int64), bins)

@@ -88,7 +88,8 @@ class Views(Value):
     views: tuple[View, ...]
     bridging: tuple[Bridging, ...]  # For each column.
     channels: int
-    lasting_gain: float = 0.0  # See csrc/core/series_alarms.h.
+    rules: dict[str, float]  # See csrc/core/series_alarms.h, as for the next.
+    lasting_gain: float = 0.0
 
     @cached_property
     def history(self) -> int:
@@ -114,7 +115,7 @@ class Views(Value):
     @cached_property
     def _alarms(self) -> Any:
         scales = [view.native_scale() for view in self.views]
-        return native.module.SeriesAlarms(scales, self.channels, self.lasting_gain)
+        return native.module.SeriesAlarms(scales, self.channels, self.lasting_gain, self.rules)
 
     def measure(self, steps: np.ndarray, before: int, count: int) -> np.ndarray:
         """Each view's values in turn, where it is due among the last ``count`` steps. ``before`` came earlier."""
@@ -127,7 +128,10 @@ class Views(Value):
     def score(
         self, values: np.ndarray, before: int, count: int, memory: np.ndarray, threshold: float, is_new_machine: bool
     ) -> np.ndarray:
-        """A column for each step: its score, its lasting evidence, and each channel's blame. It updates the memory."""
+        """A column for each step: its score, how far the baselines have moved, and each channel's blame.
+
+        It updates the memory.
+        """
         return self._alarms.score(values, before, count, is_new_machine, threshold, memory)
 
     def state(self) -> State:
@@ -145,7 +149,7 @@ class Views(Value):
             terms = tuple(starmap(Term, view.terms))
             views.append(view._replace(terms=terms, centers=own.reshape(shape) if shape else None))
         bridging = tuple(starmap(Bridging, state["bridging"]))
-        restored = cls(tuple(views), bridging, state["channels"], float(state["lasting_gain"]))
+        restored = cls(tuple(views), bridging, state["channels"], state["rules"], float(state["lasting_gain"]))
         if not all(view.window in range(1, _FURTHEST) for view in views) or restored.history >= _FURTHEST:
             raise ValueError("its windows are longer than any that a fit chooses")
         # The native code checks the other fields.

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastsvdd.core.model import Model, Scoring, Values, like
 from fastsvdd.data.rows import Log
+from fastsvdd.data.schema import key_of
 from fastsvdd.methods.series.incidents import ANOMALY, Incident, IncidentTracker, OpenIncident, Position, inside_scores
 from fastsvdd.methods.series.logs import LogReader, Stretch, stretches_of
 from fastsvdd.methods.series.scorer import OnlineScorer, SeriesScorer
@@ -106,7 +107,7 @@ class Watch:
         """Ends every series, and returns the incidents that this closes. Later rows begin new series."""
         machines, self._machines = self._machines, {}
         return in_order_of_raising(
-            self._incident(tracker, ongoing, ongoing.last_alarm or tracker.previous)
+            self._incident(tracker, ongoing, ongoing.last_alarm or tracker.previous)._replace(ending="end of log")
             for _, tracker in machines.values()
             for ongoing in tracker.open_incidents
         )
@@ -126,13 +127,13 @@ class Watch:
         online, tracker = self._machines[stretch.machine]
         outputs, holes = online.score(scorer, stretch, self._threshold)
         # Empty lines of a log name no machine, so they cannot show that one has fallen silent.
-        is_nameless = stretch.label is None and self._model.schema.machine is not None
+        is_nameless = not stretch.machine and self._model.schema.machine
         silence = scorer.longest_silence + np.inf if is_nameless else scorer.longest_silence
-        changed = tracker.update(stretch, outputs, holes, self._threshold, silence)
+        changed = tracker.update(stretch, outputs, holes, self._threshold, silence, scorer.paging)
         return outputs, [self._incident(tracker, *change) for change in changed]
 
     def _incident(self, tracker: IncidentTracker, ongoing: OpenIncident, last: Position | None) -> Incident:
-        return ongoing.report(last, tracker.label, self._names, self._threshold)
+        return ongoing.report(last, tracker.label, self._names, self._threshold, self._scorer.paging)
 
     def _identity(self) -> list[Any]:
         """What tells this watch's model from others. It leaves out the threshold, so that the rate may change."""
@@ -157,7 +158,7 @@ def _read_state(
         raise ValueError(f"{path} holds a model, and not the state of a watch.")
     if state["watch_of"] != identity:
         raise ValueError(f"{path} is the state of another model's watch. Begin a new watch with this model.")
-    return state["rows_seen"], _decoded(state["machines"])
+    return state["rows_seen"], {key_of(name): own for name, own in _decoded(state["machines"]).items()}
 
 
 def _encoded(value: Any) -> Any:
@@ -198,11 +199,11 @@ class Review(NamedTuple):
     stretches: list[Stretch]
     spans: list[list[tuple[int, int, Incident]]]  # Each stretch's incidents, with their first and last rows within it.
 
-    def inside_scores(self) -> np.ndarray:
+    def inside_scores(self, model: Any) -> np.ndarray:
         """The scores by which rows count towards the false alarm rate."""
         scores = np.empty(len(self.scores))
         for stretch in self.stretches:
-            scores[stretch.rows] = inside_scores(self.scores[stretch.rows])
+            scores[stretch.rows] = inside_scores(self.scores[stretch.rows], model.scorer.paging.quiet_rows)
         return scores
 
 

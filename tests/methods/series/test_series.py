@@ -11,7 +11,7 @@ from scipy.ndimage import grey_closing
 from sklearn.base import clone
 
 import fastsvdd
-from fastsvdd.methods.series.incidents import QUIET_ROWS, inside_scores
+from fastsvdd.methods.series.incidents import inside_scores
 from fastsvdd.methods.series.views import Bridging, Term, View, running_maximum
 from tests.series_logs import machine, monitor, overlapping
 
@@ -56,7 +56,7 @@ def test_the_rate_is_the_share_of_normal_rows_inside_incidents(rate):
 
 
 def test_scores_p_values_and_labels_agree_with_the_incidents():
-    model, values = monitor(), with_fault("level")[0]
+    model, values = copy.copy(monitor()).calibrate(false_alarm_rate=0.01), with_fault("level")[0]
     incidents, scores, inside = model.incidents(values), model.alarm_score(values), np.zeros(ROWS, bool)
     for each in incidents:
         inside[each.first : each.last + 1] = True
@@ -81,6 +81,7 @@ def test_scores_p_values_and_labels_agree_with_the_incidents():
         "channels",
         "peak",
         "kind",
+        "ending",
     ]
 
 
@@ -186,7 +187,8 @@ def test_calibration_refuses_the_training_rows_and_a_lower_rate_raises_the_thres
     model = copy.copy(monitor())
     with pytest.raises(ValueError, match="training rows"):
         model.calibrate(machine(3000))
-    assert model.calibrate(false_alarm_rate=0.001).threshold_ > monitor().threshold_
+    usual = model.calibrate(false_alarm_rate=0.01).threshold_
+    assert model.calibrate(false_alarm_rate=0.001).threshold_ > usual
 
 
 def test_it_saves_clones_and_has_no_onnx_form(tmp_path):
@@ -225,5 +227,5 @@ def test_a_rate_in_the_place_of_logs_is_named():
 def test_running_maxima_agree_with_their_definition_and_with_scipy(width, more):
     values = np.random.default_rng(more).random(width + more)
     assert running_maximum(values, width).tolist() == [values[at : at + width].max() for at in range(more + 1)]
-    closed = grey_closing(np.pad(values, QUIET_ROWS), QUIET_ROWS)[QUIET_ROWS:-QUIET_ROWS]
-    assert np.array_equal(inside_scores(values), closed)
+    closed = grey_closing(np.pad(values, width), width)[width:-width]
+    assert np.array_equal(inside_scores(values, width), closed)

@@ -65,7 +65,7 @@ def test_vectors_series_tensors_and_lists_of_runs():
 
 def test_no_window_spans_two_runs():
     runs = [machine(2000, seed)[13 * seed : 13 * seed + 333, 0] for seed in range(12)]  # Each has another phase.
-    model = fastsvdd.SeriesDetector().fit(runs[:8])
+    model = fastsvdd.SeriesDetector(false_alarm_rate=0.01).fit(runs[:8])
     assert model.is_anomaly(runs[8:]).mean() < 0.02
     assert model.is_anomaly(np.concatenate(runs[8:]))[[335, 668, 1001]].all()
 
@@ -183,7 +183,8 @@ def test_states_are_channels_and_a_new_state_is_an_incident():
     model, frame = fastsvdd.SeriesDetector().fit(with_states(log(2000))), with_states(log(1000, 1))
     assert model.is_anomaly(frame).mean() < 0.03
     frame.loc[500:504, "mode"] = "tripped"
-    assert worst(model.incidents(frame))[2::4] == (500, ["mode"])
+    incident = worst(model.incidents(frame))
+    assert (incident.raised, incident.channels) == (500, ["mode"])
 
 
 def test_free_text_is_left_out_with_a_warning():

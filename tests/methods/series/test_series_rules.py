@@ -27,8 +27,10 @@ def model():
 
 
 @pytest.mark.parametrize(("quiet_rows", "are_joined"), [(63, True), (64, False)])
-def test_alarms_are_one_incident_until_64_quiet_rows_part_them(quiet_rows, are_joined):
-    assert inside_scores(np.r_[9, np.ones(quiet_rows), 9])[1] == (9 if are_joined else 1)
+def test_alarms_are_one_incident_until_64_quiet_rows_part_them(model, quiet_rows, are_joined):
+    assert inside_scores(np.r_[9, np.ones(quiet_rows), 9], model.model_.scorer.paging.quiet_rows)[1] == (
+        9 if are_joined else 1
+    )
 
 
 @pytest.mark.parametrize(("interval", "warns"), [("30s", True), ("45s", False), ("90s", False), ("2min", True)])
@@ -79,9 +81,9 @@ def test_a_window_ranks_and_alarms_only_if_training_holds_it_often_enough():
     ("blame", "named"),
     [([4, 3, 2], ["a", "b"]), ([100, 8, 5], ["a", "b"]), ([1.2, 0.9, 0.1], ["a"]), ([1.4, 1.1, 0.1], ["a", "b"])],
 )
-def test_a_channel_is_named_if_it_is_nearly_the_worst_or_clearly_in_alarm(blame, named):
+def test_a_channel_is_named_if_it_is_nearly_the_worst_or_clearly_in_alarm(model, blame, named):
     ongoing = OpenIncident(ANOMALY, (0, None), 0, dict(enumerate(blame)))
-    assert ongoing.report(None, None, "abc", threshold=2).channels == named
+    assert ongoing.report(None, None, "abc", threshold=2, paging=model.model_.scorer.paging).channels == named
 
 
 def test_a_surprise_is_the_error_of_an_autoregression_on_seven_changes():
