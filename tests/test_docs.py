@@ -77,6 +77,7 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, capfd):
         ("defects", r"good: \[\]\nscratched: \[Defect\(left=(39|4[012])\d, top=1[4-7]\d"),
         ("images", r"good parts flagged: \d%\nscratched parts flagged: 100%"),
         ("sensor_series", r"anomaly +pump-2 +2025-01-24.*: pressure"),
+        ("pager", r"20:00:00 web2 anomaly cpu opened"),
         ("own_loop", r"AUC: 0\.[89]"),
     ],
 )
