@@ -3,13 +3,16 @@
 import copy
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
-from typing import Any
+from itertools import chain, count
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastsvdd.data.image_files import is_pillow_image
 from fastsvdd.data.rows import ArrayRows, as_array, read_array
+
+if TYPE_CHECKING:
+    from fastsvdd.data.training import Training
 
 
 class Frames(list[Any]):
@@ -43,21 +46,28 @@ class BatchRows(ArrayRows):
         super().__init__(read_array(np.concatenate(batches)).host())
         self.source = source
 
-    def epochs(self, fitted: np.ndarray) -> Iterator[np.ndarray]:
-        """The rows at these positions, and then those of one later pass after another, less the rows that are held out.
+    def divided(self, fitted: "Training", held: "Training") -> tuple["Training", "Training", Iterator[np.ndarray]]:
+        """The rows to fit and to hold out, which share no item, and one pass after another without the second kind.
 
-        Those are known by their index in a loader's dataset, which augmentation does not change, or else by content.
+        An item is known by its index in a loader's dataset, which augmentation does not change, or else by content.
         """
-        source, values = self.source, self.values[fitted]
-        by_index = len(source.indices) == len(self)  # Unless its collate_fn drops or adds rows.
-        keys = np.array(source.indices) if by_index else self.fingerprints()
-        held = {*keys} - {*keys[fitted]}
-        while True:
-            yield values
+        source, indices = self.source, np.array(self.source.indices)
+        keys = indices[np.arange(len(self)) * len(indices) // len(self)] if len(indices) else self.fingerprints()
+        unseen = set() if held is fitted else {*keys[held.positions]}
+        barred = unseen | {*keys} - {*keys[fitted.positions]}
+
+        def read(wanted: Iterable[int]) -> np.ndarray:
             # An iterable that gives nothing more could be read only once after all, and its first pass serves again.
-            if batches := source.read(index for index in chain(*source.sampler) if index not in held):
-                rows = BatchRows(batches, source)
-                values = rows.values if by_index else rows.values[~np.isin(rows.fingerprints(), [*held])]
+            if not (batches := source.read(wanted)):
+                return fitted.rows.host()
+            rows = BatchRows(batches, source)
+            return rows.values if len(indices) else rows.values[~np.isin(rows.fingerprints(), [*barred])]
+
+        if unseen and len(indices) and not source.gives_each_item_once:
+            fitted = fitted.with_rows(ArrayRows(read(index for index in source.indices if index not in barred)))
+            held = held.with_rows(ArrayRows(read(sorted(map(int, unseen)))))
+        later = (read(index for index in chain(*source.sampler) if index not in barred) for _ in count())
+        return fitted, held, chain([fitted.rows.host()], later)
 
 
 class _Source:
@@ -68,20 +78,35 @@ class _Source:
         data = sys.modules.get("torch.utils.data")
         if data and getattr(X, "batch_sampler", None) is not None and not isinstance(X.dataset, data.IterableDataset):
             # The copy keeps the loader's workers and collate_fn. torch lets nobody assign a loader another sampler.
-            self.batches, self.sampler = copy.copy(X), X.batch_sampler
+            self.batches, self.sampler = copy.copy(X), [X.sampler] if X.batch_size else X.batch_sampler
             wanted = data.BatchSampler(self._wanted, X.batch_size or 128, drop_last=False)
             vars(self.batches).update(batch_sampler=wanted, in_order=True, _iterator=None)
-        self.indices = sorted({*chain(*self.sampler)})
+        self.indices = sorted(chain(*self.sampler))
+        # A caller's collate_fn may reorder, add or drop rows.
+        self._is_stacked = data is not None and getattr(X, "collate_fn", None) is data.default_collate
+        self.gives_each_item_once = self._is_stacked and len({*self.indices}) == len(self.indices)
 
     def read(self, indices: Iterable[int]) -> list[Any]:
         self._wanted[:] = indices
-        return list(map(_without_label, self.batches))
+        batches = list(map(_without_label, self.batches))
+        if self._is_stacked and any(isinstance(batch, list) for batch in batches):
+            raise ValueError(
+                "The loader's items are lists of single values, so its rows cannot be told from their labels. "
+                "Let each item hold its row as one tensor or array."
+            )
+        return batches
 
 
 def _without_label(batch: Any) -> Any:
-    """Of a tuple, a list or a dict, the first part that holds whole rows."""
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else ()
-    batch = next((part for part in parts if len(getattr(part, "shape", ())) > 1), batch)
+    """The batch, or the first part of it that holds whole rows."""
+    batch = next(_parts_with_rows(batch), batch)
     if hasattr(batch, "columns"):
         return sys.modules["pyarrow"].table(batch) if type(batch).__name__ == "RecordBatch" else batch
     return as_array(batch).copy() if hasattr(batch, "shape") else batch  # An iterable may fill one buffer again.
+
+
+def _parts_with_rows(batch: Any) -> Iterator[Any]:
+    if len(getattr(batch, "shape", ())) > 1:
+        yield batch
+    for part in batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else ():
+        yield from _parts_with_rows(part)

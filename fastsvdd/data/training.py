@@ -56,6 +56,11 @@ class Training:
         rows, total = self.rows.subset(chosen), self.ranks.total(len(chosen))
         return replace(self, rows=rows, total=total, groups=groups, weights=weights, index=index, given=given)
 
+    def with_rows(self, rows: Rows) -> "Training":
+        """Other rows, without groups. Every rank must call it."""
+        self.schema.require_finite(rows)
+        return replace(self, rows=rows, total=self.ranks.total(len(rows)), groups=None, index=None)
+
     def share_of(self, count: int) -> int:
         """This rank's part of so many rows, in proportion to its own."""
         return -(-count * len(self) // self.total)

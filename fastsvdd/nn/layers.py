@@ -14,6 +14,8 @@ from fastsvdd.runtime.array_ops import SLOPE
 
 _WEIGHTS_DEVICE = ContextVar("weights_device", default="cpu")
 
+_POWER_ITERATIONS = 15  # As many as torch's spectral norm starts with.
+
 
 class BuiltInNetwork(nn.Module):
     """A network of ``fastsvdd.nn``."""
@@ -132,6 +134,11 @@ class Frozen(nn.Module):
         self.training = mode
         return self
 
+    def apply(self, fn: Any) -> Self:
+        """Keeps a larger module's initialisation from the layers inside."""
+        fn(self)
+        return self
+
     def forward(self, *inputs: Any) -> Any:
         return self.module(*inputs)
 
@@ -140,6 +147,7 @@ class WithFrozenBranch(nn.Module):
     """``network``, less a frozen copy of it with other random weights. Long training cannot collapse the difference.
 
     The network learns to cancel the copy only where there are rows, so it may have bias terms and any activations.
+    It must have an activation after a layer that trains, because a linear map can cancel its copy everywhere.
     The copy is in the ``state_dict``, and not among the ``parameters``. None is the global generator.
 
     >>> WithFrozenBranch(nn.Linear(4, 2))(torch.ones(5, 4)).shape
@@ -149,10 +157,16 @@ class WithFrozenBranch(nn.Module):
     def __init__(self, network: nn.Module, *, generator: torch.Generator | None = None) -> None:
         super().__init__()
         self.network, self.frozen = network, Frozen(network)
-        for name, weight in network.named_parameters():
-            if weight.requires_grad and weight.dim() > 1:  # At He's scale, the outputs vary as much as the rows do.
-                drawn = nn.init.kaiming_normal_(torch.empty(weight.shape, device="cpu"), generator=generator)
-                self.frozen.module.get_buffer(name).copy_(drawn)
+        names = [name for name, weight in network.named_parameters() if weight.requires_grad and weight.dim() > 1]
+        if not names:
+            raise ValueError("The network has no weight matrix that trains, so its frozen copy would cancel it.")
+        for weight in map(self.frozen.module.get_buffer, names):  # At He's scale, outputs vary as much as rows do.
+            weight.copy_(nn.init.kaiming_normal_(torch.empty(weight.shape, device="cpu"), generator=generator))
+        for layer in self.frozen.modules():
+            if isinstance(layer, nn.utils.parametrize.ParametrizationList):
+                for _ in range(_POWER_ITERATIONS):  # A spectral norm measures its weights anew only in training.
+                    layer.train()()
+                layer.eval()
 
     def forward(self, *inputs: Any) -> Tensor:
         return self.network(*inputs) - self.frozen(*inputs)

@@ -1,6 +1,6 @@
 """Spheres as modules: Deep SVDD's objectives, and the score of a fitted sphere."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,12 @@ _CLEARANCE = 0.1
 
 def center_from(outputs: Tensor) -> Tensor:
     """The mean of a network's outputs, kept clear of 0, where a network with zero weights would send every row."""
-    mean = outputs.detach().mean(0, dtype=torch.promote_types(outputs.dtype, torch.float32))
+    mean = _widened(outputs).where(outputs.isfinite(), torch.nan).nanmean(0)  # Half precision may have overflowed.
     return torch.where(mean < 0, mean.clamp(max=-_CLEARANCE), mean.clamp(min=_CLEARANCE))
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.detach().to(torch.promote_types(values.dtype, torch.float32), copy=True)
 
 
 class SVDDLoss(nn.Module):
@@ -37,7 +41,7 @@ class SVDDLoss(nn.Module):
         require_choice("objective", objective, OBJECTIVES)
         require_number("nu", nu, 0, 1, "(]")
         self.objective, self.nu = objective, nu
-        self.register_buffer("center", torch.empty(0, device="cpu") if center is None else center.detach().clone())
+        self.register_buffer("center", torch.empty(0, device="cpu") if center is None else _widened(center))
         self.register_buffer("radius_squared", self.center.new_zeros(()))
 
     @property
@@ -46,8 +50,9 @@ class SVDDLoss(nn.Module):
 
     def set_center(self, z: Tensor) -> None:
         """Fixes c at the mean of these outputs, with coordinates near 0 pushed to ±0.1."""
-        self.center = center_from(z)
-        self.radius_squared = self.center.new_zeros(())
+        with torch.inference_mode(False):  # A validation may come first, and training must be able to use the buffers.
+            self.center = center_from(z)
+            self.radius_squared = self.center.new_zeros(())
 
     def set_radius(self, z: Tensor) -> None:
         """Sets R so that at most a share ``nu`` of these outputs lie outside."""
@@ -68,6 +73,10 @@ class SVDDLoss(nn.Module):
         """‖z − c‖² for each row, less R² for the soft boundary."""
         distances = ops.squared_distance(z, self.center)
         return distances if self.objective == "one-class" else distances - self.radius_squared
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """``half`` and the like leave the buffers at least float32, because R² overflows half precision."""
+        return super()._apply(lambda old: new if (new := fn(old)).itemsize > 2 else old.to(new.device), recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         if not self.center.numel() and (saved := state_dict.get(f"{prefix}center")) is not None:

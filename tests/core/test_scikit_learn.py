@@ -33,7 +33,7 @@ def deliberate_differences(estimator):
     if "sample_weight" in inspect.signature(estimator.fit).parameters:
         reason = "it wants 1e-7, but the solver stops at tol, and calibration treats copies of a row as one observation"
         checks |= {f"check_sample_weight_equivalence_on_{form}_data": reason for form in ("dense", "sparse")}
-    if isinstance(estimator, fastsvdd.KernelDensity | fastsvdd.FastSVDD):
+    if isinstance(estimator, fastsvdd.KernelDensity | fastsvdd.KernelSVDD | fastsvdd.FastSVDD):
         checks["check_outliers_train"] = "it wants clean training rows flagged, but the threshold is for fresh rows"
     return checks
 

@@ -143,3 +143,16 @@ def test_tracing_a_detector_names_to_torch():
 def test_a_series_has_no_module():
     with pytest.raises(TypeError, match="torch module"):
         fastsvdd.SeriesDetector().fit(gaussian(600, 1)).to_torch()
+
+
+def test_initialising_a_larger_model_leaves_its_guard_alone():
+    model = fastsvdd.DeepSVDD(epochs=1, random_state=0).fit(gaussian(300, 5))
+    whole = nn.Sequential(model.to_torch()).apply(lambda layer: isinstance(layer, nn.Linear) and layer.weight.zero_())
+    assert_agrees(whole(FRESH), model, FRESH)
+
+
+def test_a_frozen_branch_has_its_own_spectral_norm_and_needs_weights_that_train():
+    network = fastsvdd.nn.WithFrozenBranch(nn.utils.parametrizations.spectral_norm(nn.Linear(30, 20)))
+    assert torch.linalg.matrix_norm(network.frozen.module.weight, 2) == pytest.approx(1, rel=0.15)
+    with pytest.raises(ValueError, match="no weight matrix that trains"):
+        fastsvdd.nn.WithFrozenBranch(nn.Linear(3, 2).requires_grad_(False))

@@ -38,6 +38,8 @@ def one_buffer():
 
 ARRAYS = {
     "shuffled loader": lambda: DataLoader(LABELLED, 64, shuffle=True),
+    "drop_last": lambda: DataLoader(LABELLED, 64, shuffle=True, drop_last=True),
+    "views and one-hot labels": lambda: DataLoader([([row, -row], torch.eye(7)[0]) for row in ROWS], 64),
     "batch sampler": lambda: DataLoader(LABELLED, batch_sampler=[range(100, 300), range(100)]),
     "loader of dicts": lambda: DataLoader([{"pixels": row, "label": 1} for row in ROWS], 64),
     "loader of a stream": lambda: DataLoader(Items(ROWS), 64),
@@ -79,6 +81,9 @@ def test_faults_in_batches_are_named():
         FastSVDD().fit(iter([]))
     with pytest.raises(ValueError, match=r"size 4 .* size 3"):
         FastSVDD().fit(iter([ROWS, ROWS[:, :3]]))
+    for items in (ROWS.tolist(), TensorDataset(ROWS[:, 0], torch.arange(300))):
+        with pytest.raises(ValueError, match="lists of single values"):
+            FastSVDD().fit(DataLoader(items, 50))
     with pytest.raises(ValueError, match="KernelSVDD"):
         KernelSVDD().fit(iter([torch.rand(9, 1, 8, 8)]))
 
@@ -116,6 +121,21 @@ def test_deep_svdd_augments_anew_each_epoch_and_holds_out_by_index(workers):
     assert len(np.unique(seen, axis=0)) == len(seen)
     assert workers or set(loader.dataset.reads.values()) == {1, 4}
     assert sum(len(rows) for rows, _ in loader) == 300  # The caller's loader is as it was.
+
+
+@pytest.mark.parametrize("change", [lambda rows: rows.flip(0), lambda rows: rows.repeat(2, 1), lambda rows: rows[1:]])
+@pytest.mark.filterwarnings("ignore:X's column 0 only counts")
+def test_no_collate_fn_brings_a_held_out_item_into_training(change):
+    calls = []
+
+    def collate(items):
+        calls.append({int(row[0]) for row, _ in items})
+        return change(torch.stack([row for row, _ in items]))
+
+    seen, _ = trained_on(DataLoader(Augmented(), 300, shuffle=True, collate_fn=collate))
+    _, fitted, held, *later = calls
+    assert len(held) >= 50
+    assert not held & fitted.union(*later, seen[:, 0])
 
 
 class Reshuffled:

@@ -277,3 +277,19 @@ def test_operators_and_losses_export_to_onnx_for_any_number_of_rows():
     for rows in (2, 7, 100):
         z = batch(rows, 3, torch.float32)[0].detach()
         torch.testing.assert_close(tuple(program(z)), module(z))
+
+
+def test_the_loss_keeps_its_radius_in_half_precision():
+    z = (30 * torch.randn(256, 128, generator=torch.Generator().manual_seed(0))).half()
+    loss = SVDDLoss("soft-boundary", center=z.mean(0)).half()
+    loss(z)
+    assert (loss.anomaly_score(z) > 0).sum() == 25
+
+
+def test_the_first_batch_may_overflow_or_be_a_validation():
+    loss, z = SVDDLoss("soft-boundary"), torch.ones(8, 2)
+    with torch.inference_mode():
+        loss.eval()(torch.cat([z, z[:1] * torch.inf]))
+    assert loss.center.tolist() == [1, 1]
+    loss.train()(z.requires_grad_() * 2).backward()
+    assert loss.radius_squared == 2

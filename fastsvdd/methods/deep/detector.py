@@ -133,14 +133,16 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
             else read_rows(training.schema, anomalies)
         )
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
+        given, epochs = training.rows, fitted.rows
+        if isinstance(given, BatchRows) and not isinstance(given.source.batches, Iterator):
+            fitted, held, passes = given.divided(fitted, held)
+            epochs = StreamedRows(passes, fitted)
         unscaled = self._only_calibrates or method.takes_token_ids(self.network, fitted)
         standardize = False if unscaled and self.standardize is True else self.standardize
         clipped = self.network is None or bool(standardize)  # A caller's network may not have met clipped values.
         preparation = Preparation.for_network(fitted, standardize, ranks=True, own_module=self.network is not None)
         preparation = without_redundant_copies(preparation, fitted)
-        unseen, given, epochs = PreparedRows(held, preparation, clipped), training.rows, fitted.rows
-        if isinstance(given, BatchRows) and not isinstance(given.source.batches, Iterator):
-            epochs = StreamedRows(given.epochs(fitted.positions), fitted)
+        unseen = PreparedRows(held, preparation, clipped)
         sphere = method.train(PreparedRows(fitted, preparation, clipped), epochs, unseen, known, validation, self)
         if rate is None:
             return Model(preparation, sphere, sphere.own_boundary())

@@ -127,6 +127,10 @@ class Memory(nn.Module):
         self.mean, self.drift, self.directions, self.centers = map(nn.Buffer, (mean, drift, directions, centers))
         self._packed = Centers(centers.numpy())
 
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._packed = Centers(self.centers.numpy(force=True))
+
     def centred(self, features: Tensor) -> Tensor:
         """Subtracts a photograph's own mean from its patches, as far as that lies within ``drift`` of the usual one.
 
