@@ -114,7 +114,7 @@ class _Signal:
         self._varies = len(self._seen) > 0 and np.ptp(self._seen) > _LEAST_SPREAD
         self._wanders = self._varies and self._has_long_memory(self._view("level", 1))
         is_switch = self._varies and np.isin(self._seen, (self._seen.min(), self._seen.max())).all()
-        self._has_habits = is_switch or _has_heavy_tails(self._seen)
+        self._is_switch, self._has_heavy_tails = is_switch, _has_heavy_tails(self._seen)
 
     def candidate_views(self, relation: list[Term]) -> Iterator[View]:
         """The views that suit the column, and that training is long enough for."""
@@ -146,7 +146,9 @@ class _Signal:
         starts = np.arange(0, len(ratios), max(_STEPS_APART, 2 * view.reach) // view.stride)
         peaks = np.sort(np.maximum.reduceat(np.abs(ratios) if view.centers is None else ratios, starts))
         extreme = float(peaks[-1 - length // _STEPS_PER_EXTREME :].mean())
-        is_habit = self._has_habits or np.sum(peaks > _SAME_HEIGHT * peaks[-1]) >= OFTEN
+        # Noise of finite variance has no peak this far above its usual ones. That is a fault, and must blind nothing.
+        is_noise = self._has_heavy_tails and peaks[-1] < np.median(peaks) * math.sqrt(len(peaks))
+        is_habit = is_noise or self._is_switch or np.sum(peaks > _SAME_HEIGHT * peaks[-1]) >= OFTEN
         weight = self._alarm_weight(
             view, values, peaks[-1] / _HIGHEST_HABIT if is_habit else extreme / _HIGHEST_EXTREME
         )

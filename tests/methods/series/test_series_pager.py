@@ -205,3 +205,11 @@ def test_a_nightly_job_is_no_incident():
         timed(10 + noise(20 * DAY) + 60 * np.isin(np.arange(20 * DAY) % DAY, range(360, 363))), 14 * DAY
     )
     assert model.incidents(later) == []
+
+
+def test_heavy_tails_are_normal_and_one_fault_among_them_in_training_blinds_nothing():
+    values = np.random.default_rng(0).standard_t(3, 40_000)
+    assert len(fastsvdd.SeriesDetector().fit(values[:20_000]).incidents(values[20_000:])) < 3
+    values[1000:20_000:2000] += 150 * np.geomspace(1, 20, 10)
+    values[30_000] += 300
+    assert fastsvdd.SeriesDetector().fit(values[:20_000]).is_anomaly(values[20_000:])[10_000]
