@@ -14,6 +14,8 @@ from fastsvdd.runtime.reporting import warn
 
 DEFAULT_RATE = 0.05
 AUTO = "auto"  # In place of a rate: the threshold of a pager. Only a model of a series has one.
+_WILD = 10  # A score is wild if it is so many times as far above the median as any other.
+_FEWEST_TO_TELL_WILD = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +28,14 @@ class Calibration:
 
     @classmethod
     def of(cls, scores: np.ndarray, rate: float) -> "Calibration":
-        """The threshold for a false alarm rate, or the largest score if there are too few for it."""
+        """The threshold for a false alarm rate, or the largest score if there are too few for it.
+
+        A lone wild score never becomes the threshold, which would let one bad cell hide every fault.
+        """
         ordered = np.sort(scores)
+        if len(ordered) >= _FEWEST_TO_TELL_WILD and alarms_allowed(len(ordered), rate) <= 1:
+            next_largest, largest = ordered[-2:] - ordered[len(ordered) // 2]
+            ordered = ordered[:-1] if largest > _WILD * next_largest else ordered
         return cls(float(ordered[-max(1, alarms_allowed(len(ordered), rate))]), float(rate), ordered)
 
     def p_values(self, scores: np.ndarray) -> np.ndarray:

@@ -108,11 +108,24 @@ def _overlapping(windows: Rows) -> int:
     return -(-length // next(strides, length))
 
 
+def _sort_keys(steps: np.ndarray) -> np.ndarray:
+    """The columns by which a table is sorted, from steps to later rows. A key moves one way while earlier keys tie."""
+
+    def one_way(steps: np.ndarray) -> np.ndarray:
+        return ~((steps > 0).any(axis=0) & (steps < 0).any(axis=0))
+
+    keys = first = one_way(steps)
+    tied = tied_at_first = steps[~(np.abs(steps[:, first]) > 0).any(axis=1)]
+    while (moving := one_way(tied) & (np.abs(tied) > 0).any(axis=0)).any():
+        keys, tied = keys | moving, tied[~(np.abs(tied[:, moving]) > 0).any(axis=1)]
+    return keys if len(tied_at_first) - len(tied) >= _PATTERNS_TO_JUDGE else first  # A few steps agree by chance.
+
+
 def _near_copies(rows: Rows, rng: np.random.Generator, most_anchors: int) -> int:
     """The distance in rows at which neighbours stop being alike, if that is because they follow each other in time.
 
     Rows a few places apart are compared with rows a fortieth of the table apart, and not with random ones. In a table
-    that is sorted by a column, both differ alike in the other columns, and the sorted one is ignored.
+    that is sorted by some columns, both differ alike in the others, and the sorted ones are ignored.
     """
     farthest = min(len(rows) // 40, _LONGEST_LAG)
     if farthest < 2:
@@ -129,7 +142,7 @@ def _near_copies(rows: Rows, rng: np.random.Generator, most_anchors: int) -> int
     steps = np.diff(values, axis=0)
     deviations = np.sort(np.fmax(np.abs(values - values[rng.permutation(count)]), 0), axis=0)
     spread = np.where(deviations[count * 9 // 10] > 0, deviations[count * 9 // 10], deviations[-1])
-    varied = (steps > 0).any(axis=0) & (steps < 0).any(axis=0) & (spread > 0)
+    varied = ~_sort_keys(np.concatenate([steps, read(1) - values])) & (spread > 0)
 
     def distances(lag: int, others: np.ndarray = values) -> np.ndarray:
         changes = np.minimum(np.abs(read(lag) - others), spread)[:, varied] / spread[varied]

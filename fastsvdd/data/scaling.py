@@ -51,6 +51,8 @@ def measure(sample: np.ndarray, whole: Training | None = None) -> Columns:
     ends = ordered[:, [0, -1]].clip(-_LARGEST_SPREAD, _LARGEST_SPREAD)
     with np.errstate(over="ignore", invalid="ignore"):
         reach = np.where(last > first, last - first, _LARGEST_SPREAD / 4)
+        if tail > 1 and (set_once := (ordered[:, 1] == ordered[:, -2]) & (ends[:, 0] < ends[:, 1])).sum() == 1:
+            reach[set_once] = 0  # One bad cell in a constant column. With several such columns, the table is sparse.
         clip_low, clip_high = first - reach, last + reach
         ordered.clip(clip_low[:, None], clip_high[:, None], out=ordered)
         least, most = ordered.T[[0, -1]]

@@ -1,0 +1,40 @@
+"""Cases of the laws that generated tables seldom reach."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fastsvdd
+from fastsvdd.core.dependence import neighbour_lag
+from fastsvdd.data.rows import ArrayRows
+from tests.support import gaussian
+
+DETECTORS = pytest.mark.parametrize("make", [fastsvdd.FastSVDD, fastsvdd.KernelDensity])
+
+
+@pytest.mark.parametrize("rows", [2000, 30_000])
+def test_a_table_that_is_sorted_by_all_its_columns_is_no_series(rows):
+    table = np.random.default_rng(0).integers(0, 3, (rows, 9)).astype(float)
+    assert neighbour_lag(ArrayRows(table[np.lexsort(table.T[::-1])]), np.random.default_rng(0)) == 0
+
+
+def test_a_log_that_is_sorted_by_machine_and_time_is_a_series():
+    slow = pd.DataFrame(gaussian(4000, 3)).ewm(span=20).mean().to_numpy()
+    log = np.column_stack([*np.divmod(np.arange(4000), 1000), slow])
+    assert neighbour_lag(ArrayRows(log), np.random.default_rng(0)) > 3
+
+
+@DETECTORS
+@pytest.mark.parametrize(("rows", "rate"), [(38, 0.05), (150, 0.01), (1500, 0.001)])
+def test_one_wild_cell_never_sets_the_threshold(make, rows, rate):
+    table = gaussian(rows, 3)
+    table[5, 2] = 9999
+    model = make(false_alarm_rate=rate).fit(table)
+    assert model.is_anomaly(gaussian(200, 3, 1) + np.array([10, 0, 0])).all()
+
+
+@DETECTORS
+def test_one_wild_cell_leaves_a_constant_column_constant(make):
+    table = np.column_stack([gaussian(1000, 3), np.full(1000, 5.0)])
+    table[100, 3] = 65535
+    assert make().fit(table).is_anomaly([[0, 0, 0, 50], [0, 0, 0, 5]]).tolist() == [True, False]
