@@ -263,6 +263,7 @@ class Schema:
                 for name, role, unit, labels in state["fields"]
             ),
             "date_spellings": tuple(map(str, state["date_spellings"])),
+            "machine_order": tuple(map(str, state.get("machine_order", ()))),
             "levels": state["levels"] and Levels.restore(state["levels"]),
         }
         parts |= {name: state[name] and str(state[name]) for name in ("separator", "decimal", "zone")}
