@@ -56,8 +56,7 @@ void Scatter<isa>::add(Matrix<const float> rows, const float* origin, const floa
     const int threads = threads_for(part.rows * width * width / 2, kProductsPerThread, context);
     parallel_tiles(panels, 1, threads, [&](Range panel, int) {
       const int64_t first = panel.begin * kWidth;
-      pack(part.column_range(first, end_of(first)), origin + first, weights + top,
-           packed.panel(first), sum + first);
+      pack(part.column_range(first, end_of(first)), origin + first, weights + top, packed.panel(first), sum + first);
     });
     parallel_tiles(std::ssize(squares), 1, threads, [&](Range square, int) {
       [[maybe_unused]] FlushSubnormals flush;
