@@ -15,13 +15,12 @@ export["value"] += np.random.default_rng(0).normal(0, 2, len(export))
 is_pinned = export.timestamp.between("2025-01-08 20:00", "2025-01-08 20:30") & (export.host == "web2")
 export.loc[is_pinned & (export.metric == "cpu"), "value"] = 99
 
-log = export.pivot_table("value", ["timestamp", "host"], "metric").reset_index()
-healthy, live = log[log.timestamp < "2025-01-08 18:00"], log[log.timestamp >= "2025-01-08 18:00"]
-fastsvdd.SeriesDetector(by="host").fit(healthy).save("pager.svdd")
+healthy, live = export[export.timestamp < "2025-01-08 18:00"], export[export.timestamp >= "2025-01-08 18:00"]
+fastsvdd.SeriesDetector(by="host", channel="metric").fit(healthy).save("pager.svdd")
 
 watch, pages = fastsvdd.load_model("pager.svdd").watch(), []
 for now, scrape in live.groupby("timestamp"):
-    for incident in watch.update(scrape):
-        print(now, incident.series, incident.kind, *incident.channels, incident.ending or "opened")
+    for incident in watch.update(scrape) + watch.tick(now):
+        print(now, incident.series, incident.kind, *incident.channels, incident.ending or "opened", incident.value)
         pages.append((incident.series, incident.ending))
 assert pages == [("web2", None), ("web2", "recovered")]

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastsvdd.methods.series.incidents import ANOMALY, Incident, inside_scores, runs_of
+from fastsvdd.methods.series.incidents import ANOMALY, Incident, inside_scores
+from fastsvdd.methods.series.steps import runs_of
 
 CUTS = 250
 GRACE_ROWS = 30  # An incident that begins so soon after a fault still catches it.

@@ -88,6 +88,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="COLUMN",
         help="with --method series: the column of times (default: detected)",
     )
+    fit.add_argument("--channel", metavar="COLUMN", help="with --method series: a long table's column of metrics")
     fit.add_argument("--window", type=int, metavar="N", help="treat the rows as a series, and judge N at a time")
     for name, meaning in (
         ("columns", "use only these"),

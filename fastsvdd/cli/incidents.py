@@ -1,14 +1,20 @@
 """``fastsvdd incidents``."""
 
+import queue
+import threading
+import time
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 
 from fastsvdd.cli.arguments import say
 from fastsvdd.cli.writing import Write, files_of, new_figure, require_apart, save_figure, table_writer
+from fastsvdd.data.schema import machine_key
 from fastsvdd.data.sources import Batch
 from fastsvdd.methods.file_scoring import FileScorer
 from fastsvdd.methods.loading import read_model
@@ -16,7 +22,21 @@ from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
 from fastsvdd.methods.series.picture import draw_incidents
 from fastsvdd.methods.series.watch import Watch, review
 
-_FIELDS = ["kind", "series", "start", "end", "channels", "peak", "ending", "first", "last", "raised"]
+_DELAY_SECONDS = 2  # Buffers may hold rows back for so long, however fast the log is.
+_FIELDS = [
+    "kind",
+    "series",
+    "start",
+    "end",
+    "channels",
+    "peak",
+    "value",
+    "expected",
+    "ending",
+    "first",
+    "last",
+    "raised",
+]
 
 
 def incidents(options: Namespace) -> None:
@@ -65,13 +85,43 @@ def _follow(scorer: FileScorer, write: Write) -> None:
             if incident.last is not None:
                 lines.append(("closed", incident))
                 announced.remove(key)
-        write([_texts([status for status, _ in lines]), *_columns([incident for _, incident in lines])])
+        if lines or not watch.rows_seen:
+            write([_texts([status for status, _ in lines]), *_columns([incident for _, incident in lines])])
 
     report([])  # The header shows that the watch has begun.
-    for batch in scorer.source:
-        if len(batch) and (incidents := watch.update(scorer.log(batch))):
-            report(incidents)
+    came: dict[str, float] = {}
+    for batch in _with_pauses(scorer.source):
+        if batch:
+            report(watch.update(log := scorer.log(batch)))
+            if log.times and log.times.local is not None:  # Plain numbers have no known unit.
+                came |= dict.fromkeys(map(machine_key, log.machines), time.monotonic() + _DELAY_SECONDS)
+        report(watch.wait({machine: 1e6 * (time.monotonic() - then) for machine, then in came.items()}))
     report(watch.close())
+
+
+def _with_pauses(batches: Iterable[Batch]) -> Iterator[Batch | None]:
+    """The batches, and None for each second in which none comes."""
+    arrived: queue.Queue[Any] = queue.Queue(maxsize=1)
+
+    def read() -> None:
+        try:
+            for batch in batches:
+                arrived.put(batch)
+            arrived.put(StopIteration())
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        try:
+            item = arrived.get(timeout=1)
+        except queue.Empty:
+            item = None
+        if isinstance(item, StopIteration):
+            return
+        if isinstance(item, Exception):
+            raise item
+        yield item
 
 
 def _columns(incidents: list[Incident]) -> list[pa.Array]:
@@ -82,7 +132,10 @@ def _columns(incidents: list[Incident]) -> list[pa.Array]:
         *(_texts(cells(field)) for field in ("kind", "series", "start", "end")),
         _texts([", ".join(map(str, incident.channels)) for incident in incidents]),
         pa.array([float(f"{incident.peak:.4g}") for incident in incidents], pa.float64()),
-        _texts(cells("ending")),
+        *(
+            _texts([f"{each:.6g}" if type(each) is float else each for each in cells(field)])
+            for field in ("value", "expected", "ending")
+        ),
         *(pa.array(cells(field), pa.int64()) for field in ("first", "last", "raised")),
     ]
 

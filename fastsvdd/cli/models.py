@@ -41,7 +41,7 @@ def fit(options: Namespace) -> None:
     else:
         # Unless a column has that name, --group file makes each file a group.
         apart = [options.label, None if options.group == "file" and table.first.find("file") is None else options.group]
-        named = {"time": detector.time, "machine": detector.by} if is_series else {}
+        named = {"time": detector.time, "machine": detector.by, "channel": detector.channel} if is_series else {}
         schema = table.learn(blank, choices_of(options, apart)._replace(**named))
         report += columns_report(table, schema)
         X, kept = (_of_logs if is_series else _of_table)(table, schema, anomalous, options, report)
@@ -129,9 +129,9 @@ def _threshold(model: Model) -> str:
 
 def _detector(options: Namespace) -> Any:
     detector = getattr(fastsvdd, METHODS[options.method])(random_state=options.seed, verbose=None)
-    if options.method != "series" and (options.by or options.time):
-        raise ValueError("--by and --time are for --method series.")
-    named = ("false_alarm_rate", "nu", "backbone", "device", "time", "by")
+    if options.method != "series" and (options.by or options.time or options.channel):
+        raise ValueError("--by, --time and --channel are for --method series.")
+    named = ("false_alarm_rate", "nu", "backbone", "device", "time", "by", "channel")
     settings = {name: value for name in named if (value := getattr(options, name)) is not None}
     settings = {name: value[0] if type(value) is list and not value[1:] else value for name, value in settings.items()}
     for setting in options.set:

@@ -38,7 +38,7 @@ def _from_version_2(old: State) -> State:
     if old["preparation"]["schema"]["owner"] == "FastSVDD":
         old = {**old, "scorer": _with_samples(old["scorer"], old["parameters"]["half_life"])}
     if "log_format" in old["scorer"]:
-        old["scorer"] |= {"paging": [64, 0.01, 0.8, 0.7, 3.0, 3.0]}
+        old["scorer"] |= {"counters": [], "jobs": [], "paging": [64, 0.01, 0.8, 0.7, 3.0, 4.0]}
         old["scorer"]["views"]["rules"] = _SERIES_RULES
     return {**old, "preparation": {**old["preparation"], "schema": _schema(old)}}
 

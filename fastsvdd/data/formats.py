@@ -19,7 +19,7 @@ from fastsvdd.data.delimited import LONGEST_LINE, read_delimited
 from fastsvdd.data.image_files import FOREIGN_SUFFIXES, printable, visible_files
 from fastsvdd.data.image_files import SUFFIXES as IMAGE_SUFFIXES
 from fastsvdd.data.images import Photographs
-from fastsvdd.data.schema import Schema, listed
+from fastsvdd.data.schema import Schema, listed, name_key
 from fastsvdd.data.sources import Batch, Source, source_of
 from fastsvdd.data.text import UNPACKERS, is_pipe, pieces_of
 from fastsvdd.runtime.reporting import warn
@@ -72,6 +72,8 @@ class Files:
         pieces = pieces_of(path, name, self.encoding, live)
         first = next(pieces, "")
         if path.lower().endswith(_JSON) or re.match(r'\s*(\[\s*)?\{\s*"', first):
+            if live and first.lstrip().startswith("{") and usual.accepts.logs:
+                return _follow_json(name, chain([first], pieces), usual)
             return _read_json(name, first + "".join(pieces))
         source = read_delimited(name, chain([first] if first else [], pieces), self.separator, self.header, usual, live)
         source.is_live = live
@@ -121,6 +123,27 @@ def _read_json(name: str, text: str) -> Source:
     if not len(table) or not (source := source_of(table, Schema())).header:
         raise ValueError(f"{name} is empty.")
     return Source(name, source.header, iter([Batch.numbered(list(source.first.columns))]))
+
+
+def _follow_json(name: str, pieces: Iterator[str], usual: Schema) -> Source:
+    """A live log of JSON lines. It has the training table's columns, of which any line may lack some."""
+    header = [field.name for field in usual.fields] + [*usual.long_columns]
+
+    def batches(before: int = 0) -> Iterator[Batch]:
+        for piece in pieces:
+            rows = [_object_in(line) for line in piece.split("\n")[:-1]]
+            batch = Batch.numbered([to_arrow([row.get(name_key(key)) for row in rows]) for key in header], before)
+            batch.broken[:], before = [not row for row in rows], before + len(rows)
+            yield batch
+
+    return Source(name, header, batches(), "line", is_live=True)
+
+
+def _object_in(line: str) -> dict[str, Any]:
+    try:
+        return {name_key(key): value for key, value in json.loads(line).items()}
+    except (ValueError, AttributeError):
+        return {}
 
 
 def _read_parquet(path: str) -> Source:

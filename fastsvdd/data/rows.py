@@ -339,6 +339,13 @@ class Log(NamedTuple):
     times: Times | None = None
     machines: Sequence[Any] = (None,)  # As the log names them.
     machine_of: np.ndarray | None = None  # Each row's position among those. None if there is only one.
+    # Of a long table: for each of its rows, the position of the last one with the same time and machine. Each such
+    # group is one row of the other fields.
+    group_ends: np.ndarray | None = None
+
+    @property
+    def rows_in_table(self) -> int:
+        return len(self.values if self.group_ends is None else self.group_ends)
 
 
 def joined_rows(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -15,6 +17,7 @@ from fastsvdd.data.schema import (
     NUMBER,
     UNSEEN,
     Field,
+    Labels,
     Schema,
     key_of,
     label_of,
@@ -151,6 +154,34 @@ class TableReader:
         if not self._has_warned:
             warn(f"{fault} Such cells count as empty.")
         self._has_warned = True
+
+
+def read_log(schema: Schema, source: Source, batch: Batch, clock: TimeReader, strict: bool = False) -> Log:
+    """As ``TableReader.log``, but the table may be a long one."""
+    group_ends = None
+    if schema.long_columns:
+        source, group_ends = widened(schema, source, batch, [field.name for field in schema.features])
+        batch = source.first
+    log = TableReader(schema, source, strict).log(batch, clock)
+    return log if group_ends is None else log._replace(group_ends=group_ends)
+
+
+def widened(schema: Schema, source: Source, batch: Batch, channels: list[str]) -> tuple[Source, np.ndarray]:
+    """A long table's rows as one for each time and machine, with a column for each channel. Also ``Log.group_ends``."""
+    keys, rows = schema.time + schema.machine, np.arange(len(batch))
+    named, values, *shared = (source.column(batch, source.require(name)) for name in [*schema.long_columns, *keys])
+    group = np.unique([batch.broken, *(cells.distinct(each)[1] for each in shared)], axis=1, return_inverse=True)[1]
+    np.maximum.at(ends := np.zeros_like(rows), group := group.ravel(), rows)
+    last, wide_row = np.unique(ends[group], return_inverse=True)
+    found, which = cells.distinct(named)
+    codes = np.nan_to_num([*map(partial(Labels(channels).code, gaps_allowed=True), found)], nan=UNSEEN).astype(int)
+    if unknown := [str(name) for name, code in zip(found, codes, strict=True) if name and code == UNSEEN]:
+        warn(f"The model does not watch these channels of {source.path}: {listed(unknown)}.")
+    row_of = np.full((len(channels) + 1, len(last)), -1)  # The last row takes the unknown channels.
+    row_of[codes[which], wide_row] = rows
+    columns = [*(each.take(last) for each in shared), *(values.take(pa.array(at, mask=at < 0)) for at in row_of[:-1])]
+    wide = Batch(columns, batch.lines[last], batch.broken[last])
+    return replace(source, header=keys + channels, batches=iter([wide]), beside=0), ends[group]
 
 
 def positions_in(source: Source, schema: Schema, fields: Sequence[Field], label: str | None = None) -> list[int | None]:

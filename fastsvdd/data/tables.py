@@ -24,12 +24,13 @@ from fastsvdd.data.schema import (
     TIME,
     Column,
     Field,
+    Labels,
     Schema,
     listed,
     name_key,
 )
 from fastsvdd.data.sources import Batch, Source, joined_column, source_of
-from fastsvdd.data.table_reader import TableReader, machine_column, positions_in, role_in, summary_in
+from fastsvdd.data.table_reader import TableReader, machine_column, positions_in, read_log, role_in, summary_in, widened
 from fastsvdd.data.times import PLAIN_NUMBERS, TimeReader, joined
 from fastsvdd.runtime.reporting import warn
 
@@ -42,6 +43,7 @@ class Choices(NamedTuple):
     categorical: Sequence[Any] = ()
     time: Any = None
     machine: Any = None
+    channel: Any = None  # Of a long table.
 
 
 @dataclass
@@ -110,6 +112,8 @@ class Table:
         if blank.accepts.logs:
             fields, schema = self._with_clock(fields, schema, choices)
         schema = schema.with_fields(fields)
+        if choices.channel is not None:
+            return self._learn_long(blank, schema, choices.channel)
         for source, batch in self.parts:
             if schema.features and not schema.decimal:
                 schema = replace(schema, decimal=TableReader(schema, source, needs_all=False).mark(batch))
@@ -135,13 +139,10 @@ class Table:
             if summary := summary_in(source, batch, Schema()):
                 raise ValueError(f"{summary} Remove it.")
         clock = TimeReader(schema.date_spellings, schema.zone)
-        logs = [TableReader(schema, source, strict=True).log(batch, clock) for source, batch in self.parts]
+        logs = [read_log(schema, source, batch, clock, strict=True) for source, batch in self.parts]
         for (source, batch), log in zip(self.parts, logs, strict=True):
-            if log.times and not schema.machine and (name := machine_column(source, batch, log.times.ticks)):
-                raise ValueError(
-                    f"The rows of {source.path} are those of several machines, which column {name!r} tells apart. Name "
-                    "it with by=, or on the command line with --by. If it names metrics, give each a column of its own."
-                )
+            if log.times and not schema.long_columns:
+                _require_one_series(schema, source, batch, log)
         return logs
 
     def broken_rows(self) -> np.ndarray:
@@ -211,6 +212,21 @@ class Table:
                 source.find(name)  # This refuses a name that two columns have.
             yield Field(name, role, unit)
 
+    def _learn_long(self, blank: Schema, long: Schema, channel: Any) -> Schema:
+        """The schema of the wide table that this one stands for."""
+        at = self.first.require(channel)
+        values = [each.name for each in long.features if each.role != CATEGORY and each.name != self.first.names[at]]
+        if len(values) != 1 or not long.time:
+            raise ValueError(
+                f"A long table needs a column of times and one of values, but {self.first.path} has "
+                f"{len(long.time)} and {len(values)}. Name them with time= and columns=, or --time and --columns."
+            )
+        long = replace(long, long_columns=[self.first.names[at], *values])
+        channels = list(Labels().extended(cells.distinct(self.columns[at])[0], gaps_allowed=True))
+        sources = (widened(long, *part, channels)[0] for part in self.parts)
+        wide = Table([(each, each.first) for each in sources])
+        return replace(wide.learn(blank, Choices(time=long.time, machine=long.machine)), long_columns=long.long_columns)
+
     def _with_clock(self, fields: list[Field], schema: Schema, choices: Choices) -> tuple[list[Field], Schema]:
         """Marks a log's columns of times and of machines, and learns how the times are written."""
         source = self.first
@@ -246,9 +262,29 @@ class LogTables:
     def __init__(self, schema: Schema) -> None:
         self._schema, self._clock = schema, TimeReader(schema.date_spellings, schema.zone)
 
+    def tick_of(self, time: Any) -> float:
+        if np.isnan(tick := self._clock.read(cells.to_arrow([time]))[0].ticks[0]):
+            raise ValueError(f"{time!r} cannot be read as a time.")
+        return float(tick)
+
     def read(self, item: Any) -> list[Log]:
         parts = Table.read([item], self._schema, self._schema.time + self._schema.machine).parts
-        return [TableReader(self._schema, source).log(batch, self._clock) for source, batch in parts if len(batch)]
+        return [read_log(self._schema, source, batch, self._clock) for source, batch in parts if len(batch)]
+
+
+def _require_one_series(schema: Schema, source: Source, batch: Batch, log: Log) -> None:
+    """The first machine's rows must not be those of several machines or metrics."""
+    assert log.times
+    rows = np.arange(len(batch)) if log.machine_of is None else np.flatnonzero(log.machine_of == 0)
+    ticks = log.times.ticks[rows := rows[np.argsort(log.times.ticks[rows], kind="stable")]]
+    if (not schema.machine or not np.diff(ticks).all()) and (name := machine_column(source, batch[rows], ticks)):
+        is_long = schema.channels - len(schema.categories) == 1
+        raise ValueError(
+            f"The rows of {source.path} are those of several series, which column {name!r} tells apart. Name the "
+            "columns of machines with by=, or on the command line with --by."
+            + " The table looks long: name the column of metrics with channel= or --channel."
+            * is_long
+        )
 
 
 def as_names(given: Any) -> list[Any]:

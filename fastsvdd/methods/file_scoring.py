@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastsvdd.core.model import Device, Model
-from fastsvdd.core.reasons import inspect_photographs, top_reasons
+from fastsvdd.core.reasons import Reason, inspect_photographs, top_reasons
 from fastsvdd.data.images import ImageRows, Photographs
 from fastsvdd.data.reader import sliding_windows
 from fastsvdd.data.rows import ArrayRows, Log, Rows, read_array
 from fastsvdd.data.sources import Batch, Source
-from fastsvdd.data.table_reader import TableReader, clocks_in, machine_column, read_labels, summary_in
+from fastsvdd.data.table_reader import TableReader, clocks_in, machine_column, read_labels, read_log, summary_in
 from fastsvdd.data.times import TimeReader
 from fastsvdd.runtime.reporting import progress, warn
 
@@ -108,7 +108,9 @@ class FileScorer:
             raise ValueError(f"The model takes images, but {source.path} is a table.")
         if source.stack is not None and len(shape) == 1:
             raise ValueError(f"The model takes a table, but {source.path} holds images or sequences.")
-        self.reader = TableReader(schema, source, label=label) if source.stack is None else None
+        self.reader = (
+            TableReader(schema, source, label=label) if source.stack is None and not schema.long_columns else None
+        )
         self._window = shape[0] if self.reader and len(shape) == 2 else 0
         self._timeline = Timeline(source, in_windows=True) if self._window else None
         self._clock = TimeReader(schema.date_spellings, schema.zone)
@@ -129,8 +131,11 @@ class FileScorer:
 
     def log(self, batch: Batch) -> Log:
         """The batch as a model of a series takes it."""
-        assert self.reader is not None
-        log = self.reader.log(batch, self._clock)
+        log = (
+            self.reader.log(batch, self._clock)
+            if self.reader
+            else read_log(self.model.schema, self.source, batch, self._clock)
+        )
         return log._replace(values=log.values.clip(-_HUGE, _HUGE))
 
     def reasons(self, scored: Scored) -> list[tuple[str, str]]:
@@ -183,17 +188,17 @@ class FileScorer:
     def _of_log(self, batch: Batch) -> Scored:
         from fastsvdd.methods.series.watch import rank_rows, review
 
-        assert self.reader is not None
         log = self.log(batch)
         found = review(self.model, log)
-        reasons = [(self.reader.name(at),) * 2 for at in found.blame[found.is_inside].argmax(axis=1).tolist()]
-        obstacles, own = np.zeros(len(batch), np.int64), (rank_rows(self.model, log), found.scores)
-        for stretch in found.stretches:
-            obstacles[stretch.rows[: self.model.scorer.unjudged_rows(stretch.machine)]] = _NEW  # type: ignore[attr-defined]
-        rows = ArrayRows(log.values[obstacles == 0])
-        return Scored(
-            batch, log.values, obstacles, rows, found.inside_scores(self.model), found.is_inside, reasons, own
+        worst = [Reason(each.channels[0], each.value, each.expected) for each in found.incidents]
+        texts = [(str(reason.column), str(reason)) for reason in worst]
+        reasons, judged = [texts[at] for at in found.incident_of[found.is_inside]], found.is_judged
+        values, own = (
+            log.values if log.group_ends is None else np.zeros((len(batch), 1)),
+            (rank_rows(self.model, log), found.scores),
         )
+        rows = ArrayRows(values[judged])
+        return Scored(batch, values, _NEW * ~judged, rows, found.inside_scores, found.is_inside, reasons, own)
 
     def _reasons(self, batch: Batch, values: np.ndarray, rows: np.ndarray) -> list[tuple[str, str]]:
         """For these values, which are those rows of the batch."""

@@ -1,6 +1,7 @@
 """``fit --method series``, ``incidents``, and the other commands on such a model."""
 
 import io
+import re
 import subprocess
 import sys
 import threading
@@ -82,6 +83,8 @@ def test_score_calibrate_and_info(command):
     assert np.allclose(scored.anomaly_score, model.anomaly_score(LATER), atol=1e-5)
     assert np.array_equal(scored.is_anomaly, model.is_anomaly(LATER))
     assert scored.top_reason[900] == "noise"
+    value, expected = map(float, re.fullmatch(r"noise (\S+), expected about (\S+)", scored.reason[900]).groups())
+    assert (value, expected) == (pytest.approx(LATER.noise[900]), pytest.approx(0, abs=1.5))
     assert "training rows" in command("calibrate model healthy.csv -o again", 1).err
     command("calibrate model later.csv --false-alarm-rate 0.1 -o again")
     assert fastsvdd.load("again").threshold_ == pytest.approx(model.calibrate(LATER, 0.1).threshold_)
@@ -145,6 +148,8 @@ def test_the_picture_shows_the_channels_to_blame(command):
     titles = [ax.get_title("left") for ax in figure.axes]
     assert "noise" in titles
     assert titles[-1] == "alarm score and threshold"
+    band = figure.axes[titles.index("noise")].collections[0].get_paths()[0].vertices[:, 1]
+    assert (band.min(), band.max()) == pytest.approx((-2.7, 2.7), abs=0.7)
     assert len(figure.axes[0].patches) == len(model.incidents(LATER[LATER.host == "a"]))
 
 
@@ -161,6 +166,19 @@ def test_several_columns_name_a_machine_and_calibrate_takes_auto(command):
     command("fit sites.csv --method series --by site --by host --false-alarm-rate 0.01 -o sites")
     assert "for a pager" in command("calibrate sites --false-alarm-rate auto -o sites").out
     assert "('north', 'a')" in pd.read_csv(io.StringIO(command("incidents sites later.csv").out)).series.values
+
+
+def test_a_long_table_is_fitted_and_scored(command):
+    for name, frame in (("healthy", fleet(400)), ("later", LATER)):
+        frame.melt(["timestamp", "host"], var_name="metric").to_csv(f"long_{name}.csv", index=False)
+    command("fit long_healthy.csv --method series --by host --channel metric -o long")
+    long, wide = (
+        pd.read_csv(io.StringIO(command(f"incidents {each}").out))
+        for each in ("long long_later.csv", "model later.csv")
+    )
+    assert long[["kind", "series", "start", "end"]].equals(wide[["kind", "series", "start", "end"]])
+    scored = pd.read_csv(io.StringIO(command("score long long_later.csv").out))
+    assert scored.top_reason[len(LATER) + 900] == "noise"
 
 
 def test_json_lines_keep_their_offsets_as_csv_does(command):
@@ -186,13 +204,15 @@ def live_pager():
 
 
 @pytest.mark.heavy
-def test_a_live_pipe_survives_bad_lines_and_says_what_it_skipped(command):
+@pytest.mark.parametrize("form", ["csv", "json"])
+def test_a_live_pipe_survives_bad_lines_and_says_what_it_skipped(command, form):
     frame = fleet(300, 5, "a")
     frame.loc[[20, 200], "noise"] += 15
     frame = frame.astype({"load": object, "timestamp": str})
     frame.loc[120:149, "load"], frame.loc[110, "timestamp"] = "ERR", "2025-01-0x"
-    rows = frame.to_csv(index=False).encode().splitlines(keepends=True)
-    bad = [b'1,2,"cut\n', rows[0], rows[99].replace(b"a", b"\xff"), b"\0" * 200 + b"\n", b"[1]\n"]
+    text = frame.to_csv(index=False) if form == "csv" else frame.to_json(orient="records", lines=True)
+    rows = text.encode().splitlines(keepends=True)
+    bad = [b'1,2,"cut\n', rows[0] * (form == "csv"), rows[99].replace(b"a", b"\xff"), b"\0" * 200 + b"\n", b"[1]\n"]
     with live_pager() as process:
         process.stdin.write(b"".join(rows[:100]))
         process.stdin.flush()
@@ -208,3 +228,15 @@ def test_a_live_pipe_survives_bad_lines_and_says_what_it_skipped(command):
         assert process.wait(60) == 0
         warnings = process.stderr.read().decode()
     assert all(part in warnings for part in ("line 101", "ERR", "2025-01-0x"))
+
+
+@pytest.mark.heavy
+def test_a_live_pipe_pages_when_rows_stop_coming(command):
+    log(400, freq="100ms").to_csv("quick.csv", index=False)
+    command("fit quick.csv --method series -o model")
+    with live_pager() as process:
+        process.stdin.write(log(50, 1, freq="100ms").to_csv(index=False).encode())
+        process.stdin.flush()
+        assert next(line for line in process.stdout if b"missing data" in line).startswith(b"opened")
+        process.stdin.close()
+        assert b"end of log" in process.stdout.read()

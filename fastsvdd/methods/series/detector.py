@@ -14,11 +14,23 @@ from fastsvdd.data.rows import ArrayRows
 from fastsvdd.data.scaling import LinearScaling
 from fastsvdd.data.schema import Accepts, Schema, listed
 from fastsvdd.data.training import Training
-from fastsvdd.methods.series.incidents import inside_scores, runs_of
+from fastsvdd.methods.series.incidents import inside_scores
 from fastsvdd.methods.series.learning import OFTEN, PATTERN_WINDOWS, TrainingSeries, learn_views
-from fastsvdd.methods.series.logs import FEWEST_ROWS, Stretch, learn_logs, stretches_of
+from fastsvdd.methods.series.logs import FEWEST_ROWS, Stretch, all_stretches, learn_logs, sources_of
 from fastsvdd.methods.series.scorer import Paging, SeriesScorer
-from fastsvdd.methods.series.steps import DAY, SHORT_GAP, Aligner, Clock, Season, Signals, departures, learn_season
+from fastsvdd.methods.series.steps import (
+    DAY,
+    SHORT_GAP,
+    Aligner,
+    Clock,
+    Job,
+    Season,
+    Signals,
+    departures,
+    learn_season,
+    only_counts,
+    runs_of,
+)
 from fastsvdd.methods.series.views import Bridging, Views, running_maximum
 from fastsvdd.methods.series.watch import SeriesMethods, review
 from fastsvdd.runtime import native
@@ -62,6 +74,8 @@ class SeriesDetector(SeriesMethods, Detector):
         index that holds times. Times put the rows in order, and show holes and daily or weekly seasons.
     by : str or list of str, optional
         The column, or the columns, that tell machines apart. Each is a series of its own, on its own scale.
+    channel : str, optional
+        For a long table: the column that names the channel to which each row's value belongs.
     false_alarm_rate : "auto" or float in (0, 1), default "auto"
         "auto" is a threshold for a pager, which a healthy log hardly ever passes. A number is the share of normal rows
         that may lie inside an incident.
@@ -92,6 +106,7 @@ class SeriesDetector(SeriesMethods, Detector):
 
     time: str | list[str] | None = None
     by: str | list[str] | None = None
+    channel: str | None = None
     false_alarm_rate: Any = AUTO
     random_state: Any = 0
 
@@ -129,18 +144,20 @@ class SeriesDetector(SeriesMethods, Detector):
 
     def _calibrated(self, model: Model, X: Any, rate: Any) -> Model:
         found = review(model, X, self.verbose)
-        digest = sum(ArrayRows(stretch.values).survey().digest for stretch in found.stretches) % 2**64
-        return model.calibrated(found.inside_scores(model), rate, digest)
+        digest = sum(ArrayRows(stretch.values).survey().digest for stretch, _ in found.spans) % 2**64
+        return model.calibrated(found.inside_scores, rate, digest)
 
     def _fit_logs(self, X: Any, columns: Any) -> tuple[Model, np.ndarray]:
-        schema, logs = learn_logs(Schema("SeriesDetector", accepts=self._accepts), X, self.time, self.by, columns)
+        schema, logs = learn_logs(
+            Schema("SeriesDetector", accepts=self._accepts), X, self.time, self.by, self.channel, columns
+        )
         with self._training(Read(schema, ArrayRows(np.concatenate([log.values for log in logs])))) as training:
-            scorer, unseen, scores = learn_series(training, list(stretches_of(logs)))
+            scorer, unseen, scores = learn_series(training, list(all_stretches(logs)))
             calibration = scorer.calibration(unseen, self.false_alarm_rate)
             # Each machine has a scale of its own, so the scorer does the scaling.
             model = Model(Preparation(training.schema, None, LinearScaling()), scorer, calibration)
         self._adopt(model, training)
-        return model, scores
+        return model, scores[sources_of(logs)]
 
     def _margins(self, X: Any) -> np.ndarray:
         model = self._fitted()
@@ -151,18 +168,33 @@ def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesSc
     """The scorer, its calibration scores, and each training row's score without the centres that overlap it."""
     schema = training.schema
     _require_enough(stretches, schema.machine)
-    clock = Clock.learn([stretch.times.ticks for stretch in stretches if stretch.times]) if schema.time else None
-    machines: dict[str, list[np.ndarray]] = {}
-    for stretch in stretches:
-        machines.setdefault(stretch.machine, []).append(stretch.values)
-        for values in stretch.values.T:
-            _empty_wild_cells(values)
-    signals = Signals.learn({name: np.concatenate(parts) for name, parts in machines.items()}, schema.categories)
-    rows = np.concatenate([signals.of(stretch.values, stretch.machine) for stretch in stretches])
-    seasons, expected = _learn_seasons(rows, stretches, clock)
+    clock = Clock.learn([stretch.times for stretch in stretches if stretch.times]) if schema.time else None
+    local = [stretch.times and stretch.times.local for stretch in stretches]
+    are_dated, numbers = all(times is not None for times in local), set(range(schema.channels)) - set(schema.categories)
+    counters = [at for at in numbers if only_counts([stretch.values[:, at] for stretch in stretches])]
+    runs = [Aligner().with_rates(stretch.values, stretch.times, clock, counters) for stretch in stretches]
+
+    jobs, machines = [], {}
+    for machine in dict.fromkeys(stretch.machine for stretch in stretches):
+        own = [at for at, stretch in enumerate(stretches) if stretch.machine == machine]
+        values = machines[machine] = np.concatenate([runs[at] for at in own])
+        for channel in numbers:
+            times: Any = are_dated and np.concatenate([local[at] for at in own])
+            if are_dated and (job := Job.learn(machine, channel, values[:, channel], times)):
+                jobs.append(job)
+                values[:] = Aligner().without_job(values, times, job)
+            _empty_wild_cells(values[:, channel])
+        for at in own:
+            runs[at], values = np.split(values, [len(runs[at])])
+
+    signals = Signals.learn(machines, schema.categories)
+    rows = np.concatenate([signals.of(run, stretch.machine) for run, stretch in zip(runs, stretches, strict=True)])
+    seasons, expected = _learn_seasons(rows, np.concatenate(local), clock) if clock and are_dated else ((), [])  # type: ignore[arg-type]
 
     channel_of = [*signals.channel_of.tolist(), *(int(signals.channel_of[season.column]) for season in seasons)]
-    silence = np.array([_longest_silence(stretches, channel) for channel in range(schema.channels)])
+    silence = np.array(
+        [_longest_silence([stretch.values[:, at] for stretch in stretches]) for at in range(schema.channels)]
+    )
     bridges = np.minimum(silence[channel_of], _LONGEST_BRIDGE).astype(np.int64)
     steps, step_of_row, longest_run = _joined_steps(
         departures(rows, seasons, expected), stretches, clock, int(bridges.max())
@@ -170,19 +202,17 @@ def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesSc
     missing_share = np.isnan(steps[step_of_row]).mean(axis=0) + _share_of_lost_rows(step_of_row)
     bridging = tuple(map(Bridging, bridges.tolist(), (_BRIDGED_SHARE + 2 * missing_share).tolist()))
 
-    times = stretches[0].times
-    rules, paging = _rules_for(
-        DAY / clock.step if clock and clock.step and times and times.local is not None else np.inf
-    )
+    rules, paging = _rules_for(DAY / clock.step if clock and clock.step and are_dated else np.inf)
     predicted = set(range(rows.shape[1]))
     if paging is _DAILY_PAGING:  # A prediction from the same weekday would make each fault echo a week later.
         predicted = set(range(len(channel_of))) - {season.column for season in seasons}
     series = TrainingSeries(steps, bridging, channel_of, rows.shape[1], longest_run, predicted)
     learned, held_out = learn_views(series, training.seed, training.verbose)
     views, scores = _with_lasting_gain(Views(learned, bridging, schema.channels, rules), held_out, len(steps))
-    scores, by_row = scores[step_of_row], np.empty(len(training))
+    scores, by_row = scores[step_of_row], np.empty(1 + max(stretch.rows.max() for stretch in stretches))
     by_row[np.concatenate([stretch.rows for stretch in stretches])] = inside = inside_scores(scores, paging.quiet_rows)
-    return SeriesScorer(signals, seasons, clock, views, silence, paging), _calibration_scores(scores, inside), by_row
+    scorer = SeriesScorer(counters, jobs, signals, seasons, clock, views, silence, paging)
+    return scorer, _calibration_scores(scores, inside), by_row
 
 
 def _rules_for(rows_a_day: float) -> tuple[dict[str, float], Paging]:
@@ -231,20 +261,15 @@ def _require_enough(stretches: list[Stretch], by: list[str]) -> None:
         )
 
 
-def _learn_seasons(
-    rows: np.ndarray, stretches: list[Stretch], clock: Clock | None
-) -> tuple[tuple[Season, ...], list[np.ndarray]]:
-    local = [stretch.times.local for stretch in stretches if stretch.times and stretch.times.local is not None]
-    if clock is None or len(local) < len(stretches):
-        return (), []
-    times, step = np.concatenate(local), clock.step or clock.longest_interval / SHORT_GAP
+def _learn_seasons(rows: np.ndarray, times: np.ndarray, clock: Clock) -> tuple[tuple[Season, ...], list[np.ndarray]]:
+    step = clock.step or clock.longest_interval / SHORT_GAP
     found = [own for column, values in enumerate(rows.T) if (own := learn_season(column, values, times, step))]
     return tuple(season for season, _ in found), [expected for _, expected in found]
 
 
-def _longest_silence(stretches: list[Stretch], channel: int) -> float:
+def _longest_silence(runs: list[np.ndarray]) -> float:
     """The most empty cells in a row that are no incident. A channel that training never filled cannot go missing."""
-    is_empty = [np.isnan(stretch.values[:, channel]) for stretch in stretches]
+    is_empty = list(map(np.isnan, runs))
     if all(map(np.all, is_empty)):
         return np.inf
     gaps = [end - begin for flags in is_empty for begin, end in runs_of(flags)]

@@ -24,25 +24,24 @@ class Stretch(NamedTuple):
     values: np.ndarray
     times: Times | None
 
-    def time_at(self, row: int) -> Any:
-        return None if self.times is None else self.times.at(row)
 
-
-def learn_logs(blank: Schema, X: Any, time: Any, by: Any, columns: Any) -> Read:
+def learn_logs(blank: Schema, X: Any, time: Any, by: Any, channel: Any, columns: Any) -> Read:
     """The schema of healthy logs, and a ``Log`` for each run."""
     if isinstance(X, Read):
         return X
     if not (runs := _runs_in(X)):
         raise ValueError(f"{blank.owner} needs at least {FEWEST_ROWS} rows, but X has none.")
     if isinstance(runs[0], np.ndarray):
-        if (time, by) != (None, None) or columns is not None:
-            raise TypeError("time=, by= and columns= name columns, so X must be a pandas, polars or Arrow table.")
+        if any(each is not None for each in (time, by, channel, columns)):
+            raise TypeError(
+                "time=, by=, channel= and columns= name columns, so X must be a pandas, polars or Arrow table."
+            )
         schema = replace(blank, row_shape=runs[0].shape[1:])
         return Read(schema, LogReader(schema).read(runs))
     from fastsvdd.data.tables import Choices, Table, as_names
 
     table = Table.read(runs, blank, as_names(time) + as_names(by))
-    schema = table.learn(blank, Choices(chosen_columns(columns), time=time, machine=by))
+    schema = table.learn(blank, Choices(chosen_columns(columns), time=time, machine=by, channel=channel))
     warn_of_left_out(schema, table.unread_columns())
     return Read(schema, table.for_training(schema))
 
@@ -59,14 +58,14 @@ class LogReader:
             return [X]
         logs: list[Log] = []
         for run in _runs_in(X, self._schema):
-            logs += [self._of_array(run)] if isinstance(run, np.ndarray) else self._tables.read(run)
+            logs += [self._of_array(run)] if isinstance(run, np.ndarray) else self.tables.read(run)
         for log in logs:
             if np.count_nonzero(np.isinf(log.values)):  # It is quicker than `any` on one row.
                 self._schema.require_finite(ArrayRows(log.values))
         return logs
 
     @cached_property
-    def _tables(self) -> Any:
+    def tables(self) -> Any:
         from fastsvdd.data.tables import LogTables
 
         return LogTables(self._schema)
@@ -78,20 +77,37 @@ class LogReader:
         return Log(read_rows(schema, run).host().astype(np.float64, copy=False))
 
 
-def stretches_of(logs: list[Log], first_row: int = 0) -> Iterator[Stretch]:
-    """Each machine's rows of each run. Rows are counted through the runs, from ``first_row``."""
-    for values, times, machines, machine_of in logs:
-        by_machine = [np.arange(len(values))]
-        if machine_of is not None:
-            by_machine = np.split(np.argsort(machine_of, kind="stable"), np.cumsum(np.bincount(machine_of))[:-1])
-        for label, rows in zip(machines, by_machine, strict=False):
-            if not len(rows):
-                continue
-            own = times and (times if machine_of is None else times.take(rows)).filled()
-            if own and (order := in_order(own)) is not None:
-                rows, own = rows[order], own.take(order)
-            yield Stretch(machine_key(label), label, rows + first_row, values.take(rows, 0), own)
-        first_row += len(values)
+def stretches_of(log: Log, first_row: int = 0) -> Iterator[Stretch]:
+    """Each machine's rows of one run, whose rows are counted from ``first_row``."""
+    values, times, machines, machine_of, group_ends = log
+    by_machine = [np.arange(len(values))]
+    if machine_of is not None:
+        by_machine = np.split(np.argsort(machine_of, kind="stable"), np.cumsum(np.bincount(machine_of))[:-1])
+    ends = None if group_ends is None else np.unique(group_ends)
+    for label, rows in zip(machines, by_machine, strict=False):
+        if not len(rows):
+            continue
+        own = times and (times if machine_of is None else times.take(rows)).filled()
+        if own and (order := in_order(own)) is not None:
+            rows, own = rows[order], own.take(order)
+        positions = rows if ends is None else ends[rows]
+        yield Stretch(machine_key(label), label, positions + first_row, values.take(rows, 0), own)
+
+
+def all_stretches(logs: list[Log]) -> Iterator[Stretch]:
+    """Rows are counted through the runs."""
+    for log, first in zip(logs, _first_rows(logs), strict=False):
+        yield from stretches_of(log, first)
+
+
+def sources_of(logs: list[Log]) -> np.ndarray:
+    """For each row of X, the position of the row whose results it has: its own, unless the table is long."""
+    own = (np.arange(len(log.values)) if log.group_ends is None else log.group_ends for log in logs)
+    return np.concatenate(list(map(np.add, own, _first_rows(logs))))
+
+
+def _first_rows(logs: list[Log]) -> np.ndarray:
+    return np.cumsum([0, *(log.rows_in_table for log in logs)])
 
 
 def _runs_in(X: Any, schema: Schema | None = None) -> list[Any]:

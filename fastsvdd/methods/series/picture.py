@@ -7,12 +7,17 @@ import numpy as np
 from fastsvdd.core.model import Model
 from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
 from fastsvdd.methods.series.logs import Stretch
+from fastsvdd.methods.series.steps import Aligner
 from fastsvdd.methods.series.watch import Review
 from fastsvdd.runtime.array_ops import LARGEST_VALUE
 from fastsvdd.runtime.reporting import require
 
 _MOST_SERIES, _MOST_CHANNELS, _MOST_SPANS = 3, 5, 300
 _INCHES_WIDE, _INCHES_PER_PANEL = 11, 1.25
+_BLOCK, _BAND = (
+    128,
+    4,
+)  # Rows for a level, and the band's half width in median errors, which holds 99% of Gaussian ones.
 _COLOURS = {ANOMALY: "tab:red", MISSING: "tab:gray"}
 _TITLE = {"fontsize": "medium", "parse_math": False, "pad": 2}
 
@@ -29,7 +34,7 @@ def draw_incidents(model: Model, reviews: list[tuple[str, Review]], figure: Any)
     every = [
         _Series(title, stretch, found.scores[stretch.rows], sorted(spans, key=lambda span: -span[2].peak))
         for title, found in reviews
-        for stretch, spans in zip(found.stretches, found.spans, strict=True)
+        for stretch, spans in found.spans
     ]
     troubled = sorted((series for series in every if series.spans), key=lambda series: -series.spans[0][2].peak)
     shown = troubled[:_MOST_SERIES] or every[:1]
@@ -72,11 +77,28 @@ def _draw_series(axes: np.ndarray, model: Model, series: _Series, channels: dict
             # The edge keeps an incident of one row visible.
             ax.axvspan(places[first], places[last], color=_COLOURS[incident.kind], alpha=alpha, linewidth=2)
 
+    scorer: Any = model.scorer
+    readings, (steps, of_row, _) = scorer.steps(stretch, Aligner())
+    is_calm = scores <= model.calibration.threshold
     for ax, (channel, name) in zip(axes, channels.items(), strict=False):
         states = model.schema.categories.get(channel)
         label = name if model.schema.names else f"channel {channel}"
-        values = stretch.values[:, channel].clip(-LARGEST_VALUE, LARGEST_VALUE)
-        draw(ax, label, name, values, drawstyle="steps-post" if states else "default")
+        values = readings[:, channel].clip(-LARGEST_VALUE, LARGEST_VALUE)
+        if not states:
+            column = scorer.column_of(channel)
+            levels = (
+                view.terms[0].column for view in scorer.views.of_single_steps(channel, column) if view.kind == "level"
+            )
+            errors, width = _errors(steps[of_row, max(levels)], is_calm)  # A season's column comes after its signal's.
+            band = (scorer.signals.less(readings, stretch.machine, column, errors + side) for side in (width, -width))
+            ax.fill_between(places, *band, color="tab:green", alpha=0.25, linewidth=0)
+        draw(
+            ax,
+            label + " (rise for each step)" * (channel in scorer.counters),
+            name,
+            values,
+            drawstyle="steps-post" if states else "default",
+        )
         if states and len(states) <= 2 * _MOST_CHANNELS:
             ax.set_yticks(range(-1, len(states)), ["(new)", *states], parse_math=False, fontsize="small")
 
@@ -87,9 +109,22 @@ def _draw_series(axes: np.ndarray, model: Model, series: _Series, channels: dict
     label_x_axis(bottom, places, times is not None)
 
     count = len(spans)
-    summary = f"{count} incident{'s' * (count > 1)} (red: anomaly; grey: missing data)" if count else "no incidents"
+    summary = (
+        f"{count} incident{'s' * (count > 1)} (red: anomaly; grey: missing data; green: expected)"
+        if count
+        else "no incidents"
+    )
     owner = ", ".join(str(part) for part in (title, stretch.label) if part not in ("", None))
     axes[0].set_title(f"{owner}: {summary}" if owner else summary, loc="right", fontweight="bold", **_TITLE)
+
+
+def _errors(values: np.ndarray, is_calm: np.ndarray) -> tuple[np.ndarray, float]:
+    """The values less the median of the last block of calm ones, and how far from 0 nearly all such errors stay."""
+    if not (is_calm := is_calm & np.isfinite(values)).any():
+        return values, np.nan
+    medians = [np.median(block) for block in np.split(values[is_calm], range(_BLOCK, is_calm.sum(), _BLOCK))]
+    errors = values - np.take(medians, is_calm.cumsum() // _BLOCK - 1, mode="clip")
+    return errors, _BAND * np.median(np.abs(errors[is_calm]))
 
 
 def label_x_axis(ax: Any, places: np.ndarray, are_times: bool) -> None:

@@ -1,6 +1,7 @@
 """What SeriesDetector has learned, and the scores that it gives one machine's rows."""
 
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,8 +10,8 @@ from fastsvdd.core.calibration import AUTO, Calibration
 from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.methods.series.logs import Stretch
-from fastsvdd.methods.series.steps import Aligned, Aligner, Clock, Season, Signals, departures
-from fastsvdd.methods.series.views import Views, rank_steps
+from fastsvdd.methods.series.steps import Aligned, Aligner, Clock, Job, Season, Signals, departures
+from fastsvdd.methods.series.views import BLAME, Views, rank_steps
 from fastsvdd.runtime.files import State, require_array
 
 
@@ -26,13 +27,16 @@ class Paging(NamedTuple):
     margin: float = 0.8
     blamed_share: float = 0.7  # A channel is named if it has this share of the blame of the one most to blame,
     clear_blame: float = 3.0  # or if it alone has this many times the threshold.
-    worse: float = 3.0  # An incident is replaced when the score jumps to this many times its peak.
+    # An incident is replaced when a row has this many times the blame of the channel that raised it.
+    worse: float = 4.0
 
 
 @dataclass(frozen=True, eq=False)
 class SeriesScorer(Scorer):
-    """a machine's rows ─ ``signals``, ``seasons``, ``clock`` → steps ─ ``views`` → scores"""
+    """a machine's rows ─ ``counters``, ``jobs``, ``signals``, ``seasons``, ``clock`` → steps ─ ``views`` → scores"""
 
+    counters: list[int]  # The channels that are judged by their rate.
+    jobs: list[Job]
     signals: Signals
     seasons: tuple[Season, ...]
     clock: Clock | None
@@ -40,28 +44,38 @@ class SeriesScorer(Scorer):
     longest_silence: np.ndarray  # For each channel, the most empty cells in a row that are no incident.
     paging: Paging
 
-    def at_rate(self, scores: np.ndarray, rate: Any) -> Calibration:
-        if rate != AUTO:
-            return super().at_rate(scores, rate)
-        usual = Calibration.of(scores, self.paging.share)
-        return Calibration(usual.threshold + self.paging.margin, rate, usual.scores)
+    def steps(self, stretch: Stretch, aligner: Aligner) -> tuple[np.ndarray, Aligned]:
+        """The rows with rates for counters, and their steps."""
+        machine, _, _, values, times = stretch
+        local: Any = times and times.local
+        if (self.seasons or self.jobs) and local is None:
+            raise ValueError("The model knows the time of day, so the log's times must be dates.")
+        rows = values = aligner.with_rates(values, times, self.clock, self.counters) if self.counters else values
+        for job in self.jobs:
+            rows = aligner.without_job(rows, local, job) if job.machine == machine else rows
+        rows = self.signals.of(rows, machine)
+        if self.seasons:
+            rows = departures(rows, self.seasons, [season.expected(local) for season in self.seasons])
+        return values, aligner.align(rows, times, self.clock, self.views.longest_bridge)
 
     def unjudged_rows(self, machine: str) -> int:
         """The first rows of a machine that training never saw only set its baseline."""
         rules = self.views.rules
         return int(rules["warm_up_blocks"] * rules["block_steps"]) * (machine not in self.signals.row_of)
 
-    def steps(self, stretch: Stretch, aligner: Aligner) -> Aligned:
-        rows = self.signals.of(stretch.values, stretch.machine)
-        if self.seasons:
-            if stretch.times is None or (local := stretch.times.local) is None:
-                raise ValueError("The model knows the time of day, so the log's times must be dates.")
-            rows = departures(rows, self.seasons, [season.expected(local) for season in self.seasons])
-        return aligner.align(rows, stretch.times, self.clock, self.views.longest_bridge)
+    def column_of(self, channel: int) -> int:
+        """That of the channel's first signal."""
+        return int(np.searchsorted(self.signals.channel_of, channel))
+
+    def at_rate(self, scores: np.ndarray, rate: Any) -> Calibration:
+        if rate != AUTO:
+            return super().at_rate(scores, rate)
+        usual = Calibration.of(scores, self.paging.share)
+        return Calibration(usual.threshold + self.paging.margin, rate, usual.scores)
 
     def rank(self, stretch: Stretch) -> np.ndarray:
         """Each row's score, looking both ways in time."""
-        steps, of_row, _ = self.steps(stretch, Aligner())
+        steps, of_row, _ = self.steps(stretch, Aligner())[1]
         return rank_steps(self.views, np.ascontiguousarray(steps))[of_row]
 
     def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
@@ -92,13 +106,25 @@ class SeriesScorer(Scorer):
         if not (
             views.channels == channels
             and len(views.bridging) == count + len(seasons)
-            and np.isin(signals.channel_of, range(channels)).all()
+            and np.isin([*signals.channel_of, *state["counters"]], range(channels)).all()
             and all(season.column in range(count) and season.period > 0 and len(season.profile) for season in seasons)
         ):
             raise ValueError("its signals, seasons and views do not fit together")
         clock = None if state["clock"] is None else Clock(*state["clock"])
         silence = require_array(state, "longest_silence", (channels,))
-        return cls(signals, seasons, clock, views, silence, Paging(*state["paging"]))
+        jobs = list(starmap(Job, state["jobs"]))
+        return cls(state["counters"], jobs, signals, seasons, clock, views, silence, Paging(*state["paging"]))
+
+
+class Scored(NamedTuple):
+    """One machine's next rows, and what the views made of them."""
+
+    stretch: Stretch
+    values: np.ndarray  # With rates for counters.
+    outputs: np.ndarray  # A column of `Views.score` for each row.
+    holes: list[int]  # The rows that follow one.
+    steps: np.ndarray  # After `Views.history` earlier ones.
+    step_of_row: np.ndarray | slice
 
 
 @dataclass
@@ -114,20 +140,18 @@ class OnlineScorer:
     @classmethod
     def start(cls, views: Views) -> Self:
         history = np.full((views.history, len(views.bridging)), np.nan)
-        return cls(history, views.new_memory(), np.zeros((2 + views.channels, 1), np.float32))
+        return cls(history, views.new_memory(), np.zeros((BLAME.start + views.channels, 1), np.float32))
 
-    def score(self, scorer: SeriesScorer, stretch: Stretch, threshold: float) -> tuple[np.ndarray, list[int]]:
-        """A column of ``Views.score`` for each row, and the rows that follow a hole."""
-        steps, of_row, holes = scorer.steps(stretch, self.stepper)
-        views, is_new_machine = scorer.views, stretch.machine not in scorer.signals.row_of
-        parts = []
-        for start in range(0, len(steps), views.chunk_steps):
-            recent = np.concatenate([self.history, steps[start : start + views.chunk_steps]])
-            count = len(recent) - len(self.history)
-            values = views.measure(recent, self.steps_seen, count)
-            parts.append(views.score(values, self.steps_seen, count, self.memory, threshold, is_new_machine))
-            self.history[:] = recent[count:]
-            self.steps_seen += count
+    def score(self, scorer: SeriesScorer, stretch: Stretch, threshold: float) -> tuple["OnlineScorer", Scored]:
+        """Also returns the state after these rows. This one stays as it is."""
+        views, stepper, memory = scorer.views, Aligner(**vars(self.stepper)), self.memory.copy()
+        values, (steps, of_row, holes) = scorer.steps(stretch, stepper)
+        is_new_machine, total = stretch.machine not in scorer.signals.row_of, len(steps)
+        steps, parts = np.concatenate([self.history, steps]), []
+        for start in range(0, total, views.chunk_steps):
+            before, count = self.steps_seen + start, min(views.chunk_steps, total - start)
+            measured = views.measure(steps[start : start + views.history + count], before, count)
+            parts.append(views.score(measured, before, count, memory, threshold, is_new_machine))
         outputs = np.concatenate([*parts, self.verdict], axis=1)  # Step −1, which came before these, is at the end.
-        self.verdict = outputs[:, len(steps) - 1, None].copy()
-        return outputs[:, of_row], holes
+        after = OnlineScorer(steps[total:].copy(), memory, outputs[:, [total - 1]], self.steps_seen + total, stepper)
+        return after, Scored(stretch, values, outputs[:, of_row], holes, steps, of_row)

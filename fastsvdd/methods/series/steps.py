@@ -1,12 +1,14 @@
 """Turns a machine's rows into the steps of a series: scaled signals, and their departures from seasons, on a clock."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastsvdd.data.counters import FEW
 from fastsvdd.data.rows import Times
 from fastsvdd.data.scaling import inverse_scale_of, measure
 from fastsvdd.data.schema import UNSEEN, Categories, key_of
@@ -45,7 +47,7 @@ class Signals(Value):
         mean, inverse_scale, varies = np.array(scales).transpose(2, 0, 1)
         # A signal that is constant or empty on one machine takes its scale from the others.
         inverse_scale[(varies == 0) & varies.any(axis=0)] = np.nan
-        return cls(channel_of, state_of, list(values), _with_medians(mean, 0.0), _with_medians(inverse_scale, 1.0))
+        return cls(channel_of, state_of, list(values), with_medians(mean, 0.0), with_medians(inverse_scale, 1.0))
 
     def of(self, values: np.ndarray, machine: str) -> np.ndarray:
         row = self.row_of.get(machine, -1)
@@ -53,6 +55,11 @@ class Signals(Value):
         with np.errstate(over="ignore"):
             scaled = (signals - self.mean[row]) * self.inverse_scale[row]
         return np.minimum(np.maximum(scaled, -_LARGEST, out=scaled), _LARGEST, out=scaled)  # Quicker than clip.
+
+    def less(self, values: np.ndarray, machine: str, column: int, error: Any) -> Any:
+        """One signal of these rows less a scaled error, in its channel's own units."""
+        row = self.row_of.get(machine, -1)
+        return (self.of(values, machine)[:, column] - error) / self.inverse_scale[row, column] + self.mean[row, column]
 
     @cached_property
     def row_of(self) -> dict[str, int]:
@@ -83,14 +90,15 @@ def _scale(signal: np.ndarray) -> tuple[float, float, bool]:
     return measured.mean[0], inverse_scale_of(measured)[0], measured.deviation[0] > 0
 
 
-def _with_medians(by_machine: np.ndarray, default: float) -> np.ndarray:
+def with_medians(by_machine: np.ndarray, default: float) -> np.ndarray:
     """Fills the gaps with each signal's median over the machines, and appends a row of those."""
     usual = np.ma.median(np.ma.masked_invalid(by_machine), axis=0).filled(default)
     return np.vstack([np.where(np.isnan(by_machine), usual, by_machine), usual])
 
 
 HOUR, DAY = 3600e6, 86400e6  # In microseconds, which a float64 holds exactly for centuries.
-_MOST_BINS = {DAY: 288, 7 * DAY: 672}  # Five minutes of a day, and a quarter of an hour of a week.
+WEEK = 7 * DAY
+_MOST_BINS = {DAY: 288, WEEK: 672}  # Five minutes of a day, and a quarter of an hour of a week.
 _MOST_UNEXPLAINED = 0.6  # The share of a signal's variance that a season may leave, on cycles that it has not seen.
 _LEAST_COVERED = 0.8  # The share of the rows whose time another cycle must have.
 
@@ -151,23 +159,85 @@ def departures(signals: np.ndarray, seasons: Sequence[Season], expected: Sequenc
     )
 
 
+SLOT = HOUR / 12  # What recurs is found to five minutes.
+_JITTER = np.arange(-2, 3)  # In slots, before and after the usual time.
+_NEARLY_ALWAYS = 0.9
+
+
+def slots_of(local_times: Any) -> Any:
+    """Each time's place in its week."""
+    return local_times % WEEK // SLOT
+
+
+def recurring_slots(local_times: np.ndarray, happens: np.ndarray) -> list[float]:
+    """The slots of the week near which something happens on nearly every day, or in nearly every week, and twice."""
+    slots = local_times // SLOT
+    seen, week = np.unique(slots), np.arange(WEEK / SLOT)
+    near, is_usual = np.isin(seen, slots[happens, None] + _JITTER), np.zeros(len(week), bool)
+    for period in _MOST_BINS:
+        count = int(period / SLOT)
+        hits, cycles = (np.bincount(seen.astype(np.int64) % count, weights, count) for weights in (near, None))
+        is_usual |= np.resize(hits >= np.maximum(2, _NEARLY_ALWAYS * cycles), len(week))
+    return np.unique((week[is_usual, None] + _JITTER) % len(week)).tolist()
+
+
+_RARE_JUMP = 1.5  # Times the 99th percentile of the changes. What is more frequent is normal for the views anyway.
+_LESSER_JOBS = 4  # Jumps count down to this fraction of the largest ones.
+
+
+class Job(NamedTuple):
+    """The abrupt changes of one machine's channel that keep to a timetable, as those of a backup or a shift do."""
+
+    machine: str
+    channel: int
+    slots: list[float]  # When one is due.
+    edge: float  # A change above this is no noise.
+    usual: float  # The channel's median.
+    size: float  # From there to its furthest value in those slots.
+
+    @classmethod
+    def learn(cls, machine: str, channel: int, values: np.ndarray, local_times: np.ndarray) -> "Job | None":
+        is_known = np.isfinite(values + local_times)
+        values, local_times = values[is_known], local_times[is_known]
+        if len(jumps := np.abs(np.diff(values, prepend=values[:1]))) < _ROWS_TO_SEE_A_RATE:
+            return None
+        edge = _RARE_JUMP * np.quantile(jumps, 0.99)
+        happens = jumps > max(edge, np.sort(jumps)[-_LESSER_JOBS] / _LESSER_JOBS)
+        slots = recurring_slots(local_times, happens)
+        is_due = np.isin(slots_of(local_times), slots)
+        # A channel that also jumps at other times has no job: hiding those at one hour would hide faults with them.
+        if np.sum(happens & is_due) <= _NEARLY_ALWAYS * happens.sum():
+            return None
+        away = values[is_due] - (usual := np.median(values))
+        return cls(machine, channel, slots, edge, usual, away[np.abs(away).argmax()])
+
+
+def only_counts(runs: list[np.ndarray]) -> bool:
+    """Whether the values are a running total: they rise, and fall only at a rare reset, by more than is left."""
+    known = [run[np.isfinite(run)] for run in runs]
+    steps, after = np.concatenate(list(map(np.diff, known))), np.concatenate([run[1:] for run in known])
+    return bool(np.sum(steps > 0) > FEW * np.sum(steps < 0).clip(1) and (np.abs(after) < -steps)[steps < 0].all())
+
+
 SHORT_GAP = 6  # This many steps can always be missing without an incident.
 _USUAL_GAPS = 3  # A hole is this many times longer than nearly all of training's intervals.
 _ROWS_TO_SEE_A_RATE = 64
 _RATE_TOLERANCE = 1.8  # Just short of a rate that is doubled or halved.
 _SECOND = 1e6  # Of ticks.
 _SUMMER_TIME_MONTHS = (3, 4, 9, 10, 11)
+_WEEKS_SEARCHED = 8  # For hours without rows, either side of the middle of a run.
 
 
 class Clock(NamedTuple):
     step: float  # The usual time between rows. It is 0 if most rows share their time with others.
     is_regular: bool  # Whether a longer interval means that rows were lost.
     longest_interval: float  # A longer one is a hole.
+    closed: Sequence[float] = ()  # The slots of the week in which training had no rows, such as nights.
 
     @classmethod
-    def learn(cls, runs: list[np.ndarray]) -> "Clock":
+    def learn(cls, runs: list[Times]) -> "Clock":
         """From the sorted times of each run."""
-        intervals = np.concatenate([np.diff(ticks) for ticks in runs])
+        intervals = np.concatenate([np.diff(run.ticks) for run in runs])
         forward = intervals[intervals > 0]
         if not len(forward):
             raise ValueError("All rows of a series have the same time. Name the right column with time=, or drop it.")
@@ -177,8 +247,24 @@ class Clock(NamedTuple):
         step = float(single.mean()) if len(single) else step
         in_steps = forward / step
         is_regular = bool(np.mean(np.abs(in_steps - in_steps.round().clip(1)) < 0.15) > 0.8)
-        longest = max((SHORT_GAP + 1.5) * step, _USUAL_GAPS * float(np.quantile(forward, 0.99, method="lower")))
-        return cls(step if len(forward) > len(intervals) / 2.5 else 0.0, is_regular, longest)
+        longest = (SHORT_GAP + 1.5) * step
+        clock = cls(step if len(forward) > len(intervals) / 2.5 else 0.0, is_regular, longest)
+        if (dated := [run.local for run in runs if run.local is not None]) and forward.max() > longest:
+            instants, in_hole = zip(*(_holes_in(times, longest) for times in dated), strict=True)
+            clock = clock._replace(closed=recurring_slots(np.concatenate(instants), np.concatenate(in_hole)))
+            forward = np.concatenate([clock.open_time(np.diff(times), times[1:]) for times in dated])
+        usual = float(np.quantile(forward[forward > 0], 0.99, method="lower"))
+        return clock._replace(longest_interval=max(longest, _USUAL_GAPS * usual))
+
+    def open_time(self, intervals: Any, local_ends: Any) -> Any:
+        """What is left of the intervals without the hours in which no rows are due."""
+
+        def closed_before(times: Any) -> Any:
+            return (times // WEEK * len(self.closed) + np.searchsorted(self.closed, slots_of(times))) * SLOT
+
+        return (
+            intervals - closed_before(local_ends) + closed_before(local_ends - intervals) if self.closed else intervals
+        )
 
     def warn_if_unlike(self, times: Times) -> None:
         """Windows are counted in steps, so another rate of rows makes every shape anomalous."""
@@ -188,6 +274,18 @@ class Clock(NamedTuple):
         ratios = intervals[intervals > 0] / self.step
         if len(ratios) and not 1 / _RATE_TOLERANCE < (ratio := np.median(ratios)) < _RATE_TOLERANCE:
             warn(f"The rows of X lie {ratio:.2g} times as far apart as those of the training data. Resample them.")
+
+
+def _holes_in(times: np.ndarray, longest: float) -> tuple[np.ndarray, np.ndarray]:
+    """An instant in each slot that the times span, and whether it lies in a longer interval than that."""
+    instants = np.nanmedian(times) + np.arange(-_WEEKS_SEARCHED * WEEK, _WEEKS_SEARCHED * WEEK, SLOT)
+    instants = instants[(times[0] < instants) & (instants < times[-1])]
+    return instants, np.diff(times)[np.searchsorted(times, instants) - 1] > longest
+
+
+def runs_of(flags: np.ndarray) -> list[list[int]]:
+    """The beginning and the end of each run of true values."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
 def in_order(times: Times) -> np.ndarray | None:
@@ -227,10 +325,53 @@ Aligned = tuple[np.ndarray, np.ndarray | slice, list[int]]
 
 @dataclass
 class Aligner:
-    """Puts one machine's rows on the steps of its clock. It remembers the last row, so the rows may be cut anywhere."""
+    """Puts one machine's rows on the steps of its clock. It remembers the last row, so the rows may be cut anywhere.
+
+    Its fields are replaced and never changed in place, so a shallow copy keeps its state.
+    """
 
     latest: float = np.nan  # The time of the last row that moved the clock.
     last_row: np.ndarray | None = None
+    offset: float = 0.0  # From that time to the local one.
+    counts: Any = np.nan  # Each counter's last value, and its time.
+    waiting: dict[int, tuple[float, Any]] = field(default_factory=dict)  # See `without_job`.
+
+    def with_rates(self, values: np.ndarray, times: Times | None, clock: Clock | None, counters: list[int]) -> Any:
+        """The rows with each counter's rise for one step in its place. A reset has none, nor has a row after a hole."""
+        known = np.empty((2, 1 + len(values), len(counters)))  # Counts, and their times in steps.
+        known[:, 0], known[0, 1:] = self.counts, values[:, counters]
+        known[1, 1:] = np.nan_to_num(known[1, 0]) + np.arange(1, len(values) + 1)[:, None]
+        if times and clock and clock.step:
+            known[1, 1:] = times.ticks[:, None] / clock.step
+        last = np.maximum.accumulate(np.isfinite(known[0]) * np.arange(1 + len(values))[:, None])
+        known = np.take_along_axis(known, last[None], 1)
+        self.counts, values = known[:, -1], values.copy()
+        with np.errstate(all="ignore"):
+            rates = np.divide(*np.diff(known, axis=1))
+        if times and clock:
+            rates[np.diff(times.ticks, prepend=self.latest) > clock.longest_interval] = np.nan
+        values[:, counters] = np.where((rates >= 0) & (rates < np.inf), rates, np.nan)
+        return values
+
+    def without_job(self, values: np.ndarray, local_times: np.ndarray, job: Job) -> np.ndarray:
+        """The rows with empty cells where the job runs. If it is skipped, the first row after its time lacks its size.
+
+        The state is the last value before that time, and whether the job is still awaited, or None at other times.
+        """
+        values, is_due = values.copy(), np.isin(slots_of(local_times), job.slots)
+        before, is_awaited = self.waiting.get(job.channel, (job.usual, False))
+        for begin, end in pairwise([0, *np.flatnonzero(np.diff(is_due)) + 1, len(values)]):
+            part = values[begin:end, job.channel]
+            if is_due[begin]:
+                away = np.abs(part - before)
+                is_awaited = is_awaited is not False and not (away > job.edge).any()
+                part[(away > job.edge) & (away < _RARE_JUMP * abs(job.size))] = np.nan
+            else:
+                before = np.append(before, part[np.isfinite(part)])[-1]
+                part[0] -= job.size if is_awaited else 0
+                is_awaited = None
+        self.waiting = self.waiting | {job.channel: (before, is_awaited)}
+        return values
 
     def align(self, rows: np.ndarray, times: Times | None, clock: Clock | None, longest_bridge: int) -> Aligned:
         """A hole becomes more steps of NaN than the longest bridge, so that no window crosses it."""
@@ -241,6 +382,7 @@ class Aligner:
             self.latest = tick  # The next row of a live log has come on time.
             return rows, slice(1), []
 
+        clock.warn_if_unlike(times)
         ticks = np.where(np.isnan(times.ticks), self.latest, times.ticks)
         before = np.append(self.latest, ticks[:-1])
         intervals = ticks - before
@@ -250,7 +392,8 @@ class Aligner:
         if is_late := -clock.longest_interval <= intervals[0] < 0:
             ticks = np.maximum(ticks, self.latest)
             intervals = np.diff(ticks, prepend=self.latest)
-        self.latest = float(ticks[-1])
+        self.latest, local = float(ticks[-1]), times.ticks if times.local is None else times.local
+        self.offset = float(local[-1] - times.ticks[-1])
 
         skipped = np.zeros(len(rows), np.int64)  # The steps without a row, before each row.
         if clock.step and clock.is_regular:
@@ -262,4 +405,4 @@ class Aligner:
         of_row = np.cumsum(skipped + is_step) - 1
         steps = np.full((of_row[-1] + 1, rows.shape[1]), np.nan)
         steps[of_row[is_step]] = rows[is_step]
-        return steps, of_row, np.flatnonzero(intervals > clock.longest_interval).tolist()
+        return steps, of_row, np.flatnonzero(clock.open_time(intervals, local) > clock.longest_interval).tolist()

@@ -21,6 +21,8 @@ from fastsvdd.runtime.values import Value
 # The kinds that measure a distance to the nearest centre, with their codes in csrc/core/series_view.h. The others are
 # sums of terms: "surprise", "level", "change" and "relation".
 DISTANCE_KINDS = {"shape": 1, "texture": 2}
+BLAME = slice(2, None)  # The rows of `Views.score` that are the channels'.
+_WIDE_SPREAD = 3.0  # In standard deviations: the edge of normal values for a level that has no view.
 _FURTHEST = 4096  # A file whose views reach this far back is damaged.
 
 
@@ -106,6 +108,11 @@ class Views(Value):
         """The steps to measure at once: a multiple of every stride, and few enough for Ctrl-C to act promptly."""
         stride = max(view.stride for view in self.views)
         return max(1, CHUNK_VALUES // 2 // len(self.bridging) // stride) * stride
+
+    def of_single_steps(self, channel: int, column: int) -> list[View]:
+        """The views that say what a step should have been. The last is for a channel that has no other level."""
+        level = View("level", channel, 1, (Term(column, 0, 1),), spread=_WIDE_SPREAD)
+        return [*(view for view in self.views if (view.channel, view.window) == (channel, 1)), level]
 
     @cached_property
     def _packed(self) -> Any:

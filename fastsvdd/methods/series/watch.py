@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from datetime import date, datetime, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastsvdd.core.model import Model, Scoring, Values, like
-from fastsvdd.data.rows import Log
+from fastsvdd.data.rows import Log, Times
 from fastsvdd.data.schema import key_of
-from fastsvdd.methods.series.incidents import ANOMALY, Incident, IncidentTracker, OpenIncident, Position, inside_scores
-from fastsvdd.methods.series.logs import LogReader, Stretch, stretches_of
-from fastsvdd.methods.series.scorer import OnlineScorer, SeriesScorer
+from fastsvdd.methods.series.incidents import ANOMALY, Incident, IncidentTracker, OpenIncident, inside_scores
+from fastsvdd.methods.series.logs import LogReader, Stretch, all_stretches, sources_of, stretches_of
+from fastsvdd.methods.series.scorer import OnlineScorer, Scored
 from fastsvdd.methods.series.steps import Aligner
+from fastsvdd.methods.series.views import BLAME
 from fastsvdd.runtime import files
-from fastsvdd.runtime.reporting import progress
+from fastsvdd.runtime.reporting import progress, warn
 
 
 class SeriesMethods(Scoring):
@@ -42,13 +44,18 @@ class SeriesMethods(Scoring):
         return like(X, review(self._fitted(), X, self.verbose).is_inside)
 
     def p_value(self: Any, X: Any) -> Values:
-        """Returns, for each row, the share of normal rows whose ``alarm_score`` is at least as high."""
-        model = self._fitted()
-        return like(X, model.calibration.p_values(review(model, X, self.verbose).scores))
+        """Returns, for each row, the share of normal rows whose ``alarm_score`` is at least as high.
+
+        It is NaN for a new machine's first rows, which are not judged.
+        """
+        found = review(model := self._fitted(), X, self.verbose)
+        return like(X, np.where(found.is_judged, model.calibration.p_values(found.scores), np.nan))
 
     def explain(self: Any, X: Any) -> Values:
         """Returns each channel's share in each row's ``alarm_score``. A row's shares sum to 1."""
-        squares = review(self._fitted(), X, self.verbose).blame.astype(np.float64) ** 2 + np.finfo(np.float32).tiny
+        squares = (
+            review(self._fitted(), X, self.verbose).outputs[BLAME].T.astype(np.float64) ** 2 + np.finfo(np.float32).tiny
+        )
         return like(X, squares / squares.sum(axis=1, keepdims=True))
 
 
@@ -65,17 +72,24 @@ class Watch:
     """
 
     def __init__(self, model: Model, resume: str | os.PathLike[str] | None = None) -> None:
-        assert isinstance(model.scorer, SeriesScorer)
-        self._model, self._scorer, self._reader = model, model.scorer, LogReader(model.schema)
-        self._threshold = model.calibration.threshold
-        self._names = model.schema.names or range(model.schema.channels)
-        self.rows_seen, self._machines = (0, {}) if resume is None else _read_state(resume, self._identity())
+        self._model, self._reader = model, LogReader(model.schema)
+        self._scorer: Any = model.scorer
+        state = {} if resume is None else files.read(resume)[1]
+        if state and "watch_of" not in state:
+            raise ValueError(f"{resume} holds a model, and not the state of a watch.")
+        if state and state["watch_of"] != self._identity():
+            raise ValueError(f"{resume} is the state of another model's watch. Begin a new watch with this model.")
+        self.rows_seen = state.get("rows_seen", 0)
+        self._machines = {key_of(name): own for name, own in _decoded(state.get("machines", _encoded({}))).items()}
+        # A long table's last time of each machine, while some channels have yet to come. And the two latest times.
+        self._held, self._last_times = _decoded(state.get("rest", _encoded([{}, []])))
 
     def update(self, rows: Any) -> list[Incident]:
         """Takes the next rows, and returns the incidents that they opened or closed, in the order of their raising.
 
         An incident comes once with ``last=None`` when it opens, and once more when it closes. One that does both within
-        a call comes only closed. ``series`` and ``raised`` identify it.
+        a call comes only closed. ``series``, ``kind`` and ``raised`` identify it. A call that is refused or interrupted
+        leaves the watch as it was.
 
         Parameters
         ----------
@@ -87,57 +101,116 @@ class Watch:
             raise TypeError(
                 "A watch follows one run. Give each run a watch of its own, or update it with one at a time."
             )
-        # All rows are read before any is judged, so that a refused call leaves the watch as it was.
-        incidents: list[Incident] = []
-        for stretch in _stretches(self._scorer, runs, self.rows_seen):
-            incidents += self.follow(stretch)[1]
-            self.rows_seen += len(stretch.rows)
-        return incidents and in_order_of_raising(incidents)
+        return self.follow(runs[0]) if runs else []
+
+    def tick(self, now: Any) -> list[Incident]:
+        """Opens and returns an incident of missing data for each machine whose rows are newly overdue at ``now``.
+
+        ``now`` is a time like those of the log, in the same zone. The machine's next row closes the incident.
+        """
+        if not self._scorer.clock:
+            raise TypeError("Only a model that was fitted on a log with times can tell that rows are overdue.")
+        return self._tick(dict.fromkeys(self._machines, self._reader.tables.tick_of(now)))
+
+    def wait(self, waited: dict[str, float]) -> list[Incident]:
+        """For the package's own use: a tick by how long ago, in microseconds, each machine's last rows came."""
+        return self._tick(
+            {name: online.stepper.latest + waited.get(name, 0) for name, (online, _) in self._machines.items()}
+        )
 
     @property
     def open_incidents(self) -> list[Incident]:
         """The incidents that are open now, with their channels and peaks so far."""
         return in_order_of_raising(
-            self._incident(tracker, ongoing, None)
+            ongoing.report(self._model, tracker.label)
             for _, tracker in self._machines.values()
             for ongoing in tracker.open_incidents
         )
 
     def close(self) -> list[Incident]:
-        """Ends every series, and returns the incidents that this closes. Later rows begin new series."""
-        machines, self._machines = self._machines, {}
-        return in_order_of_raising(
-            self._incident(tracker, ongoing, ongoing.last_alarm or tracker.previous)._replace(ending="end of log")
+        """Ends every series, and returns the incidents that this closes. Later rows begin new series.
+
+        It first ticks at the log's second latest time, which one wild time cannot move.
+        """
+        incidents = [each for each in self._advance(self._held.values(), 0, {}) if each.ending]
+        self._tick(dict.fromkeys(self._machines, min(self._last_times, default=np.nan)))
+        machines, self._machines, self._last_times = self._machines, {}, []
+        incidents += (
+            ongoing.report(self._model, tracker.label, ongoing.last_alarm or tracker.previous, "end of log")
             for _, tracker in machines.values()
             for ongoing in tracker.open_incidents
         )
+        return in_order_of_raising(incidents)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the state to ``path``, for ``SeriesDetector.watch(resume=path)``. The model is not part of it."""
-        files.write(
-            path, {"watch_of": self._identity(), "rows_seen": self.rows_seen, "machines": _encoded(self._machines)}
-        )
+        state = {"machines": _encoded(self._machines), "rest": _encoded([self._held, self._last_times])}
+        files.write(path, {"watch_of": self._identity(), "rows_seen": self.rows_seen, **state})
 
-    def follow(self, stretch: Stretch) -> tuple[np.ndarray, list[Incident]]:
-        """For the package's own use: one machine's outputs from ``Views.score``, and its part of ``update``."""
-        scorer = self._scorer
-        if stretch.machine not in self._machines:
-            tracker = IncidentTracker(stretch.label, np.zeros(len(self._names), np.int64))
-            self._machines[stretch.machine] = OnlineScorer.start(scorer.views), tracker
-        online, tracker = self._machines[stretch.machine]
-        outputs, holes = online.score(scorer, stretch, self._threshold)
-        # Empty lines of a log name no machine, so they cannot show that one has fallen silent.
-        is_nameless = not stretch.machine and self._model.schema.machine
-        silence = scorer.longest_silence + np.inf if is_nameless else scorer.longest_silence
-        changed = tracker.update(stretch, outputs, holes, self._threshold, silence, scorer.paging)
-        return outputs, [self._incident(tracker, *change) for change in changed]
+    def follow(self, log: Log, on_scored: Any = None) -> list[Incident]:
+        """For the package's own use: ``update``. With ``on_scored``, which gets each ``Scored``, the log is whole."""
+        stretches, held = stretches_of(log, self.rows_seen), self._held.copy()
+        if log.group_ends is not None and not on_scored:
+            stretches = _completed(stretches, held)
+        return self._advance(stretches, log.rows_in_table, held, on_scored)
 
-    def _incident(self, tracker: IncidentTracker, ongoing: OpenIncident, last: Position | None) -> Incident:
-        return ongoing.report(last, tracker.label, self._names, self._threshold, self._scorer.paging)
+    def _advance(self, stretches: Iterable[Stretch], rows: int, held: Any, on_scored: Any = None) -> list[Incident]:
+        scorer, last_times, incidents = self._scorer, self._last_times, list[Incident]()
+        changed: dict[str, Any] = {}
+        for stretch in stretches:
+            online, tracker = (
+                changed.get(stretch.machine) or self._machines.get(stretch.machine) or self._start(stretch)
+            )
+            if stretch.times:
+                last_times = sorted(last_times + [each for each in stretch.times.ticks[-2:].tolist() if each == each])[
+                    -2:
+                ]
+            online, scored = online.score(scorer, stretch, self._model.calibration.threshold)
+            tracker = deepcopy(tracker) if tracker.open_incidents else IncidentTracker(**vars(tracker))
+            incidents += tracker.update(self._model, scored)
+            changed[stretch.machine] = online, tracker
+            if on_scored:
+                on_scored(scored)
+        # Nothing has changed until here, and Python handles no Ctrl-C between these statements.
+        self.rows_seen, self._held, self._last_times = self.rows_seen + rows, held, last_times
+        self._machines |= changed
+        return incidents and in_order_of_raising(incidents)
+
+    def _start(self, stretch: Stretch) -> tuple[OnlineScorer, IncidentTracker]:
+        if rows := stretch.machine and self._scorer.unjudged_rows(stretch.machine):
+            warn(f"Training never saw {stretch.label!r}. Its first {rows} rows set its baseline, and are not judged.")
+        views = self._scorer.views
+        return OnlineScorer.start(views), IncidentTracker(stretch.label, np.zeros(views.channels, np.int64))
+
+    def _tick(self, times: dict[str, float]) -> list[Incident]:
+        clock, incidents = self._scorer.clock, []
+        for machine, now in times.items() if clock else ():
+            online, tracker = self._machines[machine]
+            silence = clock.open_time(now - online.stepper.latest, now + online.stepper.offset)
+            if silence > clock.longest_interval and not tracker.absence and tracker.has_a_name(self._model):
+                tracker.absence = tracker.gap(tracker.previous, self.rows_seen - 1)
+                incidents.append(tracker.absence.report(self._model, tracker.label))
+        return in_order_of_raising(incidents)
 
     def _identity(self) -> list[Any]:
         """What tells this watch's model from others. It leaves out the threshold, so that the rate may change."""
         return [self._model.digest, [view.spread for view in self._scorer.views.views]]
+
+
+def _completed(stretches: Iterable[Stretch], held: dict[str, Stretch]) -> Iterator[Stretch]:
+    """A long table's rows of one time may come in several calls. They are held until all have come, or a later time."""
+    for machine, label, rows, values, times in stretches:
+        assert times
+        if earlier := held.pop(machine, None):
+            if earlier.times.ticks[0] == times.ticks[0]:  # type: ignore[union-attr]
+                np.copyto(values[:1], earlier.values, where=np.isnan(values[:1]))
+            else:
+                yield earlier
+        if (whole := len(rows) - np.isnan(values[-1]).any()) < len(rows):
+            last = times.take(np.array([whole]))._replace(shown=[times.at(whole)])
+            held[machine] = Stretch(machine, label, rows[whole:], values[whole:], last)
+        if whole:
+            yield Stretch(machine, label, rows[:whole], values[:whole], times.take(np.arange(whole)))
 
 
 def in_order_of_raising(incidents: Iterable[Incident]) -> list[Incident]:
@@ -147,18 +220,10 @@ def in_order_of_raising(incidents: Iterable[Incident]) -> list[Incident]:
 # A file names each kind of record by its key here.
 _RECORDS = {"Follower": OnlineScorer, "Stepper": Aligner, "Pager": IncidentTracker, "Case": OpenIncident}
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
-_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set)}
-
-
-def _read_state(
-    path: str | os.PathLike[str], identity: list[Any]
-) -> tuple[int, dict[str, tuple[OnlineScorer, IncidentTracker]]]:
-    state = files.read(path)[1]
-    if "watch_of" not in state:
-        raise ValueError(f"{path} holds a model, and not the state of a watch.")
-    if state["watch_of"] != identity:
-        raise ValueError(f"{path} is the state of another model's watch. Begin a new watch with this model.")
-    return state["rows_seen"], {key_of(name): own for name, own in _decoded(state["machines"]).items()}
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set)} | {
+    "Stretch": Stretch._make,
+    "Times": Times._make,
+}
 
 
 def _encoded(value: Any) -> Any:
@@ -173,7 +238,7 @@ def _encoded(value: Any) -> Any:
         return {"is": "datetime" if isinstance(value, datetime) else "date", "text": value.isoformat()}
     if isinstance(value, timedelta):
         return {"is": "timedelta", "microseconds": value // timedelta(microseconds=1)}
-    return value if isinstance(value, np.ndarray | str | int | float | None) else str(value)
+    return value if isinstance(value, np.ndarray | np.number | str | int | float | None) else str(value)
 
 
 def _decoded(node: Any) -> Any:
@@ -190,69 +255,61 @@ def _decoded(node: Any) -> Any:
 
 
 class Review(NamedTuple):
-    """Arrays have a value, or a row, for each row of the logs."""
+    """Arrays have a value, or a column, for each row of the logs."""
 
+    outputs: np.ndarray  # Of `Views.score`.
     scores: np.ndarray  # They look only back.
-    blame: np.ndarray  # A column for each channel.
-    is_inside: np.ndarray  # An incident of the kind "anomaly".
+    inside_scores: np.ndarray  # By these, rows count towards the false alarm rate.
+    is_judged: np.ndarray
+    incident_of: np.ndarray  # The position of the row's incident of the kind "anomaly", or −1.
     incidents: list[Incident]
-    stretches: list[Stretch]
-    spans: list[list[tuple[int, int, Incident]]]  # Each stretch's incidents, with their first and last rows within it.
+    spans: list[tuple[Stretch, list[tuple[int, int, Incident]]]]  # With each incident's first and last row within it.
 
-    def inside_scores(self, model: Any) -> np.ndarray:
-        """The scores by which rows count towards the false alarm rate."""
-        scores = np.empty(len(self.scores))
-        for stretch in self.stretches:
-            scores[stretch.rows] = inside_scores(self.scores[stretch.rows], model.scorer.paging.quiet_rows)
-        return scores
+    @property
+    def is_inside(self) -> np.ndarray:
+        return self.incident_of >= 0
 
 
 def review(model: Model, X: Any, verbose: bool | None = False) -> Review:
-    stretches = stretches_in(model, X)
-    count, spans = sum(len(stretch.rows) for stretch in stretches), []
-    scores, is_inside, order = np.empty(count), np.zeros(count, bool), np.empty(count, np.int64)
-    blame = np.empty((count, model.schema.channels), np.float32)
-    for stretch in _with_progress(stretches, verbose):
-        watch = Watch(model)
-        outputs, changed = watch.follow(stretch)
-        scores[stretch.rows], blame[stretch.rows] = outputs[0], outputs[2:].T
-        order[stretch.rows] = np.arange(len(stretch.rows))
-        spans.append(
-            [(order[each.first], order[each.last], each) for each in changed + watch.close() if each.last is not None]
-        )
-        for first, last, incident in spans[-1]:
-            is_inside[stretch.rows[first : last + 1]] |= incident.kind == ANOMALY
-    incidents = in_order_of_raising(incident for own in spans for _, _, incident in own)
-    return Review(scores, blame, is_inside, incidents, stretches, spans)
+    logs, sources = _logs_in(model, X)
+    scorer: Any = model.scorer
+    watch, count = Watch(model), len(sources)
+    outputs, inside = np.zeros((BLAME.start + model.schema.channels, count), np.float32), np.empty(count)
+    (owner, order, incident_of), is_judged = np.full((3, count), -1), np.ones(count, bool)
+    spans: list[Any] = []
+
+    def on_scored(scored: Scored) -> None:
+        rows = scored.stretch.rows
+        outputs[:, rows], inside[rows] = scored.outputs, inside_scores(scored.outputs[0], scorer.paging.quiet_rows)
+        owner[rows], order[rows] = len(spans), np.arange(len(rows))
+        is_judged[rows[: scorer.unjudged_rows(scored.stretch.machine)]] = False
+        spans.append((scored.stretch, []))
+        advance(len(rows))
+
+    with progress("scoring", sum(len(log.values) for log in logs), verbose) as advance:
+        changed = [each for log in logs for each in watch.follow(log, on_scored) + watch.close()]
+    incidents = in_order_of_raising(each for each in changed if each.ending)
+    for position, incident in enumerate(incidents):
+        (stretch, own), (first, last) = spans[owner[incident.first]], order[[incident.first, incident.last]]
+        own.append((first, last, incident))
+        if incident.kind == ANOMALY:
+            incident_of[stretch.rows[first : last + 1]] = position
+    by_row = (each[..., sources] for each in (outputs, outputs[0].astype(np.float64), inside, is_judged, incident_of))
+    return Review(*by_row, incidents, spans)  # type: ignore[call-arg, arg-type]
 
 
 def rank_rows(model: Model, X: Any, verbose: bool | None = False) -> np.ndarray:
     """Each row's score, looking both ways in time."""
-    assert isinstance(model.scorer, SeriesScorer)
-    stretches = stretches_in(model, X)
-    scores = np.empty(sum(len(stretch.rows) for stretch in stretches))
-    for stretch in _with_progress(stretches, verbose):
-        scores[stretch.rows] = model.scorer.rank(stretch)
-    return scores
-
-
-def stretches_in(model: Model, X: Any) -> list[Stretch]:
-    assert isinstance(model.scorer, SeriesScorer)
-    if not (stretches := _stretches(model.scorer, LogReader(model.schema).read(X), 0)):
-        raise ValueError("X has no rows: there is nothing to score.")
-    return stretches
-
-
-def _stretches(scorer: SeriesScorer, logs: list[Log], first_row: int) -> list[Stretch]:
-    stretches = list(stretches_of(logs, first_row))
-    for stretch in stretches:
-        if scorer.clock and stretch.times:
-            scorer.clock.warn_if_unlike(stretch.times)
-    return stretches
-
-
-def _with_progress(stretches: list[Stretch], verbose: bool | None) -> Iterator[Stretch]:
-    with progress("scoring", sum(len(stretch.rows) for stretch in stretches), verbose) as advance:
-        for stretch in stretches:
-            yield stretch
+    logs, sources = _logs_in(model, X)
+    scores = np.empty(len(sources))
+    with progress("scoring", sum(len(log.values) for log in logs), verbose) as advance:
+        for stretch in all_stretches(logs):
+            scores[stretch.rows] = model.scorer.rank(stretch)  # type: ignore[attr-defined]
             advance(len(stretch.rows))
+    return scores[sources]
+
+
+def _logs_in(model: Model, X: Any) -> tuple[list[Log], np.ndarray]:
+    if not (logs := LogReader(model.schema).read(X)):
+        raise ValueError("X has no rows: there is nothing to score.")
+    return logs, sources_of(logs)

@@ -81,6 +81,8 @@ def test_scores_p_values_and_labels_agree_with_the_incidents():
         "channels",
         "peak",
         "kind",
+        "value",
+        "expected",
         "ending",
     ]
 

@@ -184,7 +184,12 @@ def test_states_are_channels_and_a_new_state_is_an_incident():
     assert model.is_anomaly(frame).mean() < 0.03
     frame.loc[500:504, "mode"] = "tripped"
     incident = worst(model.incidents(frame))
-    assert (incident.raised, incident.channels) == (500, ["mode"])
+    assert (incident.raised, incident.channels, incident.value, incident.expected) == (
+        500,
+        ["mode"],
+        "a new state",
+        "idle",
+    )
 
 
 def test_free_text_is_left_out_with_a_warning():

@@ -1,13 +1,16 @@
 """A pager that people leave switched on: it is silent on healthy logs, and says what went wrong and how it ended."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.signal import lfilter
 
 import fastsvdd
+from fastsvdd.methods.series.incidents import IncidentTracker
 from fastsvdd.runtime import files
-from tests.series_logs import CHANNELS, fleet, log, machine, monitor, watched
+from tests.series_logs import CHANNELS, fleet, log, machine, missing, monitor, watched
 
 DAY = 1440
 
@@ -147,9 +150,148 @@ def test_an_incident_has_no_ending_while_it_is_open_and_the_log_may_end_first():
     assert [each.ending for each in watch.update(values) + watch.close()] == [None, "end of log"]
 
 
-def test_a_machine_is_known_in_any_letter_case():
+def test_an_incident_says_what_was_seen_and_what_was_expected():
+    values = machine(1500, 1)
+    values[312, 0] -= 1.2  # At the top of its cycle, so it stays within the channel's range.
+    values[800:900, 1] += 9
+    spike, shift = monitor().incidents(values)
+    assert (spike.value, spike.expected) == (values[312, 0], pytest.approx(1, abs=0.3))
+    assert shift.value in values[800:900, 1]
+    assert shift.expected == pytest.approx(0, abs=1.5)
+
+
+def test_what_is_expected_follows_the_time_of_day():
+    usual = 50 + 30 * np.sin(np.arange(2880) * 2 * np.pi / 288)
+    model, later = split(timed(usual + noise(2880), "5min"), 2016)
+    later.loc[72:90, "load"] -= 40
+    assert model.incidents(later)[0].expected == pytest.approx(80, abs=3)
+
+
+def test_an_interrupted_update_changes_nothing(monkeypatch):
+    frame, watch, update, calls = fleet(400, 5), monitor("fleet").watch(), IncidentTracker.update, []
+    frame.loc[[297, 330], "noise"] += 15
+    watch.update(frame[:300])
+    before = pickle.dumps(watch)
+
+    def interrupted(*arguments):
+        calls.append(update(*arguments))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return calls[-1]
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(IncidentTracker, "update", interrupted)
+        watch.update(frame[300:])
+    assert watched(watch, [frame[300:]]) == watched(pickle.loads(before), [frame[300:]]) != []
+
+
+def test_a_machine_is_known_in_any_letter_case_and_a_new_ones_first_rows_are_not_judged():
     frame = fleet(200, 5, "a")
     assert np.array_equal(monitor("fleet").p_value(frame.assign(host="A")), monitor("fleet").p_value(frame))
+    with pytest.warns(UserWarning, match="never saw 'z'"):
+        assert np.isnan(monitor("fleet").p_value(frame.assign(host="z"))).tolist() == [True] * 128 + [False] * 72
+
+
+def without_b_after(row):
+    frame = fleet(300, 5)
+    return frame[(frame.host != "b") | (frame.index < row)].reset_index(drop=True)
+
+
+def test_a_host_that_stops_is_an_incident_in_any_order_of_rows_and_despite_a_wild_time():
+    frame = without_b_after(600)
+    for rows in (frame, frame.sort_values(["host", "timestamp"]), frame[::-1]):
+        (incident,) = monitor("fleet").incidents(rows)
+        assert (incident.kind, incident.series, incident.ending) == ("missing data", "b", "end of log")
+        assert incident.start == frame.timestamp[598]
+    whole = fleet(300, 5)
+    whole.loc[897, "timestamp"] = pd.Timestamp("2099")
+    assert {each.series for each in monitor("fleet").incidents(whole)} == {"a"}
+
+
+def test_a_tick_opens_one_incident_for_a_silent_host_and_its_next_row_closes_it(tmp_path):
+    frame, watch = without_b_after(870), monitor("fleet").watch()
+    watch.update(frame)
+    assert watch.tick(frame.timestamp[869] + pd.Timedelta(minutes=7)) == []
+    (opened,) = watch.tick(now := frame.timestamp.max())
+    assert (opened.series, opened.kind, opened.last) == ("b", "missing data", None)
+    watch.save(tmp_path / "watch")
+    watch = monitor("fleet").watch(resume=tmp_path / "watch")
+    assert watch.tick(str(now)) == []
+    (closed,) = watch.update(frame[1:2].assign(timestamp=now))
+    assert (closed.raised, closed.end, closed.ending) == (opened.raised, now, "recovered")
+    with pytest.raises(TypeError, match="with times"):
+        monitor().watch().tick(now)
+
+
+@pytest.mark.parametrize("freq", ["2min", "h"])
+def test_nights_and_weekends_without_rows_are_normal_and_a_working_day_without_them_is_not(freq):
+    frame = timed(noise(len(pd.date_range("2025-01-06", "2025-02-10", freq=freq))), freq)
+    frame = frame[frame.time.dt.hour.between(8, 17) & (frame.time.dt.day_of_week < 5)]
+    model, later = split(frame, len(frame) * 3 // 5)
+    assert model.incidents(later) == []
+    (hole,) = model.incidents(later[later.time.dt.day != 29])
+    assert (hole.kind, hole.start.day, hole.end.day) == ("missing data", 28, 30)
+    watch = model.watch()
+    watch.update(later)
+    assert watch.tick("2025-02-10 08:05") == []
+    assert missing(watch.tick("2025-02-10 17:00"))
+
+
+@pytest.mark.parametrize(("jitter", "minutes"), [(0, 3), (5, 3), (5, 480)])
+def test_a_job_or_a_shift_is_normal_at_its_time_and_only_then_and_its_absence_is_an_incident(jitter, minutes, tmp_path):
+    values, rng = 10 + noise(24 * DAY), np.random.default_rng(0)
+    for day in set(range(24)) - {20}:
+        start = day * DAY + 360 + rng.integers(-jitter, jitter + 1)
+        values[start : start + minutes] += 60
+    values[17 * DAY + 1200 : 17 * DAY + 1203] += 60
+    model, later = split(timed(values), 14 * DAY)
+    model.save(tmp_path / "model")
+    untimely, skipped = incidents = fastsvdd.load(tmp_path / "model").incidents(later)
+    assert untimely.raised == 3 * DAY + 1200
+    assert 0 <= skipped.raised - (6 * DAY + 360) < 30
+    assert (skipped.value, skipped.expected) == (pytest.approx(10, abs=4), pytest.approx(70, abs=8))
+    assert watched(model.watch(), [later[at : at + 91] for at in range(0, len(later), 91)]) == incidents
+
+
+@pytest.mark.parametrize("has_times", [False, True])
+def test_a_counter_is_judged_by_its_rate_and_a_reset_is_no_fault(has_times):
+    rises = np.random.default_rng(0).poisson(50, 8000)
+    rises[6500:6600] = 0
+    total = rises.cumsum().astype(float)
+    total[5000:] -= total[4999]
+    total[5500:5503] = np.nan
+    frame = timed(total).drop([5800, 5801]) if has_times else timed(total)[["load"]]
+    model, later = split(frame, 4000)
+    (stall,) = incidents = model.incidents(later)
+    assert stall.first == 2500 - 2 * has_times
+    assert (stall.value, stall.expected, stall.ending) == (0, pytest.approx(50, abs=12), "recovered")
+    assert watched(model.watch(), [later[at : at + 50] for at in range(0, len(later), 50)]) == incidents
+
+
+def long_form(frame):
+    long = frame.melt(["timestamp", "host"], var_name="metric", ignore_index=False)
+    return long.sort_index(kind="stable").reset_index(drop=True)
+
+
+def test_a_long_table_gives_the_wide_ones_results_however_it_is_cut(tmp_path):
+    wide, model = fleet(200, 5), fastsvdd.SeriesDetector(by="host", channel="metric").fit(long_form(fleet(1500)))
+    wide.loc[451, "load"] += 99
+    later, (expected,) = long_form(wide), monitor("fleet").incidents(wide)
+    assert np.allclose(model.alarm_score(later), monitor("fleet").alarm_score(wide).repeat(4), rtol=1e-4)
+    (incident,) = model.incidents(later)
+    assert (incident.start, incident.series, incident.value) == (expected.start, "b", wide.load[451])
+    assert incident.raised == 4 * 451 + 3
+    assert watched(model.watch(), [later[at : at + 37] for at in range(0, len(later), 37)]) == [incident]
+    watch = model.watch()
+    watch.update(later[:1807])
+    watch.save(tmp_path / "watch")
+    assert watched(model.watch(resume=tmp_path / "watch"), [later[1807:]]) == [incident]
+
+
+@pytest.mark.parametrize("by", [None, "host", "metric"])
+def test_the_error_for_a_long_table_says_that_it_is_one(by):
+    with pytest.raises(ValueError, match=r"looks long.*channel="):
+        fastsvdd.SeriesDetector(by=by).fit(long_form(fleet(200)))
 
 
 def test_several_columns_name_a_machine(tmp_path):

@@ -1,12 +1,16 @@
 """The rules that docs/series.md states, each checked on both sides of its edge."""
 
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import fastsvdd
+from fastsvdd.core.calibration import Calibration
+from fastsvdd.data.rows import Times
+from fastsvdd.data.schema import Field, Schema
 from fastsvdd.methods.series.incidents import ANOMALY, OpenIncident, inside_scores
 from fastsvdd.methods.series.learning import relations, surprise
 from fastsvdd.methods.series.steps import DAY, HOUR, Clock, Signals, learn_season
@@ -65,7 +69,7 @@ def test_a_channel_with_many_gaps_in_training_may_have_three_times_their_length(
 
 
 def test_a_hole_among_uneven_times_is_a_few_times_longer_than_trainings_long_intervals():
-    clock = Clock.learn([np.cumsum(np.random.default_rng(0).exponential(1, 20_000))])
+    clock = Clock.learn([Times(np.cumsum(np.random.default_rng(0).exponential(1, 20_000)), None, False, None)])
     assert not clock.is_regular
     # An exponential interval passes 12 once in 160,000 rows.
     assert 12 < clock.longest_interval < 16
@@ -82,8 +86,10 @@ def test_a_window_ranks_and_alarms_only_if_training_holds_it_often_enough():
     [([4, 3, 2], ["a", "b"]), ([100, 8, 5], ["a", "b"]), ([1.2, 0.9, 0.1], ["a"]), ([1.4, 1.1, 0.1], ["a", "b"])],
 )
 def test_a_channel_is_named_if_it_is_nearly_the_worst_or_clearly_in_alarm(model, blame, named):
+    schema = Schema(has_header=True).with_fields(map(Field, "abc"))
+    three = SimpleNamespace(scorer=model.model_.scorer, schema=schema, calibration=Calibration(2))
     ongoing = OpenIncident(ANOMALY, (0, None), 0, dict(enumerate(blame)))
-    assert ongoing.report(None, None, "abc", threshold=2, paging=model.model_.scorer.paging).channels == named
+    assert ongoing.report(three, None).channels == named
 
 
 def test_a_surprise_is_the_error_of_an_autoregression_on_seven_changes():
