@@ -22,8 +22,8 @@ from fastsvdd.core.calibration import anomaly_labels, auc
 from fastsvdd.core.model import Model, Parameters, Scoring, Values, choose_device, like
 from fastsvdd.core.splits import cross_fit
 from fastsvdd.data.batches import gathered
-from fastsvdd.data.reader import is_frame, learn_schema, names_of
-from fastsvdd.data.rows import as_array
+from fastsvdd.data.reader import learn_schema, names_of
+from fastsvdd.data.rows import as_array, is_frame
 from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.data.training import Training, read_groups, read_weights
 from fastsvdd.runtime.distributed import Group, ProcessGroup

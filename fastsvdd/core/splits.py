@@ -27,7 +27,9 @@ def hold_out(training: Training, rate: float, dependent: DependentRows | None = 
     alarms = min(max(1, alarms_allowed(usual, rate)), ENOUGH_ALARMS)
     wanted = min(scores_needed(rate, alarms), max(1, int(_LARGEST_SHARE * number)))
     if families is None and not lag:
-        held = removed = training.rows.sample(min(training.share_of(wanted), len(training) - 1), training.sampler)
+        held = removed = training.rows.sample(
+            min(training.share_of(wanted), max(0, len(training) - 1)), training.sampler
+        )
     else:  # Neighbours tell little apart, so more of them are needed.
         held, removed = next(folds(training, dependent, number // max(wanted, min(wanted * lag, usual)), 2 * lag + 2))
     return _without(training, removed), training.subset(thinned(held, 10 * scores_needed(rate, ENOUGH_ALARMS)))

@@ -1,7 +1,6 @@
 """The one way in: turns whatever a caller passes as ``X`` into rows. Only tables and paths make it import pyarrow."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +12,13 @@ from fastsvdd.data.batches import BatchRows, Frames, gathered
 from fastsvdd.data.counters import counters_in
 from fastsvdd.data.image_files import SUFFIXES
 from fastsvdd.data.images import ImageRows, Photographs, names_photographs
-from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, is_sparse, joined_rows, read_array
+from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, is_frame, is_sparse, joined_rows, read_array
 from fastsvdd.data.schema import CLOCK, EMPTY, MACHINE, Accepts, Field, Schema, listed, require_known_layout
 from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.parameters import require_integer
 from fastsvdd.runtime.reporting import warn
 
-_FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 _NUMBERS = Schema("sliding_windows", accepts=Accepts(categories=False))
 _MOST_STREAMED_LABELS = 1 << 16  # A stream adds no values to a column with so many, so that its memory is bounded.
 
@@ -43,14 +41,6 @@ class NamedWindows(np.ndarray):
         if isinstance(part, NamedWindows) and len(keys) < part.ndim == 3 and not any(each is ... for each in keys):
             part.columns = self.columns
         return part
-
-
-def is_frame(X: Any) -> bool:
-    """Whoever has a frame has imported its library."""
-    for library, name in _FRAMES:  # noqa: SIM110  A generator would add a tenth to the time of one row.
-        if isinstance(X, getattr(sys.modules.get(library), name, ())):
-            return True
-    return False
 
 
 def tables_in(X: Any) -> list[Any]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Selection = slice | np.ndarray
 ALL = slice(None)
+_FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 _BRIGHTEST = 255
 
 
@@ -269,6 +270,14 @@ class SparseRows(Rows):
 
     def subset(self, index: np.ndarray) -> Rows:
         return SparseRows(self.matrix[index])
+
+
+def is_frame(X: Any) -> bool:
+    """Whoever has a frame has imported its library."""
+    for library, name in _FRAMES:  # noqa: SIM110  A generator would add a tenth to the time of one row.
+        if isinstance(X, getattr(sys.modules.get(library), name, ())):
+            return True
+    return False
 
 
 def is_sparse(X: Any) -> bool:

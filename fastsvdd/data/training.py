@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastsvdd.data.reader import is_frame
-from fastsvdd.data.rows import ALL, Rows, Selection, as_array
+from fastsvdd.data.rows import ALL, Rows, Selection, as_array, is_frame
 from fastsvdd.data.schema import Schema
 from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsvdd.data.reader import Read, chosen_columns, is_frame, read_rows, tables_in, warn_of_left_out
-from fastsvdd.data.rows import ArrayRows, Log, Times, read_array
+from fastsvdd.data.reader import Read, chosen_columns, read_rows, tables_in, warn_of_left_out
+from fastsvdd.data.rows import ArrayRows, Log, Times, is_frame, read_array
 from fastsvdd.data.schema import Schema, machine_key
 from fastsvdd.methods.series.steps import in_order
 
