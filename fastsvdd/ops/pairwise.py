@@ -133,7 +133,7 @@ def _compute_nearest_distance(x: Tensor, y: Tensor) -> Tensor:
     native.module.device_nearest(
         _pair_fields(queries, centers), distances.data_ptr(), indices.data_ptr(), native.context(x.device)
     )
-    return _with_nans(distances, x, y)
+    return _with_nans(distances, given, y)
 
 
 def _with_nans(results: Tensor, x: Tensor, y: Tensor) -> Tensor:
