@@ -179,7 +179,10 @@ class IncidentTracker:
             most, top = float(blames.max()), int(blames.argmax())
             if ongoing and age - ongoing.opened <= paging.quiet_rows // _ONSET:
                 ongoing.leader = ongoing.worst[0]
-            elif ongoing and most > paging.worse * max(threshold, ongoing.blame.get(ongoing.leader, np.inf)):  # type: ignore[arg-type]
+            elif ongoing and (
+                most > paging.worse * max(threshold, ongoing.blame.get(ongoing.leader, np.inf))  # type: ignore[arg-type]
+                or np.delete(blames, [*ongoing.blame]).max(initial=0) > paging.worse * threshold  # A quiet channel.
+            ):
                 yield ongoing, ongoing.last_alarm, "replaced"
                 ongoing = None
             if not ongoing:

@@ -355,3 +355,10 @@ def test_heavy_tails_are_normal_and_one_fault_among_them_in_training_blinds_noth
     values[1000:20_000:2000] += 150 * np.geomspace(1, 20, 10)
     values[30_000] += 300
     assert fastsvdd.SeriesDetector().fit(values[:20_000]).is_anomaly(values[20_000:])[10_000]
+
+
+def test_a_fault_in_a_quiet_channel_pages_during_a_far_worse_incident():
+    values = machine(1000, 1)
+    values[300, 1] = 65535
+    values[350:400, 0] = 1000
+    assert [incident.raised for incident in monitor().incidents(values)] == [300, 350]
