@@ -4,7 +4,7 @@ A row looks more normal than a fresh one to a model that has seen a row which de
 dependent rows out together.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -111,7 +111,7 @@ def _overlapping(windows: Rows) -> int:
 def _sort_keys(steps: np.ndarray) -> np.ndarray:
     """The columns by which a table is sorted, from steps to later rows. A key moves one way while earlier keys tie."""
 
-    def one_way(steps: np.ndarray) -> np.ndarray:
+    def one_way(steps: np.ndarray) -> Any:
         return ~((steps > 0).any(axis=0) & (steps < 0).any(axis=0))
 
     keys = first = one_way(steps)
