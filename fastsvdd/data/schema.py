@@ -137,9 +137,7 @@ class Schema:
     date_spellings: tuple[str, ...] = ()  # Those that fit a log's times, if they were text in another form than ISO's.
     zone: str | None = None  # Of a log's times.
     machine_order: Sequence[str] = ()
-    long_columns: Sequence[
-        str
-    ] = ()  # Of a long table: those of the channel and the value. Its fields are the wide one's.
+    long_columns: Sequence[str] = ()  # A long table's channel and value. Its fields are the wide table's.
     spare_column: bool = False  # Whether rows to be scored may have one more column, as a precomputed kernel's do.
     levels: Levels | None = None  # Of training photographs with more than 8 bits.
 
@@ -262,10 +260,10 @@ class Schema:
                 Field(str(name), str(role), str(unit), Labels(map(str, labels)))
                 for name, role, unit, labels in state["fields"]
             ),
-            "date_spellings": tuple(map(str, state["date_spellings"])),
-            "machine_order": tuple(map(str, state.get("machine_order", ()))),
             "levels": state["levels"] and Levels.restore(state["levels"]),
         }
+        for name in ("date_spellings", "machine_order", "long_columns"):
+            parts[name] = tuple(map(str, state.get(name, ())))
         parts |= {name: state[name] and str(state[name]) for name in ("separator", "decimal", "zone")}
         if not all(isinstance(size, int) and size > 0 for size in shape) or not 0 < len(shape) < 4:
             raise ValueError(f"its rows cannot have shape {shape}")

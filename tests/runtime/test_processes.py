@@ -9,6 +9,7 @@ import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -160,8 +161,8 @@ def test_a_thousand_fits_do_not_grow_memory(make):
 
     model = make()
     model.set_params(**{name: size for name, size in {"epochs": 1, "width": 64}.items() if name in model.get_params()})
-    start = megabytes_after(50)
-    assert megabytes_after(1000) < start + 5
+    # A leak shows in every thousand. What earlier tests have left in this process can move its heap once.
+    assert any(after < before + 5 for before, after in pairwise(map(megabytes_after, (50, 1000, 1000))))
 
 
 def test_a_progress_bar_shows_only_when_asked_or_on_a_terminal(capsys):

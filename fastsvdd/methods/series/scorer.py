@@ -112,8 +112,9 @@ class SeriesScorer(Scorer):
             raise ValueError("its signals, seasons and views do not fit together")
         clock = None if state["clock"] is None else Clock(*state["clock"])
         silence = require_array(state, "longest_silence", (channels,))
-        jobs = list(starmap(Job, state["jobs"]))
-        return cls(state["counters"], jobs, signals, seasons, clock, views, silence, Paging(*state["paging"]))
+        jobs, (quiet_rows, *factors) = list(starmap(Job, state["jobs"])), map(float, state["paging"])
+        paging = Paging(int(quiet_rows), *factors)
+        return cls(state["counters"], jobs, signals, seasons, clock, views, silence, paging)
 
 
 class Scored(NamedTuple):
