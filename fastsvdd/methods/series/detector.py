@@ -14,23 +14,12 @@ from fastsvdd.data.rows import ArrayRows
 from fastsvdd.data.scaling import LinearScaling
 from fastsvdd.data.schema import Accepts, Schema, listed
 from fastsvdd.data.training import Training
+from fastsvdd.methods.series.cycles import DAY, Job, Season, departures, learn_season
 from fastsvdd.methods.series.incidents import inside_scores
 from fastsvdd.methods.series.learning import OFTEN, PATTERN_WINDOWS, TrainingSeries, learn_views
 from fastsvdd.methods.series.logs import FEWEST_ROWS, Stretch, all_stretches, learn_logs, sources_of
 from fastsvdd.methods.series.scorer import Paging, SeriesScorer
-from fastsvdd.methods.series.steps import (
-    DAY,
-    SHORT_GAP,
-    Aligner,
-    Clock,
-    Job,
-    Season,
-    Signals,
-    departures,
-    learn_season,
-    only_counts,
-    runs_of,
-)
+from fastsvdd.methods.series.steps import SHORT_GAP, Aligner, Clock, Signals, only_counts, runs_of
 from fastsvdd.methods.series.views import Bridging, Views, running_maximum
 from fastsvdd.methods.series.watch import SeriesMethods, review
 from fastsvdd.runtime import native

@@ -9,8 +9,9 @@ import numpy as np
 from fastsvdd.core.calibration import AUTO, Calibration
 from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.preparation import Preparation
+from fastsvdd.methods.series.cycles import Job, Season, departures
 from fastsvdd.methods.series.logs import Stretch
-from fastsvdd.methods.series.steps import Aligned, Aligner, Clock, Job, Season, Signals, departures
+from fastsvdd.methods.series.steps import Aligned, Aligner, Clock, Signals
 from fastsvdd.methods.series.views import BLAME, Views, rank_steps
 from fastsvdd.runtime.files import State, require_array
 

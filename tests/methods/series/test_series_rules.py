@@ -11,9 +11,10 @@ import fastsvdd
 from fastsvdd.core.calibration import Calibration
 from fastsvdd.data.rows import Times
 from fastsvdd.data.schema import Field, Schema
+from fastsvdd.methods.series.cycles import DAY, HOUR, learn_season
 from fastsvdd.methods.series.incidents import ANOMALY, OpenIncident, inside_scores
 from fastsvdd.methods.series.learning import relations, surprise
-from fastsvdd.methods.series.steps import DAY, HOUR, Clock, Signals, learn_season
+from fastsvdd.methods.series.steps import Clock, Signals
 from tests.series_logs import log, missing
 
 
