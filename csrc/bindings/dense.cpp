@@ -59,9 +59,10 @@ Array<float> train_dense(std::vector<Array<float>> layers, const Array<float>& r
 
 std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<Array<float>>& layers,
                                               const std::vector<Array<float>>& frozen, float slope,
-                                              const std::optional<Array<float>>& shift, const Array<float>& center,
+                                              const std::optional<Array<float>>& shift,
+                                              const std::optional<Array<float>>& direction, const Array<float>& center,
                                               double gain) {
-  cpu::DenseModel model{constant, {}, {}, slope, nullptr, nullptr, gain};
+  cpu::DenseModel model{constant, {}, {}, slope, nullptr, nullptr, nullptr, gain};
   for (const Array<float>& layer : layers) model.layers.push_back(matrix_of(layer));
   require(!layers.empty() && model.layers[0].columns > 1, "a network needs a layer with inputs");
   model.center = vector_of(center, require_chain(model.layers, model.layers[0].columns));
@@ -72,20 +73,29 @@ std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<
     require(layers.size() > 1, "a shift needs a hidden layer");
     model.shift = vector_of(*shift, model.layers.back().columns);
   }
+  if (direction) {
+    require(shift && frozen.empty(), "a direction needs a shift, and no second branch");
+    model.direction = vector_of(*direction, model.layers.back().columns);
+  }
   return with_isa([&](auto isa) { return cpu::make_dense_scorer<isa>(model); });
 }
 
-// The rows' scores, or their points.
-Array<double> scores(const cpu::DenseScorer& scorer, const py::array& rows, const py::array& excess, bool as_points,
-                     int threads) {
+enum class Wanted { scores, points, scores_and_projections };
+
+// The last of those is a matrix of two rows.
+template <Wanted wanted>
+Array<double> scores(const cpu::DenseScorer& scorer, const py::array& rows, const py::array& excess, int threads) {
   const Matrix<const float> matrix = matrix_of(exactly<float>(rows));
   require(matrix.columns == scorer.columns() && matrix.rows > 0, "the rows do not fit the model");
   const double* excesses = vector_of(exactly<double>(excess), matrix.rows);
-  Array<double> scores(matrix.rows), result = as_points ? Array<double>({matrix.rows, scorer.coordinates()}) : scores;
-  double *output = scores.mutable_data(), *points = as_points ? result.mutable_data() : nullptr;
+  Array<double> scores =
+      wanted == Wanted::scores_and_projections ? Array<double>({int64_t{2}, matrix.rows}) : Array<double>(matrix.rows);
+  Array<double> result = wanted == Wanted::points ? Array<double>({matrix.rows, scorer.coordinates()}) : scores;
+  const cpu::DenseResults results{scores.mutable_data(), wanted == Wanted::points ? result.mutable_data() : nullptr,
+                                  wanted == Wanted::scores_and_projections ? scores.mutable_data(1) : nullptr};
   {
     py::gil_scoped_release release;
-    scorer.score(matrix, excesses, output, points, {threads});
+    scorer.score(matrix, excesses, results, {threads});
   }
   return result;
 }
@@ -108,7 +118,9 @@ void bind_dense(py::module_& module) {
   module.def("train_dense", train_dense);
   py::class_<cpu::DenseScorer>(module, "DenseScorer")
       .def(py::init(&make_scorer))
-      .def("score", scores)
+      .def("scores", scores<Wanted::scores>)
+      .def("points", scores<Wanted::points>)
+      .def("scores_and_projections", scores<Wanted::scores_and_projections>)
       .def("outputs", outputs_of);
 }
 

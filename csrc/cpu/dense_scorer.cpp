@@ -40,6 +40,17 @@ struct PackedLayer {
   }
 };
 
+// ⟨direction, values⟩ / ‖values‖. Both are padded with zeros to whole vectors.
+double projection(const float* values, const std::vector<float>& direction) {
+  Vector<float> along{}, squares{};
+  for (size_t at = 0; at < direction.size(); at += kLanes<float>) {
+    along += load(values + at) * load(&direction[at]);
+    squares += load(values + at) * load(values + at);
+  }
+  const double result = sum<float>(along) / std::sqrt(double(sum<float>(squares)));
+  return std::isfinite(result) ? result : 0;
+}
+
 class PackedScorer final : public DenseScorer {
  public:
   explicit PackedScorer(const DenseModel& model)
@@ -52,26 +63,31 @@ class PackedScorer final : public DenseScorer {
     pack(model.layers, layers_);
     pack(model.frozen, frozen_);
     if (model.shift) std::copy_n(model.shift, model.layers.back().columns, layers_.end()[-2].shift.data());
+    if (model.direction) {
+      direction_.resize(round_up(model.layers.back().columns, kLanes<float>));
+      std::copy_n(model.direction, model.layers.back().columns, direction_.data());
+    }
   }
 
   int64_t columns() const override { return columns_; }
   int64_t coordinates() const override { return std::ssize(center_) + 1; }
 
-  void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
-             Context context) const override {
-    each_output(rows, context, [&](int64_t row, const float* output) {
+  void score(Matrix<const float> rows, const double* excess, DenseResults results, Context context) const override {
+    each_output(rows, context, [&](int64_t row, const float* output, const float* hidden) {
       const double coordinate = gain_ * excess[row];
       const float distance = squared_difference(output, center_.data(), center_.size());
       // A finite row gives NaN only by overflowing.
-      scores[row] =
+      results.scores[row] =
           coordinate * coordinate + (distance == distance ? distance : std::numeric_limits<float>::infinity());
-      if (points) *std::copy_n(output, center_.size(), points + row * coordinates()) = coordinate;
+      if (results.points) *std::copy_n(output, center_.size(), results.points + row * coordinates()) = coordinate;
+      if (results.projections) results.projections[row] = projection(hidden, direction_);
     });
   }
 
   void map(Matrix<const float> rows, Matrix<float> outputs, Context context) const override {
-    each_output(rows, context,
-                [&](int64_t row, const float* output) { std::copy_n(output, center_.size(), outputs[row]); });
+    each_output(rows, context, [&](int64_t row, const float* output, const float*) {
+      std::copy_n(output, center_.size(), outputs[row]);
+    });
   }
 
  private:
@@ -83,7 +99,7 @@ class PackedScorer final : public DenseScorer {
     }
   }
 
-  // Calls body(row, its output) for every row, a tile of rows at a time.
+  // Calls body(row, its output, the last layer's input) for every row, a tile of rows at a time.
   void each_output(Matrix<const float> rows, Context context, auto body) const {
     const int64_t tile = std::min(rows.rows, kRowsAtOnce), buffers = frozen_.empty() ? 2 : 3;
     const int threads = threads_for(rows.rows * weights_, kProductsPerThread, context);
@@ -104,7 +120,7 @@ class PackedScorer final : public DenseScorer {
           std::transform(outputs[row], outputs[row] + center_.size(), less[row], outputs[row], std::minus());
         }
       }
-      for (int64_t row = 0; row < mine.rows; ++row) body(part.begin + row, outputs[row]);
+      for (int64_t row = 0; row < mine.rows; ++row) body(part.begin + row, outputs[row], spare[row]);
     });
   }
 
@@ -120,7 +136,7 @@ class PackedScorer final : public DenseScorer {
 
   int64_t columns_, widest_, weights_ = 0;
   std::vector<PackedLayer> layers_, frozen_;
-  std::vector<float> center_;
+  std::vector<float> center_, direction_;
   float constant_, slope_;
   double gain_;
 };

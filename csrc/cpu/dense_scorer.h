@@ -16,8 +16,17 @@ struct DenseModel {
   std::vector<Matrix<const float>> frozen;  // A second network with the same inputs and outputs. May be empty.
   float slope;                              // Of the leaky ReLU after every layer but the last.
   const float* shift;                       // Subtracted from the last layer's input. May be null.
+  const float* direction;                   // Beside a shift: see `projections`. May be null.
   const float* center;
   double gain;
+};
+
+// Where a call writes its results for each row. All but the scores may be null.
+struct DenseResults {
+  double* scores;
+  double* points;
+  double*
+      projections;  // ⟨direction, v⟩ / ‖v‖ for the last layer's shifted input v, and 0 if v has no finite direction.
 };
 
 // Holds a packed copy of a model. Any number of threads may score at once, and a row's bits never depend on its batch.
@@ -27,9 +36,7 @@ class DenseScorer {
   virtual int64_t columns() const = 0;
   virtual int64_t coordinates() const = 0;  // Of a point: the network's outputs, and gain × excess.
 
-  // `points` may be null.
-  virtual void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
-                     Context context) const = 0;
+  virtual void score(Matrix<const float> rows, const double* excess, DenseResults results, Context context) const = 0;
 
   // Writes what is compared with the centre.
   virtual void map(Matrix<const float> rows, Matrix<float> outputs, Context context) const = 0;
