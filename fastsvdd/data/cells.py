@@ -133,8 +133,11 @@ def are_plain_numbers(sample: pa.Array) -> bool:
     return True
 
 
-def decimal_mark(columns: Iterable[pa.Array]) -> str | None:
-    """The mark that the text among these columns plainly has. Cells such as 1.500 and 1,500 show nothing."""
+def decimal_mark(columns: Iterable[pa.Array], few: int = FEW) -> str | None:
+    """The mark that the text among these columns plainly has. Cells such as 1.500 and 1,500 show nothing.
+
+    One cell alone may be a faulty one, so it decides how no more than ``few`` of those are read.
+    """
     samples = [sample_of(column) for column in columns if is_text(column)]
     cells = pa.concat_arrays([*samples, pa.array([], pa.large_string())])
     if not are_plain_numbers(cells):
@@ -142,7 +145,7 @@ def decimal_mark(columns: Iterable[pa.Array]) -> str | None:
     cells = cells.filter(matches(cells, "[.,]"))
     with_point, with_comma = (matches(cells, _spelling(mark)) for mark in ".,")
     points, commas = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
-    if points + commas <= ((with_point & with_comma).sum() > FEW):  # One odd cell must not decide how many are read.
+    if points + commas <= ((with_point & with_comma).sum() > few):
         return None
     return "," if commas > points else "."
 

@@ -140,7 +140,8 @@ class Source:
         """The decimal mark of these columns of numbers, if anything shows it. It then holds for the whole file."""
         if self.decimal or not (texts := list(filter(cells.is_text, columns))):
             return self.decimal
-        self.decimal = cells.decimal_mark(texts)
+        # Against the mark of training, one cell speaks only for as many cells as its own row has.
+        self.decimal = cells.decimal_mark(texts, len(texts) - 1) if usual.decimal else cells.decimal_mark(texts)
         # A file whose commas separate its cells plainly differs from a training file with decimal commas.
         differs = self.separator == "," == usual.decimal != usual.separator and len(self.header) > 1
         if mark := self.decimal or (None if differs else usual.decimal):

@@ -320,3 +320,11 @@ def test_one_decimal_comma_does_not_make_thousands_of_the_other_cells(run, tmp_p
     frame.to_csv("new.csv", index=False)
     run("fit old.csv -o other")
     assert table(run("score other new.csv")).is_anomaly.mean() < 0.1
+
+
+def test_one_odd_cell_does_not_overrule_the_decimal_mark_of_training(run, tmp_path):
+    NUMBERS.to_csv("german.csv", index=False, sep=";", decimal=",")
+    run("fit german.csv -o other")
+    (tmp_path / "new.csv").write_text("a;b;c\n60.5;1.500;45\n" + "60;1.500;45\n" * 2)
+    assert "'60.5'" in run("score other new.csv -o out.parquet").err
+    assert pd.read_parquet("out.parquet").b.tolist() == [1500] * 3
