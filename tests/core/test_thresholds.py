@@ -148,7 +148,8 @@ def test_copies_are_found_among_whole_numbers_and_few_rows(name, draw, patterns)
 @pytest.mark.parametrize("kind", [fastsvdd.KernelSVDD, fastsvdd.KernelDensity])
 def test_the_rate_holds_for_few_sparse_rows(kind):
     tables = [
-        sparse.random_array((count, 200), density=0.05, rng=seed) for seed, count in enumerate([2000, *[150] * 5])
+        sparse.random_array((count, 200), density=0.05, random_state=np.random.default_rng(seed))
+        for seed, count in enumerate([2000, *[150] * 5])
     ]
     assert 0.02 < np.mean([kind(random_state=0).fit(rows).is_anomaly(tables[0]).mean() for rows in tables[1:]]) < 0.09
 

@@ -217,7 +217,7 @@ def test_support_vectors_keep_their_units_and_sparse_rows_stay_sparse():
 
 
 def test_a_very_wide_sparse_table_is_never_made_dense():
-    rows = sparse.random_array((300, 3_000_000), density=1e-5, format="csr", rng=0)
+    rows = sparse.random_array((300, 3_000_000), density=1e-5, format="csr", random_state=np.random.default_rng(0))
     assert sparse.issparse(KernelSVDD(false_alarm_rate=None).fit(rows).support_vectors_)
 
 
@@ -273,4 +273,5 @@ def test_only_a_tight_tolerance_pays_for_float64():
 
 
 def test_a_sparse_matrix_with_a_third_of_its_cells_filled_is_solved_as_a_dense_one():
-    assert not OneClassSVM().fit(sparse.random_array((50, 30), density=1 / 3, rng=0)).model_.scorer.takes_sparse
+    rows = sparse.random_array((50, 30), density=1 / 3, random_state=np.random.default_rng(0))
+    assert not OneClassSVM().fit(rows).model_.scorer.takes_sparse
