@@ -36,15 +36,19 @@ def gathered(X: Any, dimensions: int = 2) -> Any:
         raise ValueError("X gave no batches, so it has no rows. A generator can be read only once.")
     if hasattr(first := batches[0], "columns") or isinstance(first, Mapping):
         return Frames(batches)
-    return batches if is_pillow_image(first) or np.ndim(first) < dimensions else BatchRows(batches, source)
+    if is_pillow_image(first) or np.ndim(first) < dimensions:
+        return batches
+    if 0 < len(source.indices) < sum(map(len, batches)):  # An item's views are left out together if they are adjacent.
+        batches = source.read(source.indices, one_by_one=True)
+    return BatchRows(batches, source)
 
 
 class BatchRows(ArrayRows):
     """One pass over batches of arrays. A loader's rows are in the order of its dataset."""
 
     def __init__(self, batches: list[Any], source: "_Source") -> None:
-        super().__init__(read_array(np.concatenate(batches)).host())
-        self.source = source
+        super().__init__(read_array(joined := np.concatenate(batches)).host())
+        self.source, self.dtype = source, joined.dtype
 
     def divided(self, fitted: "Training", held: "Training") -> tuple["Training", "Training", Iterator[np.ndarray]]:
         """The rows to fit and to hold out, which share no item, and one pass after another without the second kind.
@@ -74,20 +78,20 @@ class _Source:
     """An iterable of batches. A ``DataLoader`` over a map-style dataset can be asked for the rows at any indices."""
 
     def __init__(self, X: Any) -> None:
-        self.batches, self.sampler, self._wanted = X, list[Any](), list[int]()
+        self.batches, self.sampler, self._wanted = X, list[Any](), list[Any]()
         data = sys.modules.get("torch.utils.data")
         if data and getattr(X, "batch_sampler", None) is not None and not isinstance(X.dataset, data.IterableDataset):
             # The copy keeps the loader's workers and collate_fn. torch lets nobody assign a loader another sampler.
             self.batches, self.sampler = copy.copy(X), [X.sampler] if X.batch_size else X.batch_sampler
-            wanted = data.BatchSampler(self._wanted, X.batch_size or 128, drop_last=False)
-            vars(self.batches).update(batch_sampler=wanted, in_order=True, _iterator=None)
+            vars(self.batches).update(batch_sampler=self._wanted, in_order=True, _iterator=None)
         self.indices = sorted(chain(*self.sampler))
         # A caller's collate_fn may reorder, add or drop rows.
         self._is_stacked = data is not None and getattr(X, "collate_fn", None) is data.default_collate
         self.gives_each_item_once = self._is_stacked and len({*self.indices}) == len(self.indices)
 
-    def read(self, indices: Iterable[int]) -> list[Any]:
-        self._wanted[:] = indices
+    def read(self, indices: Iterable[int], one_by_one: bool = False) -> list[Any]:
+        indices, size = list(indices), 1 if one_by_one else getattr(self.batches, "batch_size", None) or 128
+        self._wanted[:] = (indices[start : start + size] for start in range(0, len(indices), size))
         batches = list(map(_without_label, self.batches))
         if self._is_stacked and any(isinstance(batch, list) for batch in batches):
             raise ValueError(

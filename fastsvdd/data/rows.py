@@ -32,6 +32,7 @@ class Rows:
     shape: tuple[int, ...]
     device: str = CPU
     in_memory = True  # False if the rows may be more than memory holds, so that nothing keeps a copy of them.
+    dtype: Any = None  # NumPy's or torch's, of an array, a tensor or a dataset before it is read as floats.
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -90,7 +91,7 @@ class ArrayRows(Rows):
 
     def __init__(self, values: np.ndarray, in_memory: bool = True) -> None:
         self.values = values
-        self.shape = values.shape
+        self.shape, self.dtype = values.shape, values.dtype
         self.in_memory = in_memory
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
@@ -105,7 +106,7 @@ class DeviceRows(Rows):
 
     def __init__(self, values: Tensor) -> None:
         self.values = values
-        self.shape = tuple(values.shape)
+        self.shape, self.dtype = tuple(values.shape), values.dtype
         self.device = str(values.device)
 
     def host(self, selection: Selection = ALL) -> np.ndarray:
@@ -128,7 +129,8 @@ class DatasetRows(Rows):
         length = len(dataset)
         self.shape = (length, *self._item(0).shape) if length else (0, 0)
         if length:
-            refuse_grey_bytes(self._item(0).dtype == np.uint8, self.shape)
+            self.dtype = self._item(0).dtype
+            refuse_grey_bytes(self.dtype == np.uint8, self.shape)
 
     def _item(self, index: int) -> np.ndarray:
         item = self._dataset[index]

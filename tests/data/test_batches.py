@@ -133,7 +133,7 @@ def test_no_collate_fn_brings_a_held_out_item_into_training(change):
         return change(torch.stack([row for row, _ in items]))
 
     seen, _ = trained_on(DataLoader(Augmented(), 300, shuffle=True, collate_fn=collate))
-    _, fitted, held, *later = calls
+    _, fitted, held, *later = (call for call in calls if len(call) > 1)  # Views are first read item by item.
     assert len(held) >= 50
     assert not held & fitted.union(*later, seen[:, 0])
 
@@ -162,3 +162,16 @@ def test_a_built_in_network_keeps_its_rate_on_a_loader():
     model = DeepSVDD(random_state=0).fit(DataLoader(rows, 100, shuffle=True))
     assert 0.02 < model.is_anomaly(gaussian(4000, 4, 1)).mean() < 0.09
     assert model.is_anomaly([[0, 9, 0, 0]])
+
+
+@pytest.mark.parametrize("make", [FastSVDD, KernelSVDD])
+def test_two_views_of_each_item_keep_the_false_alarm_rate(make):
+    generator = torch.Generator().manual_seed(0)
+
+    def views(items):
+        rows = torch.stack(list(items)).repeat(2, 1)
+        return rows + 0.05 * torch.randn(rows.shape, generator=generator)
+
+    items, fresh = (torch.from_numpy(gaussian(count, 8, count)) for count in (2000, 3000))
+    model = make(random_state=0).fit(DataLoader(items, 64, shuffle=True, collate_fn=views))
+    assert 0.025 < model.is_anomaly(views(fresh)).float().mean() < 0.075
