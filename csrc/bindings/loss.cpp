@@ -47,19 +47,13 @@ void radius_squared(int dtype, Address distances, int64_t rows, double nu, Addre
   });
 }
 
-void one_class_loss(Batch batch, Address distances, Address loss, Place place) {
-  with_batch(batch, place, [&]<typename Real>(auto backend, auto z, const Real* center, Context context) {
-    backend.one_class(z, center, pointer<Real>(distances), pointer<Real>(loss), context);
-  });
-}
-
 // Only for the CPU.
 void one_class_with_gradient(Batch batch, Address loss, Address gradient, int threads) {
   on_cpu<cpu::Loss>(std::get<0>(batch), [&]<typename Backend>(Backend backend) {
     using T = typename Backend::Real;
     const auto [dtype, z, rows, columns, center] = batch;
-    backend.one_class_with_gradient({pointer<const T>(z), rows, columns}, pointer<const T>(center), pointer<T>(loss),
-                                    {pointer<T>(gradient), rows, columns}, {threads});
+    backend.one_class({pointer<const T>(z), rows, columns}, pointer<const T>(center), pointer<T>(loss),
+                      {pointer<T>(gradient), rows, columns}, {threads});
   });
 }
 
@@ -87,7 +81,6 @@ void bind_loss(py::module_& module) {
   module.def("whole_share", whole_share);
   module.def("squared_distance", squared_distance, WithoutGil());
   module.def("radius_squared", radius_squared, WithoutGil());
-  module.def("one_class_loss", one_class_loss, WithoutGil());
   module.def("one_class_with_gradient", one_class_with_gradient, WithoutGil());
   module.def("soft_boundary_loss", soft_boundary_loss, WithoutGil());
   module.def("distance_gradient", distance_gradient, WithoutGil());

@@ -144,10 +144,6 @@ std::vector<std::array<double, 2>> channel_means(LaneImages images, Normalisatio
 // Calls body(offset of an output pixel, offsets of the input pixels behind it) within a plane.
 template <typename Body>
 FASTSVDD_INLINE void each_window(LaneImages input, LaneImages output, Body body) {
-  if (output.height == input.height) {
-    for (int64_t at = 0; at < pixels(output) * kStep; at += kStep) body(at, std::array{at});
-    return;
-  }
   const int64_t below = input.width * kStep;
   for (int64_t y = 0, at = 0; y < output.height; ++y) {
     for (int64_t x = 0; x < output.width; ++x, at += kStep) {

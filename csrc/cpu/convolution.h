@@ -16,7 +16,7 @@ struct LaneImages {
   int64_t groups, channels, height, width;
 };
 
-// Batch norm without affine terms, a leaky ReLU, and 2×2 max pooling if the output is smaller than the input.
+// Batch norm without affine terms, a leaky ReLU, and 2×2 max pooling.
 struct Normalisation {
   int64_t images;
   float epsilon, slope;

@@ -13,6 +13,23 @@ namespace {
 constexpr int64_t kElementsPerThread = 1 << 16;
 constexpr int64_t kValuesPerSum = 1 << 10;  // Few enough to add up in float32.
 
+// Writes scale × (a − b), and returns ‖a − b‖². There are several sums, so that none waits for its last addition.
+template <typename T>
+T scaled_difference(const T* a, const T* b, int64_t count, T scale, T* result) {
+  Vector<T> squares[4] = {};
+  int64_t at = 0;
+  while (at + 4 * kLanes<T> <= count) {
+    for (Vector<T>& part : squares) {
+      const Vector<T> difference = load(a + at) - load(b + at);
+      part += difference * difference;
+      store(result + at, scale * difference);
+      at += kLanes<T>;
+    }
+  }
+  for (int64_t rest = at; rest < count; ++rest) result[rest] = scale * (a[rest] - b[rest]);
+  return sum<T>(squares[0] + squares[1] + squares[2] + squares[3]) + squared_difference(a + at, b + at, count - at);
+}
+
 }  // namespace
 
 template <Isa isa, typename T>
@@ -53,38 +70,17 @@ Hinge Loss<isa, T>::hinge(const T* distances, int64_t rows, T radius_squared) {
 }
 
 template <Isa isa, typename T>
-void Loss<isa, T>::one_class(Matrix<const T> z, const T* center, T* distances, T* loss, Context context) {
-  squared_distance(z, center, distances, context);
-  *loss = static_cast<T>(mean(distances, z.rows));
-}
-
-template <Isa isa, typename T>
-void Loss<isa, T>::one_class_with_gradient(Matrix<const T> z, const T* center, T* loss, Matrix<T> gradient,
-                                           Context context) {
-  // Each block of rows has its own sum, so that the loss does not depend on the number of threads.
-  const int64_t block = divide_up(kValuesPerSum, z.columns);
-  std::vector<T> sums(divide_up(z.rows, block));
-  const T slope = 2 / static_cast<T>(z.rows);
-  prefer_huge_pages(gradient.data, sizeof(T) * z.rows * z.columns);
-  const int threads = threads_for(z.rows * z.columns, kElementsPerThread, context);
-  parallel_for(sums.size(), threads, [=, sums = sums.data()](int64_t begin, int64_t end) {
+void Loss<isa, T>::one_class(Matrix<const T> z, const T* center, T* loss, Matrix<T> gradient, Context context) {
+  // Each block of rows has its own sum, so that the loss does not depend on the number of threads. The centre is
+  // repeated for each row of a block, which makes the block one long row however few the columns are.
+  const int64_t values = z.rows * z.columns, block = std::min(values, round_up(kValuesPerSum, z.columns));
+  std::vector<T> sums(divide_up(values, block)), centers(block);
+  for (int64_t at = 0; at < block; at += z.columns) std::copy_n(center, z.columns, &centers[at]);
+  prefer_huge_pages(gradient.data, sizeof(T) * values);
+  parallel_for(sums.size(), threads_for(values, kElementsPerThread, context), [&](int64_t begin, int64_t end) {
     for (int64_t at = begin; at < end; ++at) {
-      Vector<T> squares{};
-      T rest = 0;
-      for (int64_t row = at * block; row < std::min(z.rows, (at + 1) * block); ++row) {
-        int64_t column = 0;
-        for (; column + kLanes<T> <= z.columns; column += kLanes<T>) {
-          const Vector<T> difference = load(z[row] + column) - load(center + column);
-          squares += difference * difference;
-          store(gradient[row] + column, slope * difference);
-        }
-        for (; column < z.columns; ++column) {
-          const T difference = z[row][column] - center[column];
-          rest += difference * difference;
-          gradient[row][column] = slope * difference;
-        }
-      }
-      sums[at] = sum<T>(squares) + rest;
+      sums[at] = scaled_difference(z.data + at * block, centers.data(), std::min(block, values - at * block),
+                                   2 / static_cast<T>(z.rows), gradient.data + at * block);
     }
   });
   *loss = static_cast<T>(mean(sums.data(), sums.size()) * sums.size() / z.rows);

@@ -16,17 +16,14 @@ struct Loss {
   static void squared_distance(Matrix<const T> z, const T* center, T* distances, Context context);
   static void radius_squared(const T* distances, int64_t rows, double nu, T* radius_squared, Context context);
 
-  // `distances` is scratch space of one value a row.
-  static void one_class(Matrix<const T> z, const T* center, T* distances, T* loss, Context context);
-
-  // The same loss and its gradient in z, in one pass over z.
-  static void one_class_with_gradient(Matrix<const T> z, const T* center, T* loss, Matrix<T> gradient, Context context);
+  // The loss and its gradient in z, in one pass over z.
+  static void one_class(Matrix<const T> z, const T* center, T* loss, Matrix<T> gradient, Context context);
 
   // Solves for the radius if `given_radius_squared` is null.
   static void soft_boundary(Matrix<const T> z, const T* center, double nu, const T* given_radius_squared,
                             SoftBoundaryOutput<T> output, Context context);
 
-  // The backward pass of all of the above.
+  // The backward pass of the distances and of the soft boundary.
   static void distance_gradient(Matrix<const T> z, const T* center, DistanceDerivative<T> derivative,
                                 Matrix<T> gradient, Context context);
 

@@ -23,12 +23,11 @@ struct AddHinges {
   }
 };
 
-// The one-class loss is the soft boundary's at ν = 1 and R = 0, and has no radius or weights to write.
 template <typename Real>
 struct Objective {
   double nu;
   const Real* given_radius_squared;
-  Real* distances;  // With a soft boundary, each is then replaced by its weight.
+  Real* distances;  // Each is then replaced by its weight.
   Real *loss, *radius_squared;
 };
 
@@ -62,7 +61,6 @@ template <typename Real>
 __device__ void conclude(Objective<Real> objective, int64_t rows, Real radius_squared, Hinge hinge) {
   const SoftBoundary<Real> boundary(radius_squared, !objective.given_radius_squared, hinge, rows, objective.nu);
   if (thread_in_grid() == 0) *objective.loss = boundary.loss;
-  if (!objective.radius_squared) return;
   if (thread_in_grid() == 0 && objective.given_radius_squared) *objective.radius_squared = radius_squared;
   for (int64_t row = thread_in_grid(); row < rows; row += threads_in_grid()) {
     objective.distances[row] = boundary.weight(objective.distances[row]);
@@ -71,8 +69,7 @@ __device__ void conclude(Objective<Real> objective, int64_t rows, Real radius_sq
 
 template <typename Real>
 __device__ Real radius_of(Objective<Real> objective) {
-  if (objective.given_radius_squared) return *objective.given_radius_squared;
-  return objective.radius_squared ? *objective.radius_squared : 0;
+  return objective.given_radius_squared ? *objective.given_radius_squared : *objective.radius_squared;
 }
 
 // One thread for each row counts the rows above it, which for so few is quicker than passes over digits.
@@ -101,7 +98,7 @@ __global__ void __launch_bounds__(kSmallRows, 1)
     small_loss(Matrix<const T> z, const Real* center, RowLayout layout, Objective<Real> objective) {
   write_distances(z, center, layout, objective.distances);
   __syncthreads();  // Every distance is written.
-  if (objective.radius_squared && !objective.given_radius_squared) {
+  if (!objective.given_radius_squared) {
     select_in_block(objective.distances, int(z.rows), int(rows_outside(z.rows, objective.nu)),
                     objective.radius_squared);
     __syncthreads();
@@ -150,7 +147,7 @@ void evaluate(Matrix<const T> z, const Real* center, Objective<Real> objective, 
     return launch(small_loss<T, Real>, 1, kSmallRows, context, z, center, RowLayout::of(z), objective);
   }
   Loss<T>::squared_distance(z, center, objective.distances, context);
-  if (objective.radius_squared && !objective.given_radius_squared) {
+  if (!objective.given_radius_squared) {
     Loss<T>::radius_squared(objective.distances, z.rows, objective.nu, objective.radius_squared, context);
   }
   Hinge* parts = static_cast<Scratch*>(context.scratch)->parts;
@@ -171,11 +168,6 @@ template <typename T>
 void Loss<T>::radius_squared(const Real* distances, int64_t rows, double nu, Real* radius_squared, Context context) {
   SelectionState* state = &static_cast<Scratch*>(context.scratch)->selection;
   select_largest(distances, rows, rows_outside(rows, nu), state, radius_squared, context);
-}
-
-template <typename T>
-void Loss<T>::one_class(Matrix<const T> z, const Real* center, Real* distances, Real* loss, Context context) {
-  evaluate(z, center, Objective<Real>{1, nullptr, distances, loss, nullptr}, context);
 }
 
 template <typename T>

@@ -25,7 +25,6 @@ struct Loss {
 
   static void squared_distance(Matrix<const T> z, const Real* center, Real* distances, Context context);
   static void radius_squared(const Real* distances, int64_t rows, double nu, Real* radius_squared, Context context);
-  static void one_class(Matrix<const T> z, const Real* center, Real* distances, Real* loss, Context context);
   static void soft_boundary(Matrix<const T> z, const Real* center, double nu, const Real* given_radius_squared,
                             SoftBoundaryOutput<Real> output, Context context);
   static void distance_gradient(Matrix<const T> z, const Real* center, DistanceDerivative<Real> derivative,

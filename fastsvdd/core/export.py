@@ -1,6 +1,7 @@
 """A whole model as a torch module, and that module as an ONNX graph."""
 
 import json
+import logging
 import os
 import warnings
 from typing import Any, Self
@@ -15,7 +16,7 @@ from fastsvdd.data.schema import GAP_WORDS
 from fastsvdd.nn.layers import Frozen
 from fastsvdd.runtime.files import replacing
 from fastsvdd.runtime.reporting import require
-from fastsvdd.runtime.torch_settings import full_precision
+from fastsvdd.runtime.torch_settings import full_precision, overriding
 
 _LARGEST_BYTES = (1 << 31) - (1 << 20)  # Of a protocol buffer.
 
@@ -72,7 +73,11 @@ def write_onnx(path: str | os.PathLike[str], graph: AnomalyScore, dtype: Any) ->
     graph.register_forward_hook(lambda _, X, scores: (scores, graph.flags(scores)))
     example = torch.zeros(3, *graph.row_shape, dtype=getattr(torch, dtype))
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About torch's own insides.
+        # torch warns about its own insides, and logs each operator of torchvision that it does not find.
+        with (
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+            overriding(logging.getLogger("torch.onnx._internal.exporter._registration"), "disabled", True),
+        ):
             program: Any = torch.onnx.export(
                 graph.eval(),
                 (example,),

@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -34,8 +34,6 @@ _BITS_PER_SAMPLE, _PLANAR_CONFIGURATION, _SAMPLE_FORMAT = 258, 284, 339  # TIFF'
 _NAMES_SHOWN = 10
 WHITE_8 = 255
 
-Pixels: TypeAlias = "Image.Image | np.ndarray"  # An 8-bit image in mode L or RGB, or any other as an H×W×C array.
-
 
 class UnreadableImageError(ValueError):
     """One image cannot be used, though others may be."""
@@ -51,11 +49,6 @@ def printable(path: str | os.PathLike[str]) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def some_names(names: list[str]) -> str:
-    """The first few, for a message."""
-    return ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
-
-
 def image_paths(folder: Path) -> list[Path]:
     """The images in a folder and below it, sorted. A warning names other files, such as a raw one beside its JPEG."""
     files = sorted(visible_files(folder, ()))
@@ -68,7 +61,7 @@ def image_paths(folder: Path) -> list[Path]:
     if not paths:
         raise ValueError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}).")
     if others := sorted(map(printable, set(files) - set(paths))):
-        warn(f"Files that are not read as images ({len(others):,}): {some_names(others)}.")
+        warn(f"Files that are not read as images ({len(others):,}): {', '.join(others[:_NAMES_SHOWN])}")
     return paths
 
 
@@ -82,7 +75,7 @@ def visible_files(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
                 yield from visible_files(inner, (*above, path.resolve()))
 
 
-def read_file(path: str | os.PathLike[str], least_area: float | None = None) -> tuple[Pixels, tuple[int, int]]:
+def read_file(path: str | os.PathLike[str], least_area: float | None = None) -> tuple[np.ndarray, tuple[int, int]]:
     """The file's pixels, and its upright width and height. A JPEG may be decoded smaller, down to ``least_area``."""
     from PIL import Image
 
@@ -102,8 +95,8 @@ def read_file(path: str | os.PathLike[str], least_area: float | None = None) -> 
         raise UnreadableImageError(f"{printable(path)} cannot be read as an image: {cause}.") from error
 
 
-def pixels_of(image: Image.Image) -> Pixels:
-    """The pixels of a Pillow image in any mode, upright. Those with an opacity are an array, which still has it."""
+def pixels_of(image: Image.Image) -> np.ndarray:
+    """The H×W×C pixels of a Pillow image in any mode, upright and with their opacity."""
     from PIL import Image, ImageOps
 
     tags = image.getexif()
@@ -114,11 +107,8 @@ def pixels_of(image: Image.Image) -> Pixels:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("F", "I")):
         return np.atleast_3d(np.asarray(image, integers if image.mode == "I" else None))
-    mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
-    if image.has_transparency_data:
-        return np.asarray(image.convert(f"{mode}A"))
-    image.load()
-    return image if image.mode == mode else image.convert(mode)
+    mode = ("L" if Image.getmodebase(image.mode) == "L" else "RGB") + "A" * image.has_transparency_data
+    return np.atleast_3d(np.asarray(image.convert(mode)))
 
 
 def as_pillow(values: np.ndarray) -> Image.Image:
@@ -128,29 +118,22 @@ def as_pillow(values: np.ndarray) -> Image.Image:
     return Image.fromarray((values[:, :, 0] if values.shape[2] == 1 else values).astype(np.uint8))
 
 
-def size_of(pixels: Pixels) -> tuple[int, int]:
-    """The width and the height."""
-    return pixels.size if is_pillow_image(pixels) else pixels.shape[1::-1]
-
-
-def _decode(file: BinaryIO, least_area: float | None) -> tuple[Pixels, tuple[int, int]]:
+def _decode(file: BinaryIO, least_area: float | None) -> tuple[np.ndarray, tuple[int, int]]:
     from PIL import Image
 
     image = Image.open(file)
-    if _needs_two_passes(image):
-        # Pillow keeps only the high byte of each colour. Told that the byte order is the other one, it keeps the low.
-        high = np.asarray(pixels_of(image), np.uint16)
-        image = Image.open(file)
-        image.tile = list(map(_in_other_byte_order, image.tile))
-        pixels: Pixels = high << 8 | np.asarray(pixels_of(image))
-        return pixels, size_of(pixels)
-    width, height = image.size
     if least_area and image.format in ("JPEG", "MPO"):
+        width, height = image.size
         shrink = (width * height / least_area) ** 0.5
         image.draft(None, (max(1, round(width / shrink)), max(1, round(height / shrink))))
         return pixels_of(image), (height, width) if image.getexif().get(_ORIENTATION, 1) >= 5 else (width, height)
-    pixels = pixels_of(image)
-    return pixels, size_of(pixels)
+    has_low_bytes, pixels = _needs_two_passes(image), pixels_of(image)
+    if has_low_bytes:
+        # Pillow keeps only the high byte of each colour. Told that the byte order is the other one, it keeps the low.
+        image = Image.open(file)
+        image.tile = list(map(_in_other_byte_order, image.tile))
+        pixels = pixels.astype(np.uint16) << 8 | pixels_of(image)
+    return pixels, pixels.shape[1::-1]
 
 
 def _needs_two_passes(image: Any) -> bool:

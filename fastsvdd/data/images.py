@@ -12,7 +12,6 @@ import numpy as np
 
 from fastsvdd.data.image_files import (
     WHITE_8,
-    Pixels,
     UnreadableImageError,
     as_pillow,
     image_paths,
@@ -20,7 +19,6 @@ from fastsvdd.data.image_files import (
     pixels_of,
     printable,
     read_file,
-    size_of,
 )
 from fastsvdd.data.rows import ALL, Rows, Selection, Survey, as_array, is_dataset
 from fastsvdd.runtime.native import is_tensor
@@ -35,12 +33,8 @@ _FORMS = "a folder, a path, a Pillow image, an H×W or H×W×C array, a list of 
 @dataclass(frozen=True)
 class Photograph:
     name: str  # For messages.
-    pixels: Pixels
+    pixels: np.ndarray  # H×W×C, with one channel or three.
     size: tuple[int, int]  # Its own width and height. The pixels may be fewer, if fewer were asked for.
-
-    @property
-    def is_grey(self) -> bool:
-        return self.pixels.mode == "L" if is_pillow_image(self.pixels) else self.pixels.shape[2] == 1
 
 
 class Photographs:
@@ -64,17 +58,17 @@ class Photographs:
             pixels, size = read_file(item, least_area)
         else:
             pixels = pixels_of(item) if is_pillow_image(item) else _array_pixels(item, name)
-            size = size_of(pixels)
+            size = pixels.shape[1::-1]
         if not min(size):
             raise UnreadableImageError(f"{name} has no pixels.")
-        return Photograph(name, _checked(pixels, name) if isinstance(pixels, np.ndarray) else pixels, size)
+        return Photograph(name, _checked(pixels, name), size)
 
     def fingerprint(self, index: int) -> int:
         """A hash of the file or of the pixels, which copies share."""
         if isinstance(item := self._item(index), str | os.PathLike):
             data = Path(item).read_bytes()
         else:
-            data = np.ascontiguousarray(self.read(index).pixels).tobytes()
+            data = self.read(index).pixels.tobytes()
         return int.from_bytes(hashlib.sha256(data).digest()[:8], signed=True)
 
     def _item(self, index: int) -> Any:
@@ -145,8 +139,8 @@ def _array_pixels(item: Any, name: str) -> np.ndarray:
     return values * np.uint8(WHITE_8) if values.dtype == bool else values
 
 
-def _checked(values: np.ndarray, name: str) -> Pixels:
-    """H×W×C values without their opacity, and as a Pillow image if they have 8 bits."""
+def _checked(values: np.ndarray, name: str) -> np.ndarray:
+    """H×W×C values without their opacity."""
     if values.shape[2] % 2 == 0:
         values, opacity = values[:, :, :-1], values[:, :, -1]
         if np.ptp(opacity) and (values == values[0, 0]).all():
@@ -155,7 +149,7 @@ def _checked(values: np.ndarray, name: str) -> Pixels:
             )
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise UnreadableImageError(f"{name} has pixels that are NaN or infinite. Fill them in.")
-    return as_pillow(values) if values.dtype == np.uint8 else values
+    return values
 
 
 _WHITE_16 = 65535
@@ -220,12 +214,12 @@ def resized(photograph: Photograph, levels: Levels | None, size: tuple[int, int]
         return image.resize(size, Image.Resampling.BICUBIC)
 
     pixels = photograph.pixels
-    if isinstance(pixels, np.ndarray) and levels is None:
+    if pixels.dtype != np.uint8 and levels is None:
         pixels = _beside_8_bit_images(pixels, photograph.name)
-    if isinstance(pixels, np.ndarray):
+    if pixels.dtype != np.uint8:
         values = np.stack([resized_plane(plane) for plane in np.moveaxis(pixels, 2, 0)])
         return np.tensordot(_LUMA, values, 1)[None] if grey and len(values) == 3 else values
-    image = (pixels.convert("L") if grey else pixels).resize(size, Image.Resampling.BICUBIC)
+    image = as_pillow(pixels).convert("L" if grey else None).resize(size, Image.Resampling.BICUBIC)
     values = np.divide(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), WHITE_8, dtype=np.float32, order="C")
     if levels is None:
         return values
@@ -237,7 +231,7 @@ def resized(photograph: Photograph, levels: Levels | None, size: tuple[int, int]
     return levels.applied(values)
 
 
-def _beside_8_bit_images(values: np.ndarray, name: str) -> Pixels:
+def _beside_8_bit_images(values: np.ndarray, name: str) -> np.ndarray:
     """Deeper pixels, for a model that learned from 8 bits. Numbers from 0 to 1 stay as they are."""
     low, high = values.min(), values.max()
     if _is_16_bit(values):
@@ -249,7 +243,7 @@ def _beside_8_bit_images(values: np.ndarray, name: str) -> Pixels:
             f"{name} holds {values.dtype} values from {low:g} to {high:g}, and the training images have 8 bits. Give "
             "it as uint8, or as floats from 0 to 1."
         )
-    return as_pillow(values)
+    return values.astype(np.uint8)
 
 
 def _is_16_bit(values: np.ndarray) -> bool:
@@ -258,7 +252,7 @@ def _is_16_bit(values: np.ndarray) -> bool:
 
 def range_of(photograph: Photograph) -> np.ndarray | None:
     """The darkest and the brightest value, without dead pixels, of a photograph that has more than 8 bits."""
-    if not isinstance(values := photograph.pixels, np.ndarray):
+    if (values := photograph.pixels).dtype == np.uint8:
         return None
     step = max(1, int((values.size / _VALUES_SAMPLED) ** 0.5))
     sample = values[::step, ::step].astype(np.float64) / (_WHITE_16 if _is_16_bit(values) else 1)
@@ -296,9 +290,11 @@ class ImageRows(Rows):
             raise ValueError("X has no images: there is nothing to fit.")
         step = -(-len(photographs) // _SAMPLED)
         sample = (photographs.read(index, least_area=1) for index in range(0, len(photographs), step))
-        sizes, greys, ranges = zip(*((each.size, each.is_grey, range_of(each)) for each in sample), strict=True)
+        sizes, channels, ranges = zip(
+            *((each.size, each.pixels.shape[2], range_of(each)) for each in sample), strict=True
+        )
         shrink = 1 if any_size else max(1, max(sizes[0]) / _LONGEST_SIDE)
-        shape = (1 if all(greys) else 3, *(max(1, round(side / shrink)) for side in sizes[0][::-1]))
+        shape = (max(channels), *(max(1, round(side / shrink)) for side in sizes[0][::-1]))
         return cls.of(photographs, shape, Levels.learn([each for each in ranges if each is not None]))
 
     @cached_property

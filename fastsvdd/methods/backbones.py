@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastsvdd.ops.registry import unobserved
+from fastsvdd.ops.bridge import unobserved
 from fastsvdd.runtime import native
 from fastsvdd.runtime.files import State
 from fastsvdd.runtime.native import CPU
@@ -132,6 +132,8 @@ class Backbone(nn.Module):
             )
         model, outputs = cls._read_network(name, settings, FAMILIES[kind])
         description = {"config": model.config.to_json_string(use_diff=False), "preprocessing": _preprocessing(name)}
+        if outputs.get("is_fused"):
+            model = Dinov2.from_published(model.config.to_dict(), _published_weights(model))
         return cls(model, description | outputs)
 
     @staticmethod
@@ -184,8 +186,6 @@ class PatchNetwork(Backbone):
     families = {kind: family for kind, family in FAMILIES.items() if family.patches}  # noqa: RUF012
 
     def __init__(self, model: Any, description: State) -> None:
-        if description["is_fused"] and not isinstance(model, Dinov2):
-            model = Dinov2.from_published(json.loads(description["config"]), _published_weights(model))
         super().__init__(model, description)
         self.depths = description["depths"]
         # A convolutional network halves the image twice before its first stage, and once in each later one.

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastsvdd.nn.layers import Stack, unbiased
-from fastsvdd.ops.convolution import LANES, Convolve, Normalise, channel_moments, doubled, from_lanes, to_lanes
-from fastsvdd.ops.registry import unobserved
+from fastsvdd.nn.layers import BuiltInNetwork, unbiased
+from fastsvdd.ops.bridge import unobserved
+from fastsvdd.ops.convolution import LANES, ConvolveAndNormalise, from_lanes, to_lanes
 from fastsvdd.runtime.array_ops import SLOPE
 from fastsvdd.runtime.torch_settings import has_bfloat16
 
@@ -46,38 +46,22 @@ class Block(nn.Module):
             images = self.convolution(images)
         if self.norm is None:
             return images
-        # Fixed statistics keep the order of the pixels, so then pooling goes first and leaves a quarter of them.
-        pools_first = not self.norm.training and _is_as_built(self.norm)
-        images = self.norm(self._pooled(images)) if pools_first else self._pooled(self.norm(images))
+        images = self.norm(images)
+        images = functional.max_pool2d(images, [min(2, side) for side in self.takes[1:]]) if self.pools else images
         return functional.leaky_relu(images, SLOPE)
 
     def can_fuse(self) -> bool:
         weight = self.convolution.weight
         return (
-            min(self.takes[1:]) > 1
+            self.pools
+            and min(self.takes[1:]) > 1
             and (weight.shape[2:], self.convolution.padding_mode) == ((5, 5), "zeros")
-            and (not self.grows or self.gives[1:] == (2 * self.takes[1], 2 * self.takes[2]))
-            and ((self.norm or self).training or not torch.is_grad_enabled())
-            and (weight.dtype, weight.is_cpu) == (torch.float32, True)
-            and self.takes[1] * self.takes[2] <= _MOST_FUSED_PIXELS
+            and self.norm is not None
+            and (self.norm.training or not torch.is_grad_enabled())
+            and _is_plain(weight)
+            and math.prod(self.takes[1:]) <= _MOST_FUSED_PIXELS
             and not self.is_wide
         )
-
-    def fused(self, images: Tensor, count: int) -> Tensor:
-        images = Convolve.apply(doubled(images) if self.grows else images, self.convolution.weight)
-        if (norm := self.norm) is None:
-            return images
-        mean, variance = norm.running_mean, norm.running_var
-        moments = channel_moments(images, count) if norm.training else torch.stack([mean, variance])
-        if norm.training:  # The running statistics move as torch's would.
-            values, batches = count * images.shape[2:4].numel(), norm.num_batches_tracked.add_(1)
-            share = 1 / int(batches) if norm.momentum is None else norm.momentum
-            mean.lerp_(moments[0], share)
-            variance.lerp_(moments[1] * (values / (values - 1)), share)
-        return Normalise.apply(images, moments, count, norm.eps, SLOPE, self.pools)
-
-    def _pooled(self, images: Tensor) -> Tensor:
-        return functional.max_pool2d(images, [min(2, side) for side in self.takes[1:]]) if self.pools else images
 
 
 class Blocks(nn.Module):
@@ -96,25 +80,26 @@ class Blocks(nn.Module):
         for is_fused, blocks in groupby(cast(list[Block], self.blocks), lambda b: count >= LANES and b.can_fuse()):
             images = to_lanes(images) if is_fused else images.to(memory_format=torch.channels_last)
             for block in blocks:
-                images = block.fused(images, count) if is_fused else block(images)
+                weight = block.convolution.weight
+                images = ConvolveAndNormalise.apply(images, weight, block.norm, count) if is_fused else block(images)
             images = from_lanes(images, count) if is_fused else images
         return images
 
 
 def _is_as_built(layer: nn.Module) -> bool:
-    """The quick routes go round the layers' own ``forward``, so they suit no layer that is hooked or replaced."""
+    """The fused route goes round the layers' own ``forward``, so it suits no layer that is hooked or replaced."""
     if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
         return False
     if type(layer) is nn.Conv2d:
         return layer.bias is None and layer.stride == layer.dilation == (1, 1)
     if type(layer) is nn.BatchNorm2d:
-        return not layer.affine and layer.track_running_stats
+        return not layer.affine and layer.running_mean is not None and (layer.track_running_stats or not layer.training)
     return type(layer) in (Block, nn.Sequential)
 
 
-def _is_plain(images: Tensor) -> bool:
-    """Whether these are float32 images on the CPU, which no exporter or compiler is watching."""
-    return unobserved((images,)) and images.is_cpu and images.dtype == torch.float32
+def _is_plain(values: Tensor) -> bool:
+    """Whether these are float32 values on the CPU, which no exporter or compiler is watching."""
+    return unobserved((values,)) and values.is_cpu and values.dtype == torch.float32
 
 
 class AsImages(nn.Module):
@@ -129,13 +114,13 @@ class AsSequences(nn.Module):
         return images[:, :, 0].transpose(1, 2)
 
 
-class ConvolutionalNetwork(Stack):
+class ConvolutionalNetwork(nn.Sequential, BuiltInNetwork):
     """Blocks, and then one dense layer."""
 
     def mirror(self, generator: torch.Generator | None = None) -> nn.Module:
         shapes = next(layer for layer in self if isinstance(layer, Blocks)).shapes
         return nn.Sequential(
-            unbiased(nn.Linear, self.last_layer.out_features, math.prod(shapes[-1]), generator=generator),
+            unbiased(nn.Linear, self[-1].out_features, math.prod(shapes[-1]), generator=generator),
             nn.LeakyReLU(SLOPE),
             nn.Unflatten(1, shapes[-1]),
             Blocks(shapes[::-1], generator, decoder=True),

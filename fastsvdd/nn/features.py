@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastsvdd.nn.layers import BuiltInNetwork, Rescaling
+from fastsvdd.nn.layers import BranchedNetwork, BuiltInNetwork, Rescaling, trained_branch
 from fastsvdd.runtime.torch_settings import outputs_of, private_copy
 
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
@@ -193,7 +193,10 @@ class Whitened(nn.Module):
 def frozen_copy(module: nn.Module) -> nn.Module:
     """A caller's module as a backbone. Deep SVDD's last layer has squeezed out much of what the one before shows."""
     module = private_copy(module).eval()
-    return module.without_last_layer() if isinstance(module, BuiltInNetwork) else module
+    if not isinstance(module, BuiltInNetwork):
+        return module
+    hidden = nn.Sequential(*list(trained_branch(module))[:-1])
+    return nn.Sequential(module.front, hidden) if isinstance(module, BranchedNetwork) else hidden
 
 
 def log_roughness(sequences: Tensor) -> Tensor:

@@ -15,24 +15,11 @@ from fastsvdd.runtime.array_ops import SLOPE
 _WEIGHTS_DEVICE = ContextVar("weights_device", default="cpu")
 
 _POWER_ITERATIONS = 15  # As many as torch's spectral norm starts with.
+_FROZEN_SLOPE = 0.8  # A sharper bend is harder to learn: on MNIST, 0.5 cost half a point of AUC, and this a tenth.
 
 
 class BuiltInNetwork(nn.Module):
-    """A network of ``fastsvdd.nn``."""
-
-    def without_last_layer(self) -> nn.Module:
-        raise NotImplementedError
-
-
-class Stack(nn.Sequential, BuiltInNetwork):
-    """Layers in a row, of which the last is linear. A subclass's ``mirror`` builds a decoder for it."""
-
-    @property
-    def last_layer(self) -> Any:
-        return self[-1]
-
-    def without_last_layer(self) -> nn.Module:
-        return nn.Sequential(*list(self)[:-1])
+    """A network of ``fastsvdd.nn``. One that is a sequence of layers ends in a linear one, and has a ``mirror``."""
 
 
 @contextmanager
@@ -67,14 +54,15 @@ class ConstantInput(nn.Module):
         return torch.cat([rows, self.value.expand(rows.shape[0], 1)], dim=1)
 
 
-class DenseNetwork(Stack):
+class DenseNetwork(nn.Sequential, BuiltInNetwork):
     """What ``mlp`` builds."""
 
     def mirror(self, generator: torch.Generator | None = None) -> nn.Module:
         """A new decoder, from this network's output back to its input."""
-        widths = [layer.in_features for layer in self if isinstance(layer, nn.Linear)]
+        layers = [layer for layer in self if isinstance(layer, nn.Linear)]
+        widths = [layer.in_features for layer in layers]
         widths[0] -= isinstance(self[0], ConstantInput)
-        return mlp(self.last_layer.out_features, widths[::-1], generator=generator)
+        return mlp(layers[-1].out_features, widths[::-1], generator=generator)
 
 
 def mlp(
@@ -106,16 +94,13 @@ class BranchedNetwork(BuiltInNetwork):
     can learn to do only where there are rows. This is random network distillation (Burda et al., 2018).
     """
 
-    def __init__(self, front: nn.Module, trained: Stack, frozen: nn.Module) -> None:
+    def __init__(self, front: nn.Module, trained: Any, frozen: nn.Module) -> None:
         super().__init__()
         self.front, self.trained, self.frozen = front, trained, frozen.requires_grad_(False)
 
     def forward(self, rows: Tensor) -> Tensor:
         inputs = self.front(rows)
         return self.trained(inputs) - self.frozen(inputs)
-
-    def without_last_layer(self) -> nn.Module:
-        return nn.Sequential(self.front, self.trained.without_last_layer())
 
 
 class Frozen(nn.Module):
@@ -129,6 +114,8 @@ class Frozen(nn.Module):
                 delattr(layer, name)
                 layer.register_buffer(name, weight.detach())
             vars(layer)["parameters"] = layer.buffers  # Many a module asks `next(self.parameters())` for its device.
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.track_running_stats = False  # It still uses them, and `update_bn` cannot reset them.
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -147,7 +134,7 @@ class WithFrozenBranch(nn.Module):
     """``network``, less a frozen copy of it with other random weights. Long training cannot collapse the difference.
 
     The network learns to cancel the copy only where there are rows, so it may have bias terms and any activations.
-    It must have an activation after a layer that trains, because a linear map can cancel its copy everywhere.
+    The copy's outputs pass a leaky ReLU, because a linear network could otherwise cancel it everywhere.
     The copy is in the ``state_dict``, and not among the ``parameters``. None is the global generator.
 
     >>> WithFrozenBranch(nn.Linear(4, 2))(torch.ones(5, 4)).shape
@@ -159,7 +146,7 @@ class WithFrozenBranch(nn.Module):
         self.network, self.frozen = network, Frozen(network)
         names = [name for name, weight in network.named_parameters() if weight.requires_grad and weight.dim() > 1]
         if not names:
-            raise ValueError("The network has no weight matrix that trains, so its frozen copy would cancel it.")
+            raise ValueError("The network has no weight matrix that trains, so it cannot learn to cancel a copy.")
         for weight in map(self.frozen.module.get_buffer, names):  # At He's scale, outputs vary as much as rows do.
             weight.copy_(nn.init.kaiming_normal_(torch.empty(weight.shape, device="cpu"), generator=generator))
         for layer in self.frozen.modules():
@@ -169,10 +156,10 @@ class WithFrozenBranch(nn.Module):
                 layer.eval()
 
     def forward(self, *inputs: Any) -> Tensor:
-        return self.network(*inputs) - self.frozen(*inputs)
+        return self.network(*inputs) - nn.functional.leaky_relu(self.frozen(*inputs), _FROZEN_SLOPE)
 
 
-def trained_branch(network: nn.Module) -> nn.Module:
+def trained_branch(network: nn.Module) -> Any:
     """The part of a network that training changes."""
     return network.trained if isinstance(network, BranchedNetwork) else network
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd import ops
+from fastsvdd.ops.bridge import widened
 from fastsvdd.runtime.parameters import require_choice, require_number
 
 OBJECTIVES = ("one-class", "soft-boundary")
@@ -14,12 +15,9 @@ _CLEARANCE = 0.1
 
 def center_from(outputs: Tensor) -> Tensor:
     """The mean of a network's outputs, kept clear of 0, where a network with zero weights would send every row."""
-    mean = _widened(outputs).where(outputs.isfinite(), torch.nan).nanmean(0)  # Half precision may have overflowed.
+    finite = widened(outputs).where(outputs.isfinite(), torch.nan)  # Half precision may have overflowed.
+    mean = finite.detach().nanmean(0)
     return torch.where(mean < 0, mean.clamp(max=-_CLEARANCE), mean.clamp(min=_CLEARANCE))
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.detach().to(torch.promote_types(values.dtype, torch.float32), copy=True)
 
 
 class SVDDLoss(nn.Module):
@@ -41,8 +39,8 @@ class SVDDLoss(nn.Module):
         require_choice("objective", objective, OBJECTIVES)
         require_number("nu", nu, 0, 1, "(]")
         self.objective, self.nu = objective, nu
-        self.register_buffer("center", torch.empty(0, device="cpu") if center is None else _widened(center))
-        self.register_buffer("radius_squared", self.center.new_zeros(()))
+        self.center = nn.Buffer(torch.empty(0, device="cpu") if center is None else widened(center).detach().clone())
+        self.radius_squared = nn.Buffer(self.center.new_zeros(()))
 
     @property
     def radius(self) -> Tensor:

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from fastsvdd.ops import pointers
+from fastsvdd.ops import bridge
 from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import SLOPE
 
 LANES: int = native.module.lanes
 
@@ -24,76 +25,51 @@ def from_lanes(images: Tensor, count: int) -> Tensor:
     return images.permute(0, 4, 2, 3, 1).flatten(0, 1)[:count].permute(0, 3, 1, 2)
 
 
-def doubled(images: Tensor) -> Tensor:
-    """Repeats each pixel 2×2 times. The lanes stand in for the channels of torch's channels-last layout, in which
-    both the repeat and its gradient are vectorised."""
-    larger = functional.interpolate(images.flatten(0, 1).permute(0, 3, 1, 2), scale_factor=2)
-    return larger.permute(0, 2, 3, 1).contiguous().unflatten(0, images.shape[:2])
-
-
 def _fields(images: Tensor) -> tuple[int, ...]:
-    return pointers.address(images, "images", torch.float32, (*images.shape[:4], LANES)), *images.shape[:4]
+    return bridge.address(images, "images", torch.float32, (*images.shape[:4], LANES)), *images.shape[:4]
 
 
 def _convolve(images: Tensor, weight: Tensor) -> Tensor:
     weight, output = weight.contiguous(), images.new_empty(len(images), len(weight), *images.shape[2:])
-    address = pointers.address(weight, "weight", torch.float32, (len(weight), images.shape[1], 5, 5))
+    address = bridge.address(weight, "weight", torch.float32, (len(weight), images.shape[1], 5, 5))
     native.module.convolve(_fields(images), address, _fields(output), native.threads())
     return output
 
 
-class Convolve(torch.autograd.Function):
-    """A 5×5 convolution with padding 2."""
+class ConvolveAndNormalise(torch.autograd.Function):
+    """A 5×5 convolution with padding 2, a batch ``norm``, a leaky ReLU and 2×2 max pooling, of ``count`` images.
 
-    @staticmethod
-    def forward(ctx: Any, images: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(images, weight)
-        return _convolve(images, weight)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor]:
-        (images, weight), upstream = ctx.saved_tensors, upstream.contiguous()
-        parts = weight.new_empty(len(images), *weight.shape)
-        native.module.weight_gradient(_fields(images), _fields(upstream), parts.data_ptr(), native.threads())
-        return _convolve(upstream, weight.flip(2, 3).transpose(0, 1)) if ctx.needs_input_grad[0] else None, parts.sum(0)
-
-
-def channel_moments(images: Tensor, count: int) -> Tensor:
-    """A row of each channel's mean, and a row of its variance."""
-    moments = images.new_empty(2, images.shape[1])
-    native.module.channel_moments(_fields(images), _norm_fields(moments, count, 0, 0), native.threads())
-    return moments
-
-
-def _norm_fields(moments: Tensor, count: int, epsilon: float, slope: float) -> tuple[float, ...]:
-    return count, epsilon, slope, *(pointers.address(row, "moments", torch.float32, row.shape) for row in moments)
-
-
-class Normalise(torch.autograd.Function):
-    """Batch norm, a leaky ReLU and optionally 2×2 max pooling.
-
-    The gradient takes ``moments`` to be the ``channel_moments`` of these images.
+    The gradient is that of a norm in training mode.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, images: Tensor, moments: Tensor, count: int, epsilon: float, slope: float, pool: bool
-    ) -> Tensor:
-        groups, channels, height, width, _ = images.shape
-        output = images.new_empty(groups, channels, height // (1 + pool), width // (1 + pool), LANES)
-        ctx.settings = count, epsilon, slope
-        norm = _norm_fields(moments, *ctx.settings)
-        native.module.normalise(_fields(images), norm, _fields(output), native.threads())
-        ctx.save_for_backward(images, output, moments)
+    def forward(ctx: Any, images: Tensor, weight: Tensor, norm: Any, count: int) -> Tensor:
+        convolved = _convolve(images, weight)
+        groups, channels, height, width, _ = convolved.shape
+        mean, variance = moments = images.new_empty(2, channels)
+        ctx.norm = count, norm.eps, SLOPE, mean.data_ptr(), variance.data_ptr()
+        if norm.training:  # The running statistics move as torch's would.
+            native.module.channel_moments(_fields(convolved), ctx.norm, native.threads())
+            values, batches = count * height * width, norm.num_batches_tracked.add_(1)
+            share = 1 / int(batches) if norm.momentum is None else norm.momentum
+            norm.running_mean.lerp_(mean, share)
+            norm.running_var.lerp_(variance * (values / (values - 1)), share)
+        else:
+            moments[0], moments[1] = norm.running_mean, norm.running_var
+        output = images.new_empty(groups, channels, height // 2, width // 2, LANES)
+        native.module.normalise(_fields(convolved), ctx.norm, _fields(output), native.threads())
+        ctx.moments = moments  # `ctx.norm` points into them.
+        ctx.save_for_backward(images, weight, convolved, output)
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (images, output, moments), upstream = ctx.saved_tensors, upstream.contiguous()
-        norm, gradient = _norm_fields(moments, *ctx.settings), torch.empty_like(images)
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
+        (images, weight, convolved, output), upstream = ctx.saved_tensors, upstream.contiguous()
+        gradient, parts = torch.empty_like(convolved), weight.new_empty(len(images), *weight.shape)
         native.module.normalise_backward(
-            _fields(images), norm, _fields(output), _fields(upstream)[0], gradient.data_ptr(), native.threads()
+            _fields(convolved), ctx.norm, _fields(output), upstream.data_ptr(), gradient.data_ptr(), native.threads()
         )
-        return gradient, None, None, None, None, None
+        native.module.weight_gradient(_fields(images), _fields(gradient), parts.data_ptr(), native.threads())
+        in_images = _convolve(gradient, weight.flip(2, 3).transpose(0, 1)) if ctx.needs_input_grad[0] else None
+        return in_images, parts.sum(0), None, None

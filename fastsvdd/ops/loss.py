@@ -5,6 +5,7 @@ network's last layer, and which runs without this package.
 """
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,27 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from fastsvdd.ops import pointers
-from fastsvdd.ops.registry import bare_apply, define, define_composite, unobserved
+from fastsvdd.ops.bridge import (
+    DTYPES,
+    address,
+    bare_apply,
+    define,
+    define_composite,
+    dtype_code,
+    readable,
+    unobserved,
+    widened,
+)
 from fastsvdd.runtime import native
 
 _WHOLE = 1 << 32  # ν is a fraction of this in a graph.
 # A new scalar comes quickest as the like of another.
 _CPU_SCALARS = {dtype: torch.empty((), dtype=dtype, device=native.CPU) for dtype in (torch.float32, torch.float64)}
+
+# The allocator keeps smaller blocks by itself. Larger ones get huge pages, and are too much to hold on to.
+_RECYCLED_BYTES = range(1 << 19, 1 << 25)
+# By its shape and dtype: the last gradient's memory, and a weak reference to the view through which that was lent.
+_LAST_GRADIENT: dict[Any, Any] = {}
 
 
 def squared_distance(z: Tensor, center: Tensor) -> Tensor:
@@ -27,7 +42,7 @@ def squared_distance(z: Tensor, center: Tensor) -> Tensor:
     >>> squared_distance(torch.tensor([[3.0, 4.0]]), torch.zeros(2))
     tensor([25.])
     """
-    _require_matrix(z, center := _summed_as(center))
+    _require_matrix(z, center := widened(center))
     return _squared_distance(z, center) if unobserved((z, center)) else (z - center).square().sum(1)
 
 
@@ -39,12 +54,15 @@ def radius_squared(distances: Tensor, nu: float) -> Tensor:
     >>> radius_squared(torch.tensor([1.0, 4, 9, 16, 100]), nu=0.3)
     tensor(16.)
     """
-    return _radius_squared(_summed_as(distances), float(nu))
+    return _radius_squared(widened(distances), float(nu))
 
 
 def one_class_loss(z: Tensor, center: Tensor) -> Tensor:
     """The mean of ‖zᵢ − c‖²."""
-    return _one_class_loss(z, center) if unobserved((z, center)) else squared_distance(z, center).mean()
+    if unobserved((z, center)) and z.requires_grad and not center.requires_grad and _is_native(z, center) and z.numel():
+        return _one_class_loss(z, center)
+    _require_rows(distances := squared_distance(z, center))
+    return distances.mean()
 
 
 def soft_boundary_loss(
@@ -58,9 +76,9 @@ def soft_boundary_loss(
     >>> soft_boundary_loss(torch.tensor([[1.0], [2], [3], [4], [10]]), torch.zeros(1), nu=0.3)
     (tensor(72.), tensor(16.))
     """
-    center = _summed_as(center)
+    center = widened(center)
     if isinstance(radius_squared, Tensor):
-        radius_squared = _summed_as(radius_squared)
+        radius_squared = widened(radius_squared)
     elif radius_squared is not None:
         radius_squared = center.new_full((), radius_squared)
     if unobserved((z, center, radius_squared)):
@@ -76,11 +94,6 @@ def _plain_radius(distances: Tensor, nu: float) -> Tensor:
     rows = distances.shape[0]
     outside = rows * math.ceil(nu * _WHOLE) // _WHOLE
     return distances.topk(outside + 1, sorted=False).values.amin(0) if nu < 1 else distances.amin(0) * 0
-
-
-def _summed_as(values: Tensor) -> Tensor:
-    """With 16-bit ``z``, the centre, the sums and the results are float32."""
-    return values.float() if values.dtype in pointers.HALVES else values
 
 
 def _is_native(z: Tensor, center: Tensor) -> bool:
@@ -104,10 +117,10 @@ def _launch(kernel: Callable[..., None], z: Tensor, center: Tensor, *arguments: 
         context = native.context()
     else:
         _require_matrix(z, center)
-        z, center, context = pointers.readable(z), pointers.readable(center), native.context(z.device)
-        pointers.dtype_code(z, "z")
-        pointers.address(center, "center", torch.promote_types(z.dtype, torch.float32), center.shape, z.device)
-    kernel((pointers.DTYPES[z.dtype], z.data_ptr(), *z.shape, center.data_ptr()), *arguments, context)
+        z, center, context = readable(z), readable(center), native.context(z.device)
+        dtype_code(z, "z")
+        address(center, "center", torch.promote_types(z.dtype, torch.float32), center.shape, z.device)
+    kernel((DTYPES[z.dtype], z.data_ptr(), *z.shape, center.data_ptr()), *arguments, context)
 
 
 def _require_matrix(z: Tensor, center: Tensor) -> None:
@@ -125,29 +138,38 @@ def _require_rows(values: Tensor, nu: float = 1.0) -> None:
 
 
 def _compute_radius_squared(distances: Tensor, nu: float) -> Tensor:
-    distances, rows, device = pointers.readable(distances), distances.numel(), distances.device
-    code = pointers.dtype_code(distances, "distances")
-    address = pointers.address(distances, "distances", _summed_as(distances).dtype, (rows,), device)
+    distances, rows, device = readable(distances), distances.numel(), distances.device
+    code = dtype_code(distances, "distances")
+    pointer = address(distances, "distances", widened(distances).dtype, (rows,), device)
     _require_rows(distances, nu)
     radius = distances.new_empty(())
-    native.module.radius_squared(code, address, rows, nu, radius.data_ptr(), native.context(device))
+    native.module.radius_squared(code, pointer, rows, nu, radius.data_ptr(), native.context(device))
     return radius
 
 
-def _gradients(
-    ctx: Any, z: Tensor, center: Tensor, weights: Tensor | None, upstream: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+def _new_gradient(z: Tensor) -> Tensor:
+    """An empty tensor like ``z``. The page faults of fresh memory would take longer than writing the gradient.
+
+    So the memory is lent through an array, which lives as long as any tensor that shares it, and is then lent again.
+    """
+    if z.nbytes not in _RECYCLED_BYTES or not z.is_cpu:
+        return torch.empty_like(z)
+    memory, borrower = _LAST_GRADIENT.pop(kind := (z.shape, z.dtype), (None, None))  # So no other thread gets it.
+    if memory is None or borrower() is not None:
+        _LAST_GRADIENT.clear()
+        memory = torch.empty_like(z).numpy()
+    _LAST_GRADIENT[kind] = memory, weakref.ref(lent := memory.view())
+    return torch.from_numpy(lent)
+
+
+def _gradients(ctx: Any, z: Tensor, center: Tensor, weights: Tensor, upstream: Tensor | None) -> tuple[Tensor, Any]:
     """The gradients in z and the centre, if the derivative in dᵢ is upstream × weightsᵢ."""
     if torch.is_grad_enabled() or not unobserved((z, weights, upstream)):
         # A second derivative may follow, which autograd cannot take through a native call.
-        slope = 2 if weights is None else 2 * weights[:, None]
-        gradient = (z - center) * (slope if upstream is None else slope * upstream)
+        gradient = (z - center) * weights[:, None] * (2 if upstream is None else 2 * upstream)
     else:
-        gradient = torch.empty_like(z := pointers.readable(z))
-        factors = (
-            pointers.address(weights, "weights", center.dtype, (z.shape[0],), z.device),
-            0 if upstream is None else upstream.data_ptr(),
-        )
+        gradient = _new_gradient(z := readable(z))
+        factors = weights.data_ptr(), 0 if upstream is None else upstream.data_ptr()
         _launch(native.module.distance_gradient, z, center, *factors, gradient.data_ptr())
     return gradient, -gradient.sum(0) if ctx.needs_input_grad[1] else None
 
@@ -163,32 +185,26 @@ class _SquaredDistance(Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
         z, center = ctx.saved_tensors
-        return _gradients(ctx, z, center, pointers.readable(upstream), None)
+        return _gradients(ctx, z, center, readable(upstream), None)
 
 
 class _OneClassLoss(Function):
-    """On the CPU the forward pass also writes the gradient, which saves a native call and a pass over ``z``."""
+    """For the CPU and a fixed centre. The forward pass also writes the gradient, which saves a pass over ``z``."""
 
     @staticmethod
     def forward(ctx: Any, z: Tensor, center: Tensor) -> Tensor:
         ctx.save_for_backward(z, center)
-        if ctx.needs_input_grad == (True, False) and _is_native(z, center) and z.numel():
-            loss, ctx.gradient = torch.empty_like(_CPU_SCALARS[z.dtype]), torch.empty_like(z)
-            batch = pointers.DTYPES[z.dtype], z.data_ptr(), *z.shape, center.data_ptr()
-            native.module.one_class_with_gradient(batch, loss.data_ptr(), ctx.gradient.data_ptr(), native.threads())
-            return loss
-        center, ctx.gradient = _summed_as(center), None
-        distances, loss = center.new_empty(z.shape[:1]), center.new_empty(())
-        _require_rows(distances)
-        _launch(native.module.one_class_loss, z, center, distances.data_ptr(), loss.data_ptr())
+        loss, ctx.gradient = torch.empty_like(_CPU_SCALARS[z.dtype]), _new_gradient(z)
+        batch = DTYPES[z.dtype], z.data_ptr(), *z.shape, center.data_ptr()
+        native.module.one_class_with_gradient(batch, loss.data_ptr(), ctx.gradient.data_ptr(), native.threads())
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         gradient, ctx.gradient = ctx.gradient, None  # Autograd may change it, so it serves one backward pass only.
         if gradient is None or torch.is_grad_enabled():
             z, center = ctx.saved_tensors
-            return _gradients(ctx, z, _summed_as(center), None, upstream / z.shape[0])
+            return (z - center) * (2 * upstream / len(z)), None
         return gradient if upstream.item() == 1 else gradient.mul_(upstream), None
 
 
@@ -197,10 +213,10 @@ class _SoftBoundaryLoss(Function):
     def forward(ctx: Any, z: Tensor, center: Tensor, nu: float, given: Tensor | None) -> tuple[Tensor, Tensor]:
         # The weights are the loss's derivatives in the rows' distances.
         loss, weights = center.new_empty(()), center.new_empty(z.shape[0])
-        radius, address = torch.empty_like(loss), pointers.address(given, "radius_squared", center.dtype, (), z.device)
+        radius, pointer = torch.empty_like(loss), address(given, "radius_squared", center.dtype, (), z.device)
         _require_rows(weights, nu)
         _launch(
-            native.module.soft_boundary_loss, z, center, nu, address, *map(Tensor.data_ptr, (loss, radius, weights))
+            native.module.soft_boundary_loss, z, center, nu, pointer, *map(Tensor.data_ptr, (loss, radius, weights))
         )
         ctx.mark_non_differentiable(radius)
         ctx.set_materialize_grads(False)
@@ -222,7 +238,6 @@ _squared_distance, _one_class_loss, _soft_boundary_loss = map(
 _radius_squared = define(
     "radius_squared(Tensor distances, float nu) -> Tensor",
     _compute_radius_squared,
-    lambda distances, nu: distances.new_empty(()),
     _plain_radius,
 )
 define_composite("squared_distance(Tensor z, Tensor center) -> Tensor", squared_distance)

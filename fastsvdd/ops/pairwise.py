@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsvdd.ops import pointers
-from fastsvdd.ops.registry import define
+from fastsvdd.ops import bridge
+from fastsvdd.ops.bridge import define
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import Centers, Expansion, KernelFunction
 
@@ -49,13 +49,11 @@ def nearest_distance(x: Tensor, y: Tensor) -> Tensor:
 
 def _autocast(values: Tensor) -> Tensor:
     """Under autocast, distances are measured in float32, as ``torch.cdist``'s are."""
-    is_cast = values.dtype in pointers.HALVES and torch.is_autocast_enabled(values.device.type)
-    return values.float() if is_cast else values
+    return bridge.widened(values) if torch.is_autocast_enabled(values.device.type) else values
 
 
-def _all_distances(x: Tensor, y: Tensor) -> Tensor:
-    """The matrix that ONNX has to form. In float64, the difference of the large terms keeps its digits."""
-    x, y = x.double(), y.double()
+def all_distances(x: Tensor, y: Tensor) -> Tensor:
+    """The matrix of squared distances that a graph has to form. Far from the origin, only float64 keeps its digits."""
     return (x.square().sum(1)[:, None] - 2 * x @ y.T + y.square().sum(1)).clamp(min=0)
 
 
@@ -83,7 +81,7 @@ class DeviceExpansion:
     def __call__(self, rows: Tensor, excluded: np.ndarray | None = None) -> np.ndarray:
         ranges = None if excluded is None else torch.tensor(excluded, device=rows.device)
         shape = len(rows), 0 if ranges is None else ranges.shape[1] // 2 * 2
-        fields = pointers.address(ranges, "excluded", torch.int64, shape, rows.device), *shape
+        fields = bridge.address(ranges, "excluded", torch.int64, shape, rows.device), *shape
         queries, left_out = self._coordinates(rows), fields if self._logarithmic else None
         return _device_sums(queries, self._support, self._weights, self._on_coordinates, left_out).numpy(force=True)
 
@@ -91,10 +89,10 @@ class DeviceExpansion:
         rows = rows.to(torch.float64 if rows.dtype == torch.float64 else torch.float32).contiguous()
         shape, coordinates = (len(rows), len(self._origin)), torch.empty_like(rows, dtype=self._dtype)
         given = (
-            pointers.DTYPES[rows.dtype],
-            (pointers.address(rows, "rows", rows.dtype, shape, self._origin.device), *shape),
+            bridge.DTYPES[rows.dtype],
+            (bridge.address(rows, "rows", rows.dtype, shape, self._origin.device), *shape),
         )
-        wanted = pointers.DTYPES[self._dtype], coordinates.data_ptr()
+        wanted = bridge.DTYPES[self._dtype], coordinates.data_ptr()
         native.module.device_coordinates(
             *given, self._function, self._origin.data_ptr(), *wanted, native.context(rows.device)
         )
@@ -102,11 +100,11 @@ class DeviceExpansion:
 
 
 def _compute_kernel_sum(x: Tensor, y: Tensor, weights: Tensor, gamma: float) -> Tensor:
-    given, (x, y) = x, pointers.row_pair(x, y)
+    given, (x, y) = x, bridge.row_pair(x, y)
     if not 0 <= gamma < math.inf:
         raise ValueError(f"gamma must be finite and at least 0, but is {gamma}.")
-    weights = pointers.readable(weights.detach())
-    pointers.address(weights, "weights", x.dtype, (len(y),), x.device)
+    weights = bridge.readable(weights.detach())
+    bridge.address(weights, "weights", x.dtype, (len(y),), x.device)
     if not len(y):
         return given.new_zeros(len(x))
     function, weights = KernelFunction("rbf", gamma), weights.double()
@@ -124,11 +122,11 @@ def _compute_kernel_sum(x: Tensor, y: Tensor, weights: Tensor, gamma: float) -> 
 
 
 def _compute_nearest_distance(x: Tensor, y: Tensor) -> Tensor:
-    given, (x, y) = x, pointers.row_pair(x, y)
+    given, (x, y) = x, bridge.row_pair(x, y)
     if not native.on_gpu(x.device):
         return torch.from_numpy(Centers(y.numpy()).distances(x.numpy())).to(given.dtype)
     # The nearest centre is chosen in float32, unless the rows are float64. Its distance is measured in float64.
-    queries, centers = (rows.to(torch.promote_types(x.dtype, torch.float32)) for rows in (x, y))
+    queries, centers = map(bridge.widened, (x, y))
     distances, indices = (x.new_empty(len(x), dtype=dtype) for dtype in (torch.float64, torch.int64))
     native.module.device_nearest(
         _pair_fields(queries, centers), distances.data_ptr(), indices.data_ptr(), native.context(x.device)
@@ -144,8 +142,8 @@ def _with_nans(results: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def _pair_fields(queries: Tensor, support: Tensor) -> tuple[Any, ...]:
     """The native calls' first argument. The caller keeps both tensors alive."""
     dtype, columns = support.dtype, support.shape[1]
-    return pointers.DTYPES[dtype], *(
-        (pointers.address(rows, "rows", dtype, (len(rows), columns), support.device), *rows.shape)
+    return bridge.DTYPES[dtype], *(
+        (bridge.address(rows, "rows", dtype, (len(rows), columns), support.device), *rows.shape)
         for rows in (queries, support)
     )
 
@@ -161,7 +159,7 @@ def _device_sums(
     results = weights.new_empty(len(queries))
     native.module.device_sums(
         _pair_fields(queries, support),
-        pointers.address(weights, "weights", torch.float64, (len(support),), support.device),
+        bridge.address(weights, "weights", torch.float64, (len(support),), support.device),
         function.native_form(),
         ranges,
         results.data_ptr(),
@@ -173,14 +171,12 @@ def _device_sums(
 _kernel_sum = define(
     "kernel_sum(Tensor x, Tensor y, Tensor weights, float gamma) -> Tensor",
     _compute_kernel_sum,
-    lambda x, y, weights, gamma: x.new_empty(x.shape[0]),
-    lambda x, y, weights, gamma: ((-gamma * _all_distances(x, y)).exp() * weights).sum(1).to(x.dtype),
+    lambda x, y, weights, gamma: ((-gamma * all_distances(x.double(), y.double())).exp() * weights).sum(1).to(x.dtype),
 )
 
 
 _nearest_distance = define(
     "nearest_distance(Tensor x, Tensor y) -> Tensor",
     _compute_nearest_distance,
-    lambda x, y: x.new_empty(x.shape[0]),
-    lambda x, y: _all_distances(x, y).amin(1).to(x.dtype),
+    lambda x, y: all_distances(x.double(), y.double()).amin(1).to(x.dtype),
 )

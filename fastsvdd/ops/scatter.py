@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastsvdd.ops import pointers
+from fastsvdd.ops import bridge
 from fastsvdd.runtime import native
 
 ROWS_SUMMED = 4096  # In float32. More would let rounding reach the ridge.
@@ -32,7 +32,7 @@ def _inverse_factor(covariance: Tensor, ridge: float, dtype: torch.dtype) -> Ten
     width = len(covariance)
     if not covariance.is_cuda and dtype == torch.float32 and width <= _WIDEST_NATIVE:
         covariance, inverse = covariance.contiguous(), covariance.new_empty(width, width, dtype=dtype)
-        given = pointers.address(covariance, "covariance", torch.float64, (width, width)), width, 1, ridge
+        given = bridge.address(covariance, "covariance", torch.float64, (width, width)), width, 1, ridge
         return inverse if native.module.solve_whitening(*given, inverse.data_ptr(), native.context()) else None
     identity = torch.eye(width, dtype=dtype, device=covariance.device)
     lower, failed = torch.linalg.cholesky_ex(covariance.add(identity, alpha=ridge))
@@ -43,8 +43,8 @@ def relu_features(rows: Tensor, units: Tensor) -> Tensor:
     """ReLU(⟨x, a⟩ + b) for each float32 row x on the CPU and each row (a, b) of ``units``, without a gradient."""
     (count, columns), width, rows = rows.shape, len(units), rows.contiguous()
     features = rows.new_empty(count, width + -width % 16)
-    given = pointers.address(rows, "rows", torch.float32, (count, columns)), count, columns
-    weights = pointers.address(units, "units", torch.float32, (width, columns + 1)), width
+    given = bridge.address(rows, "rows", torch.float32, (count, columns)), count, columns
+    weights = bridge.address(units, "units", torch.float32, (width, columns + 1)), width
     native.module.relu_features(*given, *weights, features.data_ptr(), native.context())
     return features[:, :width]
 
@@ -85,12 +85,12 @@ def _add_scatter(rows: Tensor, origin: Tensor, weights: Tensor, total: Tensor, s
         scatter += (left.mT @ right).sum(0, dtype=torch.float64)
         return
     native.module.add_scatter(
-        pointers.address(rows, "rows", torch.float32, (count, width)),
+        bridge.address(rows, "rows", torch.float32, (count, width)),
         count,
         width,
-        pointers.address(origin, "origin", torch.float32, (width,)),
-        pointers.address(weights, "weights", torch.float32, (count,)),
-        pointers.address(total, "total", torch.float64, (width,)),
-        pointers.address(scatter, "scatter", torch.float64, (width, width)),
+        bridge.address(origin, "origin", torch.float32, (width,)),
+        bridge.address(weights, "weights", torch.float32, (count,)),
+        bridge.address(total, "total", torch.float64, (width,)),
+        bridge.address(scatter, "scatter", torch.float64, (width, width)),
         native.context(),
     )

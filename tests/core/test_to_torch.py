@@ -156,3 +156,11 @@ def test_a_frozen_branch_has_its_own_spectral_norm_and_needs_weights_that_train(
     assert torch.linalg.matrix_norm(network.frozen.module.weight, 2) == pytest.approx(1, rel=0.15)
     with pytest.raises(ValueError, match="no weight matrix that trains"):
         fastsvdd.nn.WithFrozenBranch(nn.Linear(3, 2).requires_grad_(False))
+
+
+def test_weight_averaging_leaves_a_guards_batch_norm_alone():
+    images = torch.rand(100, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+    model = fastsvdd.DeepSVDD(epochs=1, random_state=0).fit(images)
+    torch.optim.swa_utils.update_bn([images + 3], whole := nn.Sequential(model.to_torch()))
+    with torch.no_grad():
+        assert_agrees(whole(images), model, images)

@@ -32,8 +32,10 @@ DEPTHS = {
 
 
 def pixels_in(X):
+    """Each image's H×W×C values, but H×W for an 8-bit grey one."""
     photographs = Photographs(X)
-    return [np.asarray(photographs.read(index).pixels) for index in range(len(photographs))]
+    read = (photographs.read(index).pixels for index in range(len(photographs)))
+    return [values.squeeze() if values.dtype == np.uint8 else values for values in read]
 
 
 def png_of(values):
@@ -110,7 +112,7 @@ def test_a_jpeg_that_is_decoded_smaller_keeps_its_own_upright_size(tmp_path):
     exif[0x0112] = 6
     Image.fromarray(part(0, 800, 400)).save(tmp_path / "large.jpg", exif=exif)
     photograph = Photographs(tmp_path).read(0, least_area=100 * 200)
-    assert (photograph.size, photograph.pixels.size) == ((400, 800), (100, 200))
+    assert (photograph.size, photograph.pixels.shape[:2]) == ((400, 800), (200, 100))
 
 
 @pytest.mark.parametrize("depth", DEPTHS)

@@ -8,7 +8,7 @@ from sklearn.metrics.pairwise import pairwise_kernels
 from fastsvdd import ops
 from fastsvdd.methods.kernel.dual import Problem, solve_whole
 from fastsvdd.methods.kernel.kernels import Kernel
-from fastsvdd.ops import pointers
+from fastsvdd.ops import bridge
 from fastsvdd.ops.pairwise import DeviceExpansion
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import Centers, Expansion, KernelFunction
@@ -23,7 +23,7 @@ def gpu(device):
 
 
 @pytest.mark.parametrize("shape", [(200, 32), (7, 5), (3000, 24)])
-@pytest.mark.parametrize("dtype", pointers.HALVES)
+@pytest.mark.parametrize("dtype", bridge.HALVES)
 def test_16_bit_rows_are_summed_in_float32(shape, dtype, gpu):
     z = torch.tensor(30 * gaussian(*shape), device=gpu).to(dtype).requires_grad_()
     exact, center = z.detach().double().requires_grad_(), torch.full(shape[1:], 0.5, dtype=dtype, device=gpu)

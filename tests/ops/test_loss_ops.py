@@ -293,3 +293,20 @@ def test_the_first_batch_may_overflow_or_be_a_validation():
     assert loss.center.tolist() == [1, 1]
     loss.train()(z.requires_grad_() * 2).backward()
     assert loss.radius_squared == 2
+
+
+@pytest.mark.parametrize("objective", ["one-class", "soft-boundary"])
+@pytest.mark.parametrize("keep", [torch.Tensor.detach, torch.Tensor.numpy, lambda gradient: gradient[5:]])
+def test_a_large_gradients_memory_serves_again_only_when_nothing_holds_it(objective, keep):
+    z, center = batch(4096, 64, torch.float32)
+    loss = SVDDLoss(objective, center=center)
+
+    def gradient(scale):
+        return torch.autograd.grad(loss(scaled := scale * z), scaled)[0]
+
+    kept = keep(gradient(1))
+    expected, spare = torch.as_tensor(kept).clone(), gradient(2).data_ptr()
+    others = [torch.empty_like(z) for _ in range(3)]  # One of them would take memory that had been freed.
+    assert spare not in map(torch.Tensor.data_ptr, others)
+    assert gradient(3).data_ptr() == spare
+    assert torch.equal(torch.as_tensor(kept), expected)

@@ -137,6 +137,11 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
         if isinstance(given, BatchRows) and not isinstance(given.source.batches, Iterator):
             fitted, held, passes = given.divided(fitted, held)
             epochs = StreamedRows(passes, fitted)
+        if self._only_calibrates and len(given.shape) == 4 and str(given.dtype).endswith("uint8"):
+            raise ValueError(
+                "X is uint8, and a trained network may take such images from 0 to 1 or from 0 to 255. Pass them as "
+                "the floats that yours takes, such as X / 255 or X.float(), here and when you score."
+            )
         unscaled = self._only_calibrates or method.takes_token_ids(self.network, fitted)
         standardize = False if unscaled and self.standardize is True else self.standardize
         clipped = self.network is None or bool(standardize)  # A caller's network may not have met clipped values.

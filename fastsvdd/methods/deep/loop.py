@@ -13,6 +13,7 @@ from fastsvdd import ops
 from fastsvdd.core.calibration import anomaly_labels, auc
 from fastsvdd.data.reader import read_rows
 from fastsvdd.data.rows import Rows
+from fastsvdd.data.schema import listed
 from fastsvdd.data.training import Training
 from fastsvdd.methods.deep.networks import settle_batch_norm
 from fastsvdd.runtime.array_ops import CHUNK_VALUES
@@ -200,8 +201,7 @@ def warn_of_shortcuts(network: nn.Module) -> None:
         (bounded, "bounded activations", "Use ReLU or LeakyReLU."),
     ):
         if layers:
-            listed = layers[0] + (f" and {len(layers) - 1} more" if layers[1:] else "")
-            warn(f"The network has {fault} in {listed}, with which it can collapse to a constant. {cure}")
+            warn(f"The network has {fault} in {listed(layers, 1)}, with which it can collapse to a constant. {cure}")
 
 
 class CollapseGuard(Monitor):
@@ -215,6 +215,7 @@ class CollapseGuard(Monitor):
         self._probes = _normal_and_anomalous(sample, training.shared_generator())
         self._largest_variance, self._best, self._sound_step = 0.0, 0.0, 0
         self._sound_weights: State | None = None
+        self.check(0)
 
     def check(self, step: int) -> None:
         self.due = step + max(_FEWEST_STEPS_BETWEEN_CHECKS, step // 5)
@@ -222,10 +223,11 @@ class CollapseGuard(Monitor):
         self._largest_variance = max(self._largest_variance, variance)
         has_shrunk = variance < _SHRUNK * self._largest_variance
         self._best = max(self._best, separation) if has_shrunk else separation
-        is_constant = variance < _ROUNDING * float(self._center.square().sum())
+        is_constant = variance <= _ROUNDING * float(self._center.square().sum())
         if is_constant and not has_shrunk and step == self._last_step and self._probes.var(1).any():
-            warn(
-                "The network maps all rows to one point, and always did, so its scores mean nothing. Check its layers."
+            raise ValueError(
+                "The network maps all rows to one point, so its scores would mean nothing. Check its layers. If it "
+                "collapsed in your own loop, train fastsvdd.nn.WithFrozenBranch(network) instead."
             )
         if has_shrunk and (is_constant or separation < self._best - _COLLAPSING):
             warn(

@@ -142,12 +142,12 @@ class _Fit:
             networks.initialise(self._network, self._sample.cpu(), rows.preparation, self._generator)
             if not settings.pretrain_epochs:
                 # What a random start adds to the outputs far from the rows, training would never take away.
-                nn.init.zeros_(self._network.trained.last_layer.weight)
+                nn.init.zeros_(self._network.trained[-1].weight)
         else:
             if not (settings._only_calibrates or isinstance(settings.network, WithFrozenBranch)):
                 warn_of_shortcuts(settings.network)
             self._network = private_copy(settings.network)
-            networks.remember_modes(self._network)
+            networks.remember_modes(self._network, trains=not settings._only_calibrates)
         outputs_of(self._network.to(rows.device).eval(), self._sample[:2])
 
     def train(self, anomalies: Rows | None, labelled: Any) -> DeepSphere:
@@ -161,12 +161,12 @@ class _Fit:
         with progress("training", pretraining.most_steps + schedule.most_steps, training.verbose) as advance:
             if pretraining.epochs:
                 run(self._pretrainer(pretraining), pretraining, advance)
-            self._settle()
+            networks.settle_batch_norm(network, self._sample, settings.batch_size)
             outputs = self._outputs(network, self._sample)  # Only training needs a centre that is clear of 0.
             self._center = outputs.mean(0) if settings._only_calibrates else center_from(outputs)
+            if not self._is_built_in:
+                monitors.append(CollapseGuard(network, self._center, self._sample, training, schedule.total_steps))
             if schedule.epochs:
-                if not self._is_built_in:
-                    monitors.append(CollapseGuard(network, self._center, self._sample, training, schedule.total_steps))
                 run(self._trainer(anomalies, schedule), schedule, advance, monitors)
         for monitor in reversed(monitors):  # Validation has the last word.
             if monitor.weights is not None:
@@ -191,7 +191,7 @@ class _Fit:
             inputs = batch_for(self._network, rows).inputs
             return Batch(inputs, inputs.flatten(1))
 
-        encoder: Any = trained_branch(self._network)
+        encoder = trained_branch(self._network)
         autoencoder = nn.Sequential(encoder, encoder.mirror(self._generator).to(self._rows.device))
         if self._settings.standardize == "contrast":
             autoencoder.append(nn.Sigmoid())
@@ -214,11 +214,6 @@ class _Fit:
         rows = TrainingRows(self._rows, convert, schedule.rows_to_read)
         return TorchTrainer(trained_branch(self._network), loss, rows, settings.weight_decay, training, known)
 
-    def _settle(self) -> None:
-        """A caller's network that is not to be trained keeps the statistics that it came with."""
-        if not self._settings._only_calibrates:
-            networks.settle_batch_norm(self._network, self._sample, self._settings.batch_size)
-
     def _outputs(self, network: nn.Module, rows: Tensor) -> Tensor:
         """φ under the network's present weights."""
         if self._is_native:
@@ -227,8 +222,8 @@ class _Fit:
 
     def _sphere(self, *curves: Any) -> DeepSphere:
         """The model if training ended now, without its radius."""
-        self._settle()
         network, center = self._network, self._center
+        networks.settle_batch_norm(network, self._sample, self._settings.batch_size)
         if self._whitens:
             network, center = networks.with_whitened_outputs(network, center, self._outputs(network, self._sample))
         distances = ops.squared_distance(self._outputs(network, self._probes), center).numpy(force=True)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.swa_utils import update_bn
 
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.data.preparation import Preparation
@@ -18,7 +19,7 @@ from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.torch_twins import through_curves
 from fastsvdd.data.training import Training
 from fastsvdd.nn import features, image_network, mlp, sequence_network
-from fastsvdd.nn.layers import BranchedNetwork, BuiltInNetwork, DenseNetwork, Rescaling, unbiased
+from fastsvdd.nn.layers import BranchedNetwork, BuiltInNetwork, DenseNetwork, Rescaling, trained_branch, unbiased
 from fastsvdd.ops.scatter import inverse_cholesky
 from fastsvdd.runtime.torch_settings import outputs_of
 
@@ -74,7 +75,7 @@ def built_in(shape: tuple[int, ...], layers: Any, frozen_units: int, generator: 
     if not frozen_units:
         return trained
     hidden = features.built_in(shape, frozen_units)
-    projection = unbiased(nn.Linear, hidden.width, trained.last_layer.out_features, generator=generator)
+    projection = unbiased(nn.Linear, hidden.width, trained[-1].out_features, generator=generator)
     return BranchedNetwork(nn.Identity(), trained, nn.Sequential(hidden, projection))
 
 
@@ -85,11 +86,15 @@ def default_learning_rate(network: nn.Module) -> float:
     return _LEARNING_RATE
 
 
-def remember_modes(network: nn.Module) -> None:
-    """Marks the layers that a caller has frozen in eval mode. A built-in network all in that mode is a ``network_``."""
-    if network.training or not isinstance(network, BuiltInNetwork):
-        for layer in network.modules():
-            vars(layer)["stays_in_eval"] = not layer.training
+def remember_modes(network: nn.Module, trains: bool) -> None:
+    """Marks the layers that stay in eval mode: those that a caller has put there, or all unless the network ``trains``.
+
+    A built-in network that is all in that mode is a ``network_``, and its caller has frozen nothing.
+    """
+    if not trains or (isinstance(network, BuiltInNetwork) and not network.training):
+        network.train(trains)
+    for layer in network.modules():
+        vars(layer)["stays_in_eval"] = not layer.training
 
 
 def set_training(network: nn.Module) -> None:
@@ -104,23 +109,13 @@ def settle_batch_norm(network: nn.Module, inputs: Tensor, batch: int) -> None:
     Frozen layers keep theirs. It leaves the whole network in eval mode.
     """
     set_training(network)
-    norms = [each for each in network.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm) and each.training]
-    network.eval()
-    if not norms:
-        return
-    if isinstance(network, BranchedNetwork):  # Its frozen branch is costly, and has no batch norm.
-        inputs = network.front(inputs)
-        network = network.trained
-    momenta = [norm.momentum for norm in norms]
-    for norm in norms:
-        norm.reset_running_stats()
-        norm.train().momentum = None  # A plain average.
+    learning = nn.ModuleList(
+        layer for layer in network.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
+    )
+    # torch trains all of the module that it is given, so that holds only these. A frozen branch has no batch norm.
+    vars(learning)["forward"] = trained_branch(network.eval())
     batches = max(1, len(inputs) // max(2, batch))
-    with torch.no_grad():
-        for first in range(batches):
-            network(inputs[first::batches])
-    for norm, momentum in zip(norms, momenta, strict=True):
-        norm.eval().momentum = momentum
+    update_bn((inputs[first::batches] for first in range(batches)), learning.eval())
 
 
 @torch.no_grad()
@@ -209,11 +204,10 @@ def without_redundant_copies(preparation: Preparation, training: Training) -> Pr
     """The copy of a column with two values or light tails is nearly the column itself, and would only cost time."""
     if not isinstance(scaling := preparation.scaling, TableScaling) or not len(scaling.ranked):
         return preparation
-    sample = PreparedRows(training, preparation).sample().numpy(force=True)
-    sample = sample - sample.mean(axis=0)
+    sample = PreparedRows(training, preparation).sample().cpu()
+    sample = sample - sample.mean(0)
     columns, copies = sample[:, scaling.ranked], sample[:, -len(scaling.ranked) :]
-    lengths = np.linalg.norm(columns, axis=0) * np.linalg.norm(copies, axis=0)
-    differs = (columns * copies).sum(axis=0) < _REDUNDANT * lengths
+    differs = torch.cosine_similarity(columns, copies, 0).numpy() < _REDUNDANT
     curves = np.ascontiguousarray(scaling.curves[:, differs])
     return replace(preparation, scaling=replace(scaling, ranked=scaling.ranked[differs], curves=curves))
 

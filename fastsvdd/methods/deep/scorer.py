@@ -1,11 +1,9 @@
 """What a fitted ``DeepSVDD`` has learned. A built-in network for a table scores without torch."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from fastsvdd.core.calibration import Calibration
 from fastsvdd.core.scorer import Boundary, Sphere
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.runtime.array_ops import SLOPE, DenseScorer
-from fastsvdd.runtime.files import State, require_array
+from fastsvdd.runtime.files import State
 from fastsvdd.runtime.parameters import require_integer, require_number
 
 if TYPE_CHECKING:
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
 class DeepSphere(Sphere):
     """φ is a trained network: a built-in one's ``state_dict`` as arrays, or a copy of the caller's module."""
 
-    network: State | nn.Module
+    network: "State | nn.Module"
     row_shape: tuple[int, ...]  # From this, `layers` and `frozen_units`, `networks.built_in` makes the network again.
     layers: tuple[int, ...] | None
     frozen_units: int  # 0 for a network without a frozen branch.
@@ -33,7 +31,7 @@ class DeepSphere(Sphere):
     radius_squared: float = 0.0
     is_soft: bool = False  # Whether scores are relative to the radius, as the soft boundary's are.
 
-    def mapping(self) -> nn.Module:
+    def mapping(self) -> "nn.Module":
         if not isinstance(self.network, dict):
             return self.network
         from fastsvdd.methods.deep.networks import built_in
@@ -65,7 +63,7 @@ class DeepSphere(Sphere):
         return super().state() | ({} if isinstance(self.network, dict) else {"network": self.network.state_dict()})
 
     @classmethod
-    def restore(cls, state: State, preparation: Preparation, modules: dict[str, nn.Module]) -> DeepSphere:
+    def restore(cls, state: State, preparation: Preparation, modules: dict[str, Any]) -> Self:
         network, layers = state["network"], state["layers"] and tuple(state["layers"])
         for size in (state["frozen_units"], *(layers or ())):
             require_integer("the size of a layer", size, 0)
@@ -74,18 +72,7 @@ class DeepSphere(Sphere):
             from fastsvdd.runtime.torch_settings import private_copy, with_weights
 
             network = with_weights(private_copy(modules["network"]), network)
-        return cls(
-            require_array(state, "center", (None,)),
-            float(state["gain"]),
-            network,
-            preparation.row_shape,
-            layers,
-            state["frozen_units"],
-            require_array(state, "loss_curve", (None,)),
-            require_array(state, "validation_curve", (None,)),
-            state["radius_squared"],
-            bool(state["is_soft"]),
-        )
+        return cls.from_state(state, network=network, row_shape=preparation.row_shape, layers=layers)
 
 
 def packed(weights: State, center: np.ndarray | None = None, gain: float = 0.0) -> DenseScorer:

@@ -58,7 +58,7 @@ def batch_for(network: nn.Module, rows: Tensor) -> Batch:
     if not isinstance(network, BranchedNetwork):
         return Batch(rows, rows.new_zeros(len(rows), 1))
     inputs = network.front(rows)
-    width = network.trained.last_layer.out_features
+    width = network.trained[-1].out_features
     return Batch(inputs, outputs_of(network.frozen, inputs) if len(rows) else rows.new_empty(0, width))
 
 

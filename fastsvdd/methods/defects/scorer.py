@@ -16,9 +16,8 @@ from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import Rows
 from fastsvdd.methods.backbones import PatchNetwork
 from fastsvdd.methods.defects.findings import Finding, image_scores, picture
-from fastsvdd.ops import nearest_distance
-from fastsvdd.ops.registry import unobserved
-from fastsvdd.runtime.array_ops import Centers
+from fastsvdd.ops.bridge import unobserved
+from fastsvdd.ops.pairwise import all_distances, nearest_distance
 from fastsvdd.runtime.files import State
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.parameters import require_integer
@@ -52,17 +51,14 @@ class DefectScorer(Scorer):
         assert isinstance(rows, ImageRows)
         with progress("inspecting", len(rows), verbose) as advance:
             for row in range(len(rows)):
-                yield self.finding(rows, row, device)
+                yield self.inspect(*read_pixels(rows, row, self.size, self.network.patch), device)
                 advance(1)
-
-    def finding(self, rows: ImageRows, row: int, device: str) -> Finding:
-        return self.inspect(*read_pixels(rows, row, self.size, self.network.patch), device)
 
     def locate_defects(
         self, rows: ImageRows, row: int, device: str, threshold: float, on_picture: Callable[[Any], object] | None
     ) -> tuple[float, list[str]]:
         """A photograph's score and its boxes in words, for ``inspect_photographs``."""
-        finding = self.finding(rows, row, device)
+        (finding,) = self.findings(rows.subset(np.array([row])), device)
         defects = finding.defects(threshold)
         if defects and on_picture:
             on_picture(picture(rows, row, finding, threshold))
@@ -125,11 +121,6 @@ class Memory(nn.Module):
     def __init__(self, mean: Tensor, drift: Tensor, directions: Tensor, centers: Tensor) -> None:
         super().__init__()
         self.mean, self.drift, self.directions, self.centers = map(nn.Buffer, (mean, drift, directions, centers))
-        self._packed = Centers(centers.numpy())
-
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
-        self._packed = Centers(self.centers.numpy(force=True))
 
     def centred(self, features: Tensor) -> Tensor:
         """Subtracts a photograph's own mean from its patches, as far as that lies within ``drift`` of the usual one.
@@ -147,15 +138,12 @@ class Memory(nn.Module):
         points = features @ self.directions
         return points, (features.square().sum(-1) - points.square().sum(-1)).clamp_min(0)
 
-    def forward(self, features: Tensor, excluded: np.ndarray | None = None) -> Tensor:
-        """The squared distances of … × patches × features. ``excluded`` is as for ``Centers``, and only for the CPU."""
+    def forward(self, features: Tensor) -> Tensor:
+        """The squared distances of … × patches × features."""
         points, remainders = self.projected(features)
         rows = points.flatten(0, -2)
         if rows.requires_grad or not unobserved((rows,)):  # Autograd and graphs need torch's own operators.
-            gaps = self.centers.square().sum(1) - 2 * rows @ self.centers.T
-            nearest = (gaps.amin(1) + rows.square().sum(1)).clamp_min(0)
-        elif rows.is_cpu:
-            nearest = torch.from_numpy(self._packed.distances(rows.numpy(), excluded)).float()
+            nearest = all_distances(rows, self.centers).amin(1)
         else:
             nearest = nearest_distance(rows, self.centers)
         return nearest.view_as(remainders) + remainders

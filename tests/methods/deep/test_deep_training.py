@@ -103,7 +103,7 @@ def test_a_callers_network_stops_when_it_collapses_and_keeps_sound_weights():
 
 def test_a_callers_network_that_never_sees_its_input_is_reported():
     dead = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Threshold(1e9, 0), nn.Linear(8, 4, bias=False))
-    with pytest.warns(UserWarning, match="always did"):
+    with pytest.raises(ValueError, match="all rows to one point"):
         DeepSVDD(network=dead, epochs=1).fit(ROWS)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import fastsvdd
 from fastsvdd import DeepSVDD
@@ -105,3 +106,33 @@ def test_a_fitted_built_in_network_trains_further_with_its_batch_norm():
     first = DeepSVDD(network=fastsvdd.nn.image_network((1, 8, 8)), epochs=1).fit(images).network_
     second = DeepSVDD(network=first, epochs=1, standardize=False).fit(images + 3).network_
     assert not torch.allclose(first[0].blocks[0].norm.running_mean, second[0].blocks[0].norm.running_mean)
+
+
+def test_a_linear_network_cannot_cancel_its_frozen_branch():
+    network, loss = WithFrozenBranch(nn.Linear(4, 8)), SVDDLoss()
+    optimizer = torch.optim.Adam(network.parameters(), 3e-2)
+    for _ in range(400):
+        optimizer.zero_grad()
+        loss(network(ROWS)).backward()
+        optimizer.step()
+    near, far = (loss.anomaly_score(network(rows)).median() for rows in (ROWS, 4 * ROWS))
+    assert far > max(0.1, 10 * near)
+    assert near < 0.01 * network.frozen(ROWS).square().sum(1).median()  # It does learn most of it.
+
+
+@pytest.mark.parametrize("center", [0, 3])
+def test_no_epochs_refuse_a_collapsed_network(center):
+    network = nn.Linear(4, 3)
+    network.weight.data *= 1e-7 * center
+    network.bias.data[:] = center
+    with pytest.raises(ValueError, match=r"all rows to one point.*WithFrozenBranch"):
+        DeepSVDD(network=network, epochs=0).fit(ROWS)
+
+
+@pytest.mark.parametrize("form", [torch.Tensor.numpy, TensorDataset, lambda images: DataLoader(images, 32)])
+def test_no_epochs_do_not_guess_the_scale_of_8_bit_images(form):
+    images = torch.randint(256, (100, 1, 5, 5), dtype=torch.uint8)
+    model = DeepSVDD(network=nn.Flatten(), epochs=0)
+    with pytest.raises(ValueError, match=r"X / 255 or X\.float"):
+        model.fit(form(images))
+    np.testing.assert_array_equal(model.fit(form(images.float())).transform(images.float())[:, :-1], images.flatten(1))

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 from fastsvdd.data.images import ImageRows, Photographs
-from fastsvdd.methods.defects import fitting
+from fastsvdd.methods.defects import detector
 from fastsvdd.methods.defects.findings import Finding, picture
 from tests.photographs import part
 
@@ -44,15 +44,15 @@ def test_a_map_joins_scattered_strange_patches_and_keeps_distant_defects_apart()
 
 def test_a_suspect_is_far_above_the_others_in_deviations_and_in_ratio():
     varied = stats.norm.ppf(np.linspace(0.01, 0.99, 50))
-    assert fitting._outliers(np.append(varied, 4), 0.1).tolist() == [50]
-    assert fitting._outliers(np.log([1] * 20 + [1.1, 1.4]), 0.1).tolist() == [21]
+    assert detector._outliers(np.append(varied, 4), 0.1).tolist() == [50]
+    assert detector._outliers(np.log([1] * 20 + [1.1, 1.4]), 0.1).tolist() == [21]
 
 
 def test_a_defect_among_six_photographs_is_suspected():
     features = torch.randn(6, 50, 8, generator=torch.Generator().manual_seed(0))
     features[2, :4] += 10
     rows = np.arange(6)
-    _, suspects = fitting._learn(lambda row: [features[row]], rows, rows, 0.1, np.random.default_rng(0))
+    _, suspects = detector._learn(lambda row: [features[row]], rows, rows, 0.1, np.random.default_rng(0))
     assert suspects.tolist() == [2]
 
 

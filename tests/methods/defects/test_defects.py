@@ -15,7 +15,7 @@ from sklearn.base import clone
 import fastsvdd
 from fastsvdd import DefectDetector
 from fastsvdd.methods.backbones import PatchNetwork
-from fastsvdd.methods.defects import fitting
+from fastsvdd.methods.defects import detector
 from fastsvdd.methods.defects.findings import Finding
 from fastsvdd.methods.defects.scorer import describe, seen_size
 from fastsvdd.runtime import native
@@ -113,9 +113,9 @@ def test_defective_training_photographs_do_not_hide_their_like(blank):
 
 
 def test_photographs_beyond_memory_are_learned_in_batches(blank, monkeypatch):
-    monkeypatch.setattr(fitting, "_BYTES_CACHED", 10**5)
-    monkeypatch.setattr(fitting, "_PATCHES_AT_ONCE", 1000)
-    monkeypatch.setattr(fitting, "_CENTERS", 300)
+    monkeypatch.setattr(detector, "_BYTES_CACHED", 10**5)
+    monkeypatch.setattr(detector, "_PATCHES_AT_ONCE", 1000)
+    monkeypatch.setattr(detector, "_CENTERS", 300)
     model = clone(blank).fit(GOOD)
     assert all(len(memory.centers) <= 300 for memory in model.model_.scorer.memories)
     assert model.is_anomaly(BAD).all()
