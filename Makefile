@@ -17,9 +17,11 @@ endif
 demo: .venv/package.stamp
 	$(BIN)/python examples/demo.py
 
-# There is a process for each core, so idle threads must sleep and not spin.
+# There is a process for each core, so idle threads must sleep and not spin. The tests start dozens more, which would
+# each compile the package again if no bytecode were kept.
 test: .venv/tools.stamp
-	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	  $(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
 
 bench: .venv/tools.stamp
 	$(BIN)/pytest --benchmark-only $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -13,6 +14,9 @@ settings.register_profile("quick", max_examples=40, deadline=None, derandomize=T
 settings.load_profile("quick")
 # A job that a shell starts in the background ignores SIGINT, and the tests of Ctrl-C would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# For a few small graphs, torch.compile would spend most of its time on probing the compiler and starting workers.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -48,3 +52,8 @@ def pytest_configure(config):
         native.context = lambda device=native.CPU: (1, 0, 0, native.Scratch(device))
         settings.register_profile("emulated", settings.get_profile("quick"), max_examples=8)
         settings.load_profile("emulated")
+
+
+def pytest_collection_finish():
+    """Spares each full garbage collection the walk through all that has been imported."""
+    gc.freeze()

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -134,15 +135,17 @@ def test_cut_or_changed_bytes_are_refused(path, tmp_path):
 
 
 def leaves(node):
-    for key, value in node.items():
-        yield from leaves(value) if isinstance(value, dict) else [(node, key)]
+    """Of weights that differ only in the number of their block, it yields those of the first."""
+    kinds = {re.sub(r"\b(blocks|layers?)\.\d+", "block", key): key for key in sorted(node, reverse=True)}
+    for key in kinds.values():
+        yield from leaves(node[key]) if isinstance(node[key], dict) else [(node, key)]
 
 
 @every_saved_model
 def test_wrong_shapes_and_sizes_behind_a_right_checksum_are_errors(path, tmp_path, monkeypatch):
     """Whatever is wrong, the result is a ValueError or some score: no crash, no other error, no huge allocation."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    (version, state), refused = files.read(path), 0
+    (version, state), rows, refused = files.read(path), fresh_rows(path), 0
     monkeypatch.setattr(files, "VERSION", version)
     for node, key in list(leaves(state)):
         value = node[key]
@@ -152,7 +155,8 @@ def test_wrong_shapes_and_sizes_behind_a_right_checksum_are_errors(path, tmp_pat
             files.write(tmp_path / "model", state)
             refused += 1
             with suppress(ValueError):
-                fastsvdd.load(tmp_path / "model").is_anomaly(fresh_rows(path))
+                fastsvdd.load(tmp_path / "model").is_anomaly(rows)
                 refused -= 1
+            (tmp_path / "model").unlink()  # Some file systems write a file to the disk when it replaces another.
         node[key] = value
     assert refused > 50

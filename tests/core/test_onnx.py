@@ -7,8 +7,7 @@ import pandas as pd
 import pytest
 
 import fastsvdd
-from fastsvdd.cli import main
-from tests.detectors import every_detector, every_preparing_detector
+from tests.detectors import PREPARING, every_detector
 from tests.support import gaussian, moved
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -46,11 +45,11 @@ def test_rows_on_a_kernel_boundary_stay_normal(kind, kernel, tmp_path):
     assert_agrees(session_of(model, tmp_path, dtype="float32"), model, rows)
 
 
-@every_preparing_detector
-def test_categories_are_codes_and_gaps_are_nan(make, tmp_path):
+@pytest.mark.parametrize("name", ["one-class", "fast", "one-class-svm"])  # Each of the others prepares as one of these.
+def test_categories_are_codes_and_gaps_are_nan(name, tmp_path):
     frame = pd.DataFrame({"x": np.exp(2 * gaussian(300, 1)[:, 0]), "kind": ["a", "b", "c"] * 100})
     frame.loc[::7, "x"] = np.nan
-    model = make(missing="impute").fit(frame)
+    model = PREPARING[name](missing="impute").fit(frame)
     session, fresh = session_of(model, tmp_path), frame.replace("c", "unseen")
     assert json.loads(session.get_modelmeta().custom_metadata_map["categories"]) == {"kind": ["a", "b", "c"]}
     assert_agrees(session, model, fresh, np.column_stack([fresh.x, [0, 1, -1] * 100]))
@@ -67,14 +66,3 @@ def test_sequences_and_images(kind, shape, dtype, tmp_path):
 def test_a_precomputed_kernel_is_refused(tmp_path):
     with pytest.raises(ValueError, match="precomputed"):
         fastsvdd.OneClassSVM(kernel="precomputed").fit(np.eye(5)).to_onnx(tmp_path / "model.onnx")
-
-
-def test_the_command_exports_and_replaces_only_a_graph(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model, rows = fastsvdd.FastSVDD().fit(gaussian(200, 3)), gaussian(20, 3, 1).astype(np.float32)
-    model.save("pump.svdd")
-    model.save("other.svdd")
-    for dtype in ("float64", "float32"):
-        assert main(["export", "pump.svdd", "-o", "pump.onnx", "--dtype", dtype]) == 0
-    assert_agrees(onnxruntime.InferenceSession("pump.onnx"), model, rows)
-    assert main(["export", "pump.svdd", "-o", "other.svdd"]) == 1

@@ -14,6 +14,17 @@ pytestmark = [
 ]
 
 
+EMULATION = ROOT / "tests/emulation"
+COMPILE = ["g++", "-std=c++20", "-fsanitize=address", f"-I{EMULATION}"]
+
+
+@pytest.fixture(scope="module")
+def fibers(tmp_path_factory):
+    path = tmp_path_factory.mktemp("emulation") / "fibers.o"
+    subprocess.run([*COMPILE, f"-I{ROOT}/csrc", "-c", EMULATION / "fibers.cpp", "-o", path], check=True)
+    return path
+
+
 @pytest.mark.parametrize(
     ("file", "sound", "planted", "report"),
     [
@@ -24,14 +35,13 @@ pytestmark = [
     ],
     ids=["sound", "wrong index", "missing barrier", "stray context"],
 )
-def test_a_planted_fault_is_caught(tmp_path, file, sound, planted, report):
+def test_a_planted_fault_is_caught(tmp_path, fibers, file, sound, planted, report):
     shutil.copytree(ROOT / "csrc", tmp_path / "csrc")
-    source, emulation = tmp_path / "csrc/cuda" / file, ROOT / "tests/emulation"
+    source = tmp_path / "csrc/cuda" / file
     assert sound in source.read_text()
     source.write_text(source.read_text().replace(sound, planted))
-    sources = [tmp_path / "csrc/cuda/loss.cu", emulation / "fibers.cpp", emulation / "loss_check.cpp"]
-    options = ["-std=c++20", "-fsanitize=address", f"-I{tmp_path}/csrc", f"-I{emulation}", "-o", tmp_path / "check"]
-    subprocess.run(["g++", *options, "-x", "c++", *sources], check=True)
+    sources = ["-x", "c++", "-include", tmp_path / "csrc/cuda/loss.cu", EMULATION / "loss_check.cpp"]  # As one file.
+    subprocess.run([*COMPILE, f"-I{tmp_path}/csrc", "-o", tmp_path / "check", fibers, *sources], check=True)
     result = subprocess.run(
         [tmp_path / "check"], capture_output=True, text=True, env={"ASAN_OPTIONS": "detect_leaks=0"}
     )

@@ -202,7 +202,8 @@ def test_a_fit_brings_back_only_a_bounded_sample(make, missing, gpus):
     def brought_back(count):
         rows = gaussian(count, 8).astype(np.float32)
         rows = there(with_gaps(rows) if missing == "impute" else rows)
-        model = quick(make, missing=missing, **{} if make is SPHERES["fast"] else {"epochs": 1, "batch_size": 8192})
+        deep = {"epochs": 1, "batch_size": 8192, "layers": (16, 8)}
+        model = quick(make, missing=missing, **{} if make is SPHERES["fast"] else deep)
         return bytes_crossing(gpus, lambda: model.fit(rows))[1]
 
     assert brought_back(60_000) < brought_back(30_000) + 30_000  # Less than a byte for each further row.

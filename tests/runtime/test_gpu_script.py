@@ -103,7 +103,7 @@ def test_a_build_for_windows_without_clang_says_what_to_do(tmp_path):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("script", ["gpu", "sanitize"])
+@pytest.mark.parametrize("script", ["gpu", "platforms", "sanitize"])
 def test_the_files_that_a_script_names_exist(script):
     patterns = re.findall(r"\b(?:tests|benchmarks)/[\w/{},]+\.py", (ROOT / ".ci" / script).read_text())
     subprocess.run(["bash", "-c", f"ls {' '.join(patterns)}"], cwd=ROOT, check=True)

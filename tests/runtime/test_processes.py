@@ -159,8 +159,8 @@ def test_a_thousand_fits_do_not_grow_memory(make):
         gc.collect()
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
-    model = make()
-    model.set_params(**{name: size for name, size in {"epochs": 1, "width": 64}.items() if name in model.get_params()})
+    model, sizes = make(), {"epochs": 1, "layers": (64, 32), "width": 64}
+    model.set_params(**{name: size for name, size in sizes.items() if name in model.get_params()})
     # A leak shows in every thousand. What earlier tests have left in this process can move its heap once.
     assert any(after < before + 5 for before, after in pairwise(map(megabytes_after, (50, 1000, 1000))))
 
