@@ -5,6 +5,7 @@ from itertools import chain
 
 import numpy as np
 import pytest
+from sklearn.cluster import KMeans
 
 from benchmarks.support.comparison import timed
 from benchmarks.support.methods import METHODS, OURS
@@ -73,19 +74,28 @@ def test_anomalies_among_the_training_rows(compare):
     )
 
 
+ORDERS = {
+    "as given": lambda rows: np.arange(len(rows)),
+    "sorted by the first column": lambda rows: rows[:, 0],
+    "sorted by cluster": lambda rows: KMeans(min(10, len(rows)), random_state=0).fit_predict(rows),
+}
+
+
 @pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("rate", [0.05, 0.01])
-def test_false_alarms(compare, name, rate):
+def test_false_alarms(compare, name, order, rate):
     """Every fit counts, even one that warned of too few rows for the rate."""
 
     def flagged(split):
-        model = METHODS[name](split.seed, false_alarm_rate=rate).fit(split.train)
+        train = split.train[np.argsort(ORDERS[order](split.train), kind="stable")]
+        model = METHODS[name](split.seed, false_alarm_rate=rate).fit(train)
         return model.is_anomaly(split.test[split.labels == 0][:10_000]).mean()
 
     rates = compare.once(lambda: {split.name: flagged(split) for split in chain(splits(seeds=(0,)), macrodata())})
     (median, high), worst = np.percentile([*rates.values()], [50, 90]), max(rates, key=rates.get)
     compare.figure(
-        f"False alarms at {rate:.0%}, {name}: median; 90th percentile",
+        f"False alarms at {rate:.0%}, {name}, rows {order}: median; 90th percentile",
         f"{median:.2%}; {high:.2%}",
         "±20%; under twice",
         abs(median / rate - 1) <= 0.2 and high < 2 * rate,

@@ -26,6 +26,14 @@ def disagreement(ours, theirs, rows):
     return f"decisions differ by {np.abs(ours.decision_function(rows) - theirs.decision_function(rows)).max():.1g}"
 
 
+def test_fit_beside_cvxpy(compare):
+    pytest.importorskip("cvxpy")
+    rows = seeded_rows(2000, 10)
+    ours, theirs = (fastsvdd.OneClassSVM(**SETTINGS, solver=solver) for solver in ("native", "cvxpy"))
+    note = partial(disagreement, ours, theirs, rows)
+    compare.speed("OneClassSVM.fit, 2,000×10", partial(ours.fit, rows), {"cvxpy": partial(theirs.fit, rows)}, 500, note)
+
+
 @pytest.mark.parametrize(
     ("source", "count", "nu", "narrowing", "target"),
     [
@@ -50,14 +58,6 @@ def test_fit(compare, source, count, nu, narrowing, target):
     work = f"OneClassSVM.fit, {label(rows, source)}, ν = {nu}" + f", {narrowing} times γ" * (narrowing > 1)
     note = partial(disagreement, ours, theirs, rows[:500])
     compare.speed(work, partial(ours.fit, rows), {"scikit-learn": partial(theirs.fit, rows)}, target, note)
-
-
-def test_fit_beside_cvxpy(compare):
-    pytest.importorskip("cvxpy")
-    rows = seeded_rows(2000, 10)
-    ours, theirs = (fastsvdd.OneClassSVM(**SETTINGS, solver=solver) for solver in ("native", "cvxpy"))
-    note = partial(disagreement, ours, theirs, rows)
-    compare.speed("OneClassSVM.fit, 2,000×10", partial(ours.fit, rows), {"cvxpy": partial(theirs.fit, rows)}, 500, note)
 
 
 @pytest.mark.parametrize(

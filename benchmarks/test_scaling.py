@@ -85,10 +85,13 @@ def sweep(name, shapes, axis, patience):
     return own
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in ("DeepSVDD, 64-32", *SOLVERS) else pytest.mark.long) for name in SETTINGS],
+)
 def test_growth_with_rows(compare, request, name):
     long, is_judged = request.config.getoption("long"), name.startswith("DeepSVDD") and "epochs" in SETTINGS[name]
-    patience = request.config.getoption("patience") or (14 if not long else 600 if is_judged else 60)
+    patience = request.config.getoption("patience") or (6 if not long else 600 if is_judged else 60)
     shapes = [(count, 10) for count in ROWS if long or count <= 200_000]
     results = compare.once(lambda: sweep(name, shapes, "rows", patience))
     last, power = results[-1], exponent(*series(results, name, "rows", "fit"))

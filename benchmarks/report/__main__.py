@@ -1,11 +1,13 @@
-"""Turns the benchmarks' results into docs/results.md and its figures. Run ``python -m benchmarks.report``."""
+"""Redraws the figures of docs/performance.md from the studies that have run, and prints their tables.
+
+Run ``python -m benchmarks.report``.
+"""
 
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.report.summary import sections, table
 from benchmarks.support.comparison import format_seconds
 from benchmarks.support.growth import crossing, exponent, series
 from benchmarks.support.results import recorded
@@ -30,6 +32,10 @@ COLOURS = {
     "cvxpy": "black",
     "scikit-learn OneClassSVM": "tab:brown",
 }
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def methods_in(results: list[dict]) -> list[str]:
@@ -149,11 +155,4 @@ def accuracy() -> list[str]:
 
 
 if __name__ == "__main__":
-    opening = (
-        "Written by `python -m benchmarks.report`, from runs of `pytest --benchmark-only --long`. "
-        "[Performance](performance.md) gives the method and the findings. A ratio is the peer's time over ours."
-    )
-    overview, details = sections()
-    parts = ["# Results", opening, f"Measured on: {recorded('machine')}.", *overview, *accuracy()]
-    parts += [*fit_time(), *growth("rows"), *growth("columns"), *dimensions(), *details]
-    (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")
+    print(*growth("rows"), *fit_time(), *accuracy(), *growth("columns"), *dimensions(), sep="\n\n")

@@ -1,14 +1,13 @@
 """Selects the benchmarks, and ends their run with one table of our figures beside the peers'."""
 
-from dataclasses import asdict
-
 import pytest
 
 from benchmarks.support.comparison import Comparison, Line, format_table
-from benchmarks.support.results import record, recorded
+from benchmarks.support.results import machine
 
 LINES = pytest.StashKey[dict[str, list[Line]]]()  # By benchmark.
 _SECONDS, _LONG_SECONDS = 900, 6 * 3600  # The time limits of a benchmark, and of a long one.
+_FIRST = ("test_kernel_methods", "test_scaling")  # The summary opens with the gain over the kernel QP's usual solvers.
 
 
 def pytest_addoption(parser):
@@ -31,6 +30,8 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+    if benchmarking:
+        items.sort(key=lambda item: _FIRST.index(item.path.stem) if item.path.stem in _FIRST else len(_FIRST))
     for item in items if benchmarking else ():
         item.add_marker(pytest.mark.timeout(_LONG_SECONDS if item.get_closest_marker("long") else _SECONDS))
 
@@ -43,7 +44,6 @@ def compare(benchmark, request):
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     if ran := {test: lines for test, lines in config.stash[LINES].items() if lines}:
-        # A partial run replaces only its own lines.
-        record("lines", (recorded("lines") or {}) | {test: list(map(asdict, lines)) for test, lines in ran.items()})
         terminalreporter.section("fastsvdd beside its peers")
+        terminalreporter.write_line(machine())
         terminalreporter.write_line(format_table([line for lines in ran.values() for line in lines]))

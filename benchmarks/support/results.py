@@ -15,7 +15,6 @@ FOLDER = Path(__file__).parents[2] / "results"
 def record(name: str, results: Any) -> None:
     FOLDER.mkdir(exist_ok=True)
     (FOLDER / f"{name}.json").write_text(json.dumps(results))
-    (FOLDER / "machine.json").write_text(json.dumps(machine()))
 
 
 def recorded(name: str) -> Any:
