@@ -141,7 +141,8 @@ class _Update:
             to_hold[far] |= encoding.surprise(rows[far]).reshape(far.sum(), -1).max(axis=1) > 1
 
         # A burst has lasted once it has disturbed so many blocks among twice as many.
-        patience = max(2, round(min(self.memory, np.clip(self.memory / 4, *_LASTING)) / _BLOCK))
+        known = min(stream.seen - _BLOCK * len(stream.disturbed), self.half_life)  # Without the burst's own rows.
+        patience = max(2, round(min(known, np.clip(known / 4, *_LASTING)) / _BLOCK))
         disturbed = np.union1d(stream.disturbed, blocks[to_hold])
         latest = disturbed[patience - 1 :]
         lasted = latest[latest - disturbed[: len(latest)] < 2 * patience]

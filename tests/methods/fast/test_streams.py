@@ -257,3 +257,11 @@ def test_lone_faults_are_few_among_the_calibration_scores():
     model = new(width=16, false_alarm_rate=0.01).partial_fit(ROWS[:1000])
     model.partial_fit(moved(ROWS[1000:4000], 0, 1000 * (np.arange(3000) % 40 == 0)))
     assert 0.001 < (model.model_.calibration.scores > 100 * model.threshold_).mean() < 0.0035
+
+
+@pytest.mark.parametrize(("known", "lasting"), [(512, 512), (2000, 1000), (8000, 2000), (24_000, 4000)])
+def test_a_burst_has_lasted_after_a_quarter_of_the_known_rows_within_bounds(known, lasting):
+    model, burst = new(width=16).fit(gaussian(known, 2)), moved(gaussian(lasting + 100, 2, 1), 0, 30)
+    assert streamed(model, burst[:-200], 160).model_.scorer.moments.weight == known
+    with pytest.warns(UserWarning, match="has shifted|lie outside"):
+        assert model.partial_fit(burst[-200:]).model_.scorer.moments.weight > known + 0.9 * lasting
