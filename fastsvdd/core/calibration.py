@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastsvdd.data.rows import as_array
+from fastsvdd.data.rows import FEW, as_array
 from fastsvdd.runtime import native
 from fastsvdd.runtime.files import require_array
 from fastsvdd.runtime.parameters import require_number
@@ -15,7 +15,6 @@ from fastsvdd.runtime.reporting import warn
 DEFAULT_RATE = 0.05
 AUTO = "auto"  # In place of a rate: the threshold of a pager. Only a model of a series has one.
 _WILD = 10  # A score is wild if it is so many times as far above the median as any other.
-_FEWEST_TO_TELL_WILD = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +32,7 @@ class Calibration:
         A lone wild score never becomes the threshold, which would let one bad cell hide every fault.
         """
         ordered = np.sort(scores)
-        if len(ordered) >= _FEWEST_TO_TELL_WILD and alarms_allowed(len(ordered), rate) <= 1:
+        if len(ordered) >= FEW and alarms_allowed(len(ordered), rate) <= 1:
             next_largest, largest = ordered[-2:] - ordered[len(ordered) // 2]
             ordered = ordered[:-1] if largest > _WILD * next_largest else ordered
         return cls(float(ordered[-max(1, alarms_allowed(len(ordered), rate))]), float(rate), ordered)

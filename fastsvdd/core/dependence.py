@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, as_array
+from fastsvdd.data.rows import FEW, ArrayRows, Rows, SparseRows, as_array
 from fastsvdd.data.training import Training
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, fingerprint_terms, fingerprints
 from fastsvdd.runtime.native import is_tensor
 
 _MOST_COPIES = (4, 32)  # The bounds of the number of equal rows that can still be one observation.
-_PATTERNS_TO_JUDGE = 20  # With fewer distinct rows, their counts may share a factor by chance.
 _LIKE_CHANCE = 0.1  # Ties are by chance if it explains at least this share of the distinct rows that have any.
 _LONGEST_LAG = 512
 _ANCHORS = 512
@@ -47,7 +46,8 @@ def _copies(training: Training) -> tuple[np.ndarray | None, int]:
     if (ordered[1:] != ordered[:-1]).all():
         return None, len(prints)
     _, first, pattern, counts = np.unique(prints, return_index=True, return_inverse=True, return_counts=True)
-    repeats = np.gcd.reduce(counts) if len(counts) >= _PATTERNS_TO_JUDGE else 1  # Above 1 if the table was repeated.
+    # This is above 1 if the table was repeated. The counts of a few distinct rows may share a factor by chance.
+    repeats = np.gcd.reduce(counts) if len(counts) >= FEW else 1
     if _ties_by_chance(training, len(counts)) > _LIKE_CHANCE * (counts > repeats).mean():
         most = repeats  # Fresh rows will tie as well.
     else:  # A row with far more copies than the others is a real mode.
@@ -118,7 +118,7 @@ def _sort_keys(steps: np.ndarray) -> np.ndarray:
     tied = tied_at_first = steps[~(np.abs(steps[:, first]) > 0).any(axis=1)]
     while (moving := one_way(tied) & (np.abs(tied) > 0).any(axis=0)).any():
         keys, tied = keys | moving, tied[~(np.abs(tied[:, moving]) > 0).any(axis=1)]
-    return keys if len(tied_at_first) - len(tied) >= _PATTERNS_TO_JUDGE else first  # A few steps agree by chance.
+    return keys if len(tied_at_first) - len(tied) >= FEW else first  # A few steps agree by chance.
 
 
 def _near_copies(rows: Rows, rng: np.random.Generator, most_anchors: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsvdd.data.counters import FEW
+from fastsvdd.data.rows import FEW
 from fastsvdd.data.schema import GAP_WORDS, label_of
 
 GAPS = (*sorted(GAP_WORDS), "nat", "-", "?")  # These stand for an empty cell among numbers or times.

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from fastsvdd.data.rows import Rows
+from fastsvdd.data.rows import FEW, Rows
 from fastsvdd.runtime.array_ops import CHUNK_VALUES
 
-FEW = 20  # Fewer values than this show no pattern.
 _UNIX_TIME = 1e9  # From 2001 to 2033, its seconds, milliseconds and so on begin with a 1.
 
 

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsvdd.data import cells
-from fastsvdd.data.counters import FEW, is_counter
+from fastsvdd.data.counters import is_counter
+from fastsvdd.data.rows import FEW, NEARLY_ALL
 from fastsvdd.data.schema import CATEGORY, COUNTER, EMPTY, NESTED, NUMBER, TIME, name_key
 
 IDENTIFIER, FREE_TEXT, RESULT = "identifier", "free text", "a result"
@@ -15,7 +16,6 @@ RESULTS = ("anomaly_score", "p_value", "is_anomaly", "top_reason")  # Columns th
 
 _MOST_ROWS = 200_000  # The first so many rows show whether numbers repeat or count upward.
 _ROWS_OF_ONE_THING = 10  # An order or a visit has up to about so many rows. A shop or a machine has more.
-_NEARLY_ALL = 0.9
 _IDENTIFYING_WORDS = {"id", "uuid", "guid", "key", "index", "idx", "no", "nr", "number", "#"}
 _DOCUMENTS = {"order", "invoice", "ticket", "transaction", "receipt", "serial", "row"}
 _DATE_WORDS = {"date", "datetime", "timestamp"}
@@ -54,13 +54,13 @@ def is_clock(name: str, column: pa.Array, role: str) -> bool:
     if role not in (NUMBER, COUNTER) or name_key(name) not in _NAMES_OF_A_CLOCK:
         return role == TIME
     steps = np.diff(cells.read_numbers(column, cells.decimal_mark([column]) or ".")[0])
-    return bool((steps > 0).sum() > _NEARLY_ALL * (np.abs(steps) > 0).sum())
+    return bool((steps > 0).sum() > NEARLY_ALL * (np.abs(steps) > 0).sum())
 
 
 def _are_codes(sample: pa.Array) -> bool:
     """Whether these cells are digits that would lose their first zeros or their last digits as numbers."""
     have_zeros = cells.matches(sample, r"^0\d{3,}$").sum() > 1
-    return cells.matches(sample, r"^\d{4,}$" if have_zeros else r"^\d{16,}$").mean() > _NEARLY_ALL
+    return cells.matches(sample, r"^\d{4,}$" if have_zeros else r"^\d{16,}$").mean() > NEARLY_ALL
 
 
 def _role_by_spelling(words: list[str] | None, column: pa.Array, mark: str | None) -> tuple[str, str]:
@@ -102,10 +102,10 @@ def _is_named_as_identifier(words: list[str] | None) -> bool:
 
 def _role_of_numbers(words: list[str] | None, column: pa.Array, values: np.ndarray) -> str:
     known = values[np.isfinite(values)] if _is_named_as_identifier(words) else values[:0]
-    if len(known) > 2 and (known % 1 == 0).mean() > _NEARLY_ALL:
+    if len(known) > 2 and (known % 1 == 0).mean() > NEARLY_ALL:
         # "Air quality index" and "room number" are no identifiers, unless they behave as one.
-        distinct, is_rising = len(np.unique(known)), (known[1:] >= known[:-1]).mean() > _NEARLY_ALL
-        if distinct > _NEARLY_ALL * len(known) or (is_rising and _have_few_rows_each(distinct, len(known))):
+        distinct, is_rising = len(np.unique(known)), (known[1:] >= known[:-1]).mean() > NEARLY_ALL
+        if distinct > NEARLY_ALL * len(known) or (is_rising and _have_few_rows_each(distinct, len(known))):
             return IDENTIFIER
         if words and "id" in words:
             return CATEGORY if _role_of_labels(words, column) == CATEGORY else IDENTIFIER
@@ -116,12 +116,12 @@ def _role_of_labels(words: list[str] | None, column: pa.Array) -> str:
     labels = pc.utf8_lower(cells.without_gaps(column)).drop_null().dictionary_encode()
     rows, distinct, is_named = len(labels), len(labels.dictionary), _is_named_as_identifier(words)
     if 2 * distinct > rows and (is_named or distinct > FEW):
-        are_serials = cells.matches(labels.dictionary[: cells.SAMPLE_CELLS], r"^\S*\d\S*$").mean() > _NEARLY_ALL
-        return IDENTIFIER if is_named or (are_serials and distinct > _NEARLY_ALL * rows) else FREE_TEXT
+        are_serials = cells.matches(labels.dictionary[: cells.SAMPLE_CELLS], r"^\S*\d\S*$").mean() > NEARLY_ALL
+        return IDENTIFIER if is_named or (are_serials and distinct > NEARLY_ALL * rows) else FREE_TEXT
     if _have_few_rows_each(distinct, rows):
         codes = labels.indices.to_numpy()
         # Each value passes, and later rows bring new ones.
-        are_in_runs = _NEARLY_ALL * np.count_nonzero(np.diff(codes)) < distinct
+        are_in_runs = NEARLY_ALL * np.count_nonzero(np.diff(codes)) < distinct
         if np.bincount(codes).max() <= 3 * _ROWS_OF_ONE_THING and (are_in_runs or is_named):
             return IDENTIFIER
     return CATEGORY

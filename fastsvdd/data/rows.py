@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Selection = slice | np.ndarray
 ALL = slice(None)
+FEW = 20  # Fewer values than this show no pattern.
+NEARLY_ALL = 0.9  # A rule that this share of a column keeps is the column's, and the other cells are faults.
 _FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 _BRIGHTEST = 255
 

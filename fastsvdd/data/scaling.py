@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsvdd.data.rows import SparseRows, as_table
+from fastsvdd.data.rows import FEW, SparseRows, as_table
 from fastsvdd.data.training import Training
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_SCALED, TableScaler, curve_parts, standardise
@@ -46,7 +46,7 @@ def measure(sample: np.ndarray, whole: Training | None = None) -> Columns:
     """Measures the columns of a sample. The range is that of the ``whole`` table's leading columns, if it is given."""
     count, ordered = len(sample), np.array(sample.T, np.float64, order="C")
     ordered.sort()
-    tail = math.ceil(0.01 * (count - 1)) if count >= 20 else 0
+    tail = math.ceil(0.01 * (count - 1)) if count >= FEW else 0
     first, middle, last = ordered.T[[tail, count // 2, -1 - tail]]
     ends = ordered[:, [0, -1]].clip(-_LARGEST_SPREAD, _LARGEST_SPREAD)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsvdd.data import cells
+from fastsvdd.data.rows import NEARLY_ALL
 from fastsvdd.data.schema import Schema, listed, name_key
-
-_NEARLY_ALL = 0.9
 
 
 @dataclass
@@ -191,7 +190,7 @@ def _spread(name: str, column: pa.Array, known: Mapping[str, int]) -> list[tuple
                 raise ValueError(
                     f"The lists in column {name!r} have {mode} values, and the model's have {known[name]}."
                 )
-            is_usual = name in known or count > _NEARLY_ALL * pc.count(lengths).as_py()
+            is_usual = name in known or count > NEARLY_ALL * pc.count(lengths).as_py()
             if mode and is_usual and cells.is_numeric(column.values):  # A few lists of another length count as empty.
                 sound = pc.if_else(pc.equal(lengths, mode), column, None)
                 return [(f"{name}[{at}]", pc.list_element(sound, at)) for at in range(mode)]

@@ -38,3 +38,15 @@ def test_short_runs_of_near_copies_go_together(run):
 @pytest.mark.parametrize(("stride", "overlapping"), [(1, 23), (6, 3)])
 def test_windows_that_share_a_step_go_together(stride, overlapping):
     assert lag_of(sliding_windows(gaussian(3000, 2), 24)[::stride]) >= overlapping
+
+
+def test_the_lag_of_a_random_walk_is_bounded():
+    assert 256 < lag_of(gaussian(60_000, 2).cumsum(axis=0)) <= 512
+
+
+def test_classes_of_a_dozen_rows_are_not_in_time():
+    assert lag_of(3 * gaussian(300, 8, 1).repeat(16, axis=0) + gaussian(4800, 8)) == 0
+
+
+def test_a_short_noisy_series_is_in_time():
+    assert all(lag_of(autocorrelated(500, 2, seed) + 0.4 * gaussian(500, 2, 99)) for seed in range(10))

@@ -38,3 +38,8 @@ def test_a_row_with_far_more_copies_than_the_others_is_a_mode(usual, copies, is_
 def test_a_table_of_coarse_rows_that_was_stored_twice_has_copies():
     rows = np.random.default_rng(0).permutation(np.indices((5, 6)).reshape(2, -1).T.repeat(2, axis=0).astype(float))
     assert find_dependent_rows(training_of(rows)).number == 30
+
+
+@pytest.mark.parametrize(("count", "fits"), [(50_000, 5), (50_001, 2)])
+def test_a_large_table_is_judged_in_halves(count, fits):
+    assert len(list(splits.cross_fit(training_of(gaussian(count, 1)), lambda rest, held: None))) == fits

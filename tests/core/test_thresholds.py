@@ -227,3 +227,10 @@ def test_rows_that_share_the_boundary_are_not_flagged_together(seed):
     rng = np.random.default_rng(seed)
     rows, fresh = np.split(rng.normal(size=(30, 6))[rng.integers(30, size=1500)], [500])
     assert fastsvdd.OneClassSVM(nu=0.1, false_alarm_rate=0.05, random_state=0).fit(rows).is_anomaly(fresh).mean() < 0.1
+
+
+@pytest.mark.parametrize(("count", "times", "is_set_aside"), [(21, 11, True), (21, 9, False), (19, 1000, False)])
+def test_among_twenty_scores_one_that_is_ten_times_as_far_out_is_no_threshold(count, times, is_set_aside):
+    others = np.linspace(-1, 1, count)[:-1]
+    threshold = calibration.Calibration.of(np.append(others, times * others[-1]), 0.05).threshold
+    assert threshold == others[-1] * (1 if is_set_aside else times)

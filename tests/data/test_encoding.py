@@ -37,3 +37,7 @@ def test_two_categories_lie_about_as_far_apart_as_the_values_of_a_balanced_binar
 def test_for_a_kernel_a_surprise_of_one_lies_just_beyond_a_gaussian_columns_range():
     scaling = LinearScaling.learn(training_of(np.column_stack([gaussian(50, 1), np.zeros(50)])), indicators=1)
     assert 3 < scaling.prepare(np.array([[0.0, 1]]))[0][0, 1] < 5
+
+
+def test_a_new_category_among_common_ones_is_a_thousand_times_an_alarm():
+    assert encoding_of([500, 500]).surprise(np.array([[-1.0]])).item() == 1000

@@ -84,3 +84,13 @@ def test_spaces_between_numbers_need_a_word_from_the_user(run, tmp_path):
     assert table(run("score other spaces.txt")).b[0] == 400
     (tmp_path / "grouped.csv").write_text(f"amount\n{lines}")
     assert "used: amount\n" in run("fit grouped.csv -o other").out
+
+
+def test_sentences_below_the_header_are_no_units(tmp_path):
+    assert read(tmp_path, f"a,b\nsensor offline,not calibrated\n{rows(2)}") == (["a", "b"], 31)
+    assert read(tmp_path, f"a,b\nlitres/min,kilopascal\n{rows(2)}") == (["a", "b"], 30)
+
+
+def test_ten_unevenly_rising_wavelengths_are_a_header(tmp_path):
+    names = [str(400 + at**2) for at in range(11)]
+    assert read(tmp_path, f"{','.join(names)}\n{rows(11, 12)}") == (names, 12)

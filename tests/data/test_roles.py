@@ -93,3 +93,17 @@ def test_one_short_vector_is_an_empty_cell():
     vectors = np.random.default_rng(0).normal(size=(200, 3)).tolist()
     vectors[7] = [0.0]
     assert fastsvdd.find_outliers({"embedding": vectors})[0].row == 7
+
+
+@pytest.mark.parametrize(("run", "role"), [(10, "identifier"), (12, "category")])
+def test_a_code_that_lasts_for_over_ten_rows_names_a_shop_and_not_an_order(run, role):
+    assert role_of("basket", pa.array([f"B-{at // run}" for at in range(600)]))[0] == role
+
+
+@pytest.mark.parametrize(("labels", "role"), [(20, "category"), (30, "free text")])
+def test_over_twenty_labels_that_hardly_recur_are_free_text(labels, role):
+    assert role_of("note", pa.array([f"as in part {at}" for at in range(labels)]))[0] == role
+
+
+def test_dates_in_eight_digits_are_times_under_any_name():
+    assert role_of("x", pa.array(19990101 + np.arange(28)))[0] == "time"

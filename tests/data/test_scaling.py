@@ -51,3 +51,14 @@ def test_only_a_heavy_tail_is_copied_as_its_gaussian_rank():
     columns = measure(rows)
     scaled = TableScaling.of(columns).with_ranks(columns).prepare(rows)[0]
     assert np.quantile(np.abs(scaled[:, 2:] - np.column_stack([normal, scaled[:, 1]])), 0.9) < 0.05
+
+
+def test_for_a_kernel_rounding_a_constant_column_to_float32_changes_almost_nothing():
+    change = abs(0.1 - float(np.float32(0.1))) * inverse_scale_of(measure(np.full((50, 1), 0.1)))
+    assert change < 0.003  # In deviations.
+
+
+@pytest.mark.parametrize(("width", "copies"), [(256, 256), (257, 0)])
+def test_a_table_as_wide_as_an_embedding_gets_no_ranks(width, copies):
+    columns = measure(np.exp(gaussian(40, width)))
+    assert len(TableScaling.of(columns).with_ranks(columns).ranked) == copies

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastsvdd.core.prepared import PreparedRows
-from fastsvdd.data.rows import SparseRows, is_sparse
+from fastsvdd.data.rows import FEW, SparseRows, is_sparse
 from fastsvdd.methods.kernel.kernels import Kernel, squared_norms
 from fastsvdd.runtime.array_ops import KernelFunction, Table, all_finite, moments
 
@@ -82,7 +82,7 @@ class TrainingSet:
         With ``tame``, it leaves out wild rows: those ten times as far from the mean as the 90th percentile.
         """
         squares = self.squared_deviations
-        if tame and len(self) >= 20 and (usual := np.sort(squares)[len(self) * 9 // 10 - 1]) < squares.max() / 100:
+        if tame and len(self) >= FEW and (usual := np.sort(squares)[len(self) * 9 // 10 - 1]) < squares.max() / 100:
             rest = self.subset(np.flatnonzero(squares <= 100 * usual))
             # Rows that drew the mean far off may have hidden others that are less wild.
             return rest.variance(tame=math.dist(rest.mean, self.mean) ** 2 > usual / 2) or self.variance()
