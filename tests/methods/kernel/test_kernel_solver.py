@@ -276,8 +276,6 @@ def test_a_sparse_matrix_with_a_third_of_its_cells_filled_is_solved_as_a_dense_o
     rows = sparse.random_array((50, 30), density=1 / 3, random_state=np.random.default_rng(0))
     assert not OneClassSVM().fit(rows).model_.scorer.takes_sparse
 
-    assert not OneClassSVM().fit(sparse.random_array((50, 30), density=1 / 3, rng=0)).model_.scorer.takes_sparse
-
 
 def test_the_default_gamma_is_five_over_the_sum_of_the_variances():
     rows = gaussian(200, 4) * [1, 2, 3, 4]
