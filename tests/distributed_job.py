@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch.distributed as dist
 
+from fastsvdd.data import batches
 from tests.detectors import SPHERES
 from tests.support import gaussian, moved
 
@@ -23,6 +24,18 @@ CASES = {
     "widths": (ROWS, ROWS[:, :3]),
     "not rows": ("text", ROWS),
 }
+
+
+def write_folders(parent):
+    """Only the first two files of "shared" go to rank 0. Its last has new sites, and its columns in another order."""
+    many = pd.DataFrame(np.tile(ROWS, (8, 1)) + gaussian(9600, 4, 4) / 9, columns=list("abcd")).assign(site="north")
+    late = many[:900].assign(site=["east"] * 450 + ["west"] * 450)
+    parts = [many[:3000], many[3000:6000].assign(site=["north"] * 2900 + ["west"] * 100), many[6000:]]
+    parts[2] = pd.concat([parts[2], late]).iloc[:, ::-1]
+    for name, frames in {"shared": parts, "one": parts[:1], "own0": parts[:2], "own1": parts[2:]}.items():
+        (parent / name).mkdir()
+        for at, frame in enumerate(frames):
+            frame.to_parquet(parent / name / f"{at}.parquet", index=False)
 
 
 def outcome(make, shard, **arguments):
@@ -43,5 +56,9 @@ if __name__ == "__main__":
     # One rank holds the labelled normal rows, and the other the anomalies.
     labelled = (moved(FRESH[:200], 1, 3 * rank), np.full(200, rank))
     results["validated"] = outcome(SPHERES["one-class"], CASES["uneven"][rank], validation=labelled)
+    batches._MOST_ROWS = 2048
+    for name in ("fast", "one-class"):
+        for folder in ("shared", "one", "own"):
+            results[name, folder] = outcome(SPHERES[name], Path(sys.argv[1], folder + str(rank) * (folder == "own")))
     (Path(sys.argv[1]) / f"{rank}.pickle").write_bytes(pickle.dumps(results))
     dist.destroy_process_group()

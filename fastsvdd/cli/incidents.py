@@ -47,7 +47,7 @@ def incidents(options: Namespace) -> None:
         raise ValueError(
             f"{options.model} is a {model.schema.owner}. Incidents need a model fitted with --method series."
         )
-    paths = files.paths()
+    paths = files.paths
     scorers = (FileScorer(model, files.open(path, model.schema, live=True)) for path in paths)
     first, several = next(scorers), len(paths) > 1
     # An output file appears only when it is whole, so only standard output can follow a pipe.

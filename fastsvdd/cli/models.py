@@ -4,7 +4,9 @@ import ast
 import sys
 import time
 from argparse import Namespace
+from collections import Counter
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -16,15 +18,14 @@ from fastsvdd.core.calibration import DEFAULT_RATE
 from fastsvdd.core.model import Model
 from fastsvdd.data.images import ImageRows, Photographs
 from fastsvdd.data.reader import Read, sliding_windows
-from fastsvdd.data.rows import ArrayRows, read_array
+from fastsvdd.data.rows import Rows, read_array
 from fastsvdd.data.schema import Accepts, Schema, listed
 from fastsvdd.data.sources import joined_column
 from fastsvdd.data.table_reader import keys_in, read_labels
 from fastsvdd.data.tables import Table
-from fastsvdd.methods.file_scoring import OBSTACLES, FileScorer, Timeline, obstacles_in, whole_windows
+from fastsvdd.methods.file_scoring import FileScorer, Timeline, obstacles_in, whole_windows
 from fastsvdd.methods.loading import read_model
-
-_Training = tuple[Any, np.ndarray]  # What `fit` gets, and the position in DATA of each row, or of a window's last.
+from fastsvdd.runtime.distributed import Group
 
 
 def fit(options: Namespace) -> None:
@@ -33,30 +34,75 @@ def fit(options: Namespace) -> None:
     detector, start, is_series = _detector(options), time.perf_counter(), options.method == "series"
     if is_series and (options.window is not None or options.group is not None):
         raise ValueError("--method series takes neither --window nor --group. It judges windows of every length.")
-    blank = Schema(type(detector).__name__, accepts=Accepts(gaps=detector.missing == "impute", logs=is_series))
-    table, report = Table.read([files_of(options)], blank), list[str]()
-    anomalous = np.concatenate([read_labels(*part, options.label) == 1 for part in table.parts])
+    blank = Schema(detector._owner, accepts=Accepts(gaps=detector.missing == "impute", logs=is_series))
+    files, tally, groups = files_of(options), _Tally(options), None
+    is_whole = is_series or options.window is not None
+    table = Table.read([files], blank) if is_whole else next(later := Table.pieces([files], blank))
+    things = "windows" if options.window else f"{table.first.unit.replace('line', 'row')}s"
+    rows: Any
+    X: Any
     if table.stack is not None and not is_series:
-        X, kept = _of_stack(table, anomalous, options, report)
+        kept = np.flatnonzero(tally.normal(table))
+        X = rows = _of_stack(table, options).subset(kept)
+        groups, count = _groups(table, options.group, kept), len(kept)
+        report = [] if options.method == "defects" else [f"Shape of each: {'×'.join(map(str, rows.shape[1:]))}"]
+    elif options.method == "defects":
+        raise ValueError(f"--method defects takes photographs, but {table.first.path} is a table.")
     else:
         # Unless a column has that name, --group file makes each file a group.
         apart = [options.label, None if options.group == "file" and table.first.find("file") is None else options.group]
         named = {"time": detector.time, "machine": detector.by, "channel": detector.channel} if is_series else {}
         schema = table.learn(blank, choices_of(options, apart)._replace(**named))
-        report += columns_report(table, schema)
-        X, kept = (_of_logs if is_series else _of_table)(table, schema, anomalous, options, report)
-    if anomalous.any():
-        report.append(f"Rows left out: {anomalous.sum():,} labelled as anomalies")
-    if options.group is None:
-        detector.fit(X)
-    else:
-        detector.fit(X, groups=(groups := _groups(table, options.group)[kept]))
-        report.append(f"Groups: {len(np.unique(groups)):,}, by {options.group}")
-    detector.save(options.output)
-    things = "windows" if options.window else f"{table.first.unit.replace('line', 'row')}s"
-    files = f" of {len(table.parts):,} files" if len(table.parts) > 1 else ""
-    print(f"Fitted {blank.owner} on {len(kept):,} {things}{files} in {time.perf_counter() - start:.2f} s")
+        pieces = (tally.usable(*piece) for piece in table.continued(() if is_whole else later, schema))
+        if is_series:
+            rows, count = _runs(table, kept := tally.normal(table)).for_training(schema), kept.sum()
+        elif is_whole:
+            _, rows, groups = next(pieces)
+            count = len(rows)
+        else:
+            schema, rows = detector._reservoir.fill(schema, pieces, Group(), files.expected_rows())
+            groups, count = options.group and rows.tags, rows.seen
+        X, report = Read(schema, rows), columns_report(schema)
+        if gaps := [f"{name} ({number:,})" for name, number in tally.gaps.items() if number]:
+            report.append(f"Empty cells{' imputed' * schema.accepts.gaps}: {listed(gaps)}")
+    report += [f"Rows left out: {number:,} {why}" for why, number in tally.left_out.items() if number]
+    if not is_series and len(rows) < count:
+        report.append(f"Sample: {len(rows):,} rows, of which {rows.is_extra.sum():,} are added for rare kinds")
+    if groups is not None:
+        report.append(f"Groups: {len(set(groups)):,}, by {options.group}")
+    (detector.fit(X) if is_series else detector._fit(X, groups, None)).model_.save(options.output)
+    several = f" of {len(files.paths):,} files" if files.paths[1:] else ""
+    print(f"Fitted {blank.owner} on {count:,} {things}{several} in {time.perf_counter() - start:.2f} s")
     say(*report, _threshold(detector.model_), f"Saved {options.output}", file=sys.stdout)
+
+
+class _Tally:
+    """Chooses the rows to learn from each piece of a table, and counts the others."""
+
+    def __init__(self, options: Namespace) -> None:
+        self._options = options
+        self.left_out: Any = Counter()  # Rows, by the reason.
+        self.gaps: Any = Counter()  # Empty cells, by their column.
+
+    def normal(self, table: Table) -> np.ndarray:
+        is_normal = np.concatenate([read_labels(*part, self._options.label) != 1 for part in table.parts])
+        self.left_out["labelled as anomalies"] += np.count_nonzero(~is_normal)
+        return is_normal
+
+    def usable(self, table: Table, schema: Schema, values: np.ndarray) -> tuple[Schema, Any, Any]:
+        """The schema, the rows or with --window the windows, and their groups."""
+        names, window = [field.name for field in schema.features], self._options.window
+        if np.isinf(values).any():
+            row, column = np.argwhere(np.isinf(values))[0]
+            raise ValueError(f"{table.place(row)}: column {names[column]!r} is infinite.")
+        self.gaps.update(dict(zip(names, np.isnan(values).sum(axis=0), strict=True)))
+        is_empty = obstacles_in(values, False, schema.accepts.gaps, window is not None) > 0
+        self.left_out["with empty cells"] += is_empty.sum()
+        kept = self.normal(table) & ~is_empty
+        rows, kept = (
+            (values if kept.all() else values[kept], kept) if window is None else _windows(table, values, ~kept, window)
+        )
+        return schema, rows, _groups(table, self._options.group, kept)
 
 
 def calibrate(options: Namespace) -> None:
@@ -65,7 +111,7 @@ def calibrate(options: Namespace) -> None:
     model, files = read_model(options.model), files_of(options)
     if options.data:
         parts, digest, total = [], 0, 0
-        for path in files.paths():
+        for path in files.paths:
             scorer = FileScorer(model, files.open(path, model.schema, live=True), options.device, options.label)
             for scored in scorer:
                 is_scored = scored.obstacles == 0
@@ -128,7 +174,10 @@ def _threshold(model: Model) -> str:
 
 
 def _detector(options: Namespace) -> Any:
-    detector = getattr(fastsvdd, METHODS[options.method])(random_state=options.seed, verbose=None)
+    if options.method == "fast-svdd":
+        from fastsvdd.methods.fast.method import Settings
+
+    kind: Any = Settings if options.method == "fast-svdd" else getattr(fastsvdd, METHODS[options.method])
     if options.method != "series" and (options.by or options.time or options.channel):
         raise ValueError("--by, --time and --channel are for --method series.")
     named = ("false_alarm_rate", "nu", "backbone", "device", "time", "by", "channel")
@@ -139,62 +188,51 @@ def _detector(options: Namespace) -> Any:
         with suppress(ValueError, SyntaxError):  # A bare word is text.
             value = ast.literal_eval(value)
         settings[name.replace("-", "_")] = value
-    known = detector.get_params()
-    if unknown := sorted(settings.keys() - known.keys()):
+    known = {field.name for field in fields(kind)}
+    if unknown := sorted(settings.keys() - known):
         raise ValueError(f"{options.method} has no parameter {unknown[0]!r}. It has {listed(sorted(known))}.")
     defaults: dict[str, Any] = {"missing": "impute"} if "missing" in known else {}
     if options.method == "one-class-svm":  # In Python it has scikit-learn's defaults.
         defaults |= {"false_alarm_rate": DEFAULT_RATE, "standardize": "gamma" not in settings}
-    return detector.set_params(**defaults | settings)
+    return kind(**{"random_state": options.seed, "verbose": None} | defaults | settings)
 
 
-def _groups(table: Table, name: str) -> np.ndarray:
-    """A number for each row's group."""
+def _groups(table: Table, name: str | None, kept: np.ndarray) -> np.ndarray | None:
+    """The name of each kept row's group."""
+    if name is None:
+        return None
     if name == "file" and table.first.find(name) is None:
-        return table.part_numbers()
-    return keys_in(joined_column([source.column(batch, source.require(name)) for source, batch in table.parts]))[1]
+        keys, which = [source.path for source, _ in table.parts], table.part_numbers()
+    else:
+        keys, which = keys_in(
+            joined_column([source.column(batch, source.require(name)) for source, batch in table.parts])
+        )
+    return np.array(keys, object)[which[kept]]
 
 
-def _of_stack(table: Table, anomalous: np.ndarray, options: Namespace, report: list[str]) -> _Training:
+def _of_stack(table: Table, options: Namespace) -> Rows:
     if options.window is not None or options.columns or options.exclude or options.categorical:
         path = table.first.path
         raise ValueError(f"--window, --columns, --exclude and --categorical are for tables, and {path} is not one.")
-    stack, any_size, kept = table.stack, options.method == "defects", np.flatnonzero(~anomalous)
+    stack, any_size = table.stack, options.method == "defects"
     are_photographs = any_size or isinstance(stack, Photographs)
-    rows = ImageRows.for_training(Photographs(stack), any_size) if are_photographs else read_array(stack)
-    report += [] if any_size else [f"Shape of each: {'×'.join(map(str, rows.shape[1:]))}"]
-    return rows.subset(kept), kept
+    return ImageRows.for_training(Photographs(stack), any_size) if are_photographs else read_array(stack)
 
 
-def _of_logs(table: Table, schema: Schema, anomalous: np.ndarray, options: Namespace, report: list[str]) -> _Training:
+def _runs(table: Table, is_normal: np.ndarray) -> Table:
     """Each file is a run, and rows that are labelled as anomalies cut it into several."""
     runs = []
     for number, (source, batch) in enumerate(table.parts):
-        edges = np.flatnonzero(np.diff(~anomalous[table.part_numbers() == number], prepend=False, append=False))
+        edges = np.flatnonzero(np.diff(is_normal[table.part_numbers() == number], prepend=False, append=False))
         runs += [(source, batch[begin:end]) for begin, end in edges.reshape(-1, 2)]
-    return Read(schema, Table(runs).for_training(schema)), np.flatnonzero(~anomalous)
+    return Table(runs)
 
 
-def _of_table(table: Table, schema: Schema, anomalous: np.ndarray, options: Namespace, report: list[str]) -> _Training:
-    if options.method == "defects":
-        raise ValueError(f"--method defects takes photographs, but {table.first.path} is a table.")
-    values = np.concatenate([log.values for log in table.for_training(schema)])
-    names = [field.name for field in schema.features]
-    if np.isinf(values).any():
-        row, column = np.argwhere(np.isinf(values))[0]
-        raise ValueError(f"{table.place(row)}: column {names[column]!r} is infinite.")
-    if gaps := [f"{name} ({n:,})" for name, n in zip(names, np.isnan(values).sum(axis=0), strict=True) if n]:
-        report.append(f"Empty cells{' imputed' * schema.accepts.gaps}: {listed(gaps)}")
-    obstacles = obstacles_in(values, False, schema.accepts.gaps, options.window is not None)
-    if obstacles.any():
-        report.append(f"Rows left out: {np.count_nonzero(obstacles):,} with {OBSTACLES[obstacles.max()]}")
-    spoiled = anomalous | (obstacles > 0)
-    if options.window is None:
-        return Read(schema, ArrayRows(values[~spoiled] if spoiled.any() else values)), np.flatnonzero(~spoiled)
-
+def _windows(table: Table, values: np.ndarray, spoiled: np.ndarray, length: int) -> tuple[Rows, np.ndarray]:
+    """The windows that lie in one file and hold no spoiled row, and the position of each one's last row."""
     for source, batch in table.parts:
         Timeline(source, in_windows=True).read(batch)
-    sliding_windows(values, options.window)  # This refuses a length that does not fit.
-    windows, lasts = whole_windows(values, spoiled, options.window)
-    in_one_file = np.flatnonzero(table.part_numbers()[lasts] == table.part_numbers()[lasts - options.window + 1])
-    return Read(schema, windows.subset(in_one_file)), lasts[in_one_file]
+    sliding_windows(values, length)  # This refuses a length that does not fit.
+    windows, lasts = whole_windows(values, spoiled, length)
+    in_one_file = np.flatnonzero(table.part_numbers()[lasts] == table.part_numbers()[lasts - length + 1])
+    return windows.subset(in_one_file), lasts[in_one_file]

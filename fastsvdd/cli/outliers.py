@@ -36,7 +36,7 @@ def outliers(options: Namespace) -> None:
     rate = DEFAULT_RATE if options.false_alarm_rate is None else options.false_alarm_rate
     found = outliers_in(judged.Table.of(*table.judged_columns(schema)), options.top, rate, options.seed)
 
-    report = columns_report(table, schema)
+    report = columns_report(schema)
     if durations := [name for name, role in found.roles.items() if role == judged.DURATION]:
         report.insert(1, f"Durations used: {listed(durations)}")
     if len(broken := table.broken_rows()):

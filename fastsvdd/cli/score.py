@@ -43,7 +43,7 @@ def score(options: Namespace) -> None:
     require_apart(options.output, *options.data, options.model)
     require_apart(options.plot, *options.data, options.model, options.output)
     figure, model, files = new_figure(options.plot), read_model(options.model), files_of(options)
-    paths, is_typed, maps = files.paths(), is_parquet(options.output), options.maps and Maps(model, options)
+    paths, is_typed, maps = files.paths, is_parquet(options.output), options.maps and Maps(model, options)
     sources = (files.open(path, model.schema, live=True) for path in paths)
     scorers = (FileScorer(model, each, options.device, options.label, maps and maps.write) for each in sources)
     first = next(scorers)
@@ -88,7 +88,7 @@ def _whole(parts: Any) -> Any:
 def _names_in(files: Files, schema: Schema) -> list[str]:
     """The names of the columns that any of the files has."""
     names: dict[str, str] = {}
-    for path in files.paths():
+    for path in files.paths:
         if path == "-" or is_pipe(path):
             raise ValueError("A pipe or standard input must be the only DATA.")
         own = files.open(path, schema).own_names

@@ -20,7 +20,7 @@ from fastsvdd.data.delimited import LONGEST_LINE
 from fastsvdd.data.formats import Files
 from fastsvdd.data.roles import RESULTS
 from fastsvdd.data.schema import Field, Schema, listed
-from fastsvdd.data.tables import Choices, Table
+from fastsvdd.data.tables import Choices
 from fastsvdd.runtime.files import replacing
 from fastsvdd.runtime.reporting import require
 
@@ -171,17 +171,16 @@ def choices_of(options: Namespace, also_excluded: Sequence[str | None] = ()) -> 
     return Choices(options.columns, [*options.exclude, *filter(None, also_excluded)], options.categorical)
 
 
-def columns_report(table: Table, schema: Schema) -> list[str]:
+def columns_report(schema: Schema) -> list[str]:
     """The lines that say which columns are used, and which are not."""
 
     def described(field: Field) -> str:
         note = f"{len(field.labels):,} categories" if field.labels[1:] else "constant" if field.labels else field.unit
         return f"{field.name} ({note})" if note else field.name
 
-    unused = schema.left_out + table.unread_columns()
     return [
         f"Columns used: {listed([*map(described, schema.features)])}",
-        *[f"Columns left out: {listed(unused)}"] * bool(unused),
+        *[f"Columns left out: {listed(schema.left_out)}"] * bool(schema.left_out),
     ]
 
 

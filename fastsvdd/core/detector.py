@@ -6,10 +6,6 @@ import importlib
 import inspect
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -19,19 +15,13 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from fastsvdd.core.calibration import anomaly_labels, auc
-from fastsvdd.core.model import Model, Parameters, Scoring, Values, choose_device, like
+from fastsvdd.core.model import Model, Parameters, Scoring, Values, like
 from fastsvdd.core.splits import cross_fit
 from fastsvdd.data.batches import gathered
-from fastsvdd.data.reader import learn_schema, names_of
+from fastsvdd.data.reader import names_of
 from fastsvdd.data.rows import as_array, is_frame
-from fastsvdd.data.schema import Accepts, Schema
-from fastsvdd.data.training import Training, read_groups, read_weights
-from fastsvdd.runtime.distributed import Group, ProcessGroup
-from fastsvdd.runtime.native import is_tensor
-from fastsvdd.runtime.parameters import is_module, require_choice, seed_from
-from fastsvdd.runtime.values import read_only, torch_defaults
-
-_PLAIN = frozenset((int, float, bool, str, type(None)))
+from fastsvdd.data.training import Training
+from fastsvdd.runtime.values import read_only
 
 
 class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
@@ -40,8 +30,6 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
     Each call reads ``model_`` once, and each change replaces it in one assignment. So threads may score while another
     fits, and a fit that fails or is interrupted leaves the old model.
     """
-
-    missing: str
 
     def fit(self, X: Any, y: Any = None, *, groups: Any = None, columns: Any = None) -> Self:
         """Learns from normal rows.
@@ -166,84 +154,15 @@ class Detector(Parameters, Scoring, OutlierMixin, BaseEstimator):
             raise AttributeError(f"This {type(self).__name__} was fitted without feature names.")
         return np.array(names, dtype=object)
 
-    # What a subclass supplies.
-
-    _fewest_rows = 2
-
-    def _learn(self, training: Training) -> Model:
-        """Prepares the rows, runs the method and calibrates. It must not change ``self``."""
-        raise NotImplementedError
+    # What a subclass may replace, beside the steps of `Parameters`.
 
     def _calibrated(self, model: Model, X: Any, rate: Any) -> Model:
         rows = model.read(X)
         return model.calibrated(model.scores(rows, self.device, self.verbose), rate, rows.survey().digest)
 
     @property
-    def _accepts(self) -> Accepts:
-        return Accepts(gaps=self.missing == "impute", sequences_and_images=True)
-
-    @property
     def _predicts_by_folds(self) -> bool:
         return self.false_alarm_rate is not None
-
-    # The steps that every fit shares.
-
-    def _fit(self, X: Any, groups: Any, columns: Any, sample_weight: Any = None, **options: Any) -> Self:
-        with self._training(X, groups, columns, sample_weight) as training:
-            model = self._learn(training, **options)
-        return self._adopt(model, training)
-
-    @contextmanager
-    def _training(
-        self,
-        X: Any,
-        groups: Any = None,
-        columns: Any = None,
-        sample_weight: Any = None,
-        fewest_rows: int | None = None,
-        is_stream: bool = False,
-    ) -> Iterator[Training]:
-        """Reads and checks ``X``. If the block fails on one rank of a distributed fit, it fails on all."""
-        device = self.device or (X.device if is_tensor(X) else None)
-        ranks = ProcessGroup(device) if getattr(self, "distributed", False) else Group()
-        with ranks.together(), torch_defaults():
-            require_choice("missing", self.missing, ("error", "impute"))
-            self._check()
-            accepts = replace(self._accepts, streams=True) if is_stream else self._accepts
-            blank = Schema(_own_class(type(self)).__name__, accepts=accepts)
-            schema, rows = learn_schema(blank, X, ranks, columns)
-            digest = schema.checked_digest(rows)
-            training = Training(
-                schema,
-                rows,
-                ranks.total(len(rows)),
-                ranks,
-                choose_device(self.device, rows),
-                ranks.gather(seed_from(self.random_state))[0],
-                self.verbose,
-                ranks.total(digest) % 2**64,
-                read_groups(groups, len(rows), ranks),
-                None if sample_weight is None else read_weights(sample_weight, len(rows)),
-            )
-            if training.weights is not None and not training.weights.all():
-                training = training.subset(np.flatnonzero(training.weights))
-            if training.total < (fewest := fewest_rows or self._fewest_rows):
-                raise ValueError(f"{schema.owner} needs at least {fewest} rows, but X has {training.total} sample.")
-            yield training
-
-    def _adopt(self, model: Model, training: Training) -> Self:
-        """Records where the model came from, and makes it this detector's."""
-        model.calibration.warn_if_short(training.total, training.groups)
-        parameters, modules = {}, {}
-        for name in _saved_parameters(_own_class(type(self))):
-            if type(value := getattr(self, name)) in _PLAIN:
-                parameters[name] = value
-            elif is_module(value):
-                modules[name] = type(value).__name__
-            else:
-                parameters[name] = _recorded(value)
-        self.model_ = replace(model, parameters=parameters, modules=modules, digest=training.digest)
-        return self
 
     def _fitted(self) -> Model:
         try:
@@ -293,23 +212,6 @@ class SphereTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
     @property
     def _n_features_out(self) -> int:
         return len(self.center_)
-
-
-def _own_class(kind: Any) -> Any:
-    """The package's class that a caller's subclass derives from."""
-    return next(base for base in kind.__mro__ if base.__module__.startswith("fastsvdd."))
-
-
-@cache
-def _saved_parameters(kind: Any) -> list[str]:
-    return [name for name in kind._get_param_names() if name != "device"]
-
-
-def _recorded(value: Any) -> Any:
-    """A parameter as a file can hold it, and as no later change of the caller's can reach it."""
-    if isinstance(value, np.random.Generator | np.random.RandomState):
-        return None
-    return os.fspath(value) if isinstance(value, os.PathLike) else tuple(value) if isinstance(value, list) else value
 
 
 def auc_scorer(estimator: Any, X: Any, y: Any) -> float:

@@ -32,12 +32,15 @@ def hold_out(training: Training, rate: float, dependent: DependentRows | None = 
         )
     else:  # Neighbours tell little apart, so more of them are needed.
         held, removed = next(folds(training, dependent, number // max(wanted, min(wanted * lag, usual)), 2 * lag + 2))
-    return _without(training, removed), training.subset(thinned(held, 10 * scores_needed(rate, ENOUGH_ALARMS)))
+    return _without(training, removed), training.subset(
+        thinned(training.typical(held), 10 * scores_needed(rate, ENOUGH_ALARMS))
+    )
 
 
 def probes(training: Training, rate: float) -> np.ndarray:
     """The positions of enough rows for a threshold, for a model that can leave out each of them in turn."""
-    return training.rows.sample(training.share_of(scores_needed(rate, ENOUGH_ALARMS)), training.sampler)
+    count = training.share_of(scores_needed(rate, ENOUGH_ALARMS))
+    return training.typical(training.rows.sample(count, training.sampler))
 
 
 def folds(training: Training, dependent: DependentRows, count: int, longest_block: int = sys.maxsize) -> Iterator[Fold]:
@@ -57,7 +60,7 @@ def folds(training: Training, dependent: DependentRows, count: int, longest_bloc
         held, removed = (
             np.flatnonzero((places - start + gap) % (count * length) < length + 2 * gap) for gap in (0, lag)
         )
-        yield held, removed
+        yield training.typical(held), removed
 
 
 def cross_fit(training: Training, judge: Callable[[Training, Training], T]) -> Iterator[tuple[np.ndarray, T]]:

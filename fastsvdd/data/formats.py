@@ -5,7 +5,9 @@ import os
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -43,10 +45,26 @@ class Files:
     header: bool | None = None
     sheet: str | None = None
 
+    @cached_property
     def paths(self) -> list[str]:
         """Each path, or the tables below it in the order of their paths. A folder of images stays as it is."""
         found = ((_tables_in(Path(path)) if Path(path).is_dir() else []) or [os.fspath(path)] for path in self.given)
         return list(chain(*found))
+
+    def expected_rows(self) -> int:
+        """About how many rows the Parquet and plain CSV files among them hold."""
+        total = 0
+        for path in filter(Path.is_file, map(Path, self.paths)):
+            if path.suffix.lower() in _PARQUET:
+                import pyarrow.parquet
+
+                with suppress(pa.ArrowException):  # Reading it will say what is wrong.
+                    total += pyarrow.parquet.read_metadata(path).num_rows
+            elif path.suffix.lower() in (".csv", ".tsv"):
+                with path.open("rb") as file:
+                    top = file.read(_BATCH_VALUES)
+                total += path.stat().st_size * top.count(b"\n") // (len(top) or 1)
+        return total
 
     def open(self, path: str, usual: Schema, live: bool = False) -> Source:
         """Opens one of the ``paths``. With ``live``, a pipe's rows are handed on as they come."""
@@ -150,7 +168,7 @@ def _read_parquet(path: str) -> Source:
     """Folders such as ``plant=north`` on its path add a column each, as a partitioned table means them to."""
     import pyarrow.parquet
 
-    file = pyarrow.parquet.ParquetFile(path, pre_buffer=False)
+    file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16)  # Or it reads whole row groups.
     names = ["" if name.startswith("__index_level_") else name for name in file.schema_arrow.names]
     if not file.metadata.num_rows or not names:
         raise ValueError(f"{path} has no rows.")

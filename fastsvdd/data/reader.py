@@ -1,26 +1,27 @@
 """The one way in: turns whatever a caller passes as ``X`` into rows. Only tables and paths make it import pyarrow."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
+from operator import length_hint
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsvdd.data.batches import BatchRows, Frames, gathered
+from fastsvdd.data.batches import Batches, Reservoir, gathered
 from fastsvdd.data.counters import counters_in
 from fastsvdd.data.image_files import SUFFIXES
 from fastsvdd.data.images import ImageRows, Photographs, names_photographs
 from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, is_frame, is_sparse, joined_rows, read_array
-from fastsvdd.data.schema import CLOCK, EMPTY, MACHINE, Accepts, Field, Schema, listed, require_known_layout
+from fastsvdd.data.schema import CLOCK, EMPTY, MACHINE, Accepts, Field, Schema, listed, name_key, require_known_layout
 from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.parameters import require_integer
 from fastsvdd.runtime.reporting import warn
 
 _NUMBERS = Schema("sliding_windows", accepts=Accepts(categories=False))
-_MOST_STREAMED_LABELS = 1 << 16  # A stream adds no values to a column with so many, so that its memory is bounded.
 
 
 class Read(NamedTuple):
@@ -43,10 +44,10 @@ class NamedWindows(np.ndarray):
         return part
 
 
-def tables_in(X: Any) -> list[Any]:
+def tables_in(X: Any) -> Any:
     """The frames, dicts or paths that ``X`` stands for. Arrays and lists of images stand for none."""
-    if type(X) is Frames:
-        return X
+    if type(X) is Batches:
+        return X.items if X.are_tables else []
     first = X[0] if isinstance(X, list | tuple) and X else X
     if (isinstance(first, Mapping) and not is_sparse(first)) or is_frame(X) or isinstance(X, str | os.PathLike):
         return [X]
@@ -61,25 +62,36 @@ def names_of(X: Any) -> list[str] | None:
     return list(map(str, names)) if any(isinstance(name, str) for name in names) else None
 
 
-def learn_schema(blank: Schema, X: Any, ranks: Group, columns: Any = None) -> tuple[Schema, Rows]:
-    """Completes a schema that has only an owner and what it accepts. Also returns this rank's rows."""
-    owner, accepts, table = blank.owner, blank.accepts, None
+def learn_schema(
+    blank: Schema, X: Any, ranks: Group, columns: Any = None, reservoir: Reservoir | None = None
+) -> tuple[Schema, Rows]:
+    """Completes a schema that has only an owner and what it accepts. Also returns this rank's rows.
+
+    Tables and batches pass through the ``reservoir`` a piece at a time. Their first piece decides the columns' roles.
+    """
+    owner, accepts, table, expected = blank.owner, blank.accepts, None, 0
+    later: Any
     if isinstance(X, Read):
         return replace(
             X.schema, owner=owner, row_shape=X.rows.shape[1:], accepts=replace(accepts, categories=True)
         ), X.rows
-    X = gathered(X, 4 if accepts.any_size else 2)
-    if isinstance(X, BatchRows) and (accepts.any_size or not accepts.sequences_and_images):
-        X = X.values
+    given = X = gathered(_own_share(X, ranks), 4 if accepts.any_size else 1, lazily=True)
+    if type(X) is Batches and not X.are_tables:
+        later, expected = X.pieces(X.items), len(X.indices)
+        X = np.concatenate([*later]) if accepts.any_size else next(later, X.first)
     if not accepts.any_size and (items := tables_in(X)):
+        from fastsvdd.data.formats import Files
         from fastsvdd.data.tables import Choices, Table
 
         if columns is not None or not is_frame(X):  # Only with a plain frame is there a scikit-learn to follow.
             blank = replace(blank, accepts=replace(accepts, categories=True))
-        table = Table.read(items, blank)
+        if isinstance(items, list) and isinstance(items[0], str | os.PathLike):
+            items = [Files(items)]
+            expected = items[0].expected_rows()
+        table = next(later := Table.pieces(items, blank))
         if accepts.sequences_and_images and table.stack is not None:
             X, table = table.stack, None
-    if columns is not None and table is None:
+    if columns is not None and table is None and length_hint(X, 1):
         raise TypeError("columns= names the columns of a table, so X must be a frame, dicts or the path of a table.")
     if not isinstance(X, Rows) and (
         accepts.any_size or (accepts.sequences_and_images and table is None and names_photographs(X))
@@ -101,16 +113,50 @@ def learn_schema(blank: Schema, X: Any, ranks: Group, columns: Any = None) -> tu
     if not (schemas := [schema for count, schema in ranks.gather((shape[0], own)) if count]):
         raise ValueError(f"X has no rows (0 sample(s), shape={shape}): there is nothing to fit.")
     schema = _merged(schemas)
+    pieces: Any = None
     if not shape[0]:
-        return schema, ArrayRows(np.empty((0, *schema.row_shape)))
-    if table is None:
+        pieces = ()
+    elif table is None:
         _warn_of_counters(schema, rows)
-        return schema, rows
-    values = _plain_numbers(schema, X) if names_of(X) == schema.names else None
-    if values is None:
-        values = joined_rows([log.values for log in table.for_training(schema)])
-    warn_of_left_out(schema, table.unread_columns())
-    return schema, ArrayRows(values)
+        if type(given) is Batches:
+            pieces = ((schema, values, None) for values in chain([X], later))
+    elif (
+        is_frame(X)
+        and names_of(X) == schema.names
+        and len(X) == len(table)
+        and (values := _plain_numbers(schema, X)) is not None
+    ):
+        rows = ArrayRows(values)
+    else:
+        pieces = ((each, values, None) for _, each, values in table.continued(later, schema))
+    schema, sampled = (reservoir or Reservoir()).fill(schema, pieces or (), ranks, expected)
+    if pieces is not None:
+        rows = sampled
+    if pieces and table is None:
+        sampled.batches, sampled.dtype = given, np.asarray(given.first).dtype
+    own, schema = schema, _merged(ranks.gather(schema))
+    for at, labels in own.categories.items():  # Each rank has numbered the categories of its later pieces by itself.
+        if labels != schema.categories[at]:
+            column, codes = sampled.values[:, at], [schema.categories[at].code(label, False) for label in labels]
+            column[column >= 0] = np.take(codes, column[column >= 0].astype(int))
+    warn_of_left_out(schema)
+    return schema, rows
+
+
+def _own_share(X: Any, ranks: Group) -> Any:
+    """If all ranks were given the same files, this one's part of them. Otherwise ``X`` is its own already."""
+    if ranks.size == 1:
+        return X
+    from fastsvdd.data.formats import Files
+
+    paths = []
+    if isinstance(items := tables_in(X), list) and items and isinstance(items[0], str | os.PathLike):
+        paths = Files(items).paths
+        paths = Photographs(X).items if Path(paths[0]).is_dir() else paths
+    files = [(path, Path(path).stat().st_size) for path in paths]
+    if ranks.gather(files) != [files] * ranks.size or not paths:
+        return X
+    return np.array_split(paths, ranks.size)[ranks.rank].tolist()
 
 
 def chosen_columns(columns: Any) -> Sequence[Any]:
@@ -121,10 +167,9 @@ def chosen_columns(columns: Any) -> Sequence[Any]:
     return names
 
 
-def warn_of_left_out(schema: Schema, unread: list[str]) -> None:
-    expected = tuple(f"({role})" for role in ("not chosen", CLOCK, MACHINE))
-    names = [name for name in schema.left_out if not name.endswith(expected)]
-    if names := names + unread:
+def warn_of_left_out(schema: Schema, known: Iterable[str] = ()) -> None:
+    expected = (*known, *(f"({role})" for role in ("not chosen", CLOCK, MACHINE)))
+    if names := [name for name in schema.left_out if not name.endswith(expected)]:
         warn(f"{schema.owner} leaves out {listed(names)}. To choose the columns yourself, pass columns=[...] to fit.")
 
 
@@ -138,7 +183,9 @@ def read_rows(schema: Schema, X: Any) -> Rows:
             return read_rows(schema, ImageRows.of(Photographs(X), schema.row_shape, schema.levels))
         if items := tables_in(X):
             return _rows_of_tables(schema, X, items)
-        if (batches := gathered(X)) is not X:
+        if type(X) is Batches:
+            X = np.vstack(X.items)
+        elif (batches := gathered(X)) is not X:
             return read_rows(schema, batches)
     if schema.categories:
         names = ", ".join(map(schema.describe, schema.categories))
@@ -154,12 +201,14 @@ def read_rows(schema: Schema, X: Any) -> Rows:
 
 
 def with_categories_of(schema: Schema, X: Any) -> Schema:
-    """The schema with the new values of ``X`` after each column's known categories."""
-    if not schema.categories or not (items := tables_in(X)):
+    """The schema with the new values of ``X`` after each column's known categories. It warns of new columns."""
+    if not schema.accepts.categories or not (items := tables_in(X)):
         return schema
     from fastsvdd.data.tables import Table
 
-    return Table.read(items, schema).with_new_labels(schema, _MOST_STREAMED_LABELS)
+    extended = Table.read(items, schema).extended(schema)
+    warn_of_left_out(extended, schema.left_out)
+    return extended
 
 
 def sliding_windows(X: Any, length: int) -> Any:
@@ -242,13 +291,17 @@ def _merged(schemas: list[Schema]) -> Schema:
     first, *others = schemas
     for other in others:
         names = [[field.name for field in each.fields] or each.row_shape for each in (first, other)]
-        if names[0] != names[1]:
+        if names[0] != names[1] and not (first.has_header and other.has_header):
             raise ValueError(f"The processes' columns differ: {names[0]} and {names[1]}.")
         if first.fields and len(first.row_shape) == 1:
+            theirs = {name_key(field.name): field for field in other.fields}
             first = first.with_fields(
-                its if own.role == EMPTY else own._replace(labels=own.labels.extended(its.labels, first.accepts.gaps))
-                for own, its in zip(first.fields, other.fields, strict=True)
-            )
+                its._replace(name=own.name)
+                if own.role == EMPTY
+                else own._replace(labels=own.labels.extended(its.labels, first.accepts.gaps))
+                for own in first.fields
+                for its in [theirs.get(name_key(own.name), own)]
+            ).with_later_columns(field.name for field in other.fields)
     return first
 
 

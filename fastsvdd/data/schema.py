@@ -208,17 +208,26 @@ class Schema:
         schema = replace(self, fields=tuple(fields))
         return replace(schema, row_shape=(len(schema.features),))
 
+    def with_later_columns(self, names: Iterable[str], part: str = "file") -> "Schema":
+        """The schema that also has these columns. Those that are new are left out."""
+        own = [field.name for field in self.fields]
+        if not (others := dict.fromkeys(names).keys() - own):  # Nearly always, and keys are slow.
+            return self
+        known = set(map(name_key, own))
+        new = (Field(name, f"not in the first {part}") for name in sorted(others) if name_key(name) not in known)
+        return replace(self, fields=(*self.fields, *new))
+
     def describe(self, column: int) -> str:
         return f"column {column}" if self.names is None else f"column {self.names[column]!r}"
 
-    def checked_digest(self, rows: Rows) -> int:
-        """Returns the digest of rows that hold no forbidden value."""
+    def checked_digest(self, rows: Rows, before: int = 0) -> int:
+        """Returns the digest of rows that hold no forbidden value. So many rows of ``X`` came ``before`` them."""
         finite, digest = rows.survey()
         if not finite:
-            self.require_finite(rows)
+            self.require_finite(rows, before)
         return digest
 
-    def require_finite(self, rows: Rows) -> None:
+    def require_finite(self, rows: Rows, before: int = 0) -> None:
         """Raises an error that names the first column and row with infinity or, unless gaps are accepted, NaN."""
         forbidden = np.isinf if self.accepts.gaps else lambda values: ~np.isfinite(values)
         first, counts = None, np.zeros(rows.width, int)
@@ -230,7 +239,7 @@ class Schema:
             counts += bad.sum(0)
             if first is None and bad.any():
                 row, column = divmod(int(bad.argmax()), rows.width)
-                first, is_gap = chunk.start + row, np.isnan(values[row, column])
+                first, is_gap = before + chunk.start + row, np.isnan(values[row, column])
         if first is not None:
             place = f"row {first}" if counts[column] == 1 else f"{counts[column]} rows (the first is row {first})"
             what, cure = ("NaN", "fit with missing='impute'") if is_gap else ("infinite", "replace the value")

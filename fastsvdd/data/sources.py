@@ -60,7 +60,7 @@ def joined_column(parts: Sequence[pa.Array]) -> pa.Array:
         return pa.concat_arrays([cells.as_text(part) for part in parts])
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     """Its first batch is read at once. Iterating gives that and the others."""
 

@@ -1,16 +1,20 @@
-"""A whole table in memory, from which a schema is learned."""
+"""A table, or a piece of one, in memory, from which a schema is learned."""
 
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fastsvdd.data import cells, roles
+from fastsvdd.data.batches import in_pieces, sample_rows
 from fastsvdd.data.formats import Files
 from fastsvdd.data.images import Photographs
 from fastsvdd.data.rows import Log, joined_rows
@@ -27,12 +31,13 @@ from fastsvdd.data.schema import (
     Labels,
     Schema,
     listed,
-    name_key,
 )
 from fastsvdd.data.sources import Batch, Source, joined_column, source_of
 from fastsvdd.data.table_reader import TableReader, machine_column, positions_in, read_log, role_in, summary_in, widened
 from fastsvdd.data.times import PLAIN_NUMBERS, TimeReader, joined
 from fastsvdd.runtime.reporting import warn
+
+_MOST_LATER_LABELS = 1 << 16  # Later rows add no values to a column with so many, so that memory is bounded.
 
 
 class Choices(NamedTuple):
@@ -53,16 +58,18 @@ class Table:
     parts: list[tuple[Source, Batch]]
 
     @classmethod
-    def read(cls, items: Sequence[Any], usual: Schema, index_names: Sequence[Any] = ()) -> "Table":
-        """Each item is a path, ``Files``, or what ``source_of`` takes. A later file is read as the first was."""
-        parts: list[tuple[Source, Batch]] = []
-        for item in items:
-            files = Files([item]) if isinstance(item, str | os.PathLike) else item
-            for path in files.paths() if isinstance(files, Files) else [None]:
-                source = source_of(item, usual, index_names) if path is None else files.open(path, usual)
-                parts.append((source, Batch.joined(source)))
-                usual = usual if usual.row_shape or len(parts) > 1 else _as_written(source, usual)
-        return cls(parts)
+    def read(cls, items: Iterable[Any], usual: Schema, index_names: Sequence[Any] = ()) -> "Table":
+        """Each item is a path, ``Files``, or what ``source_of`` takes."""
+        return cls([(source, Batch.joined(source)) for source in _sources(items, usual, index_names)])
+
+    @classmethod
+    def pieces(cls, items: Iterable[Any], usual: Schema) -> Iterator["Table"]:
+        """As ``read``, but a bounded number of rows at a time. Images and sequences stay whole."""
+        first = next(sources := _sources(items, usual))
+        size = sample_rows(len(first.names)) if first.stack is None else sys.maxsize
+        for piece in in_pieces(((source, batch) for source in chain([first], sources) for batch in source), size):
+            by_source = groupby(piece, itemgetter(0))
+            yield cls([(source, Batch.joined(batch for _, batch in parts)) for source, parts in by_source])
 
     @property
     def first(self) -> Source:
@@ -117,10 +124,13 @@ class Table:
         for source, batch in self.parts:
             if schema.features and not schema.decimal:
                 schema = replace(schema, decimal=TableReader(schema, source, needs_all=False).mark(batch))
-        return self.with_new_labels(schema)
+        return self.extended(schema, np.inf)
 
-    def with_new_labels(self, schema: Schema, most: float = np.inf) -> Schema:
-        """The schema with this table's categories after the known ones, in each column that has fewer than ``most``."""
+    def extended(self, schema: Schema, most: float = _MOST_LATER_LABELS) -> Schema:
+        """The schema with this table's categories after the known ones, in each column that has fewer than ``most``.
+
+        Columns that it lacks are added too, as left out.
+        """
         growing = [field for field in schema.features if field.role == CATEGORY and len(field.labels) < most]
         found = defaultdict[str, list[Any]](list)
         for source, batch in self.parts:
@@ -128,7 +138,20 @@ class Table:
                 found[field.name] += cells.distinct(source.column(batch, at))[0]
         gaps = schema.accepts.gaps
         fields = (field._replace(labels=field.labels.extended(found[field.name], gaps)) for field in schema.fields)
-        return replace(schema, fields=tuple(fields))
+        named = (name for source, _ in self.parts if source.has_header and schema.has_header for name in source.names)
+        return replace(schema, fields=tuple(fields)).with_later_columns(
+            named, "file" if self.first.is_file else "batch"
+        )
+
+    def continued(self, later: Iterable["Table"], schema: Schema) -> Iterator[tuple["Table", Schema, np.ndarray]]:
+        """This piece and the later ones, each with the schema so far and its rows for training.
+
+        A piece is emptied when the next is asked for.
+        """
+        for table in chain([self], later):
+            schema = schema if table is self or not schema.accepts.categories else table.extended(schema)
+            yield table, schema, joined_rows([log.values for log in table.for_training(schema)])
+            vars(table).clear()  # The caller still has the first piece, which is large.
 
     def for_training(self, schema: Schema) -> list[Log]:
         """Each file's rows. Every cell must be sound."""
@@ -166,7 +189,7 @@ class Table:
         names = source.names if source.is_file else [*source.header, *source.parts]
         readers = (TableReader(schema, source, needs_all=False).features(batch) for source, batch in self.parts)
         columns, features = [], zip(*readers, strict=True)
-        for name, field, written in zip(names, schema.fields, self.columns, strict=True):
+        for name, field, written in zip(names, schema.fields, self.columns, strict=False):
             if field.role == TIME:
                 columns.append(Column(name, TIME, TimeReader().dates(written)))
             elif schema.uses(field.role):
@@ -176,17 +199,7 @@ class Table:
                     Column(name, field.role, values, field.labels, texts, pa.types.is_duration(written.type))
                 )
         wholes = set(source.parts.values())
-        return columns, {names[at]: field.role for at, field in enumerate(schema.fields) if at not in wholes}
-
-    def unread_columns(self) -> list[str]:
-        """The columns that only later files have."""
-        named = (name for source, _ in self.parts[1:] if source.has_header for name in source.names)
-        known = set(map(name_key, self.first.names))
-        return [
-            f"{name} (not in the first file)"
-            for name in dict.fromkeys(named)
-            if self.first.has_header and name_key(name) not in known
-        ]
+        return columns, {name: schema.fields[at].role for at, name in enumerate(names) if at not in wholes}
 
     def _fields(self, blank: Schema, choices: Choices) -> Iterator[Field]:
         source = self.first
@@ -270,6 +283,15 @@ class LogTables:
     def read(self, item: Any) -> list[Log]:
         parts = Table.read([item], self._schema, self._schema.time + self._schema.machine).parts
         return [read_log(self._schema, source, batch, self._clock) for source, batch in parts if len(batch)]
+
+
+def _sources(items: Iterable[Any], usual: Schema, index_names: Sequence[Any] = ()) -> Iterator[Source]:
+    """Opens one after the other. A later file is read as the first was."""
+    for item in items:
+        files = Files([item]) if isinstance(item, str | os.PathLike) else item
+        for path in files.paths if isinstance(files, Files) else [None]:
+            yield (source := source_of(item, usual, index_names) if path is None else files.open(path, usual))
+            usual = usual if usual.row_shape else _as_written(source, usual)
 
 
 def _require_one_series(schema: Schema, source: Source, batch: Batch, log: Log) -> None:

@@ -1,7 +1,11 @@
 """What one call of ``fit`` learns from."""
 
+import math
+import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +16,8 @@ from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor
 
 _GOLDEN_STEP = (5**0.5 - 1) / 2
+_BY_ROW: Any = dict.fromkeys(("groups", "weights", "index", "is_extra"))
+_BYTES_PER_VALUE = 32  # A fit that holds all rows has about four copies of them in float64.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +36,7 @@ class Training:
     weights: np.ndarray | None = None  # All above 0.
     index: np.ndarray | None = None  # Each row's position in X, if these are not all of its rows.
     given: int | None = None  # How many rows X had, if these are not all of them.
+    is_extra: np.ndarray | None = None  # True for a row that a sample has only because its kind is rare.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -50,15 +57,19 @@ class Training:
 
     def subset(self, chosen: np.ndarray) -> "Training":
         """The rows at these positions. Every rank must call it."""
-        groups, weights = (None if values is None else values[chosen] for values in (self.groups, self.weights))
-        index, given = chosen if self.index is None else self.index[chosen], self.given or len(self)
+        own: Any = {name: part[chosen] for name in _BY_ROW if (part := getattr(self, name)) is not None}
+        own.setdefault("index", chosen)
         rows, total = self.rows.subset(chosen), self.ranks.total(len(chosen))
-        return replace(self, rows=rows, total=total, groups=groups, weights=weights, index=index, given=given)
+        return replace(self, rows=rows, total=total, given=self.given or len(self), **own)
+
+    def typical(self, chosen: np.ndarray) -> np.ndarray:
+        """These positions without those of extra rows, which would make the threshold too high."""
+        return chosen if self.is_extra is None else chosen[~self.is_extra[chosen]]
 
     def with_rows(self, rows: Rows) -> "Training":
         """Other rows, without groups. Every rank must call it."""
         self.schema.require_finite(rows)
-        return replace(self, rows=rows, total=self.ranks.total(len(rows)), groups=None, index=None)
+        return replace(self, rows=rows, total=self.ranks.total(len(rows)), **_BY_ROW)
 
     def share_of(self, count: int) -> int:
         """This rank's part of so many rows, in proportion to its own."""
@@ -92,10 +103,21 @@ def evenly_spread(numbers: np.ndarray) -> np.ndarray:
     return (numbers + 1) * _GOLDEN_STEP % 1
 
 
-def read_groups(groups: Any, rows: int, ranks: Group) -> np.ndarray | None:
+def require_room(owner: str, rows: int, width: int) -> None:
+    """Refuses to hold more rows than the machine, or the container, has memory for."""
+    memory, needed = math.inf, _BYTES_PER_VALUE * rows * width
+    with suppress(AttributeError, OSError, ValueError):  # Only Linux tells both.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    if needed > memory:
+        raise MemoryError(
+            f"{owner} would hold all of about {rows:,} rows, which takes {needed / 1e9:.1f} GB, and there are "
+            f"{memory / 1e9:.1f} GB of memory. Pass fewer rows. FastSVDD.fit and DeepSVDD.fit take any number."
+        )
+
+
+def read_groups(groups: Any, rows: int, ranks: Group) -> np.ndarray:
     """Numbers each row's group from 0, alike on every rank."""
-    if groups is None:
-        return None
     labels = as_array(groups)
     if labels.shape != (rows,) and not (is_frame(groups) and len(labels) == rows):
         raise ValueError(f"groups must have shape ({rows},), one label for each row, but has {labels.shape}.")

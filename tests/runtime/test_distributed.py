@@ -4,12 +4,13 @@ import pickle
 import socket
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
 import fastsvdd
 from tests.detectors import SPHERES
-from tests.distributed_job import FRAME, FRESH, ROWS
+from tests.distributed_job import FRAME, FRESH, ROWS, write_folders
 from tests.support import moved, run_python
 
 pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("name", SPHERES)]
@@ -18,6 +19,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("name", SPHERES)]
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    write_folders(folder)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
@@ -40,6 +42,19 @@ def test_the_model_knows_all_ranks_rows(ranks, name, case):
     if name == "fast":
         alone = fastsvdd.FastSVDD(random_state=0).fit(ROWS)
         np.testing.assert_allclose(model.anomaly_score(FRESH), alone.anomaly_score(FRESH), rtol=0.02)
+
+
+def test_each_rank_reads_its_share_of_a_folder_that_all_were_given(ranks, name):
+    name = name if name == "fast" else "one-class"
+    fresh = pd.DataFrame(FRESH, columns=list("abcd")).assign(site="north")
+    # The digest is a sum over the rows, so a file that two ranks read would change it.
+    assert ranks[0][name, "shared"].model_.digest == ranks[0][name, "own"].model_.digest
+    for case in ("shared", "one"):
+        first, second = (results[name, case] for results in ranks)
+        assert np.array_equal(first.anomaly_score(fresh), second.anomaly_score(fresh))
+        assert first.is_anomaly(fresh).mean() < 0.15
+    for site in ("east", "west"):
+        assert ranks[1][name, "shared"].is_anomaly(fresh[:1500].assign(site=site)).mean() < 0.4
 
 
 def test_validation_counts_all_ranks_labels(ranks, name):

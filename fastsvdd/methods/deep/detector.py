@@ -14,7 +14,6 @@ from fastsvdd.core.detector import Detector, SphereTransformer
 from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.splits import hold_out, thinned
-from fastsvdd.data.batches import BatchRows
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.reader import read_rows
 from fastsvdd.data.training import Training
@@ -133,10 +132,14 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
             else read_rows(training.schema, anomalies)
         )
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
-        given, epochs = training.rows, fitted.rows
-        if isinstance(given, BatchRows) and not isinstance(given.source.batches, Iterator):
-            fitted, held, passes = given.divided(fitted, held)
-            epochs = StreamedRows(passes, fitted)
+        given: Any = training.rows
+        epochs = fitted.rows
+        batches = getattr(given, "batches", None)
+        # The default schedule may end before a pass over a large table does, and the sample stands for all of it.
+        is_enough = batches and self.epochs is None and len(given) < given.seen and len(given.shape) == 2
+        if batches and not is_enough and not isinstance(batches.given, Iterator):
+            fitted, held, passes = batches.divided(given, fitted, held)
+            epochs = StreamedRows(passes, fitted, len(fitted) + given.seen - len(given))
         if self._only_calibrates and len(given.shape) == 4 and str(given.dtype).endswith("uint8"):
             raise ValueError(
                 "X is uint8, and a trained network may take such images from 0 to 1 or from 0 to 255. Pass them as "
@@ -151,7 +154,7 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
         sphere = method.train(PreparedRows(fitted, preparation, clipped), epochs, unseen, known, validation, self)
         if rate is None:
             return Model(preparation, sphere, sphere.own_boundary())
-        own = PreparedRows(fitted.subset(thinned(np.arange(len(fitted)), _OWN_ROWS)), preparation)
+        own = PreparedRows(fitted.subset(thinned(fitted.typical(np.arange(len(fitted))), _OWN_ROWS)), preparation)
         scores = no_lower_than(*(training.ranks.join(rows.scores(sphere)) for rows in (own, unseen)))
         return Model(preparation, sphere, sphere.calibration(scores, rate))
 

@@ -129,7 +129,9 @@ class _Fit:
 
     def __init__(self, rows: PreparedRows, epochs: Rows, unseen: PreparedRows, settings: Settings) -> None:
         self._training, self._settings = rows.training, settings
-        self._rows = replace(rows, training=replace(rows.training, rows=epochs))
+        self._rows = replace(
+            rows, training=replace(rows.training, rows=epochs, total=rows.training.ranks.total(len(epochs)))
+        )
         self._sample, self._probes, shape = rows.sample(), unseen.sample(), rows.preparation.row_shape
         self._generator = torch.Generator().manual_seed(rows.training.seed)
         self._is_built_in = settings.network is None
@@ -181,7 +183,7 @@ class _Fit:
         rate = settings.learning_rate or networks.default_learning_rate(self._network)
         # The loss of a network that can collapse falls on whether or not training helps, so only others may grow.
         return Schedule(
-            self._training, epochs, settings.batch_size, rate, settings.learning_rate_drop, self._is_built_in
+            self._rows.training, epochs, settings.batch_size, rate, settings.learning_rate_drop, self._is_built_in
         )
 
     def _pretrainer(self, schedule: Schedule) -> TorchTrainer:

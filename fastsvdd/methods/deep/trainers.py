@@ -63,13 +63,13 @@ def batch_for(network: nn.Module, rows: Tensor) -> Batch:
 
 
 class StreamedRows(Rows):
-    """Whichever rows it is asked for, it gives as many of the next ones. Each of the ``epochs`` is shuffled."""
+    """Whichever rows it is asked for, it gives as many of the next ones. Each of the ``pieces`` is shuffled."""
 
     in_memory = False
 
-    def __init__(self, epochs: Iterator[np.ndarray], training: Training) -> None:
-        self.shape, self._schema = training.rows.shape, training.schema
-        self._rows = chain.from_iterable(map(training.sampler.permutation, epochs))
+    def __init__(self, pieces: Iterator[np.ndarray], training: Training, rows_in_pass: int) -> None:
+        self.shape, self._schema = (rows_in_pass, *training.rows.shape[1:]), training.schema
+        self._rows = chain.from_iterable(map(training.sampler.permutation, pieces))
 
     def host(self, selection: Any = ALL) -> np.ndarray:
         values = np.reshape([*islice(self._rows, len(selection))], (-1, *self.shape[1:]))

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from fastsvdd.core.detector import Detector, SphereTransformer
 from fastsvdd.core.model import Model, choose_device
+from fastsvdd.data.batches import gathered
 from fastsvdd.data.reader import read_rows, with_categories_of
 from fastsvdd.data.training import Training
 from fastsvdd.methods.fast import method, stream
@@ -69,10 +70,6 @@ class FastSVDD(method.Settings, SphereTransformer, Detector):
     array([False,  True])
     """
 
-    def _learn(self, training: Training) -> Model:
-        with method.computing(training, self):
-            return method.fit(training, self)[0]
-
     def partial_fit(self, X: Any, y: Any = None, *, columns: Any = None) -> Self:
         """Learns from more rows ``X``, as if they had followed the earlier ones in one ``fit``. ``y`` is ignored.
 
@@ -94,7 +91,7 @@ class FastSVDD(method.Settings, SphereTransformer, Detector):
         if getattr(X, "shape", ())[:1] == (0,):
             return self
 
-        model = self.model_
+        model, X = self.model_, gathered(X)
         sphere = self._require_same_stream(model)
         schema = with_categories_of(model.schema, X)
         rows = read_rows(schema, X)

@@ -18,6 +18,7 @@ from fastsvdd.core.dependence import DependentRows, find_dependent_rows
 from fastsvdd.core.model import Model, Parameters
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.scorer import out_of_range_gain
+from fastsvdd.data.batches import Reservoir
 from fastsvdd.data.channels import ChannelScaling
 from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
@@ -47,7 +48,7 @@ LEAST_FAR = 1.5  # No row is far out unless it scores so many times the threshol
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Settings(Parameters):
-    """``FastSVDD`` describes these."""
+    """``FastSVDD`` describes these. The command fits with this class, which spares it the import of scikit-learn."""
 
     width: int = field(default=512, kw_only=False)
     ridge: float | None = None
@@ -57,6 +58,8 @@ class Settings(Parameters):
     standardize: bool | str = True
     missing: str = "error"
     distributed: bool = False
+
+    _owner = "FastSVDD"
 
     def _check(self) -> None:
         super()._check()
@@ -69,6 +72,20 @@ class Settings(Parameters):
             require_number("half_life", self.half_life, 1, ends="[)")
         if self.backbone is not None and not isinstance(self.backbone, str | os.PathLike):
             require_module("backbone", self.backbone)
+
+    @property
+    def _reservoir(self) -> Reservoir:
+        """With ``nu`` the rows of a rare kind are suspect, and with ``half_life`` they fade like any others."""
+        usual = super()._reservoir
+        return (
+            replace(usual, half_life=self.half_life or math.inf, keeps_rare=False)
+            if self.nu or self.half_life
+            else usual
+        )
+
+    def _learn(self, training: Training) -> Model:
+        with computing(training, self):
+            return fit(training, self)[0]
 
 
 def sampling_rate(settings: Settings) -> float:

@@ -12,7 +12,7 @@ from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.schema import Accepts
-from fastsvdd.data.training import Training
+from fastsvdd.data.training import Training, require_room
 from fastsvdd.methods.kernel.method import NARROWEST_BANDWIDTH, Settings, fit_density, fit_machine
 from fastsvdd.runtime.parameters import require_choice, require_number
 from fastsvdd.runtime.values import read_only
@@ -42,6 +42,8 @@ class KernelDetector(Detector):
 
     def _prepared(self, training: Training, has_no_units: bool, keep_order: bool = False) -> PreparedRows:
         """By default, columns are standardised if the kernel's width ``has_no_units``."""
+        if not training.rows.in_memory:
+            require_room(training.schema.owner, len(training), training.rows.width)
         standardize = has_no_units if self.standardize is None else self.standardize
         return PreparedRows(training, Preparation.for_kernel(training, standardize, keep_order))
 

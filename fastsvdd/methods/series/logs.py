@@ -42,7 +42,7 @@ def learn_logs(blank: Schema, X: Any, time: Any, by: Any, channel: Any, columns:
 
     table = Table.read(runs, blank, as_names(time) + as_names(by))
     schema = table.learn(blank, Choices(chosen_columns(columns), time=time, machine=by, channel=channel))
-    warn_of_left_out(schema, table.unread_columns())
+    warn_of_left_out(schema)
     return Read(schema, table.for_training(schema))
 
 
