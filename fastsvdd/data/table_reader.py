@@ -74,6 +74,8 @@ class TableReader:
             values[:, at] = column
             if (words := words & ~batch.broken).any():
                 self._report_words(batch, at, words, column)
+            if self._strict and self._source.is_file and len(lines := batch.lines[np.isinf(column)]):
+                raise ValueError(f"{self._source.place(lines[0])}: column {self.name(at)!r} is infinite.")
         return values
 
     def mark(self, batch: Batch) -> str | None:
@@ -288,4 +290,5 @@ def machine_column(source: Source, batch: Batch, ticks: np.ndarray | None) -> st
 
 
 def _path(values: np.ndarray) -> float:
-    return np.nansum(abs(np.diff(values.clip(-1e30, 1e30))))
+    """How far the values travel. The outer ones are clipped, so that no wild cell decides."""
+    return np.nansum(abs(np.diff(values.clip(*np.nanpercentile(values, [5, 95], method="nearest")))))

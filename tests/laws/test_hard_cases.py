@@ -38,3 +38,21 @@ def test_one_wild_cell_leaves_a_constant_column_constant(make):
     table = np.column_stack([gaussian(1000, 3), np.full(1000, 5.0)])
     table[100, 3] = 65535
     assert make().fit(table).is_anomaly([[0, 0, 0, 50], [0, 0, 0, 5]]).tolist() == [True, False]
+
+
+def test_a_wild_cell_does_not_make_a_category_look_like_machines():
+    log = pd.DataFrame({"level": gaussian(300, 1)[:, 0], "state": np.where(gaussian(300, 1, 1)[:, 0] > 0, "a", "b")})
+    log.loc[:4] = [
+        [np.nan, "a"],
+        [0, "b"],
+        [1e9, "a"],
+        [0, "b"],
+        [np.nan, "a"],
+    ]  # Among its state's rows, gaps hide it.
+    assert fastsvdd.SeriesDetector().fit(log).n_features_in_ == 2
+
+
+def test_an_infinite_cell_of_a_log_is_named_by_its_line(tmp_path):
+    (tmp_path / "log.csv").write_text("level\n1.5\ninf\n" + "2.5\n3.5\n" * 200)
+    with pytest.raises(ValueError, match="line 3: column 'level' is infinite"):
+        fastsvdd.SeriesDetector().fit(tmp_path / "log.csv")

@@ -252,7 +252,7 @@ def test_one_cell_among_outliers(data):
 
 
 BAD_LINES = {
-    "cut off": lambda line: line.partition(",")[0] or "7",
+    "cut off": lambda line: line.partition(",")[0].strip("\0") or "7",  # An empty line is no row.
     "too long": lambda line: f"{line},9,9",
     "garbage": lambda line: "*** restart ***",
 }
