@@ -16,6 +16,7 @@ from fastsvdd.data.schema import GAP_WORDS, label_of
 GAPS = (*sorted(GAP_WORDS), "nat", "-", "?")  # These stand for an empty cell among numbers or times.
 SAMPLE_CELLS = 2000  # So many cells of a column show how it is spelled.
 
+_FLOAT = pa.float64()
 _NULLS = ("None", "nan", "<NA>", "NaT")  # How Python, NumPy and pandas print theirs.
 _SPACES = " \u00a0\u202f"
 _GROUPING = f"'\u2019{_SPACES}"  # These can only ever stand between thousands.
@@ -91,8 +92,8 @@ def is_text(column: pa.Array) -> bool:
 
 
 def is_numeric(column: pa.Array) -> bool:
-    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    return any(test(column.type) for test in tests)
+    kind, types = column.type, pa.types
+    return types.is_floating(kind) or types.is_integer(kind) or types.is_decimal(kind) or types.is_boolean(kind)
 
 
 def as_text(column: pa.Array) -> pa.Array:
@@ -127,7 +128,7 @@ def sample_of(column: pa.Array) -> pa.Array:
 def are_plain_numbers(sample: pa.Array) -> bool:
     """A quick test that spares most columns the patterns."""
     try:
-        sample.cast(pa.float64())
+        sample.cast(_FLOAT)
     except pa.ArrowInvalid:
         return False
     return True
@@ -168,7 +169,9 @@ def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> tuple[np.
         quick = column
         if mark == "," and is_text(column):
             quick = pc.replace_substring(pc.replace_substring(column, ".", "!"), ",", ".")
-        return quick.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), np.zeros(len(column), bool)
+        if quick.type != _FLOAT:
+            quick = quick.cast(_FLOAT, safe=False)
+        return quick.to_numpy(zero_copy_only=False), np.zeros(len(column), bool)
 
     encoded = without_gaps(column).dictionary_encode(null_encoding="encode")  # Each spelling is read once.
     cells = pc.utf8_lower(encoded.dictionary)
@@ -180,7 +183,7 @@ def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> tuple[np.
     )
     digits = pc.replace_substring(pc.replace_substring_regex(cells, _grouping(mark), ""), ",", ".")
     numbers = pc.if_else(matches(cells, _spelling(mark) + "|^[+-]?inf(inity)?$"), digits, None)
-    values = numbers.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+    values = numbers.cast(_FLOAT).to_numpy(zero_copy_only=False, writable=True)
     values[matches(cells, "^true$")], values[matches(cells, "^false$")] = 1, 0
     words, indices = np.isnan(values) & cells.is_valid().to_numpy(zero_copy_only=False), encoded.indices.to_numpy()
     return values[indices], words[indices]

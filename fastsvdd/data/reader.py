@@ -14,7 +14,7 @@ from fastsvdd.data.batches import Batches, Reservoir, gathered
 from fastsvdd.data.counters import counters_in
 from fastsvdd.data.image_files import SUFFIXES
 from fastsvdd.data.images import ImageRows, Photographs, names_photographs
-from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, is_frame, is_sparse, joined_rows, read_array
+from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, as_floats, is_frame, is_sparse, joined_rows, read_array
 from fastsvdd.data.schema import CLOCK, EMPTY, MACHINE, Accepts, Field, Schema, listed, name_key, require_known_layout
 from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor
@@ -126,7 +126,7 @@ def learn_schema(
         and len(X) == len(table)
         and (values := _plain_numbers(schema, X)) is not None
     ):
-        rows = ArrayRows(values)
+        rows = ArrayRows(as_floats(values))  # A frame has its columns together, and a fit reads rows.
     else:
         pieces = ((each, values, None) for _, each, values in table.continued(later, schema))
     schema, sampled = (reservoir or Reservoir()).fill(schema, pieces or (), ranks, expected)

@@ -40,9 +40,9 @@ def role_of(name: str | None, column: pa.Array, mark: str | None = None) -> tupl
         return CATEGORY, ""
     if pa.types.is_temporal(kind):
         return NUMBER if pa.types.is_duration(kind) else TIME, ""
-    if not (cells.is_text(column) or cells.is_numeric(column)):
+    if not ((is_numeric := cells.is_numeric(column)) or cells.is_text(column)):
         return NESTED if pa.types.is_nested(kind) else "binary", ""
-    if cells.is_numeric(column) and _TIME_WORDS.isdisjoint(words or ()):
+    if is_numeric and _TIME_WORDS.isdisjoint(words or ()):
         values = cells.read_numbers(column[:_MOST_ROWS])[0]
         if np.fmax.reduce(values) < _LEAST_DATE:  # No spelling could say otherwise, and text is slow.
             return _role_of_numbers(words, column, values), ""

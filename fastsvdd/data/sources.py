@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from fastsvdd.data import cells
 from fastsvdd.data.rows import NEARLY_ALL
 from fastsvdd.data.schema import Schema, listed, name_key
+_FLOATS = ({np.dtype("f")}, {np.dtype("d")})
 
 
 @dataclass
@@ -249,6 +250,8 @@ def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Sou
         header, count = table.columns.tolist() + index, len(table)
         column_at = lambda at: table.iloc[:, at] if at < table.shape[1] else table.index  # noqa: E731
         row = table.to_numpy(object)[0].tolist() if count == 1 else []
+        if not (row or index) and {*table.dtypes} in _FLOATS:  # pandas takes far longer to hand out a column.
+            column_at = table.to_numpy().T.__getitem__
     else:
         is_arrow = isinstance(table, pa.Table | pa.RecordBatch)
         header, count = table.column_names if is_arrow else table.columns, len(table)
