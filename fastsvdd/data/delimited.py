@@ -29,11 +29,11 @@ def read_delimited(
     if separator is not None and (len(separator := separator.replace("\\t", "\t")) != 1 or not separator.isascii()):
         raise ValueError(f"--separator must be one ASCII character, but is {separator!r}.")
     text, top = "", None
-    for piece in chain(pieces, [""]):
+    for piece in chain(filter(None, pieces), [""]):
         text += piece
         if lines := _top_lines(text):
             chosen = separator or _separator_in(lines, usual)
-            splitter = _Splitter(name, chosen, lines, live and usual.accepts.logs)
+            splitter = _Splitter(name, chosen, lines, live)
             top = without_empty_rows(splitter.split(text))
             names, start = find_header(name, top, header, usual, more_to_come=bool(piece))
             if start < len(top):
@@ -47,7 +47,8 @@ def read_delimited(
 
     def batches(first: Batch) -> Iterator[Batch]:
         yield first
-        yield from filter(len, (without_empty_rows(splitter.split(piece)) for piece in pieces))
+        later = (piece for piece in chain(pieces, [""] * live) if piece or splitter.unfinished)
+        yield from filter(len, map(without_empty_rows, map(splitter.split, later)))
         splitter.finish()
 
     return Source(name, names, batches(top[start:]), "line", chosen)
@@ -94,29 +95,27 @@ def _separator_in(lines: list[str], usual: Schema) -> str:
     return max(fits, key=fits.__getitem__, default=";")
 
 
-def _whole_row(separator: str, never_quoted: str = "") -> str:
+def _whole_row(separator: str, closing: str = '"') -> str:
     """The pattern of a row whose quotation marks are all in their places."""
-    cell = rf'(?:"(?:[^"{never_quoted}]|"")*+" *|(?!")[^\n{re.escape(separator)}]*+)'
+    cell = rf'(?:"(?:[^"]|"")*+{closing} *|(?!")[^\n{re.escape(separator)}]*+)'
     return f"{cell}(?:{re.escape(separator)}{cell})*+"
 
 
 class _Splitter:
     """Splits one piece of text after another into rows, and counts their lines."""
 
-    def __init__(self, name: str, separator: str, top_lines: list[str], by_line: bool) -> None:
-        self._by_line = by_line  # A pager cannot wait for the end of a quotation that may never come.
-        self._name, self._separator, self._before = name, separator, 0
-        self._unfinished = b""  # A row that a piece has cut off inside a quoted cell.
+    def __init__(self, name: str, separator: str, top_lines: list[str], is_live: bool) -> None:
+        self._name, self._separator, self._before, self._is_live = name, separator, 0, is_live
+        self.unfinished = b""  # A row that a piece has cut off inside a quoted cell.
         self._width = _usual_count(top_lines, separator)[1] + 1
         # Lines may end in a separator that the header lacks, or the other way round.
         full = [line for line in top_lines if line.count(separator) + 1 == self._width]
         self._fewest = max(self._width - 1, *(line.rstrip(separator + " ").count(separator) + 1 for line in full))
 
     def split(self, text: str) -> Batch:
-        if self._by_line:  # A line with a stray quotation mark or a bad byte becomes a row with too many cells.
-            spoiled = "(?m)^(?!" + _whole_row(self._separator, never_quoted="\n") + "$).*|^.*\ufffd.*"
-            text = re.sub(spoiled, f"?{self._separator}" * (self._width + 1), text)
-        data, self._unfinished = self._unfinished + text.encode(), b""
+        if self._is_live:
+            text, self.unfinished = self._mended(self.unfinished.decode() + text), b""
+        data, self.unfinished = self.unfinished + text.encode(), b""
         if b'"' not in data:
             batch = self._rows(data)
             batch.lines += self._before
@@ -131,16 +130,33 @@ class _Splitter:
             batch.lines, lines = np.cumsum(spans) - spans + 1, data.split(b"\n")
             for row in np.flatnonzero(spans[:-1] > 1):
                 self._require_closed(lines[batch.lines[row] - 1 : batch.lines[row + 1] - 1], batch.lines[row])
-            self._unfinished = b"\n".join(lines[batch.lines[-1] - 1 :])
+            self.unfinished = b"\n".join(lines[batch.lines[-1] - 1 :])
         batch.lines += self._before
         self._before = batch.lines[-1] - 1
-        if len(self._unfinished) > LONGEST_LINE:
+        if len(self.unfinished) > LONGEST_LINE:
             self.finish()
         return batch[:-1]
 
     def finish(self) -> None:
-        if self._unfinished:
+        if self.unfinished:
             raise ValueError(f"{self._name}, line {self._before + 1}: a quotation mark is never closed.")
+
+    def _mended(self, text: str) -> str:
+        """Gives each line with a stray quotation mark or a bad byte too many cells, so that it stops no pipe.
+
+        A quotation that is open at the end waits for one more piece, which is empty if the pipe has paused.
+        """
+
+        def spoiled(line: str) -> str:
+            return line and line.replace('"', "") + self._separator * self._width + "?"
+
+        if "\ufffd" in text:
+            text = re.sub("(?m)^.*\ufffd.*", lambda line: spoiled(line[0]), text)
+        if '"' not in text:
+            return text
+        waiting = "(?!^)" * bool(self.unfinished) + _whole_row(self._separator, r'(?:"|\Z)')
+        pattern = rf"((?:{_whole_row(self._separator)}\n)*+(?:{waiting}\Z)?)(.*)"
+        return re.sub(pattern, lambda found: found[1] + spoiled(found[2]), text)
 
     def _require_closed(self, lines: list[bytes], first: int) -> None:
         """A stray quotation mark would swallow the rows up to the next one."""

@@ -88,29 +88,28 @@ class Files:
     def _read_text(self, path: str, usual: Schema, live: bool) -> Source:
         name = "standard input" if path == "-" else path
         pieces = pieces_of(path, name, self.encoding, live)
-        first = next(pieces, "")
+        first = next(filter(None, pieces), "")
         if path.lower().endswith(_JSON) or re.match(r'\s*(\[\s*)?\{\s*"', first):
             if live and first.lstrip().startswith("{") and usual.accepts.logs:
                 return _follow_json(name, chain([first], pieces), usual)
             return _read_json(name, first + "".join(pieces))
-        source = read_delimited(name, chain([first] if first else [], pieces), self.separator, self.header, usual, live)
+        source = read_delimited(name, chain([first], pieces), self.separator, self.header, usual, live)
         source.is_live = live
         return source
 
 
 def _tables_in(folder: Path) -> list[str]:
     """The list is empty if there are more images, as there are beside a list of labels."""
-    files = [
-        path
-        for path in sorted(visible_files(folder, ()))
-        if not any(part.startswith(("_", "~$")) for part in path.relative_to(folder).parts)
-    ]
-    tables = [str(path) for path in files if path.suffix.lower() in _TABLES]
+    files = sorted(visible_files(folder, ()))
+    # Writers keep their markers, logs and unfinished parts under such names.
+    aside = {path for path in files if any(part.startswith(("_", "~$")) for part in path.relative_to(folder).parts)}
+    tables = [str(path) for path in files if path.suffix.lower() in _TABLES and path not in aside]
     if len(tables) < sum(path.suffix.lower() in IMAGE_SUFFIXES | FOREIGN_SUFFIXES for path in files):
         return []
     if not tables:
         raise ValueError(f"{folder} holds neither images nor tables ({', '.join(_TABLES)}).")
-    if others := [printable(path) for path in files if path.suffix.lower() not in (*_TABLES, ".svdd")]:
+    # Of those that are set aside only tables are named, and of the others all but tables and models.
+    if others := [printable(p) for p in files if (p.suffix.lower() in _TABLES) == (p in aside) and p.suffix != ".svdd"]:
         warn(f"Files that are not read, unless you name them as DATA: {listed(others)}.")
     return tables
 
@@ -148,7 +147,7 @@ def _follow_json(name: str, pieces: Iterator[str], usual: Schema) -> Source:
     header = [field.name for field in usual.fields] + [*usual.long_columns]
 
     def batches(before: int = 0) -> Iterator[Batch]:
-        for piece in pieces:
+        for piece in filter(None, pieces):
             rows = [_object_in(line) for line in piece.split("\n")[:-1]]
             batch = Batch.numbered([to_arrow([row.get(name_key(key)) for row in rows]) for key in header], before)
             batch.broken[:], before = [not row for row in rows], before + len(rows)

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from fastsvdd.data import cells
 from fastsvdd.data.rows import NEARLY_ALL
 from fastsvdd.data.schema import Schema, listed, name_key
+
 _FLOATS = ({np.dtype("f")}, {np.dtype("d")})
 
 

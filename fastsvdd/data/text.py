@@ -25,6 +25,7 @@ from fastsvdd.data.delimited import LONGEST_LINE
 
 _PIECE_BYTES = 1 << 22
 _PAUSE_SECONDS, _MOST_SECONDS = 0.002, 0.015  # A pipe's piece ends when it pauses so long, or has taken so long.
+_LONG_PAUSE_SECONDS = 0.5
 
 
 def _only_member(path: str) -> Any:
@@ -49,9 +50,9 @@ def is_pipe(path: str) -> bool:
 
 
 def pieces_of(path: str, name: str, encoding: str, live: bool) -> Iterator[str]:
-    """Each piece ends in a newline. A live pipe's piece is whatever has come so far."""
+    """Each piece ends in a newline. A live pipe's is whatever has come so far, and is empty after a long pause."""
     unpack = UNPACKERS.get(Path(path).suffix.lower())
-    errors = "replace" if live else "strict"  # A bad byte spoils only its cell of a live pipe.
+    errors = "replace" if live else "strict"  # A bad byte spoils only its line of a live pipe.
     try:
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), translate=True)
         with (
@@ -67,7 +68,7 @@ def pieces_of(path: str, name: str, encoding: str, live: bool) -> Iterator[str]:
                 end = text.rfind("\n") + 1
                 if (text.find("\n") if end else len(text)) > LONGEST_LINE:
                     raise ValueError(f"{name} has a line of more than {LONGEST_LINE:,} characters.")
-                if end:
+                if end or not data:
                     yield text[:end]
                 rest = text[end:]
             if rest := rest + decoder.decode(b"", final=True):
@@ -103,7 +104,11 @@ def _arrivals(pipe: Any) -> Iterator[bytes]:
     threading.Thread(target=read, daemon=True).start()
     parts = [b"start"]
     while parts[-1]:
-        parts = [arrived.get()]
+        try:
+            parts = [arrived.get(timeout=_LONG_PAUSE_SECONDS)]
+        except queue.Empty:
+            yield b""
+            continue
         deadline = time.monotonic() + _MOST_SECONDS
         with suppress(queue.Empty):
             while parts[-1] and len(parts) < arrived.maxsize and time.monotonic() < deadline:

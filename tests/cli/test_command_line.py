@@ -189,6 +189,18 @@ def test_a_live_pipes_row_is_answered_before_the_next_comes(run, tmp_path):
 
 
 @pytest.mark.heavy
+def test_an_open_quotation_does_not_stall_a_live_pipe(run, tmp_path):
+    expected, lines = run("score model week.csv").out.splitlines(), text(WEEK).encode().splitlines(keepends=True)
+    with started("score", tmp_path / "model", "-") as process:
+        process.stdin.write(b"".join([*lines[:3], b'"' + lines[3], lines[4]]))
+        answers = []
+        while len(answers) < 5 and select.select([process.stdout], [], [], 120)[0]:
+            answers.append(process.stdout.readline().decode().rstrip())
+    assert answers.pop(3).endswith("not scored: the wrong number of cells")
+    assert answers == expected[:3] + expected[4:5]
+
+
+@pytest.mark.heavy
 def test_a_terminated_score_leaves_no_file(run, tmp_path):
     with started("score", tmp_path / "model", "-", "-o", tmp_path / "out.csv") as process:
         process.stdin.write(text(WEEK).encode())

@@ -118,3 +118,10 @@ def test_escape_codes_do_not_reach_the_terminal(run, monkeypatch):
 def test_a_formula_behind_a_line_break_stays_text(run):
     WEEK[:2].assign(note=["=\n1+1", "\n=1+1"]).to_csv("notes.csv", index=False)
     assert table(run("score model notes.csv")).note.tolist() == ["'=\n1+1", "'\n=1+1"]
+
+
+def test_a_table_whose_name_sets_it_aside_is_named(run):
+    Path("logs/_delta_log").mkdir(parents=True)
+    for name in ("a.csv", "_x.csv", "_SUCCESS", "_delta_log/0.json"):
+        HEALTHY[:80].to_csv(f"logs/{name}", index=False)
+    assert "name them as DATA: logs/_x.csv." in run("fit logs -o other").err

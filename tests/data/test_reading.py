@@ -328,3 +328,13 @@ def test_one_odd_cell_does_not_overrule_the_decimal_mark_of_training(run, tmp_pa
     (tmp_path / "new.csv").write_text("a;b;c\n60.5;1.500;45\n" + "60;1.500;45\n" * 2)
     assert "'60.5'" in run("score other new.csv -o out.parquet").err
     assert pd.read_parquet("out.parquet").b.tolist() == [1500] * 3
+
+
+@pytest.mark.parametrize("cut", range(3, 8))
+@pytest.mark.parametrize("pause", [[], [""]])
+def test_a_live_pipe_keeps_cells_of_several_lines_and_survives_stray_quotation_marks(cut, pause):
+    lines = ["a,b\n", "1,2\n", "3,4\n", '5,"cut off\n', "6,7\n", '8,"two\n', 'lines"\n', '9,"last\n']
+    pieces = ["".join(lines[:cut]), *pause * (cut != 6), "".join(lines[cut:])]
+    batch = Batch.joined(read_delimited("pipe", iter(pieces), None, None, Schema(), live=True))
+    assert batch.columns[0].to_pylist() == ["1", "3", "5", "6", "8", "9"]
+    assert (batch.lines[batch.broken].tolist(), batch.columns[1][4].as_py()) == ([4, 8], "two\nlines")
