@@ -9,6 +9,7 @@ from scipy.signal import lfilter
 import fastsvdd
 
 CHANNELS = ["cycle", "noise", "load", "flow"]
+DAY = 1440  # Minutes.
 
 
 def machine(rows, seed=0):
@@ -53,3 +54,16 @@ def watched(watch, parts):
     """What a watch has closed by the end of these rows, as ``incidents`` would list it."""
     closed = [each for part in parts for each in watch.update(part) if each.last is not None]
     return sorted(closed + watch.close(), key=lambda each: (each.raised, each.kind, each.first))
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape)
+
+
+def timed(values, freq="min"):
+    return pd.DataFrame({"time": pd.date_range("2025-01-06", periods=len(values), freq=freq), "load": values})
+
+
+def split(frame, at):
+    """A model of the first rows, and the others."""
+    return fastsvdd.SeriesDetector().fit(frame[:at]), frame[at:].reset_index(drop=True)

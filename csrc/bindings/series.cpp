@@ -18,7 +18,7 @@ constexpr int64_t kFurthest = 1 << 20;  // Beyond any real reach or count. Sums 
 // The fields of the C++ structures, as fastsvdd.methods.series.views lists them.
 using TermFields = std::tuple<int64_t, int64_t, int64_t, double>;
 using ViewFields = std::tuple<int, std::vector<TermFields>, int64_t, double>;
-using ScaleFields = std::tuple<int64_t, int64_t, int64_t, double, double, bool, bool, bool>;
+using ScaleFields = std::tuple<int64_t, int64_t, int64_t, double, double, float, bool, bool, bool>;
 using BridgingFields = std::vector<std::pair<int64_t, double>>;
 
 bool is_power_of_two(int64_t value) { return value > 0 && value < kFurthest && std::has_single_bit<uint64_t>(value); }
@@ -119,10 +119,10 @@ series::Alarms make_alarms(const std::vector<ScaleFields>& fields, int64_t chann
   require(1 <= rules.block_steps && rules.block_steps < kFurthest, "a baseline's blocks are out of range");
   require(0 < channels && channels < kFurthest, "the number of channels is out of range");
   std::vector<series::ViewScale> scales;
-  for (const auto& [channel, reach, stride, middle, gain, is_two_sided, is_steady, is_shared] : fields) {
+  for (const auto& [channel, reach, stride, middle, gain, slack, is_two_sided, is_steady, is_shared] : fields) {
     require(0 <= channel && channel < channels && is_power_of_two(reach) && is_power_of_two(stride),
             "a view's scale is malformed");
-    scales.push_back({channel, reach, stride, middle, gain, is_two_sided, is_steady, is_shared});
+    scales.push_back({channel, reach, stride, middle, gain, slack, is_two_sided, is_steady, is_shared});
   }
   return {std::move(scales), channels, lasting_gain, rules};
 }

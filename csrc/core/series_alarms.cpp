@@ -27,9 +27,10 @@ struct Baseline {
   float blocks;                                     // How many have been seen, up to kBlocks.
   std::array<float, kBlocks> middles, half_ranges;  // The newest first.
 
-  float departure(float ratio, bool is_two_sided) const {
+  float departure(float ratio, const ViewScale& scale) const {
     const float from_center = (ratio - center) / (1 + extra_width);
-    return is_two_sided ? std::min(std::abs(ratio), std::abs(from_center)) : std::min(ratio, from_center);
+    if (!scale.is_two_sided) return std::min(ratio, from_center);
+    return std::min(std::abs(ratio) - scale.slack, std::abs(from_center));
   }
 
   void add(float ratio) {
@@ -141,7 +142,7 @@ class Channel {
     if (!is_new_machine_ || baseline.blocks >= rules_.warm_up_blocks) {
       // The fewer blocks a new machine has shown, the less its baseline is trusted.
       const float uncertainty = is_new_machine_ ? 1 + rules_.warm_up_uncertainty / baseline.blocks : 1;
-      part.state->ratio = baseline.departure(ratio, part.scale->is_two_sided) / uncertainty;
+      part.state->ratio = baseline.departure(ratio, *part.scale) / uncertainty;
     }
     baseline.add(ratio);
   }

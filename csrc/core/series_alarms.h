@@ -12,6 +12,7 @@ namespace fastsvdd::series {
 struct ViewScale {
   int64_t channel, reach, stride;
   double middle, gain;
+  float slack;        // So much of a ratio is no distance from training, though all of it counts against the baseline.
   bool is_two_sided;  // Low values are anomalous too.
   bool is_steady;     // It shows the level of a channel that was steady in training.
   bool is_shared;     // Other channels take part in it.

@@ -1,12 +1,12 @@
 """``fastsvdd incidents``."""
 
+import math
 import queue
 import threading
 import time
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any
 
@@ -18,10 +18,11 @@ from fastsvdd.data.schema import machine_key
 from fastsvdd.data.sources import Batch
 from fastsvdd.methods.file_scoring import FileScorer
 from fastsvdd.methods.loading import read_model
-from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
+from fastsvdd.methods.series.incidents import MISSING, Incident
 from fastsvdd.methods.series.picture import draw_incidents
 from fastsvdd.methods.series.watch import Watch, review
 
+_END: Any = object()
 _DELAY_SECONDS = 2  # Buffers may hold rows back for so long, however fast the log is.
 _FIELDS = [
     "kind",
@@ -56,7 +57,7 @@ def incidents(options: Namespace) -> None:
             _follow(first, write)
         return
 
-    reviews, kinds, rows = [], Counter[str](), 0
+    reviews, kinds, rows = [], [], 0
     with ExitStack() as outputs:
         write = outputs.enter_context(table_writer(options.output, ["file"] * several + [*_FIELDS, "line"]))
         for path, scorer in zip(paths, chain([first], scorers), strict=True):
@@ -64,12 +65,13 @@ def incidents(options: Namespace) -> None:
             found = review(model, scorer.log(batch))
             lines = pa.array(batch.lines[[incident.first for incident in found.incidents]])
             write([*[_texts([path] * len(found.incidents))] * several, *_columns(found.incidents), lines])
-            kinds.update(incident.kind for incident in found.incidents)
+            kinds += [incident.kind for incident in found.incidents]
             rows += len(batch)
             reviews += [(path * several, found)] if figure else []
         if figure:
             save_figure(draw_incidents(model, reviews, figure), options.plot, outputs)
-    say(f"Incidents in {rows:,} rows: {kinds[ANOMALY]:,} of anomalies, and {kinds[MISSING]:,} of missing data")
+    missing = kinds.count(MISSING)
+    say(f"Incidents in {rows:,} rows: {len(kinds) - missing:,} of anomalies, and {missing:,} of missing data")
 
 
 def _follow(scorer: FileScorer, write: Write) -> None:
@@ -95,7 +97,7 @@ def _follow(scorer: FileScorer, write: Write) -> None:
             report(watch.update(log := scorer.log(batch)))
             if log.times and log.times.local is not None:  # Plain numbers have no known unit.
                 came |= dict.fromkeys(map(machine_key, log.machines), time.monotonic() + _DELAY_SECONDS)
-        report(watch.wait({machine: 1e6 * (time.monotonic() - then) for machine, then in came.items()}))
+        report(watch.overdue(-math.inf, {machine: 1e6 * (time.monotonic() - then) for machine, then in came.items()}))
     report(watch.close())
 
 
@@ -105,40 +107,36 @@ def _with_pauses(batches: Iterable[Batch]) -> Iterator[Batch | None]:
 
     def read() -> None:
         try:
-            for batch in batches:
+            for batch in chain(batches, [_END]):
                 arrived.put(batch)
-            arrived.put(StopIteration())
         except Exception as error:
             arrived.put(error)
 
     threading.Thread(target=read, daemon=True).start()
     while True:
-        try:
+        item = None
+        with suppress(queue.Empty):
             item = arrived.get(timeout=1)
-        except queue.Empty:
-            item = None
-        if isinstance(item, StopIteration):
+        if item is _END:
             return
         if isinstance(item, Exception):
             raise item
         yield item
 
 
-def _columns(incidents: list[Incident]) -> list[pa.Array]:
-    def cells(field: str) -> list[object]:
-        return [getattr(incident, field) for incident in incidents]
-
-    return [
-        *(_texts(cells(field)) for field in ("kind", "series", "start", "end")),
-        _texts([", ".join(map(str, incident.channels)) for incident in incidents]),
-        pa.array([float(f"{incident.peak:.4g}") for incident in incidents], pa.float64()),
-        *(
-            _texts([f"{each:.6g}" if type(each) is float else each for each in cells(field)])
-            for field in ("value", "expected", "ending")
-        ),
-        *(pa.array(cells(field), pa.int64()) for field in ("first", "last", "raised")),
-    ]
+def _columns(incidents: list[Incident]) -> Iterator[pa.Array]:
+    for field in _FIELDS:
+        cells = [getattr(incident, field) for incident in incidents]
+        if field in ("first", "last", "raised"):
+            yield pa.array(cells, pa.int64())
+        elif field == "peak":
+            yield pa.array([float(f"{cell:.4g}") for cell in cells], pa.float64())
+        else:
+            yield _texts(cells)
 
 
-def _texts(values: list[object]) -> pa.Array:
-    return pa.array([None if value is None else str(value) for value in values], pa.large_string())
+def _texts(cells: list[Any]) -> pa.Array:
+    def text(cell: Any) -> str:
+        return ", ".join(map(str, cell)) if type(cell) is list else f"{cell:.6g}" if type(cell) is float else str(cell)
+
+    return pa.array([None if cell is None else text(cell) for cell in cells], pa.large_string())

@@ -1,76 +1,68 @@
 """What recurs by the day or the week in a log: seasons, and jobs that keep a timetable."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 HOUR, DAY = 3600e6, 86400e6  # In microseconds, which a float64 holds exactly for centuries.
-WEEK = 7 * DAY
-_MOST_BINS = {DAY: 288, WEEK: 672}  # Five minutes of a day, and a quarter of an hour of a week.
-_MOST_UNEXPLAINED = 0.6  # The share of a signal's variance that a season may leave, on cycles that it has not seen.
-_LEAST_COVERED = 0.8  # The share of the rows whose time another cycle must have.
+WEEK, SLOT = 7 * DAY, HOUR / 12  # What recurs is found to five minutes.
+ROWS_TO_SEE_A_RATE = 64
+_MOST_UNEXPLAINED = 0.6  # The share of a signal's variance that a season may leave, on days that it has not seen.
+_LEAST_COVERED = 0.8  # The share of the rows whose time another day must have.
+_NEARLY_ALL = 0.9
+
+
+def _timetables(bins: int) -> Iterator[np.ndarray]:
+    """For each of a week's bins, the number that it shares with the same time on the days that are alike.
+
+    Either all days are alike, or the working days and the weekend each are, or every day of the week is its own kind.
+    """
+    days, times = np.divmod(np.arange(7 * bins), bins)
+    is_weekend = days // 2 == 1  # Times count from a Thursday.
+    return (kind * bins + times for kind in (0, is_weekend, days))
 
 
 class Season(NamedTuple):
     column: int
     period: float
     profile: np.ndarray  # At evenly spaced times of the period. It is NaN where training had no rows.
+    start: float = 0.0  # The first of those times.
 
     def expected(self, local_times: np.ndarray) -> np.ndarray:
-        return _between(self.profile[None], 0, local_times / self.period * len(self.profile))
+        positions = (local_times - self.start) / self.period * len(self.profile)
+        whole = np.floor(np.nan_to_num(positions) + 1e-6).astype(np.int64)
+        earlier, later = self.profile[np.array([whole, whole + 1]) % len(self.profile)]
+        return earlier + np.nan_to_num(later - earlier) * (positions - whole)
 
 
 def learn_season(
     column: int, values: np.ndarray, local_times: np.ndarray, step: float
 ) -> tuple[Season, np.ndarray] | None:
-    """The daily or weekly season that predicts the values best, if either does well.
-
-    With it comes what each row is expected to be, going by the other days or weeks alone.
-    """
-    known = np.isfinite(values) & np.isfinite(local_times)
-    if known.sum() < 2 or np.ptp(local_times[known]) < DAY:
+    """The season that predicts the values best, if any does well, and each row's departure from the other days."""
+    known = np.isfinite(values + local_times)
+    times, bins = local_times[known], round(DAY / np.clip(step, SLOT, DAY))
+    if not len(times) or np.ptp(times) < DAY:
         return None
-    local_times = np.where(known, local_times, local_times[known][0])
-    elapsed = (local_times - local_times[known].mean()) / local_times[known].std()
-    level = values - elapsed * np.mean((elapsed * values)[known])  # A trend is no part of the season.
-    best, least_error = None, _MOST_UNEXPLAINED * float(level[known].var())
-    for period, most in _MOST_BINS.items():
-        if (bins := min(most, round(period / step))) < 2:
-            continue
-        positions = local_times / period * bins
-        cycles, slots = np.divmod(np.rint(positions).astype(np.int64), bins)
-        cycles = np.unique(cycles, return_inverse=True)[1]
-        cells, shape = (cycles * bins + slots)[known], (cycles.max() + 1, bins)
-        counts = np.bincount(cells, minlength=shape[0] * bins).reshape(shape)
-        sums = np.bincount(cells, level[known], shape[0] * bins).reshape(shape)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            profile = sums.sum(axis=0) / counts.sum(axis=0)
-            others = counts.sum(axis=0) - counts
-            expected = _between(np.where(others > 0, (sums.sum(axis=0) - sums) / others, np.nan), cycles, positions)
-        errors = (level - expected)[known]
-        if np.isfinite(errors).mean() >= _LEAST_COVERED and (error := float(np.nanmean(errors**2))) < least_error:
-            best, least_error = (Season(column, period, profile), expected), error
+    start, seen = np.median(times % (DAY / bins)), values[known]
+    cells = np.rint((times - start) / DAY * bins).astype(np.int64)
+    own, best, least_error = np.unique(cells, return_inverse=True)[1], None, np.inf
+    for timetable in _timetables(bins):
+        shared = timetable[cells % len(timetable)]
+        total, counts = partial(np.bincount, shared, minlength=len(timetable)), np.bincount(shared)[shared]
+        # A trend is no part of the season. It is measured between the rows that share a bin.
+        elapsed = times - total(times)[shared] / counts
+        level = seen - (times - times.mean()) * np.sum(elapsed * seen) / np.sum(elapsed**2 + 1)
+        others = np.ma.divide(total(level)[shared] - np.bincount(own, level)[own], counts - np.bincount(own)[own])
+        error = np.mean((level - others) ** 2)
+        if others.count() > _LEAST_COVERED * len(level) and error < min(least_error, _MOST_UNEXPLAINED * level.var()):
+            means = np.ma.divide(total(level), total()).filled(np.nan)
+            season = Season(column, WEEK, means[timetable], start)
+            departures = values - season.expected(local_times)
+            departures[known] += means[shared] - others.filled(np.nan)
+            best, least_error = (season, departures), error
     return best
-
-
-def _between(profiles: np.ndarray, which: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
-    """The profiles between their bins. They wrap around."""
-    bins, whole = profiles.shape[1], np.floor(np.nan_to_num(positions) + 1e-6)
-    earlier, later = (profiles[which, (whole.astype(np.int64) + ahead) % bins] for ahead in (0, 1))
-    return earlier + np.nan_to_num(later - earlier) * (positions - whole)
-
-
-def departures(signals: np.ndarray, seasons: Sequence[Season], expected: Sequence[np.ndarray]) -> np.ndarray:
-    """The signals, and after them a column for each season: its signal minus what was expected."""
-    return np.column_stack(
-        [signals, *(signals[:, own.column] - usual for own, usual in zip(seasons, expected, strict=True))]
-    )
-
-
-SLOT = HOUR / 12  # What recurs is found to five minutes.
-_JITTER = np.arange(-2, 3)  # In slots, before and after the usual time.
-_NEARLY_ALWAYS = 0.9
 
 
 def slots_of(local_times: Any) -> Any:
@@ -78,21 +70,24 @@ def slots_of(local_times: Any) -> Any:
     return local_times % WEEK // SLOT
 
 
-def recurring_slots(local_times: np.ndarray, happens: np.ndarray) -> list[float]:
-    """The slots of the week near which something happens on nearly every day, or in nearly every week, and twice."""
-    slots = local_times // SLOT
-    seen, week = np.unique(slots), np.arange(WEEK / SLOT)
-    near, is_usual = np.isin(seen, slots[happens, None] + _JITTER), np.zeros(len(week), bool)
-    for period in _MOST_BINS:
-        count = int(period / SLOT)
-        hits, cycles = (np.bincount(seen.astype(np.int64) % count, weights, count) for weights in (near, None))
-        is_usual |= np.resize(hits >= np.maximum(2, _NEARLY_ALWAYS * cycles), len(week))
-    return np.unique((week[is_usual, None] + _JITTER) % len(week)).tolist()
+def recurring_slots(local_times: np.ndarray, happens: np.ndarray, jitter: int = 2) -> list[int]:
+    """The slots of the week near which something happens on nearly all days of a kind.
+
+    That must be two days at least, and more where a wide jitter makes a coincidence likely.
+    """
+    slots, shifts, is_usual = (local_times // SLOT).astype(np.int64), range(-jitter, jitter + 1), np.False_
+    seen = np.unique(slots)
+    near = np.isin(seen, slots[happens, None] + shifts)
+    for timetable in _timetables(round(DAY / SLOT)):
+        week = len(timetable)
+        hits, days = (np.bincount(timetable[seen % week], weights, week)[timetable] for weights in (near, None))
+        is_usual = is_usual | (hits >= np.maximum(1 + jitter / 2, _NEARLY_ALL * days))
+    return np.unique((np.argwhere(is_usual) + shifts) % week).tolist()
 
 
-ROWS_TO_SEE_A_RATE = 64
-RARE_JUMP = 1.5  # Times the 99th percentile of the changes. What is more frequent is normal for the views anyway.
+_JITTERS = (2, 6)  # In slots: ten minutes, or half an hour for a job whose length varies.
 _LESSER_JOBS = 4  # Jumps count down to this fraction of the largest ones.
+_LARGER_RUN = 1.5  # A run of a job may be this many times the size of any in training.
 
 
 class Job(NamedTuple):
@@ -100,23 +95,49 @@ class Job(NamedTuple):
 
     machine: str
     channel: int
-    slots: list[float]  # When one is due.
+    slots: list[int]  # When one is due.
     edge: float  # A change above this is no noise.
     usual: float  # The channel's median.
     size: float  # From there to its furthest value in those slots.
+    least: float = 0.0  # A smaller change is not the job having run.
 
     @classmethod
     def learn(cls, machine: str, channel: int, values: np.ndarray, local_times: np.ndarray) -> "Job | None":
         is_known = np.isfinite(values + local_times)
         values, local_times = values[is_known], local_times[is_known]
-        if len(jumps := np.abs(np.diff(values, prepend=values[:1]))) < ROWS_TO_SEE_A_RATE:
+        if len(values) < ROWS_TO_SEE_A_RATE:
             return None
-        edge = RARE_JUMP * np.quantile(jumps, 0.99)
-        happens = jumps > max(edge, np.sort(jumps)[-_LESSER_JOBS] / _LESSER_JOBS)
-        slots = recurring_slots(local_times, happens)
-        is_due = np.isin(slots_of(local_times), slots)
-        # A channel that also jumps at other times has no job: hiding those at one hour would hide faults with them.
-        if np.sum(happens & is_due) <= _NEARLY_ALWAYS * happens.sum():
+        jumps, slots = np.abs(np.diff(values, prepend=values[0])), slots_of(local_times)
+        edge = 2 * np.quantile(jumps, 0.95)
+        least = max(2 * edge, np.sort(jumps)[-_LESSER_JOBS] / _LESSER_JOBS)
+        happens = jumps > least
+        due = max(
+            (recurring_slots(local_times, happens, jitter) for jitter in _JITTERS),
+            key=lambda due: np.isin(slots[happens], due).sum(),
+        )
+        # A channel that often jumps at other times has no job: hiding the jumps of one hour would hide faults too.
+        is_due = np.isin(slots, due)
+        if np.sum(happens & is_due) <= 2 * np.sum(happens & ~is_due) or is_due.mean() > 1 / _LESSER_JOBS:
             return None
         away = values[is_due] - (usual := np.median(values))
-        return cls(machine, channel, slots, edge, usual, away[np.abs(away).argmax()])
+        return cls(machine, channel, due, edge, usual, max(away, key=abs), least)
+
+    def hide(self, rows: np.ndarray, local_times: np.ndarray, state: Any = None) -> tuple[float, bool | None]:
+        """Empties the cells in which the job runs. If it is skipped, the first row after its time loses its size.
+
+        The state, which it also returns, is the last value before that time, and whether the job is still awaited, or
+        None at other times.
+        """
+        is_due = np.isin(slots_of(local_times), self.slots)
+        before, is_awaited = state or (self.usual, False)
+        cuts = np.flatnonzero(np.diff(is_due)) + 1
+        for part, is_its_time in zip(np.split(rows[:, self.channel], cuts), is_due[[0, *cuts]], strict=True):
+            if is_its_time:
+                away = np.abs(part - before)
+                is_awaited = is_awaited is not False and not (away > max(self.edge, self.least)).any()
+                part[(away > self.edge) & (away < _LARGER_RUN * abs(self.size))] = np.nan
+            else:
+                before = np.append(before, part[np.isfinite(part)])[-1]
+                part[0] -= self.size if is_awaited else 0
+                is_awaited = None
+        return before, is_awaited

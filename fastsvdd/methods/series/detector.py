@@ -1,6 +1,7 @@
 """SeriesDetector, and the steps of its fit. docs/series.md describes the method."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
@@ -8,39 +9,37 @@ import numpy as np
 from fastsvdd.core.calibration import AUTO
 from fastsvdd.core.detector import Detector
 from fastsvdd.core.model import Model, Values, like
+from fastsvdd.data.counters import FEW
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.reader import Read
 from fastsvdd.data.rows import ArrayRows
 from fastsvdd.data.scaling import LinearScaling
 from fastsvdd.data.schema import Accepts, Schema, listed
 from fastsvdd.data.training import Training
-from fastsvdd.methods.series.cycles import DAY, Job, Season, departures, learn_season
+from fastsvdd.methods.series.cycles import DAY, Job, learn_season
 from fastsvdd.methods.series.incidents import inside_scores
-from fastsvdd.methods.series.learning import OFTEN, PATTERN_WINDOWS, TrainingSeries, learn_views
-from fastsvdd.methods.series.logs import FEWEST_ROWS, Stretch, all_stretches, learn_logs, sources_of
+from fastsvdd.methods.series.learning import OFTEN, PATTERN_WINDOWS, TrainingSeries, relations
+from fastsvdd.methods.series.logs import FEWEST_ROWS, Stretch, all_stretches, learn_logs, places_in
 from fastsvdd.methods.series.scorer import Paging, SeriesScorer
-from fastsvdd.methods.series.steps import SHORT_GAP, Aligner, Clock, Signals, only_counts, runs_of
-from fastsvdd.methods.series.views import Bridging, Views, running_maximum
+from fastsvdd.methods.series.steps import SHORT_GAP, USUAL_GAPS, Aligner, Clock, Signals, runs_of
+from fastsvdd.methods.series.views import Bridging, Views
 from fastsvdd.methods.series.watch import SeriesMethods, review
 from fastsvdd.runtime import native
 from fastsvdd.runtime.parameters import require_number
+from fastsvdd.runtime.reporting import progress
 
 SHORTEST_RUN = 16
 _LONGEST_BRIDGE = 64
 _BRIDGED_SHARE = 1 / 8  # Of a window, beside twice what is missing in training.
-_WILD_SHARE, _WILD_WIDTHS = 0.005, 10  # A wild value lies this many times the width of all but the outer shares away.
-_LASTING_STEPS = 24  # As in csrc/core/series_alarms.cpp.
-_LASTING_CAUTION = 2.5  # Lasting evidence stays this many times further from the threshold than training would allow.
+_WILD = 10  # A wild value is this many times as far from the median as any tame one, and as rare.
 _MOST_CALIBRATION_SCORES = 1 << 16
 _DAILY_PAGING = Paging(2, 0.1, 0.4)  # A year has so few rows that the threshold can lie much nearer to the noise.
 
-# These belong to `_calibration_scores`, from which the threshold comes.
 # An incident spans many rows, so the highest scores of training come from very few events, and the views were scaled
 # on those same rows. The k-th highest score is therefore raised by _MARGIN / k^_MARGIN_POWER, which matters when
-# training is short or the rate is low. The margin ends at a share of the scores, and is less where their tail (from
-# the median to the 99th percentile) is shorter than that of plain noise.
-_MARGIN, _MARGIN_POWER, _MARGIN_SHARE = 2.3, 0.6, 0.1
-_TAIL_OF_NOISE, _SHORTEST_TAIL = 0.55, 0.15
+# training is short or the rate is low. That is in units of the scores' tail, from their median to their 99th
+# percentile, up to the tail of plain noise.
+_MARGIN, _MARGIN_POWER, _LONGEST_TAIL = 3.8, 0.6, 0.55
 _JOINED_SHARES = (0.01, 0.06)  # From the one rate to the other, the rows between alarms come to count in full.
 
 
@@ -117,7 +116,7 @@ class SeriesDetector(SeriesMethods, Detector):
 
     def predict(self, X: Any) -> Values:
         """Returns −1 for a row inside an incident of the kind "anomaly", and 1 for any other."""
-        return like(X, np.where(review(self._fitted(), X, self.verbose).is_inside, -1, 1))
+        return like(X, np.where(self._review(X).is_inside, -1, 1))
 
     def score_samples(self, X: Any) -> Values:
         """Returns minus ``alarm_score``, to which ``offset_`` refers."""
@@ -133,7 +132,7 @@ class SeriesDetector(SeriesMethods, Detector):
 
     def _calibrated(self, model: Model, X: Any, rate: Any) -> Model:
         found = review(model, X, self.verbose)
-        digest = sum(ArrayRows(stretch.values).survey().digest for stretch, _ in found.spans) % 2**64
+        digest = sum(ArrayRows(part.stretch.values).survey().digest for part in found.parts) % 2**64
         return model.calibrated(found.inside_scores, rate, digest)
 
     def _fit_logs(self, X: Any, columns: Any) -> tuple[Model, np.ndarray]:
@@ -141,85 +140,112 @@ class SeriesDetector(SeriesMethods, Detector):
             Schema("SeriesDetector", accepts=self._accepts), X, self.time, self.by, self.channel, columns
         )
         with self._training(Read(schema, ArrayRows(np.concatenate([log.values for log in logs])))) as training:
-            scorer, unseen, scores = learn_series(training, list(all_stretches(logs)))
-            calibration = scorer.calibration(unseen, self.false_alarm_rate)
+            scorer, scores = learn_series(training, stretches := all_stretches(logs))
+            inside = inside_scores(scores, scorer.paging.quiet_rows)
+            calibration = scorer.calibration(_calibration_scores(scores, inside), self.false_alarm_rate)
             # Each machine has a scale of its own, so the scorer does the scaling.
-            model = Model(Preparation(training.schema, None, LinearScaling()), scorer, calibration)
+            model = Model(Preparation(schema, None, LinearScaling()), scorer, calibration)
         self._adopt(model, training)
-        return model, scores[sources_of(logs)]
+        return model, inside[places_in(stretches, logs)]
 
     def _margins(self, X: Any) -> np.ndarray:
-        model = self._fitted()
-        return model.calibration.threshold - review(model, X, self.verbose).scores
+        return self.threshold_ - self._review(X).scores
 
 
-def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesScorer, np.ndarray, np.ndarray]:
-    """The scorer, its calibration scores, and each training row's score without the centres that overlap it."""
-    schema = training.schema
-    _require_enough(stretches, schema.machine)
-    clock = Clock.learn([stretch.times for stretch in stretches if stretch.times]) if schema.time else None
-    local = [stretch.times and stretch.times.local for stretch in stretches]
-    are_dated, numbers = all(times is not None for times in local), set(range(schema.channels)) - set(schema.categories)
-    counters = [at for at in numbers if only_counts([stretch.values[:, at] for stretch in stretches])]
-    runs = [Aligner().with_rates(stretch.values, stretch.times, clock, counters) for stretch in stretches]
+def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesScorer, np.ndarray]:
+    """The scorer, and the score of each of the stretches' rows without the centres that overlap it."""
+    schema, (names, _, positions, runs, times) = training.schema, zip(*stretches, strict=True)
+    _require_enough(runs, schema.machine)
+    clock, ends = Clock.learn(times) if schema.time else None, np.cumsum([*map(len, positions)])
+    local = np.concatenate([np.full(len(run), own and own.local, float) for run, own in zip(runs, times, strict=True)])
 
-    jobs, machines = [], {}
-    for machine in dict.fromkeys(stretch.machine for stretch in stretches):
-        own = [at for at, stretch in enumerate(stretches) if stretch.machine == machine]
-        values = machines[machine] = np.concatenate([runs[at] for at in own])
-        for channel in numbers:
-            times: Any = are_dated and np.concatenate([local[at] for at in own])
-            if are_dated and (job := Job.learn(machine, channel, values[:, channel], times)):
-                jobs.append(job)
-                values[:] = Aligner().without_job(values, times, job)
-            _empty_wild_cells(values[:, channel])
-        for at in own:
-            runs[at], values = np.split(values, [len(runs[at])])
+    # Counters become rates, and then each machine's jobs and wild values become empty cells.
+    numbers = [at for at in range(schema.channels) if at not in schema.categories]
+    counters = [at for at in numbers if _only_counts([run[:, at] for run in runs], schema.names and schema.names[at])]
+    values = np.concatenate(runs)
+    for run, own in zip(np.split(values, ends), times, strict=False):
+        run[:, counters] = Aligner().rates(run[:, counters], own, clock)
+    machine_ends, jobs, sentinels = dict(zip(names, ends, strict=True)), [], set()
+    machines, hours = (
+        dict(zip(machine_ends, np.split(each, [*machine_ends.values()]), strict=False)) for each in (values, local)
+    )
+    silence = np.array([[*map(_longest_silence, rows.T)] for rows in (*machines.values(), values)])
+    for (machine, rows), channel in product(machines.items(), numbers):
+        if job := Job.learn(machine, channel, rows[:, channel], hours[machine]):
+            jobs.append(job)
+            job.hide(rows, hours[machine])
+        sentinels |= {(channel, value) for value in _empty_wild_cells(rows[:, channel])}
 
+    # The signals are followed by a column for each season.
     signals = Signals.learn(machines, schema.categories)
-    rows = np.concatenate([signals.of(run, stretch.machine) for run, stretch in zip(runs, stretches, strict=True)])
-    seasons, expected = _learn_seasons(rows, np.concatenate(local), clock) if clock and are_dated else ((), [])  # type: ignore[arg-type]
+    rows, count = np.concatenate([*map(signals.of, machines.values(), machines)]), len(signals.channel_of)
+    step = clock.step if clock and np.isfinite(local).any() else 0
+    found = [*filter(None, (learn_season(column, rows[:, column], local, step) for column in range(count)))]
+    seasons, rows = [season for season, _ in found], np.column_stack([rows, *(departures for _, departures in found)])
+    seasonal = [season.column for season in seasons]
+    channel_of = signals.channel_of[[*range(count), *seasonal]]
 
-    channel_of = [*signals.channel_of.tolist(), *(int(signals.channel_of[season.column]) for season in seasons)]
-    silence = np.array(
-        [_longest_silence([stretch.values[:, at] for stretch in stretches]) for at in range(schema.channels)]
-    )
-    bridges = np.minimum(silence[channel_of], _LONGEST_BRIDGE).astype(np.int64)
-    steps, step_of_row, longest_run = _joined_steps(
-        departures(rows, seasons, expected), stretches, clock, int(bridges.max())
-    )
-    missing_share = np.isnan(steps[step_of_row]).mean(axis=0) + _share_of_lost_rows(step_of_row)
-    bridging = tuple(map(Bridging, bridges.tolist(), (_BRIDGED_SHARE + 2 * missing_share).tolist()))
+    # The steps of all runs are joined, with gaps that no window crosses. Nor is a job's gap bridged: a line across the
+    # start of a shift would be a shape of its own.
+    bridges = silence[-1, channel_of].clip(0, _LONGEST_BRIDGE).astype(np.int64)
+    bridges[np.isin(channel_of, [job.channel for job in jobs])] = 0
+    longest, parts, step_of_row, total = bridges.max(), [], [], 0
+    for run, own in zip(np.split(rows, ends), times, strict=False):
+        steps, of_row, *_ = Aligner().align(run, own, clock, longest)
+        parts.append(np.pad(steps, [(0, longest + 1), (0, 0)], constant_values=np.nan))
+        step_of_row.append(total + of_row)
+        total += len(parts[-1])
+    steps = np.concatenate(parts)
+    bridging = [*map(Bridging, bridges, _BRIDGED_SHARE + 2 * np.isnan(steps).mean(axis=0))]
 
-    rules, paging = _rules_for(DAY / clock.step if clock and clock.step and are_dated else np.inf)
-    predicted = set(range(rows.shape[1]))
-    if paging is _DAILY_PAGING:  # A prediction from the same weekday would make each fault echo a week later.
-        predicted = set(range(len(channel_of))) - {season.column for season in seasons}
-    series = TrainingSeries(steps, bridging, channel_of, rows.shape[1], longest_run, predicted)
-    learned, held_out = learn_views(series, training.seed, training.verbose)
-    views, scores = _with_lasting_gain(Views(learned, bridging, schema.channels, rules), held_out, len(steps))
-    scores, by_row = scores[step_of_row], np.empty(1 + max(stretch.rows.max() for stretch in stretches))
-    by_row[np.concatenate([stretch.rows for stretch in stretches])] = inside = inside_scores(scores, paging.quiet_rows)
-    scorer = SeriesScorer(counters, jobs, signals, seasons, clock, views, silence, paging)
-    return scorer, _calibration_scores(scores, inside), by_row
-
-
-def _rules_for(rows_a_day: float) -> tuple[dict[str, float], Paging]:
-    """In a slow log an incident closes after a quiet day, and a change is the baseline after 8 days or 64 rows."""
+    # In a slow log an incident closes after a quiet day, and a change is the baseline after 8 days or 64 rows.
     rules = native.module.default_series_rules()
-    quiet_rows = round(np.clip(rows_a_day, 2, rules["block_steps"]))
+    quiet_rows = round(np.clip(DAY / max(step, 1), 2, rules["block_steps"]))
     if quiet_rows < rules["block_steps"]:  # Even the shortest windows would hold a fault for days.
         rules |= {"block_steps": max(quiet_rows, PATTERN_WINDOWS[0]), "short_reach": 2}
-    return rules, Paging(quiet_rows) if rows_a_day > 2 else _DAILY_PAGING
+    is_daily = quiet_rows == 2
+
+    series = TrainingSeries(
+        steps, bridging, count, np.isfinite(steps).any(axis=1).sum(), max(map(len, runs)), training.seed
+    )
+    related, learned = relations(steps[:, :count]), list[Any]()
+    with progress("fitting", len(channel_of), training.verbose) as advance:
+        for column, channel in enumerate(channel_of):
+            # In a daily log, a prediction from the same weekday would make each fault echo a week later.
+            is_predicted = column not in seasonal if is_daily else column < count
+            learned += series.learn_views(column, channel, related.get(column, []), is_predicted)
+            advance(1)
+    chosen, held_out = zip(*learned, strict=True)
+    views, paging = Views(chosen, bridging, schema.channels, rules), _DAILY_PAGING if is_daily else Paging(quiet_rows)
+    scores = views.alarms.score(np.concatenate(held_out), 0, total, False, np.inf, views.new_memory())[0]
+    scorer = SeriesScorer(counters, jobs, signals, seasons, clock, views, silence, paging, sorted(sentinels), 0)
+    return scorer, scores[np.concatenate(step_of_row)]
 
 
-def _empty_wild_cells(values: np.ndarray) -> None:
-    """A few sentinels, such as −999 or 65535, would make everything else look small."""
-    if len(known := values[np.isfinite(values)]):
-        low, high = np.quantile(known, [_WILD_SHARE, 1 - _WILD_SHARE])
-        is_wild = np.abs(values - low) > _WILD_WIDTHS * (high - low)
-        if high > low and len(runs_of(is_wild)) < OFTEN:
-            values[is_wild] = np.nan
+def _only_counts(runs: list[np.ndarray], name: Any) -> bool:
+    """Whether the values are a running total: they rise, and fall only at a rare reset, by more than is left.
+
+    A name that ends as Prometheus' counters do needs no rises.
+    """
+    known = [run[np.isfinite(run)] for run in runs]
+    steps, after = np.concatenate([*map(np.diff, known)]), np.concatenate([run[1:] for run in known])
+    rises = str(name).endswith("_total") or np.sum(steps > 0) > FEW * np.sum(steps < 0).clip(1)
+    return rises and (np.abs(after) < -steps)[steps < 0].all()
+
+
+def _empty_wild_cells(values: np.ndarray) -> np.ndarray:
+    """A few values far from all others, such as −999 or 65535, would make everything else look small.
+
+    It returns the sentinels: those that come so often that they will come again. A frequent value from 0 to 100 is no
+    sentinel, but a machine that idles or is saturated.
+    """
+    found, counts = np.unique(known := values[np.isfinite(values)], return_counts=True)
+    away = np.abs(found - np.median(known if len(known) else 0))
+    furthest = np.sort(away[away > 0])[-OFTEN:]
+    is_wild = away > furthest[:-1][furthest[1:] > _WILD * furthest[:-1]].min(initial=np.inf)
+    is_sentinel = is_wild & (counts >= OFTEN) & (counts < len(known) / _WILD) & (found.clip(0, 100) != found)
+    values[np.isin(values, found[is_sentinel | is_wild & (counts < OFTEN)])] = np.nan
+    return found[is_sentinel]
 
 
 def _calibration_scores(scores: np.ndarray, inside: np.ndarray) -> np.ndarray:
@@ -228,16 +254,14 @@ def _calibration_scores(scores: np.ndarray, inside: np.ndarray) -> np.ndarray:
     Rows between the alarms of an incident count towards the rate. They do not among the highest scores, where one
     burst, which may well be a fault, would otherwise use up the whole rate.
     """
-    own, inside, ranks = np.sort(scores)[::-1], np.sort(inside)[::-1], np.arange(1, len(scores) + 1)
-    tail = np.clip(own[len(own) // 100] - own[len(own) // 2], _SHORTEST_TAIL, _TAIL_OF_NOISE)
-    fading = np.maximum(1 - ranks / (_MARGIN_SHARE * len(scores)), 0)
-    falling = own + fading * _MARGIN * tail / _TAIL_OF_NOISE / ranks**_MARGIN_POWER
-    falling += np.interp(ranks / len(scores), _JOINED_SHARES, (0, 1)) * (inside - own)
-    return falling[:: -(-len(scores) // _MOST_CALIBRATION_SCORES)]
+    own, ranks = -np.sort(-scores), np.arange(len(scores)) + 1
+    joined = np.interp(ranks / len(scores), _JOINED_SHARES, (0, 1)) * (-np.sort(-inside) - own)
+    tail = min(own[len(own) // 100] - own[len(own) // 2], _LONGEST_TAIL)
+    return (own + joined + _MARGIN * tail / ranks**_MARGIN_POWER)[:: -(-len(scores) // _MOST_CALIBRATION_SCORES)]
 
 
-def _require_enough(stretches: list[Stretch], by: list[str]) -> None:
-    filled = [int(np.isfinite(stretch.values).any(axis=1).sum()) for stretch in stretches]
+def _require_enough(runs: Any, by: list[str]) -> None:
+    filled = [np.isfinite(run).any(axis=1).sum() for run in runs]
     if sum(filled) < FEWEST_ROWS:
         raise ValueError(
             f"SeriesDetector needs at least {FEWEST_ROWS} rows with values, but X has {sum(filled)}. It does best with "
@@ -250,52 +274,8 @@ def _require_enough(stretches: list[Stretch], by: list[str]) -> None:
         )
 
 
-def _learn_seasons(rows: np.ndarray, times: np.ndarray, clock: Clock) -> tuple[tuple[Season, ...], list[np.ndarray]]:
-    step = clock.step or clock.longest_interval / SHORT_GAP
-    found = [own for column, values in enumerate(rows.T) if (own := learn_season(column, values, times, step))]
-    return tuple(season for season, _ in found), [expected for _, expected in found]
-
-
-def _longest_silence(runs: list[np.ndarray]) -> float:
+def _longest_silence(values: np.ndarray) -> float:
     """The most empty cells in a row that are no incident. A channel that training never filled cannot go missing."""
-    is_empty = list(map(np.isnan, runs))
-    if all(map(np.all, is_empty)):
-        return np.inf
-    gaps = [end - begin for flags in is_empty for begin, end in runs_of(flags)]
-    usual = 3 * np.quantile(gaps, 0.9, method="higher") if len(gaps) >= OFTEN else 0
-    return float(max(SHORT_GAP, usual))
-
-
-def _joined_steps(
-    rows: np.ndarray, stretches: list[Stretch], clock: Clock | None, longest_bridge: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """The steps of all stretches with a break after each, each row's step, and the most rows of one stretch."""
-    parts, step_of_row, steps_before = [], [], 0
-    separator = np.full((longest_bridge + 1, rows.shape[1]), np.nan)
-    for stretch in stretches:
-        own, rows = np.split(rows, [len(stretch.rows)])
-        steps, of_row, _ = Aligner().align(own, stretch.times, clock, longest_bridge)
-        step_of_row.append(steps_before + np.arange(len(steps))[of_row])
-        parts += [steps, separator]
-        steps_before += len(steps) + len(separator)
-    return np.ascontiguousarray(np.concatenate(parts)), np.concatenate(step_of_row), max(map(len, parts[::2]))
-
-
-def _share_of_lost_rows(step_of_row: np.ndarray) -> float:
-    skipped = np.diff(step_of_row).clip(1) - 1
-    lost = int(skipped[skipped <= SHORT_GAP].sum())
-    return lost / (lost + len(step_of_row))
-
-
-def _with_lasting_gain(views: Views, values: np.ndarray, steps: int) -> tuple[Views, np.ndarray]:
-    """Where training has many spikes, lasting evidence counts for more. Also returns the steps' scores."""
-
-    def scores_of(views: Views) -> np.ndarray:
-        return views.score(values, 0, steps, views.new_memory(), np.inf, is_new_machine=False)[0]
-
-    lasting = -running_maximum(-(scores := scores_of(views)), _LASTING_STEPS)
-    gain = float(np.quantile(scores, 0.99) / max(np.quantile(lasting, 0.995), 1) / _LASTING_CAUTION)
-    if gain <= 1:
-        return views, scores
-    views = replace(views, lasting_gain=gain)
-    return views, scores_of(views)
+    gaps = [end - begin for begin, end in runs_of(np.isnan(values))]
+    usual = np.quantile(gaps, 0.9, method="higher") if len(gaps) >= OFTEN else 0
+    return np.inf if gaps == [len(values)] else max(SHORT_GAP, USUAL_GAPS * usual)

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastsvdd.data.reader import Read, chosen_columns, read_rows, tables_in, warn_of_left_out
-from fastsvdd.data.rows import ArrayRows, Log, Times, is_frame, read_array
+from fastsvdd.data.rows import Log, Times, is_frame, read_array
 from fastsvdd.data.schema import Schema, machine_key
 from fastsvdd.methods.series.steps import in_order
 
@@ -50,60 +52,64 @@ class LogReader:
     """Reads later logs by a model's schema."""
 
     def __init__(self, schema: Schema) -> None:
-        self._schema = schema
+        self.schema = schema
 
     def read(self, X: Any) -> list[Log]:
         """A ``Log`` for each run that has rows. ``X`` may be one already."""
         if isinstance(X, Log):
             return [X]
         logs: list[Log] = []
-        for run in _runs_in(X, self._schema):
-            logs += [self._of_array(run)] if isinstance(run, np.ndarray) else self.tables.read(run)
-        for log in logs:
-            if np.count_nonzero(np.isinf(log.values)):  # It is quicker than `any` on one row.
-                self._schema.require_finite(ArrayRows(log.values))
+        for run in _runs_in(X, self.schema):
+            if not isinstance(run, np.ndarray):
+                logs += self.tables.read(run)
+            elif needed := self.schema.time + self.schema.machine:
+                raise TypeError(
+                    f"The model was fitted with {str(needed)[1:-1]}, so X must be a table that has the same."
+                )
+            else:
+                logs.append(Log(np.asarray(read_rows(self.schema, run).host(), np.float64)))
         return logs
 
     @cached_property
     def tables(self) -> Any:
         from fastsvdd.data.tables import LogTables
 
-        return LogTables(self._schema)
-
-    def _of_array(self, run: np.ndarray) -> Log:
-        if (schema := self._schema).time or schema.machine:
-            needed = " and ".join(map(repr, schema.time + schema.machine))
-            raise TypeError(f"The model was fitted with {needed}, so X must be a table that has the same.")
-        return Log(read_rows(schema, run).host().astype(np.float64, copy=False))
+        return LogTables(self.schema)
 
 
-def stretches_of(log: Log, first_row: int = 0) -> Iterator[Stretch]:
+def stretches_of(log: Log, first_row: int) -> Iterator[Stretch]:
     """Each machine's rows of one run, whose rows are counted from ``first_row``."""
     values, times, machines, machine_of, group_ends = log
-    by_machine = [np.arange(len(values))]
+    positions = (
+        np.arange(first_row, first_row + len(values)) if group_ends is None else first_row + np.unique(group_ends)
+    )
+    by_machine: Any = [slice(None)]
     if machine_of is not None:
         by_machine = np.split(np.argsort(machine_of, kind="stable"), np.cumsum(np.bincount(machine_of))[:-1])
-    ends = None if group_ends is None else np.unique(group_ends)
     for label, rows in zip(machines, by_machine, strict=False):
-        if not len(rows):
-            continue
         own = times and (times if machine_of is None else times.take(rows)).filled()
-        if own and (order := in_order(own)) is not None:
-            rows, own = rows[order], own.take(order)
-        positions = rows if ends is None else ends[rows]
-        yield Stretch(machine_key(label), label, positions + first_row, values.take(rows, 0), own)
+        if own and np.count_nonzero(own.ticks[1:] < own.ticks[:-1]):
+            order, timed = in_order(own)
+            rows, own = np.arange(len(values))[rows][order], own.take(timed)
+        if len(own_positions := positions[rows]):
+            yield Stretch(machine_key(label), label, own_positions, values[rows], own)
 
 
-def all_stretches(logs: list[Log]) -> Iterator[Stretch]:
-    """Rows are counted through the runs."""
+def all_stretches(logs: list[Log]) -> list[Stretch]:
+    """Those of each machine in turn. Rows are counted through the runs."""
+    return sorted(chain(*map(stretches_of, logs, _first_rows(logs))), key=attrgetter("machine"))
+
+
+def places_in(stretches: list[Stretch], logs: list[Log]) -> np.ndarray:
+    """For each row of X, its place among the rows of all the stretches. Rows of a long table share theirs."""
+    if not logs:
+        raise ValueError("X has no rows: there is nothing to score.")
+    rows = np.concatenate([stretch.rows for stretch in stretches])
+    places = np.bincount(rows, np.arange(len(rows))).astype(np.int64)
     for log, first in zip(logs, _first_rows(logs), strict=False):
-        yield from stretches_of(log, first)
-
-
-def sources_of(logs: list[Log]) -> np.ndarray:
-    """For each row of X, the position of the row whose results it has: its own, unless the table is long."""
-    own = (np.arange(len(log.values)) if log.group_ends is None else log.group_ends for log in logs)
-    return np.concatenate(list(map(np.add, own, _first_rows(logs))))
+        if log.group_ends is not None:
+            places[first : first + log.rows_in_table] = places[first + log.group_ends]
+    return places
 
 
 def _first_rows(logs: list[Log]) -> np.ndarray:

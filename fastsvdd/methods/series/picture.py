@@ -1,121 +1,88 @@
 """Draws the channels that are to blame over time, with the incidents shaded."""
 
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from fastsvdd.core.model import Model
 from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
-from fastsvdd.methods.series.logs import Stretch
-from fastsvdd.methods.series.steps import Aligner
+from fastsvdd.methods.series.scorer import Scored
 from fastsvdd.methods.series.watch import Review
 from fastsvdd.runtime.array_ops import LARGEST_VALUE
 from fastsvdd.runtime.reporting import require
 
 _MOST_SERIES, _MOST_CHANNELS, _MOST_SPANS = 3, 5, 300
 _INCHES_WIDE, _INCHES_PER_PANEL = 11, 1.25
-_BLOCK, _BAND = (
-    128,
-    4,
-)  # Rows for a level, and the band's half width in median errors, which holds 99% of Gaussian ones.
+_BLOCK = 128  # Rows for one level of the expected band.
+_BAND = 4  # Its half width in median errors, which holds 99% of Gaussian ones.
 _COLOURS = {ANOMALY: "tab:red", MISSING: "tab:gray"}
 _TITLE = {"fontsize": "medium", "parse_math": False, "pad": 2}
 
 
-class _Series(NamedTuple):
-    title: str
-    stretch: Stretch
-    scores: np.ndarray
-    spans: list[tuple[int, int, Incident]]  # As in `Review`, with the worst first.
-
-
 def draw_incidents(model: Model, reviews: list[tuple[str, Review]], figure: Any) -> Any:
     """Draws the series with the worst incidents. Each review comes with a title, such as its file."""
-    every = [
-        _Series(title, stretch, found.scores[stretch.rows], sorted(spans, key=lambda span: -span[2].peak))
-        for title, found in reviews
-        for stretch, spans in found.spans
-    ]
-    troubled = sorted((series for series in every if series.spans), key=lambda series: -series.spans[0][2].peak)
+    every = []
+    for title, found in reviews:
+        worst_first = sorted(found.incidents, key=lambda each: -each.peak)
+        for part in found.parts:
+            is_own = np.isin([each.first for each in worst_first], part.stretch.rows)
+            every.append(([*compress(worst_first, is_own)], part, title, found.places))
+    troubled = sorted((series for series in every if series[0]), key=lambda series: -series[0][0].peak)
     shown = troubled[:_MOST_SERIES] or every[:1]
-    names = list(model.schema.names or range(model.schema.channels))
-    channels = [_most_to_blame(series, names) for series in shown]
-    heights = [len(own) + 2 for own in channels]
-    figure.set_size_inches(_INCHES_WIDE, _INCHES_PER_PANEL * sum(heights))
-    parts = figure.subfigures(len(shown), height_ratios=heights, squeeze=False).flat
-    for part, series, own in zip(parts, shown, channels, strict=True):
-        _draw_series(part.subplots(len(own) + 1, sharex=True), model, series, own)
-    if len(troubled) > len(shown):
-        figure.suptitle(f"The worst {len(shown)} of {len(troubled)} series with incidents")
+    parts = figure.subfigures(len(shown), squeeze=False).flat
+    panels = max(_draw_series(part, model.schema, *series) for part, series in zip(parts, shown, strict=True))
+    figure.set_size_inches(_INCHES_WIDE, _INCHES_PER_PANEL * (panels + 2) * len(shown))
+    if troubled[_MOST_SERIES:]:
+        figure.suptitle(f"The worst {_MOST_SERIES} of {len(troubled)} series with incidents")
     return figure
 
 
-def _most_to_blame(series: _Series, names: list[Any]) -> dict[int, Any]:
-    """The names by channel. Each incident's first channel is chosen before any second one."""
-    blamed = [each.channels for _, _, each in series.spans if each.kind == ANOMALY or len(each.channels) < len(names)]
-    ranked = [own[at] for at in range(_MOST_CHANNELS) for own in blamed if own[at:]]
-    chosen = list(dict.fromkeys(ranked or names))[:_MOST_CHANNELS]
-    return {channel: name for channel, name in enumerate(names) if name in chosen}
+def _draw_series(figure: Any, schema: Any, incidents: list[Incident], scored: Scored, title: str, places: Any) -> int:
+    """Returns the number of channels that it has drawn."""
+    scorer, threshold, (machine, label, rows, _, times), readings, (scores, *_), steps, of_row, holes, _ = scored
+    names, steps = [*(schema.names or range(schema.channels))], steps[scorer.views.history + of_row]
+    # Each incident's first channel is chosen before any second one.
+    blamed = [each.channels for each in incidents if each.kind == ANOMALY or each.channels != names]
+    chosen = [*dict.fromkeys([own[at] for at in range(_MOST_CHANNELS) for own in blamed if own[at:]] or names)]
+    *axes, bottom = figure.subplots(len(chosen[:_MOST_CHANNELS]) + 1, sharex=True)
+    x = rows if not times else times.ticks if times.local is None else times.local.astype("datetime64[us]")
 
-
-def _draw_series(axes: np.ndarray, model: Model, series: _Series, channels: dict[int, Any]) -> None:
-    title, stretch, scores, spans = series
-    times, bottom = stretch.times, axes[-1]
-    places = (
-        stretch.rows if times is None else times.ticks if times.local is None else times.local.astype("datetime64[us]")
-    )
-    # A line is broken at a hole, which is an incident of missing data between two neighbouring rows.
-    holes = [last for first, last, incident in spans if incident.kind == MISSING and last == first + 1]
-
-    def draw(ax: Any, label: str, name: Any, values: np.ndarray, **style: Any) -> None:
-        """Draws a panel, and shades the incidents: more darkly those that blame the channel of this name."""
-        ax.plot(np.insert(places, holes, places[holes]), np.insert(values, holes, np.nan), linewidth=0.5, **style)
-        ax.set_title(label, loc="left", **_TITLE)
+    def draw(ax: Any, heading: str, name: Any, values: np.ndarray, **style: Any) -> None:
+        """Draws a line that breaks at holes, and shades the incidents: more darkly those that blame this name."""
+        ax.plot(np.insert(x, holes, x[[*holes]]), np.insert(values, holes, np.nan), linewidth=0.5, **style)
+        ax.set_title(heading, loc="left", **_TITLE)
         ax.margins(x=0)
-        for first, last, incident in spans[:_MOST_SPANS]:
-            alpha = 0.3 if name is None or name in incident.channels else 0.07
-            # The edge keeps an incident of one row visible.
-            ax.axvspan(places[first], places[last], color=_COLOURS[incident.kind], alpha=alpha, linewidth=2)
-
-    scorer: Any = model.scorer
-    readings, (steps, of_row, _) = scorer.steps(stretch, Aligner())
-    is_calm = scores <= model.calibration.threshold
-    for ax, (channel, name) in zip(axes, channels.items(), strict=False):
-        states = model.schema.categories.get(channel)
-        label = name if model.schema.names else f"channel {channel}"
-        values = readings[:, channel].clip(-LARGEST_VALUE, LARGEST_VALUE)
-        if not states:
-            column = scorer.column_of(channel)
-            levels = (
-                view.terms[0].column for view in scorer.views.of_single_steps(channel, column) if view.kind == "level"
+        for each in incidents[:_MOST_SPANS]:
+            ends, alpha = (
+                places[[each.first, each.last]] - places[rows[0]],
+                0.3 if name in (None, *each.channels) else 0.07,
             )
-            errors, width = _errors(steps[of_row, max(levels)], is_calm)  # A season's column comes after its signal's.
-            band = (scorer.signals.less(readings, stretch.machine, column, errors + side) for side in (width, -width))
-            ax.fill_between(places, *band, color="tab:green", alpha=0.25, linewidth=0)
-        draw(
-            ax,
-            label + " (rise for each step)" * (channel in scorer.counters),
-            name,
-            values,
-            drawstyle="steps-post" if states else "default",
-        )
-        if states and len(states) <= 2 * _MOST_CHANNELS:
+            ax.axvspan(*x[ends], color=_COLOURS[each.kind], alpha=alpha, linewidth=2)  # Its edge shows a single row.
+
+    for ax, name in zip(axes, chosen, strict=False):
+        states, column = schema.categories.get(channel := names.index(name)), scorer.column_of(channel)
+        heading = (name if schema.names else f"channel {name}") + " (rise for each step)" * (channel in scorer.counters)
+        values = readings[:, channel].clip(-LARGEST_VALUE, LARGEST_VALUE)
+        draw(ax, heading, name, values, drawstyle="steps-post" if states else "default")
+        if not states:
+            # A season's column comes after its signal's.
+            level = max(view.terms[0].column for view in scorer.views.of_single_steps(channel, column))
+            errors, width = _errors(steps[:, level], scores <= threshold)
+            band = scorer.signals.in_units(steps[:, column] - errors + [[width], [-width]], machine, column)
+            ax.fill_between(x, *band, color="tab:green", alpha=0.25, linewidth=0)
+        elif len(states) <= 2 * _MOST_CHANNELS:
             ax.set_yticks(range(-1, len(states)), ["(new)", *states], parse_math=False, fontsize="small")
 
     draw(bottom, "alarm score and threshold", None, scores, color="black")
-    bottom.axhline(model.calibration.threshold, color=_COLOURS[ANOMALY], linewidth=1, linestyle="--")
+    bottom.axhline(threshold, color=_COLOURS[ANOMALY], linewidth=1, linestyle="--")
     bottom.set_yscale("log", base=2)
     bottom.yaxis.set_major_formatter("{x:g}")
-    label_x_axis(bottom, places, times is not None)
-
-    count = len(spans)
-    summary = (
-        f"{count} incident{'s' * (count > 1)} (red: anomaly; grey: missing data; green: expected)"
-        if count
-        else "no incidents"
-    )
-    owner = ", ".join(str(part) for part in (title, stretch.label) if part not in ("", None))
-    axes[0].set_title(f"{owner}: {summary}" if owner else summary, loc="right", fontweight="bold", **_TITLE)
+    label_x_axis(bottom, x, bool(times))
+    summary = f"incidents: {len(incidents)} (red: anomaly; grey: missing data; green: expected)"
+    heading = ", ".join(str(part) for part in (title, label, summary) if part not in ("", None))
+    axes[0].set_title(heading, loc="right", fontweight="bold", **_TITLE)
+    return len(axes)
 
 
 def _errors(values: np.ndarray, is_calm: np.ndarray) -> tuple[np.ndarray, float]:

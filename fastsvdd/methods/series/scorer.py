@@ -9,19 +9,19 @@ import numpy as np
 from fastsvdd.core.calibration import AUTO, Calibration
 from fastsvdd.core.scorer import Scorer
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.methods.series.cycles import Job, Season, departures
+from fastsvdd.data.rows import Times
+from fastsvdd.methods.series.cycles import Job, Season
 from fastsvdd.methods.series.logs import Stretch
 from fastsvdd.methods.series.steps import Aligned, Aligner, Clock, Signals
-from fastsvdd.methods.series.views import BLAME, Views, rank_steps
-from fastsvdd.runtime.files import State, require_array
+from fastsvdd.methods.series.views import BLAME, Views
+from fastsvdd.runtime.files import State
 
 
 class Paging(NamedTuple):
     """The rules that turn scores into incidents."""
 
-    quiet_rows: (
-        int  # An anomaly closes after this many rows without an alarm, so that a fault is not reported in pieces.
-    )
+    # An anomaly closes after this many rows without an alarm, so that a fault is not reported in pieces.
+    quiet_rows: int
     # A pager's threshold lies a margin above the score that a share of normal rows pass. So it keeps its distance from
     # the noise, however many rows there are. Both were chosen on half of each collection in benchmarks/test_series.py.
     share: float = 0.01
@@ -39,24 +39,33 @@ class SeriesScorer(Scorer):
     counters: list[int]  # The channels that are judged by their rate.
     jobs: list[Job]
     signals: Signals
-    seasons: tuple[Season, ...]
+    seasons: list[Season]
     clock: Clock | None
     views: Views
-    longest_silence: np.ndarray  # For each channel, the most empty cells in a row that are no incident.
+    longest_silence: np.ndarray  # The most empty cells in a row that are no incident. Its rows are those of `signals`.
     paging: Paging
+    sentinels: Any = ()  # Pairs of a channel and a value that stands for an empty cell.
+    lowest_count: float = -np.inf  # A counter that falls below it has not been reset.
 
     def steps(self, stretch: Stretch, aligner: Aligner) -> tuple[np.ndarray, Aligned]:
-        """The rows with rates for counters, and their steps."""
+        """The rows with rates for counters and without sentinels, and their steps."""
         machine, _, _, values, times = stretch
         local: Any = times and times.local
         if (self.seasons or self.jobs) and local is None:
             raise ValueError("The model knows the time of day, so the log's times must be dates.")
-        rows = values = aligner.with_rates(values, times, self.clock, self.counters) if self.counters else values
+        values = values.copy()
+        if self.counters:
+            values[:, self.counters] = aligner.rates(values[:, self.counters], times, self.clock, self.lowest_count)
+        for channel, sentinel in self.sentinels:
+            values[values[:, channel] == sentinel, channel] = np.nan
+        rows = values.copy() if self.jobs else values
         for job in self.jobs:
-            rows = aligner.without_job(rows, local, job) if job.machine == machine else rows
+            if job.machine == machine:
+                state = job.hide(rows, local, aligner.waiting.get(job.channel))
+                aligner.waiting = aligner.waiting | {job.channel: state}
         rows = self.signals.of(rows, machine)
         if self.seasons:
-            rows = departures(rows, self.seasons, [season.expected(local) for season in self.seasons])
+            rows = np.column_stack([rows, *(rows[:, each.column] - each.expected(local) for each in self.seasons)])
         return values, aligner.align(rows, times, self.clock, self.views.longest_bridge)
 
     def unjudged_rows(self, machine: str) -> int:
@@ -73,11 +82,6 @@ class SeriesScorer(Scorer):
             return super().at_rate(scores, rate)
         usual = Calibration.of(scores, self.paging.share)
         return Calibration(usual.threshold + self.paging.margin, rate, usual.scores)
-
-    def rank(self, stretch: Stretch) -> np.ndarray:
-        """Each row's score, looking both ways in time."""
-        steps, of_row, _ = self.steps(stretch, Aligner())[1]
-        return rank_steps(self.views, np.ascontiguousarray(steps))[of_row]
 
     def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
         raise TypeError("A model of a series judges whole logs, and not rows one by one. Use its incidents.")
@@ -98,35 +102,30 @@ class SeriesScorer(Scorer):
 
     @classmethod
     def restore(cls, state: State, preparation: Preparation, modules: dict[str, Any]) -> Self:
-        signals, views = Signals.restore(state["signals"]), Views.restore(state["views"])
-        channels, count = preparation.schema.channels, len(signals.channel_of)
-        seasons = tuple(
-            Season(season["column"], float(season["period"]), require_array(season, "profile", (None,)))
-            for season in state["seasons"].values()
+        signals, views = Signals(**state["signals"]), Views.restore(state["views"])
+        parts: State = {
+            "signals": signals,
+            "views": views,
+            "jobs": [*starmap(Job, state["jobs"])],
+            "seasons": [Season(**season) for season in state["seasons"].values()],
+            "clock": state["clock"] and Clock(*state["clock"]),
+            "paging": Paging(*np.array(state["paging"], float).tolist())._replace(quiet_rows=int(state["paging"][0])),
+            "longest_silence": np.broadcast_to(state["longest_silence"], (len(signals.mean), views.channels)),
+        }
+        state.pop("log_format", None)
+        restored, zero = cls(**state | parts), np.zeros(1)
+        # A trial row shows that the parts fit together.
+        row = Stretch(
+            "",
+            None,
+            zero,
+            np.zeros((1, preparation.schema.channels)),
+            restored.clock and Times(zero, zero, False, None),
         )
-        if not (
-            views.channels == channels
-            and len(views.bridging) == count + len(seasons)
-            and np.isin([*signals.channel_of, *state["counters"]], range(channels)).all()
-            and all(season.column in range(count) and season.period > 0 and len(season.profile) for season in seasons)
-        ):
-            raise ValueError("its signals, seasons and views do not fit together")
-        clock = None if state["clock"] is None else Clock(*state["clock"])
-        silence = require_array(state, "longest_silence", (channels,))
-        jobs, (quiet_rows, *factors) = list(starmap(Job, state["jobs"])), map(float, state["paging"])
-        paging = Paging(int(quiet_rows), *factors)
-        return cls(state["counters"], jobs, signals, seasons, clock, views, silence, paging)
-
-
-class Scored(NamedTuple):
-    """One machine's next rows, and what the views made of them."""
-
-    stretch: Stretch
-    values: np.ndarray  # With rates for counters.
-    outputs: np.ndarray  # A column of `Views.score` for each row.
-    holes: list[int]  # The rows that follow one.
-    steps: np.ndarray  # After `Views.history` earlier ones.
-    step_of_row: np.ndarray | slice
+        for machine in {"", *(job.machine for job in restored.jobs)}:
+            with np.errstate(all="ignore"):
+                OnlineScorer.start(views).score(restored, row._replace(machine=machine), 1.0)
+        return restored
 
 
 @dataclass
@@ -141,19 +140,37 @@ class OnlineScorer:
 
     @classmethod
     def start(cls, views: Views) -> Self:
-        history = np.full((views.history, len(views.bridging)), np.nan)
-        return cls(history, views.new_memory(), np.zeros((BLAME.start + views.channels, 1), np.float32))
+        return cls(views.no_history(), views.new_memory(), np.zeros((BLAME.start + views.channels, 1), np.float32))
 
-    def score(self, scorer: SeriesScorer, stretch: Stretch, threshold: float) -> tuple["OnlineScorer", Scored]:
+    def score(self, scorer: SeriesScorer, stretch: Stretch, threshold: float) -> tuple["OnlineScorer", "Scored"]:
         """Also returns the state after these rows. This one stays as it is."""
         views, stepper, memory = scorer.views, Aligner(**vars(self.stepper)), self.memory.copy()
-        values, (steps, of_row, holes) = scorer.steps(stretch, stepper)
-        is_new_machine, total = stretch.machine not in scorer.signals.row_of, len(steps)
-        steps, parts = np.concatenate([self.history, steps]), []
-        for start in range(0, total, views.chunk_steps):
-            before, count = self.steps_seen + start, min(views.chunk_steps, total - start)
-            measured = views.measure(steps[start : start + views.history + count], before, count)
-            parts.append(views.score(measured, before, count, memory, threshold, is_new_machine))
-        outputs = np.concatenate([*parts, self.verdict], axis=1)  # Step −1, which came before these, is at the end.
-        after = OnlineScorer(steps[total:].copy(), memory, outputs[:, [total - 1]], self.steps_seen + total, stepper)
-        return after, Scored(stretch, values, outputs[:, of_row], holes, steps, of_row)
+        values, (fresh, of_row, *gaps) = scorer.steps(stretch, stepper)
+        is_new_machine, total = stretch.machine not in scorer.signals.row_of, len(fresh)
+        steps = np.concatenate([self.history, fresh])
+        parts = [
+            views.alarms.score(*chunk, is_new_machine, threshold, memory)
+            for chunk in views.measure(steps, self.steps_seen)
+        ]
+        outputs = np.concatenate([*parts, self.verdict], axis=1).take(of_row, 1)  # Step −1 is at the end.
+        history = steps[total:].copy() if total > 1 else steps[total:]  # A view would keep all these steps alive.
+        after = OnlineScorer(history, memory, outputs[:, -1:].copy(), self.steps_seen + total, stepper)
+        return after, Scored(scorer, threshold, stretch, values, outputs, steps, of_row, *gaps)
+
+
+class Scored(NamedTuple):
+    """One machine's next rows, and what the views made of them."""
+
+    scorer: SeriesScorer
+    threshold: float
+    stretch: Stretch
+    values: np.ndarray  # With rates for counters, and without sentinels.
+    outputs: np.ndarray  # A column of `Views.alarms` for each row.
+    steps: np.ndarray  # After `Views.history` earlier ones. For these and the rest, see `Aligned`.
+    step_of_row: np.ndarray
+    holes: Any
+    repeats: Any
+
+    def steps_until(self, row: int) -> np.ndarray:
+        """The row's step, and then the earlier ones that a watch keeps, backwards."""
+        return self.steps[self.step_of_row[row] + 1 :][: self.scorer.views.history][::-1]

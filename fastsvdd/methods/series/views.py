@@ -5,9 +5,9 @@ A series is a matrix of steps: a row for each tick of its clock, standardised, w
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -15,14 +15,15 @@ import numpy as np
 
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import CHUNK_VALUES
-from fastsvdd.runtime.files import State, require_array
+from fastsvdd.runtime.files import State
 from fastsvdd.runtime.values import Value
 
 # The kinds that measure a distance to the nearest centre, with their codes in csrc/core/series_view.h. The others are
-# sums of terms: "surprise", "level", "change" and "relation".
+# sums of terms: "surprise", "level", "record", "change" and "relation".
 DISTANCE_KINDS = {"shape": 1, "texture": 2}
 BLAME = slice(2, None)  # The rows of `Views.score` that are the channels'.
 _WIDE_SPREAD = 3.0  # In standard deviations: the edge of normal values for a level that has no view.
+_LONGEST_STRIDE = 128
 _FURTHEST = 4096  # A file whose views reach this far back is damaged.
 
 
@@ -46,7 +47,7 @@ class View(NamedTuple):
     kind: str
     channel: int  # The channel that takes the blame.
     window: int  # The steps that the value speaks of.
-    terms: tuple[Term, ...]
+    terms: Sequence[Term]
     floor: float = 0.0  # Added to a texture's changes before their logarithm is taken.
     centers: np.ndarray | None = None
     middle: float = 0.0  # The usual value in training.
@@ -54,13 +55,12 @@ class View(NamedTuple):
     extreme: float = 1.0  # The mean of the highest ratios in training. The ratio is (value − middle)/spread.
     weight: float = 1.0  # The weight in alarms. It is lower where training says too little about the spread.
     is_steady: bool = False  # It shows a level that did not drift in training.
+    slack: float = 0.0  # For a record, the ratio at the ends of training's range. Its distance counts from there.
 
     @property
     def stride(self) -> int:
         """The steps from one judged window to the next. A texture changes slowly, so it needs fewer windows."""
-        if self.kind in DISTANCE_KINDS:
-            return max(2, self.window // (8 if self.kind == "shape" else 4))
-        return max(1, self.window // 8)
+        return max(1 + (self.kind in DISTANCE_KINDS), self.window // (4 if self.kind == "texture" else 8))
 
     @property
     def reach(self) -> int:
@@ -80,15 +80,15 @@ class View(NamedTuple):
 
     def native_scale(self) -> tuple[Any, ...]:
         traits = self.kind not in DISTANCE_KINDS, self.is_steady, self.kind == "relation"
-        return self.channel, self.reach, self.stride, self.middle, self.weight / self.spread, *traits
+        return self.channel, self.reach, self.stride, self.middle, self.weight / self.spread, self.slack, *traits
 
 
 @dataclass(frozen=True, eq=False)
 class Views(Value):
     """All views of a fitted model."""
 
-    views: tuple[View, ...]
-    bridging: tuple[Bridging, ...]  # For each column.
+    views: Sequence[View]
+    bridging: list[Bridging]  # For each column.
     channels: int
     rules: dict[str, float]  # See csrc/core/series_alarms.h, as for the next.
     lasting_gain: float = 0.0
@@ -103,12 +103,6 @@ class Views(Value):
     def longest_bridge(self) -> int:
         return max(longest for longest, _ in self.bridging)
 
-    @cached_property
-    def chunk_steps(self) -> int:
-        """The steps to measure at once: a multiple of every stride, and few enough for Ctrl-C to act promptly."""
-        stride = max(view.stride for view in self.views)
-        return max(1, CHUNK_VALUES // 2 // len(self.bridging) // stride) * stride
-
     def of_single_steps(self, channel: int, column: int) -> list[View]:
         """The views that say what a step should have been. The last is for a channel that has no other level."""
         level = View("level", channel, 1, (Term(column, 0, 1),), spread=_WIDE_SPREAD)
@@ -120,26 +114,28 @@ class Views(Value):
         return native.module.SeriesViews(fields, centers, self.bridging)
 
     @cached_property
-    def _alarms(self) -> Any:
+    def alarms(self) -> Any:
+        """Its ``score`` has a column for each step: the score, how far the baselines have moved, and the blame."""
         scales = [view.native_scale() for view in self.views]
         return native.module.SeriesAlarms(scales, self.channels, self.lasting_gain, self.rules)
 
-    def measure(self, steps: np.ndarray, before: int, count: int) -> np.ndarray:
-        """Each view's values in turn, where it is due among the last ``count`` steps. ``before`` came earlier."""
-        return self._packed.measure(steps, before, count, native.threads())
+    def measure(self, steps: np.ndarray, before: int) -> Iterator[tuple[np.ndarray, int, int]]:
+        """For each chunk: every view's values in turn where it is due, the steps that came before it, and its own.
+
+        The steps begin with ``history`` earlier ones. Ctrl-C can act between chunks, which are multiples of any stride.
+        """
+        length = _LONGEST_STRIDE * math.ceil(CHUNK_VALUES / 2 / _LONGEST_STRIDE / len(self.bridging))
+        for start in range(0, len(steps) - self.history, length):
+            chunk = steps[start : start + self.history + length]
+            place = before + start, len(chunk) - self.history
+            yield self._packed.measure(chunk, *place, native.threads()), *place
+
+    def no_history(self) -> np.ndarray:
+        return np.full((self.history, len(self.bridging)), np.nan)
 
     def new_memory(self) -> np.ndarray:
         """The baselines and recent evidence of a series that has not begun."""
-        return np.zeros(self._alarms.state_size, np.float32)
-
-    def score(
-        self, values: np.ndarray, before: int, count: int, memory: np.ndarray, threshold: float, is_new_machine: bool
-    ) -> np.ndarray:
-        """A column for each step: its score, how far the baselines have moved, and each channel's blame.
-
-        It updates the memory.
-        """
-        return self._alarms.score(values, before, count, is_new_machine, threshold, memory)
+        return np.zeros(self.alarms.state_size, np.float32)
 
     def state(self) -> State:
         """All centres go into one array, and each view has the shape of its own in their place."""
@@ -149,19 +145,17 @@ class Views(Value):
 
     @classmethod
     def restore(cls, state: State) -> "Views":
-        views, rest = [], require_array(state, "centers", (None,), np.float32)
+        views, rest = [], np.asarray(state["centers"])
         for view in starmap(View, state["views"]):
             shape: Any = view.centers
-            own, rest = np.split(rest, [math.prod(shape) if shape else 0])
-            terms = tuple(starmap(Term, view.terms))
-            views.append(view._replace(terms=terms, centers=own.reshape(shape) if shape else None))
-        bridging = tuple(starmap(Bridging, state["bridging"]))
-        restored = cls(tuple(views), bridging, state["channels"], state["rules"], float(state["lasting_gain"]))
-        if not all(view.window in range(1, _FURTHEST) for view in views) or restored.history >= _FURTHEST:
+            own, rest = np.split(rest, [math.prod(shape or [0])])
+            views.append(
+                view._replace(terms=[*starmap(Term, view.terms)], centers=own.reshape(shape) if shape else None)
+            )
+        bridging = [*starmap(Bridging, state["bridging"])]
+        restored = cls(views, bridging, state["channels"], state["rules"], state["lasting_gain"])
+        if not all(0 < view.window <= restored.history < _FURTHEST for view in views):  # Native code checks the rest.
             raise ValueError("its windows are longer than any that a fit chooses")
-        # The native code checks the other fields.
-        restored.measure(np.empty((0, len(bridging))), 0, 0)
-        restored.new_memory()
         return restored
 
 
@@ -204,24 +198,27 @@ def rank_steps(views: Views, steps: np.ndarray) -> np.ndarray:
 
 def _profiles(views: Views, steps: np.ndarray) -> dict[str, dict[int, np.ndarray]]:
     """For each kind of view and each window, the ratio at each step: over all channels, and all covering windows."""
-    parts: dict[tuple[str, int, int], list[np.ndarray]] = defaultdict(list)
-    for start in range(0, len(steps), views.chunk_steps):
-        count = min(views.chunk_steps, len(steps) - start)
-        values = views.measure(steps[max(0, start - views.history) : start + count], start, count)
+    parts, found = defaultdict(list), defaultdict[str, Any](dict)
+    for values, _, count in views.measure(np.concatenate([views.no_history(), steps]), 0):
         ratios = defaultdict(list)
         for view in views.views:
             own, values = np.split(values, [count // view.stride])
             ratios[view.kind, view.window, view.stride].append(_ratios(view, own))
         for key, by_channel in ratios.items():
-            parts[key].append(_over_channels(by_channel))
-    found: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+            # In a geometric mean, one wild channel counts for less than many that agree. It skips NaN.
+            parts[key].append(np.expm1(_mean_of_known(np.log1p(by_channel), partial(np.sum, axis=0))))
     for (kind, window, stride), pieces in parts.items():
-        found[kind][window] = _over_windows(np.concatenate(pieces), window, stride, len(steps))
+        if stride > len(steps):
+            continue
+        # A step has the mean of the judged windows that cover it, or 0. The last steps take the last window's.
+        covering = np.ones(window // stride, np.float32)
+        means = _mean_of_known(np.concatenate(pieces), partial(np.convolve, covering))[len(covering) - 1 :]
+        found[kind][window] = np.nan_to_num(np.append(means, means[-1])).repeat(stride)[: len(steps)]
     return found
 
 
 def _ratios(view: View, values: np.ndarray) -> np.ndarray:
-    ratios = (values - np.float32(view.middle)) / np.float32(view.spread)
+    ratios = (values - float(view.middle)) / float(view.spread)
     if view.kind in DISTANCE_KINDS:
         return np.maximum(ratios, -0.5)
     if view.kind in ("level", "change"):  # Only what lies beyond the normal range counts.
@@ -229,26 +226,10 @@ def _ratios(view: View, values: np.ndarray) -> np.ndarray:
     return np.abs(ratios)
 
 
-def _over_channels(ratios: list[np.ndarray]) -> np.ndarray:
-    """A geometric mean, in which one wild channel counts for less than many that agree. It skips NaN."""
-    if len(ratios) == 1:
-        return ratios[0]
-    logarithms = np.log1p(ratios)
-    known = np.isfinite(logarithms)
-    with np.errstate(invalid="ignore"):
-        return np.expm1(logarithms.sum(axis=0, where=known) / known.sum(axis=0, dtype=np.float32))
-
-
-def _over_windows(ratios: np.ndarray, window: int, stride: int, steps: int) -> np.ndarray:
-    """Each step's mean over the judged windows that cover it, or 0. The last steps take the last window's."""
-    if not len(ratios):
-        return np.zeros(steps, np.float32)
-    known, covering = np.isfinite(ratios), window // stride
-    sums, counts = (
-        np.convolve(each, np.ones(covering, np.float32))[covering - 1 :] for each in (np.where(known, ratios, 0), known)
-    )
-    means = sums / np.maximum(counts, 1)
-    return np.append(means, means[-1]).repeat(stride)[:steps]
+@np.errstate(invalid="ignore")
+def _mean_of_known(values: np.ndarray, total: Any) -> np.ndarray:
+    known = np.isfinite(values)
+    return total(np.where(known, values, 0)) / total(known.astype(np.float32))
 
 
 def running_maximum(values: np.ndarray, width: int) -> np.ndarray:

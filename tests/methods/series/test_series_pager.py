@@ -10,23 +10,7 @@ from scipy.signal import lfilter
 import fastsvdd
 from fastsvdd.methods.series.incidents import IncidentTracker
 from fastsvdd.runtime import files
-from tests.series_logs import CHANNELS, fleet, log, machine, missing, monitor, watched
-
-DAY = 1440
-
-
-def noise(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape)
-
-
-def timed(values, freq="min"):
-    return pd.DataFrame({"time": pd.date_range("2025-01-06", periods=len(values), freq=freq), "load": values})
-
-
-def split(frame, at):
-    """A model of the first rows, and the others."""
-    return fastsvdd.SeriesDetector().fit(frame[:at]), frame[at:].reset_index(drop=True)
-
+from tests.series_logs import CHANNELS, DAY, fleet, log, machine, missing, monitor, noise, split, timed, watched
 
 HEALTHY = {
     "gaussian": lambda rows: noise(rows, 2),

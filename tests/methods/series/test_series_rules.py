@@ -15,11 +15,7 @@ from fastsvdd.methods.series.cycles import DAY, HOUR, learn_season
 from fastsvdd.methods.series.incidents import ANOMALY, OpenIncident, inside_scores
 from fastsvdd.methods.series.learning import relations, surprise
 from fastsvdd.methods.series.steps import Clock, Signals
-from tests.series_logs import log, missing
-
-
-def noise(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape)
+from tests.series_logs import log, missing, noise
 
 
 def one_channel(rows, seed=0, **options):

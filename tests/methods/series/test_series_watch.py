@@ -97,9 +97,17 @@ def test_a_refused_call_leaves_the_watch_as_it_was():
     frame, watch = log(400, 1), monitor("log").watch()
     frame.loc[300, "noise"] = 15
     watch.update(frame[:200])
-    with pytest.raises(ValueError, match="infinite"):
-        watch.update(frame[200:].assign(load=np.inf))
+    with pytest.raises(ValueError, match="lacks the model's columns"):
+        watch.update(frame[200:].drop(columns="load"))
     assert watched(watch, [frame[200:]])[-1] == monitor("log").incidents(frame)[-1]
+
+
+@pytest.mark.parametrize("kind", ["array", "log"])
+def test_one_infinite_cell_is_an_anomaly_and_the_rest_of_its_batch_is_judged(kind):
+    frame = log(600, 1)
+    frame.loc[100, "noise"], frame.loc[400, "cycle"] = -np.inf, 9
+    incidents = watched(monitor(kind).watch(), [frame if kind == "log" else frame[CHANNELS].to_numpy()])
+    assert [(each.raised, each.value) for each in incidents] == [(100, -np.inf), (400, 9)]
 
 
 def test_late_rows_raise_nothing_and_a_clock_that_restarts_is_followed():
