@@ -28,10 +28,12 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["example"])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda page: page.name
+)
 def test_a_pages_code_runs(page):
     pytest.importorskip("onnxruntime")
-    code = "\n".join(BLOCK.findall(page.read_text()))
+    code = "\n".join(BLOCK.findall(page.read_text("utf-8")))
     make_photographs(code)
     exec(code, {"__name__": "page"})
 
@@ -53,11 +55,11 @@ def make_input(path, seed):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if COMMAND.search(page.read_text())], ids=lambda page: page.name
+    "page", [page for page in PAGES if COMMAND.search(page.read_text("utf-8"))], ids=lambda page: page.name
 )
 def test_a_pages_commands_run(page, tmp_path, monkeypatch, capfd):
-    make_photographs(page.read_text())
-    for seed, (piped, line) in enumerate(COMMAND.findall(page.read_text())):
+    make_photographs(page.read_text("utf-8"))
+    for seed, (piped, line) in enumerate(COMMAND.findall(page.read_text("utf-8"))):
         words = shlex.split(line, comments=True)
         outputs = {word for option, word in pairwise(words) if option in ("-o", "--plot", "--maps")}
         for word in {*words, piped} - outputs:
@@ -90,6 +92,8 @@ def test_an_example_detects(name, shown, capsys):
 
 def test_links_and_mentions_of_pages_lead_somewhere():
     for page in PAGES:
-        assert all((page.parent / link).exists() for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text())), page
+        assert all(
+            (page.parent / link).exists() for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text("utf-8"))
+        ), page
     for source in [*ROOT.glob("fastsvdd/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]:
-        assert all((ROOT / name).exists() for name in re.findall(r"docs/[\w-]+\.md", source.read_text())), source
+        assert all((ROOT / name).exists() for name in re.findall(r"docs/[\w-]+\.md", source.read_text("utf-8"))), source

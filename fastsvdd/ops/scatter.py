@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fastsvdd.ops import bridge
 from fastsvdd.runtime import native
@@ -78,11 +77,8 @@ def _add_scatter(rows: Tensor, origin: Tensor, weights: Tensor, total: Tensor, s
         centred = rows - origin
         weighted = centred * weights[:, None]
         total += weighted.sum(0, dtype=torch.float64)
-        # Blocks of equal size, so that fewer rows of padding are needed than there are blocks.
-        blocks = max(1, -(-count // ROWS_SUMMED))
-        padded = (functional.pad(part, (0, 0, 0, -count % blocks)) for part in (weighted, centred))
-        left, right = (part.view(blocks, -(-count // blocks), width) for part in padded)
-        scatter += (left.mT @ right).sum(0, dtype=torch.float64)
+        for left, right in zip(weighted.split(ROWS_SUMMED), centred.split(ROWS_SUMMED), strict=True):
+            scatter += left.T @ right
         return
     native.module.add_scatter(
         bridge.address(rows, "rows", torch.float32, (count, width)),

@@ -4,7 +4,7 @@ import copy
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -79,14 +79,12 @@ _CUDA_PRECISION = _CudaPrecision()
 def full_precision(device: Any) -> Iterator[None]:
     """Float32 arithmetic in float32. Autocast, TF32 and the like would move scores by far more than their margin."""
     backends: Any = torch.backends
-    device = torch.device(device)
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(overriding(_CUDA_PRECISION, "flags", _CudaPrecision.FULL))
-        else:
-            stack.enter_context(overriding(backends.mkldnn.matmul, "fp32_precision", "ieee", harmless="none"))
-        if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+    kind = torch.device(device).type
+    if kind == "cuda":
+        flags = overriding(_CUDA_PRECISION, "flags", _CudaPrecision.FULL)
+    else:
+        flags = overriding(backends.mkldnn.matmul, "fp32_precision", "ieee", harmless="none")
+    with flags, torch.autocast(kind, enabled=False):
         yield
 
 

@@ -1,11 +1,12 @@
 """The fastsvdd command, on files as people save them."""
 
 import re
-import select
 import signal
 import subprocess
 import sys
+import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -161,7 +162,7 @@ def test_a_folder_of_images(run, tmp_path):
 @pytest.mark.heavy
 def test_score_works_in_a_pipe_and_help_needs_no_torch(run, tmp_path):
     command = [sys.executable, "-m", "fastsvdd", "score", tmp_path / "model", "-"]
-    result = subprocess.run(command, input=text(WEEK), capture_output=True, text=True, cwd=ROOT, check=True)
+    result = subprocess.run(command, input=text(WEEK), capture_output=True, encoding="utf-8", cwd=ROOT, check=True)
     assert result.stdout == run("score model week.csv").out
     script = (
         "import sys, atexit, fastsvdd.cli as c; atexit.register(lambda: print('numpy' in sys.modules)); c.main(['-h'])"
@@ -171,7 +172,11 @@ def test_score_works_in_a_pipe_and_help_needs_no_torch(run, tmp_path):
 
 def started(*arguments):
     command = [sys.executable, "-m", "fastsvdd", *arguments]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, cwd=ROOT)
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, cwd=ROOT)
+    deadline = threading.Timer(120, process.kill)  # Or a reader would wait for ever for a line that never comes.
+    deadline.daemon = True
+    deadline.start()
+    return process
 
 
 @pytest.mark.heavy
@@ -181,7 +186,6 @@ def test_a_live_pipes_row_is_answered_before_the_next_comes(run, tmp_path):
         process.stdin.write(lines[0])
         for at in range(1, 8):
             process.stdin.write(lines[at])
-            assert select.select([process.stdout], [], [], 120)[0]
             if at == 1:
                 assert process.stdout.readline().decode().rstrip() == expected[0]
             assert process.stdout.readline().decode().rstrip() == expected[at]
@@ -193,14 +197,13 @@ def test_an_open_quotation_does_not_stall_a_live_pipe(run, tmp_path):
     expected, lines = run("score model week.csv").out.splitlines(), text(WEEK).encode().splitlines(keepends=True)
     with started("score", tmp_path / "model", "-") as process:
         process.stdin.write(b"".join([*lines[:3], b'"' + lines[3], lines[4]]))
-        answers = []
-        while len(answers) < 5 and select.select([process.stdout], [], [], 120)[0]:
-            answers.append(process.stdout.readline().decode().rstrip())
+        answers = [process.stdout.readline().decode().rstrip() for _ in range(5)]
     assert answers.pop(3).endswith("not scored: the wrong number of cells")
     assert answers == expected[:3] + expected[4:5]
 
 
 @pytest.mark.heavy
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without telling it")
 def test_a_terminated_score_leaves_no_file(run, tmp_path):
     with started("score", tmp_path / "model", "-", "-o", tmp_path / "out.csv") as process:
         process.stdin.write(text(WEEK).encode())
@@ -301,7 +304,9 @@ def test_several_files_and_a_folder_of_them(run, tmp_path):
         assert "extra (not in the first file)" in run(f"fit {data} -o other --set width=64").out
         scored = table(run(f"score other {data}"))
         assert scored.anomaly_score.equals(expected)
-        assert scored.file[[0, 150, 300]].tolist() == ["logs/a.csv", "logs/b.csv", "logs/c.parquet"]
+        assert [*map(Path, scored.file[[0, 150, 300]])] == [
+            Path("logs", name) for name in ("a.csv", "b.csv", "c.parquet")
+        ]
         assert (scored.id.tolist(), scored.extra.sum()) == (HEALTHY.id.tolist(), 150)
     assert "391 windows of 3 files" in run("fit logs -o other --window 4").out
     assert "Groups: 3" in run("fit logs -o other --group file").out

@@ -78,6 +78,7 @@ def test_an_output_replaces_only_one_of_its_kind(run):
         run(line)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
 def test_a_folders_files_are_read_or_named(run):
     for name in ("logs", "elsewhere"):
         Path(name).mkdir()
