@@ -42,9 +42,9 @@ def role_of(name: str | None, column: pa.Array, mark: str | None = None) -> tupl
         return NUMBER if pa.types.is_duration(kind) else TIME, ""
     if not ((is_numeric := cells.is_numeric(column)) or cells.is_text(column)):
         return NESTED if pa.types.is_nested(kind) else "binary", ""
-    if is_numeric and _TIME_WORDS.isdisjoint(words or ()):
+    if _TIME_WORDS.isdisjoint(words or ()) and (is_numeric or _are_plain(column, mark)):
         values = cells.read_numbers(column[:_MOST_ROWS])[0]
-        if np.fmax.reduce(values) < _LEAST_DATE:  # No spelling could say otherwise, and text is slow.
+        if np.fmax.reduce(values) < _LEAST_DATE:  # No spelling could say otherwise, and patterns are slow.
             return _role_of_numbers(words, column, values), ""
     return _role_by_spelling(words, column, mark)
 
@@ -55,6 +55,12 @@ def is_clock(name: str, column: pa.Array, role: str) -> bool:
         return role == TIME
     steps = np.diff(cells.read_numbers(column, cells.decimal_mark([column]) or ".")[0])
     return bool((steps > 0).sum() > NEARLY_ALL * (np.abs(steps) > 0).sum())
+
+
+def _are_plain(texts: pa.Array, mark: str | None) -> bool:
+    """Whether the cells of a short column are all numbers as Python spells them."""
+    is_short = len(texts) <= cells.SAMPLE_CELLS and mark != ","
+    return is_short and cells.are_plain_numbers(texts) and not cells.matches(texts, r"^0\d").any()
 
 
 def _are_codes(sample: pa.Array) -> bool:
