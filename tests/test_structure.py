@@ -116,6 +116,12 @@ def test_the_commands_that_only_score_need_no_slow_library(run, tmp_path):
     assert set(modules) - ({"torch"} if fastsvdd.info()["cuda_compiled"] else set()) == {"pyarrow"}
 
 
+@pytest.mark.heavy
+def test_the_command_fits_its_default_method_without_scikit_learn(run, tmp_path):
+    line = ["fit", str(tmp_path / "healthy.csv"), "-o", str(tmp_path / "other")]
+    assert imported_by(f"from fastsvdd.cli import main\nassert not main({line})")[1] == ["pyarrow", "torch"]
+
+
 @pytest.mark.parametrize("name", ["deep-images", "fast-sequences"])
 def test_load_model_opens_the_other_models_too(name):
     path, rows = ROOT / "tests" / "saved_models" / "version_2" / f"{name}.svdd", inputs(name.split("-")[1], 1)

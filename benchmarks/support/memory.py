@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -15,6 +16,14 @@ def own_megabytes() -> float:
     """The process's resident memory, without mapped files."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1024
+
+
+def peak_of_process(script: str, **options: Any) -> float:
+    """The most resident megabytes of a new process that runs the script, its libraries included."""
+    if sys.platform != "linux":
+        pytest.skip("memory is measured through /proc")
+    ending = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    return int(subprocess.check_output([sys.executable, "-c", script + ending], **options).split()[-1]) / 1024
 
 
 def peak_megabytes(work: Callable[[], Any]) -> float:

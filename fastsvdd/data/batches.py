@@ -22,6 +22,7 @@ _PART = 8  # A later piece is one part in so many of that, and so are at most th
 _BINS = 512  # Of a column's histogram. Half of them lie on each side of its median.
 _BINS_PER_WIDTH = 8  # Near the median. The width is that of the column's middle nine tenths.
 _VALLEY = 4  # A bin parts two kinds if it has so many times fewer rows than some bin on each side.
+_FRUGAL = {"batch_size": _MOST_ROWS // _PART, "batch_readahead": 0, "fragment_readahead": 1, "use_threads": False}
 
 
 def sample_rows(width: int) -> int:
@@ -49,9 +50,13 @@ def gathered(X: Any, dimensions: int = 1, lazily: bool = False) -> Any:
     An iterable of images becomes a list, and any other ``X`` is returned as it is. Unless it is read ``lazily``, the
     result can be read again.
     """
-    if hasattr(X, "collect_schema") and not hasattr(X, "shape"):  # polars' lazy frame.
-        return X.collect()
-    if isinstance(X, Sequence | Mapping) or hasattr(X, "shape") or not (isinstance(X, Iterable) or is_scanned(X)):
+    if isinstance(X, Sequence | Mapping) or hasattr(X, "shape"):
+        return X
+    if hasattr(X, "collect_schema"):  # polars' lazy frame.
+        return gathered(getattr(X, "collect_batches", X.collect)(), dimensions, lazily)
+    if hasattr(X, "count_rows"):  # An Arrow dataset, which by default reads gigabytes ahead, or a scanner.
+        X = X.to_batches(**_FRUGAL if hasattr(X, "scanner") else {})
+    if not isinstance(X, Iterable):
         return X
     batches = Batches(X)
     if not batches.are_tables and (is_pillow_image(batches.first) or np.ndim(batches.first) < dimensions):
@@ -60,27 +65,13 @@ def gathered(X: Any, dimensions: int = 1, lazily: bool = False) -> Any:
     return batches
 
 
-def is_scanned(X: Any) -> bool:
-    """Whether it is an Arrow dataset or scanner."""
-    return hasattr(X, "count_rows")
-
-
 class Batches:
     """An iterable of batches. A ``DataLoader`` over a map-style dataset can be asked for the rows at any indices."""
 
     def __init__(self, X: Any) -> None:
         self.given, self.sampler, self._wanted = X, list[Any](), list[Any]()
         data = sys.modules.get("torch.utils.data")
-        if is_scanned(X):
-            # By default a dataset reads gigabytes ahead. A scanner has the caller's settings.
-            frugal = {
-                "batch_size": _MOST_ROWS // _PART,
-                "batch_readahead": 0,
-                "fragment_readahead": 1,
-                "use_threads": False,
-            }
-            self.given = X.to_batches(**frugal if hasattr(X, "scanner") else {})
-        elif data and getattr(X, "batch_sampler", None) is not None and not isinstance(X.dataset, data.IterableDataset):
+        if data and getattr(X, "batch_sampler", None) is not None and not isinstance(X.dataset, data.IterableDataset):
             # The copy keeps the loader's workers and collate_fn. torch lets nobody assign a loader another sampler.
             self.given, self.sampler = copy.copy(X), [X.sampler] if X.batch_size else X.batch_sampler
             vars(self.given).update(batch_sampler=self._wanted, in_order=True, _iterator=None)
@@ -96,15 +87,14 @@ class Batches:
                 "The loader's items are lists of single values, so its rows cannot be told from their labels. "
                 "Let each item hold its row as one tensor or array."
             )
+        # If an item gives several views, they are left out together once they are adjacent.
         if hasattr(first, "shape") and 0 < len(self.indices[: self._size]) < len(first):
-            first = next(
-                rest := self._read(self.indices, 1)
-            )  # An item's views are left out together if they are adjacent.
+            first = next(rest := self._read(self.indices, 1))
         self.are_tables = hasattr(first, "columns") or isinstance(first, Mapping)
-        items = chain([first], rest)
-        are_rows = isinstance(first, Mapping) and any(map(np.isscalar, first.values()))  # Lists of them are quicker.
-        self.items: Any = iter(lambda: [*islice(items, _FEWEST_ROWS)], []) if are_rows else items  # The first pass.
         self.first = first
+        self.items: Any = chain([first], rest)  # The first pass.
+        if isinstance(first, Mapping) and any(map(np.isscalar, first.values())):  # Each dict is a row.
+            self.items = _in_lists(self.items, _FEWEST_ROWS)
 
     def pieces(self, batches: Iterable[Any]) -> Iterator[np.ndarray]:
         """The rows of a pass over arrays. A vector is one row."""
@@ -131,17 +121,20 @@ class Batches:
 
         if unseen and len(indices) and not (self._is_stacked and len({*indices}) == len(indices)):
             fitted, held = (
-                part.with_rows(ArrayRows(np.concatenate([*read(wanted)])))
-                for part, wanted in ((fitted, indices[np.isin(indices, [*{*keys} - barred])]), (held, sorted(unseen)))
+                part.with_rows(ArrayRows(np.concatenate([*read(sorted(wanted))])))
+                for part, wanted in ((fitted, {*keys} - barred), (held, unseen))
             )
         orders = (fitted.sampler.permutation([*chain(*self.sampler)]) for _ in count())
         later = (read(index for index in order if index not in barred) for order in orders)
         return fitted, held, chain([fitted.rows.host()], chain.from_iterable(later))
 
     def _read(self, indices: Iterable[int], size: int) -> Iterator[Any]:
-        rest = map(int, indices)
-        self._wanted[:] = iter(lambda: [*islice(rest, size)], [])
+        self._wanted[:] = _in_lists(map(int, indices), size)
         return map(_without_label, self.given)
+
+
+def _in_lists(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    return iter(lambda: [*islice(items, size)], [])
 
 
 def _without_label(batch: Any) -> Any:
@@ -224,10 +217,8 @@ class Reservoir:
                     parts = list(thinned(parts, seen))
                 advance(len(values))
         most_seen = max(ranks.gather(seen))  # All ranks keep the same share of their rows.
-        if not seen:
-            return schema, ArrayRows(np.empty((0, *schema.row_shape)))
         kept: Any = map(joined_rows, zip(*thinned(parts, most_seen) if most_seen > 2 * size else parts, strict=True))
-        return schema, Sampled(seen, digest % 2**64, *kept)
+        return schema, Sampled(seen, digest % 2**64, *kept) if parts or seen else None
 
 
 class _Kinds:

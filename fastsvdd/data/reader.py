@@ -113,9 +113,9 @@ def learn_schema(
     if not (schemas := [schema for count, schema in ranks.gather((shape[0], own)) if count]):
         raise ValueError(f"X has no rows (0 sample(s), shape={shape}): there is nothing to fit.")
     schema = _merged(schemas)
-    pieces: Any = None
+    pieces: Any = ()
     if not shape[0]:
-        pieces = ()
+        rows = ArrayRows(np.empty((0, *schema.row_shape)))
     elif table is None:
         _warn_of_counters(schema, rows)
         if type(given) is Batches:
@@ -129,9 +129,7 @@ def learn_schema(
         rows = ArrayRows(as_floats(values))  # A frame has its columns together, and a fit reads rows.
     else:
         pieces = ((each, values, None) for _, each, values in table.continued(later, schema))
-    schema, sampled = (reservoir or Reservoir()).fill(schema, pieces or (), ranks, expected)
-    if pieces is not None:
-        rows = sampled
+    schema, sampled = (reservoir or Reservoir()).fill(schema, pieces, ranks, expected)
     if pieces and table is None:
         sampled.batches, sampled.dtype = given, np.asarray(given.first).dtype
     own, schema = schema, _merged(ranks.gather(schema))
@@ -140,7 +138,7 @@ def learn_schema(
             column, codes = sampled.values[:, at], [schema.categories[at].code(label, False) for label in labels]
             column[column >= 0] = np.take(codes, column[column >= 0].astype(int))
     warn_of_left_out(schema)
-    return schema, rows
+    return schema, rows if sampled is None else sampled
 
 
 def _own_share(X: Any, ranks: Group) -> Any:

@@ -44,11 +44,13 @@ ARRAYS = {
     "loader of dicts": lambda: DataLoader([{"pixels": row, "label": 1} for row in ROWS], 64),
     "loader of a stream": lambda: DataLoader(Items(ROWS), 64),
     "generator of pairs": lambda: ((batch.numpy(), None) for batch in ROWS.split(70)),
+    "single rows": lambda: iter(ROWS),
     "one buffer": one_buffer,
 }
 TABLES = {
     "pandas": lambda: (FRAME[start : start + 100] for start in (0, 100, 200)),
     "polars": lambda: pl.from_pandas(FRAME).iter_slices(70),
+    "lazy frame": lambda: pl.from_pandas(FRAME).lazy(),
     "arrow batches": lambda: pa.table(FRAME).to_reader(70),
     "arrow dataset": lambda: pyarrow.dataset.dataset(pa.table(FRAME).to_batches(70)),
     "dicts": lambda: iter(FRAME.to_dict("records")),
