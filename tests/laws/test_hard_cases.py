@@ -49,6 +49,7 @@ def test_a_wild_cell_does_not_make_a_category_look_like_machines():
         [0, "b"],
         [np.nan, "a"],
     ]  # Among its state's rows, gaps hide it.
+    log["time"] = pd.date_range("2026-01-01", periods=300, freq="min")
     assert fastsvdd.SeriesDetector().fit(log).n_features_in_ == 2
 
 
