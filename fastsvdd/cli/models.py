@@ -113,7 +113,7 @@ def calibrate(options: Namespace) -> None:
         parts, digest, total = [], 0, 0
         for path in files.paths:
             scorer = FileScorer(model, files.open(path, model.schema, live=True), options.device, options.label)
-            for scored in scorer:
+            for scored in scorer.scored(with_reasons=False):
                 is_scored = scored.obstacles == 0
                 normal = np.flatnonzero(scorer.labels(scored.batch)[is_scored] != 1)
                 parts.append(scored.scores[is_scored][normal])

@@ -58,13 +58,13 @@ def score(options: Namespace) -> None:
             source = scorer.source
             order = [*map(source.find, header)] if leading else range(len(header))
             timeline = figure and Timeline(source, in_windows=False)
-            for scored in scorer:
-                batch, reasons = scored.batch, scorer.reasons(scored)
+            for scored in scorer.scored():
+                batch = scored.batch
                 numbers = _numbers(scorer, scored) if is_typed else {}
                 columns = [numbers.get(at) or source.column(batch, at) for at in order]
                 file = [pa.repeat(pa.scalar(source.path, pa.large_string()), len(batch)) for _ in leading]
-                write([*file, *columns, *_results(model, scored, reasons)])
-                summary.add(scored, reasons)
+                write([*file, *columns, *_results(model, scored)])
+                summary.add(scored)
                 if figure or options.label:
                     kept.append((scored.scores, scorer.labels(batch), timeline and timeline.read(batch)))
         scores, labels, times = map(_whole, zip(*kept or [(None, None, None)], strict=True))
@@ -107,9 +107,9 @@ def _numbers(scorer: FileScorer, scored: Scored) -> dict[int | None, pa.Array]:
     }
 
 
-def _results(model: Model, scored: Scored, reasons: list[tuple[str, str]]) -> list[pa.Array]:
+def _results(model: Model, scored: Scored) -> list[pa.Array]:
     """The columns that are added."""
-    unscored, calibration = scored.obstacles > 0, model.calibration
+    unscored, calibration, reasons = scored.obstacles > 0, model.calibration, scored.reasons
     ranks, alarms = scored.ranks_and_alarms or (scored.scores, scored.scores)
     which = scored.obstacles.copy()
     which[scored.flags] = len(OBSTACLES) + np.arange(len(reasons))
@@ -128,10 +128,10 @@ class Summary:
         self._model, self._obstacles, self._digest = model, np.zeros(len(OBSTACLES), int), 0
         self._blamed: Counter[str] = Counter()
 
-    def add(self, scored: Scored, reasons: list[tuple[str, str]]) -> None:
+    def add(self, scored: Scored) -> None:
         self._obstacles += np.bincount(scored.obstacles, minlength=len(OBSTACLES))
         self._digest += scored.rows.survey().digest
-        self._blamed.update(top for top, _ in reasons)
+        self._blamed.update(top for top, _ in scored.reasons)
 
     def say(self, data: list[str]) -> None:
         rate, scored, flagged = self._model.calibration.rate, int(self._obstacles[0]), self._blamed.total()

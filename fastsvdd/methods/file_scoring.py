@@ -1,10 +1,11 @@
 """Scores the rows of a file as they come, and says of each row that it cannot score why not."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +17,8 @@ from fastsvdd.data.rows import ArrayRows, Log, Rows, read_array
 from fastsvdd.data.sources import Batch, Source
 from fastsvdd.data.table_reader import TableReader, clocks_in, machine_column, read_labels, read_log, summary_in
 from fastsvdd.data.times import TimeReader
+from fastsvdd.runtime import native
 from fastsvdd.runtime.reporting import progress, warn
-
-T = TypeVar("T")
 
 OBSTACLES = (
     "",
@@ -44,7 +44,7 @@ class Scored:
     rows: Rows  # The model's input, for the rows without an obstacle.
     scores: np.ndarray  # To which the threshold refers. NaN where there is an obstacle.
     flags: np.ndarray
-    reasons: list[tuple[str, str]] | None = None  # The top reason and the whole one, for each flagged row.
+    reasons: list[tuple[str, str]]  # The top reason and the whole one, for each flagged row.
     ranks_and_alarms: tuple[np.ndarray, np.ndarray] | None = None  # A log's.
 
 
@@ -96,7 +96,7 @@ class Timeline:
 
 
 class FileScorer:
-    """Iterating gives one file's scored batches. ``on_picture`` gets each flagged photograph's name and heat map."""
+    """Scores the batches of one file. ``on_picture`` gets each flagged photograph's name and heat map."""
 
     def __init__(
         self, model: Model, source: Source, device: Device = None, label: str | None = None, on_picture: Any = None
@@ -116,15 +116,14 @@ class FileScorer:
         self._clock = TimeReader(schema.date_spellings, schema.zone)
         self._earlier: Any = np.empty((0, schema.channels)), np.empty(0, bool)  # The rows that begin the next windows.
 
-    def __iter__(self) -> Iterator[Scored]:
-        """A file's batches are read, scored and used in three threads at once. A pipe's go one by one."""
+    def scored(self, with_reasons: bool = True) -> Iterator[Scored]:
+        """A file's batches are scored while later ones are read. A pipe's go one by one."""
         if self.model.schema.accepts.logs:
             return iter([self._of_log(Batch.joined(self.source))])
         if isinstance(self.source.stack, Photographs) or self.model.schema.reads_photographs:
             return self._of_photographs()
-        ahead = iter if self.source.is_live else _made_ahead
-        read = ((batch, self.reader.values(batch) if self.reader else None) for batch in self.source)
-        return ahead(self._of_values(*each) for each in ahead(read))
+        each = map if self.source.is_live else _two_at_a_time
+        return each(partial(self._judged, with_reasons), map(self._read, self.source))
 
     def labels(self, batch: Batch) -> np.ndarray:
         return read_labels(self.source, batch, self._label)
@@ -138,17 +137,9 @@ class FileScorer:
         )
         return log._replace(values=log.values.clip(-_HUGE, _HUGE))
 
-    def reasons(self, scored: Scored) -> list[tuple[str, str]]:
-        """The top reason and the whole reason of each flagged row."""
-        if scored.reasons is not None:
-            return scored.reasons
-        strange = scored.rows.subset(np.flatnonzero(scored.flags[scored.obstacles == 0]))
-        rows = np.flatnonzero(scored.flags)
-        return [
-            pair for chunk in strange.chunks() for pair in self._reasons(scored.batch, strange.host(chunk), rows[chunk])
-        ]
-
-    def _of_values(self, batch: Batch, values: np.ndarray | None) -> Scored:
+    def _read(self, batch: Batch) -> tuple[Batch, Any, np.ndarray, Rows]:
+        """The first fields of ``Scored``. They depend on the earlier batches."""
+        values: Any = self.reader and self.reader.values(batch)
         given = self.source.stack[batch.lines - 1] if values is None else values
         obstacles = obstacles_in(given, batch.broken, self.model.schema.accepts.gaps, bool(self._window))
         if values is not None and summary_in(self.source, batch, self.model.schema):
@@ -163,10 +154,18 @@ class FileScorer:
             obstacles[lasts - len(series)] = 0
         else:
             rows = read_array(given[obstacles == 0] if obstacles.any() else given)
+        return batch, values, obstacles, rows
+
+    def _judged(self, with_reasons: bool, read: tuple[Batch, Any, np.ndarray, Rows]) -> Scored:
+        batch, _, obstacles, rows = read
         scores = np.full(len(batch), np.nan)
         if len(rows):
             scores[obstacles == 0] = self.model.scores(rows, self._device)
-        return Scored(batch, values, obstacles, rows, scores, scores > self.model.calibration.threshold)
+        flags = scores > self.model.calibration.threshold
+        strange, places = rows.subset(np.flatnonzero(flags[obstacles == 0])), np.flatnonzero(flags)
+        chunks = strange.chunks() if with_reasons else ()
+        reasons = [pair for chunk in chunks for pair in self._reasons(batch, strange.host(chunk), places[chunk])]
+        return Scored(*read, scores, flags, reasons)
 
     def _of_photographs(self) -> Iterator[Scored]:
         images = ImageRows.of(Photographs(self.source.stack), self.model.schema.row_shape, self.model.schema.levels)
@@ -220,10 +219,13 @@ class FileScorer:
         return texts
 
 
-def _made_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Makes each item in another thread while the one before it is in use. No item may wait for ever."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
+def _two_at_a_time(work: Callable[[Any], Scored], items: Iterator[Any]) -> Iterator[Scored]:
+    """``map`` in two threads, so that one computes while the other runs Python. The first item gets all cores."""
+    yield from map(work, islice(items, 1))
+    with ThreadPoolExecutor(
+        2, initializer=native.module.set_own_threads, initargs=(max(1, native.threads() // 2),)
+    ) as pool:
+        coming = [pool.submit(work, item) for item in islice(items, 2)]
+        while coming:
+            coming += (pool.submit(work, item) for item in islice(items, 1))
+            yield coming.pop(0).result()
