@@ -70,11 +70,11 @@ std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<
   require(frozen.empty() || require_chain(model.frozen, model.layers[0].columns) == center.size(),
           "the two branches must have the same outputs");
   if (shift) {
-    require(layers.size() > 1, "a shift needs a hidden layer");
+    require(layers.size() > 1 && frozen.empty(), "a shift needs a hidden layer, and no second branch");
     model.shift = vector_of(*shift, model.layers.back().columns);
   }
   if (direction) {
-    require(shift && frozen.empty(), "a direction needs a shift, and no second branch");
+    require(shift.has_value(), "a direction needs a shift");
     model.direction = vector_of(*direction, model.layers.back().columns);
   }
   return with_isa([&](auto isa) { return cpu::make_dense_scorer<isa>(model); });

@@ -2,70 +2,29 @@
 
 #include <functional>
 #include <limits>
+#include <optional>
 
-#include "cpu/panels.h"
-#include "cpu/parallel.h"
-#include "cpu/product.h"
+#include "cpu/dense_layers.h"
 
 namespace fastsvdd::cpu {
 namespace {
 
-constexpr int64_t kRowsAtOnce = 8 * kTileRows;
 constexpr int64_t kProductsPerThread = 1 << 21;
-constexpr int64_t kPanel = Panels<float>::kWidth;
-
-struct PackedLayer {
-  Panels<float> weights;
-  std::vector<int64_t> depths;  // For each panel, the inputs up to the last that it uses.
-  std::vector<float> shift;     // Subtracted from the layer's output.
-
-  explicit PackedLayer(Matrix<const float> given) : weights(given.columns, given.rows), shift(weights.columns()) {
-    for (int64_t first = 0; first < given.rows; first += kPanel) {
-      const Matrix<float> panel = weights.panel(first);
-      copy_transposed(given.row_range(first, std::min(first + kPanel, given.rows)), panel);
-      int64_t depth = panel.rows;
-      while (depth > 0 && std::all_of(panel[depth - 1], panel[depth - 1] + kPanel, std::logical_not())) --depth;
-      depths.push_back(depth);
-    }
-  }
-
-  void apply(Matrix<const float> input, float slope, Matrix<float> output) const {
-    for (int64_t first = 0; first < weights.columns(); first += kPanel) {
-      product(as_is(input), weights.panel(first).row_range(0, depths[first / kPanel]),
-              [to = output.column_range(first, first + kPanel), less = shift.data() + first, slope](
-                  int64_t row, int64_t column, Vector<float> value) {
-                store(to[row] + column, leaky_relu(value, slope) - load(less + column));
-              });
-    }
-  }
-};
-
-// ⟨direction, values⟩ / ‖values‖. Both are padded with zeros to whole vectors.
-double projection(const float* values, const std::vector<float>& direction) {
-  Vector<float> along{}, squares{};
-  for (size_t at = 0; at < direction.size(); at += kLanes<float>) {
-    along += load(values + at) * load(&direction[at]);
-    squares += load(values + at) * load(values + at);
-  }
-  const double result = sum<float>(along) / std::sqrt(double(sum<float>(squares)));
-  return std::isfinite(result) ? result : 0;
-}
 
 class PackedScorer final : public DenseScorer {
  public:
   explicit PackedScorer(const DenseModel& model)
       : columns_(model.layers[0].columns - 1),
-        widest_(model.layers[0].columns),
         center_(model.center, model.center + model.layers.back().rows),
-        constant_(model.constant),
         slope_(model.slope),
         gain_(model.gain) {
-    pack(model.layers, layers_);
-    pack(model.frozen, frozen_);
-    if (model.shift) std::copy_n(model.shift, model.layers.back().columns, layers_.end()[-2].shift.data());
+    pack(model, model.layers, layers_);
+    pack(model, model.frozen, frozen_);
     if (model.direction) {
       direction_.resize(round_up(model.layers.back().columns, kLanes<float>));
+      shift_ = direction_;
       std::copy_n(model.direction, model.layers.back().columns, direction_.data());
+      std::copy_n(model.shift, model.layers.back().columns, shift_.data());
     }
   }
 
@@ -80,7 +39,7 @@ class PackedScorer final : public DenseScorer {
       results.scores[row] =
           coordinate * coordinate + (distance == distance ? distance : std::numeric_limits<float>::infinity());
       if (results.points) *std::copy_n(output, center_.size(), results.points + row * coordinates()) = coordinate;
-      if (results.projections) results.projections[row] = projection(hidden, direction_);
+      if (results.projections) results.projections[row] = projection(hidden);
     });
   }
 
@@ -91,12 +50,27 @@ class PackedScorer final : public DenseScorer {
   }
 
  private:
-  void pack(const std::vector<Matrix<const float>>& given, std::vector<PackedLayer>& packed) {
+  void pack(const DenseModel& model, const std::vector<Matrix<const float>>& given, std::vector<DenseLayer>& packed) {
     for (const Matrix<const float>& layer : given) {
-      packed.emplace_back(layer);
-      widest_ = std::max(widest_, layer.rows);
+      if (model.shift && &layer == &model.layers.back()) {
+        shifted_.emplace(layer, model.shift);
+      } else {
+        packed.emplace_back(layer, packed.empty() ? &model.constant : nullptr);
+      }
+      widest_ = std::max(widest_, round_up(layer.rows, SparseInputLayer::kBlock));
       weights_ += layer.rows * layer.columns;
     }
+  }
+
+  double projection(const float* hidden) const {
+    Vector<float> along{}, squares{};
+    for (size_t at = 0; at < direction_.size(); at += kLanes<float>) {
+      const Vector<float> centred = load(hidden + at) - load(&shift_[at]);
+      along += centred * load(&direction_[at]);
+      squares += centred * centred;
+    }
+    const double result = sum<float>(along) / std::sqrt(double{sum<float>(squares)});
+    return std::isfinite(result) ? result : 0;
   }
 
   // Calls body(row, its output, the last layer's input) for every row, a tile of rows at a time.
@@ -125,19 +99,24 @@ class PackedScorer final : public DenseScorer {
   }
 
   // The two buffers take turns, and `outputs` ends as the one that holds the result.
-  void pass_through(const std::vector<PackedLayer>& layers, Matrix<const float> rows, Matrix<float>& outputs,
+  void pass_through(const std::vector<DenseLayer>& layers, Matrix<const float> rows, Matrix<float>& outputs,
                     Matrix<float>& spare) const {
-    for (int64_t row = 0; row < rows.rows; ++row) *std::copy_n(rows[row], columns_, outputs[row]) = constant_;
-    for (const PackedLayer& layer : layers) {
-      layer.apply(outputs, &layer == &layers.back() ? 1 : slope_, spare);
+    for (const DenseLayer& layer : layers) {
+      layer.apply(rows, &layer == &layers.back() && !shifted_ ? 1 : slope_, spare);
+      std::swap(outputs, spare);
+      rows = outputs;
+    }
+    if (shifted_) {
+      shifted_->apply(outputs, spare);
       std::swap(outputs, spare);
     }
   }
 
-  int64_t columns_, widest_, weights_ = 0;
-  std::vector<PackedLayer> layers_, frozen_;
-  std::vector<float> center_, direction_;
-  float constant_, slope_;
+  int64_t columns_, widest_ = 0, weights_ = 0;
+  std::vector<DenseLayer> layers_, frozen_;
+  std::optional<SparseInputLayer> shifted_;  // The last layer, if it has a shift.
+  std::vector<float> center_, shift_, direction_;
+  float slope_;
   double gain_;
 };
 

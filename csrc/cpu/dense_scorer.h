@@ -12,11 +12,11 @@ namespace fastsvdd::cpu {
 // The score of a scaled row: ‖layers(row, constant) − frozen(row, constant) − center‖² + (gain × excess)².
 struct DenseModel {
   float constant;                           // The network's last input.
-  std::vector<Matrix<const float>> layers;  // Each outputs × inputs. Trailing zeros, as of a triangle, cost nothing.
+  std::vector<Matrix<const float>> layers;  // Each outputs × inputs. Zeros outside a band cost nothing.
   std::vector<Matrix<const float>> frozen;  // A second network with the same inputs and outputs. May be empty.
   float slope;                              // Of the leaky ReLU after every layer but the last.
-  const float* shift;                       // Subtracted from the last layer's input. May be null.
-  const float* direction;                   // Beside a shift: see `projections`. May be null.
+  const float* shift;      // Subtracted from the last layer's input, whose zeros are skipped. May be null.
+  const float* direction;  // Beside a shift: see `projections`. May be null.
   const float* center;
   double gain;
 };

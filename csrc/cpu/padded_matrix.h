@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <new>
 
 #include "core/matrix.h"
 #include "cpu/simd.h"
@@ -18,8 +17,9 @@ class PaddedMatrix {
 
   PaddedMatrix(int64_t rows, int64_t columns)
       : view_{nullptr, rows, round_up(columns, kLine), (divide_up(columns, kLine) | (columns > 64)) * kLine},
-        storage_(static_cast<T*>(::operator new(sizeof(T) * rows * view_.stride, kAlignment))) {
-    view_.data = storage_.get();
+        storage_(new T[rows * view_.stride + kLine]) {
+    // An aligned allocation would take several times as long, which a single row notices.
+    view_.data = storage_.get() + -reinterpret_cast<uintptr_t>(storage_.get()) % 64 / sizeof(T);
     std::fill_n(view_.data, rows * view_.stride, T(0));
   }
 
@@ -30,13 +30,8 @@ class PaddedMatrix {
   const T* operator[](int64_t row) const { return view_[row]; }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Release {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
-  };
-
   Matrix<T> view_;
-  std::unique_ptr<T, Release> storage_;
+  std::unique_ptr<T[]> storage_;
 };
 
 template <typename T>

@@ -2,9 +2,7 @@
 
 #include <vector>
 
-#include "cpu/panels.h"
-#include "cpu/parallel.h"
-#include "cpu/product.h"
+#include "cpu/dense_layers.h"
 
 namespace fastsvdd::cpu {
 namespace {
@@ -70,20 +68,11 @@ void Scatter<isa>::add(Matrix<const float> rows, const float* origin, const floa
 template <Isa isa>
 void Scatter<isa>::features(Matrix<const float> rows, Matrix<const float> units, Matrix<float> features,
                             Context context) {
-  Panels<float> packed(units.columns, units.rows);
-  for (int64_t first = 0; first < units.rows; first += kWidth) {
-    copy_transposed(units.row_range(first, std::min(first + kWidth, units.rows)), packed.panel(first));
-  }
+  const float one = 1;
+  const DenseLayer layer(units, &one);
   const int threads = threads_for(rows.rows * units.rows * units.columns, kProductsPerThread, context);
-  parallel_tiles(rows.rows, 8 * kTileRows, threads, [&](Range part, int) {
-    for (int64_t first = 0; first < packed.columns(); first += kWidth) {
-      const Matrix<float> panel = packed.panel(first);
-      product(as_is(rows.row_range(part.begin, part.end)), panel.row_range(0, rows.columns),
-              [to = features.row_range(part.begin, part.end), first, bias = panel[rows.columns]](
-                  int64_t row, int64_t column, Vector<float> value) {
-                store(to[row] + first + column, leaky_relu(value + load(bias + column), 0));
-              });
-    }
+  parallel_tiles(rows.rows, kRowsAtOnce, threads, [&](Range part, int) {
+    layer.apply(rows.row_range(part.begin, part.end), 0, features.row_range(part.begin, part.end));
   });
 }
 

@@ -1,5 +1,7 @@
 #include "cpu/table_scaler.h"
 
+#include <bit>
+
 #include "cpu/padded_matrix.h"
 #include "cpu/parallel.h"
 #include "cpu/vector_math.h"
@@ -8,12 +10,23 @@ namespace fastsvdd::cpu {
 namespace {
 
 using Floats = Vector<float>;
+using Doubles = Vector<double>;
 constexpr int64_t kValuesPerThread = 1 << 15;
+constexpr int64_t kValuesAtOnce = 1 << 9;
 
 template <typename V>
 FASTSVDD_INLINE V clamp(V value, V least, V most) {
-  value = value < least ? least : value;
-  return value > most ? most : value;
+  return smaller(most, larger(least, value));
+}
+
+template <typename T>
+void gather(Matrix<const T> from, const std::vector<int64_t>& columns, Matrix<T> to) {
+  for (int64_t row = 0; row < from.rows; ++row) {
+    const T* values = from[row];
+    T* next = to[row];
+#pragma GCC unroll 8
+    for (const int64_t column : columns) *next++ = values[column];
+  }
 }
 
 class PackedScaler final : public TableScaler {
@@ -43,56 +56,86 @@ class PackedScaler final : public TableScaler {
   }
 
  private:
+  // A few rows go through each step together. A vector that is loaded just after its lanes were stored one by one would
+  // wait for them.
   template <bool clipped, typename T>
   void run(Matrix<const T> rows, Matrix<float> scaled, double* out_of_range, Context context) const {
     const int threads = threads_for(rows.rows * width(), kValuesPerThread, context);
-    parallel_for(rows.rows, threads, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        out_of_range[row] = standardise<clipped>(rows[row], scaled[row]);
-        for (int64_t first = 0; first < std::ssize(ranked_); first += kLanes<float>) add_copies(scaled[row], first);
+    const int64_t tile = std::min(rows.rows, divide_up(kValuesAtOnce, columns_)), count = std::ssize(ranked_);
+    // The threads' buffers lie a page apart, or each core would prefetch the other's.
+    const int64_t apart = 3 * tile, buffered = apart * (threads - 1) + tile;
+    PaddedMatrix<T> all_given(buffered, columns_);
+    PaddedMatrix<float> all_standard(buffered, columns_), all_copies(buffered, count);
+    parallel(threads, [&](Worker worker) {
+      const auto [begin, end] = worker.share(rows.rows);
+      for (int64_t top = begin; top < end; top += tile) {
+        const int64_t height = std::min(tile, end - top);
+        const auto own = [&](auto& all) {
+          return all.view().row_range(worker.index * apart, worker.index * apart + height);
+        };
+        const Matrix<T> given = own(all_given);
+        const Matrix<float> standard = own(all_standard), copies = own(all_copies);
+        // The processor cannot foresee loads that follow `order`.
+        for (int64_t row = top + tile; row < std::min(top + 2 * tile, end); ++row) {
+          for (int64_t at = 0; at < columns_; at += PaddedMatrix<T>::kLine) __builtin_prefetch(rows[row] + at);
+        }
+        gather<T>(rows.row_range(top, top + height), order_, given);
+        for (int64_t row = 0; row < height; ++row)
+          out_of_range[top + row] = standardise<clipped>(given[row], standard[row]);
+        gather<float>(standard, ranked_, copies);
+        for (int64_t first = 0; first < count; first += kLanes<float>) follow_curves(copies, first);
+        for (int64_t row = 0; row < height; ++row) {
+          std::copy_n(copies[row], count, std::copy_n(standard[row], columns_, scaled[top + row]));
+        }
       }
     });
   }
 
+  // Both rows are padded, and so are the vectors, with zeros.
   template <bool clipped, typename T>
-  double standardise(const T* __restrict row, float* __restrict scaled) const {
-    const double *mean = vectors_[TableScaling::kMean], *inverse_scale = vectors_[TableScaling::kInverseScale];
-    const double *low = vectors_[TableScaling::kLow], *high = vectors_[TableScaling::kHigh];
-    const double *clip_low = vectors_[TableScaling::kClipLow], *clip_high = vectors_[TableScaling::kClipHigh];
-    const double* inverse_unit = vectors_[TableScaling::kInverseUnit];
-    const int64_t* order = order_.data();
-    double squares = 0;
-#pragma omp simd reduction(+ : squares)
-    for (int64_t column = 0; column < columns_; ++column) {
-      const double given = row[order[column]];
-      const double value = clipped ? clamp(given, clip_low[column], clip_high[column]) : given;
+  double standardise(const T* row, float* scaled) const {
+    constexpr int lanes = kLanes<double>;
+    const Matrix<const double> vectors = vectors_.view();
+    Doubles squares{};
+    for (int64_t first = 0, end = columns_; first < end; first += lanes) {
+      const auto term = [&](TableScaling::Vector which) { return load(vectors[which] + first); };
+      Vector<T, lanes> given;
+      std::memcpy(&given, row + first, sizeof given);
+      Doubles value = __builtin_convertvector(given, Doubles);
+      if (clipped) value = clamp(value, term(TableScaling::kClipLow), term(TableScaling::kClipHigh));
       // Halves, because the difference of two finite values can overflow, and infinity × 0 is NaN.
-      const double standard = (value / 2 - mean[column] / 2) * inverse_scale[column] * 2;
-      scaled[column] = static_cast<float>(clamp(standard, -kLargestScaled, kLargestScaled));
-      const double outside = larger(low[column] - value, value - high[column]);
-      const double beyond = clamp(outside * inverse_unit[column], 0.0, kLargestOutOfRange);
+      const Doubles standard = (value / 2 - term(TableScaling::kMean) / 2) * term(TableScaling::kInverseScale) * 2;
+      const Doubles bounded = clamp(standard, broadcast(-kLargestScaled), broadcast(kLargestScaled));
+      const auto single = __builtin_convertvector(bounded, Vector<float, lanes>);
+      std::memcpy(scaled + first, &single, sizeof single);
+      const Doubles outside = larger(term(TableScaling::kLow) - value, value - term(TableScaling::kHigh));
+      const Doubles beyond =
+          clamp(outside * term(TableScaling::kInverseUnit), Doubles{}, broadcast(kLargestOutOfRange));
       squares += beyond * beyond;
     }
-    return squares == 0 ? 0 : std::log(1 + std::sqrt(squares));
+    return lane_bits<double>(squares != 0) ? std::log(1 + std::sqrt(sum<double>(squares))) : 0;
   }
 
-  // Writes one vector of a scaled row's copies, from the copy `first` on.
-  void add_copies(float* scaled, int64_t first) const {
+  // Takes one vector of each row through its curves, from the curve `first` on.
+  void follow_curves(Matrix<float> copies, int64_t first) const {
     const auto term = [&](int64_t row) { return load(curves_[row] + first); };
-    const int64_t count = std::min<int64_t>(kLanes<float>, std::ssize(ranked_) - first);
     const int64_t knots = TableScaling::kTerms, slopes = knots + segments_ + 1;
-    Floats values{}, copies = term(TableScaling::kBase);
-    for (int64_t lane = 0; lane < count; ++lane) values[lane] = scaled[ranked_[first + lane]];
-    for (int64_t at = 0; at < segments_; ++at) {
-      const Floats knot = term(knots + at);
-      copies += term(slopes + at) * (clamp(values, knot, term(knots + at + 1)) - knot);
-    }
-    const Floats below = (term(knots) - values) * term(TableScaling::kLowRate);
-    const Floats above = (values - term(knots + segments_)) * term(TableScaling::kHighRate);
-    const Floats gain = term(TableScaling::kTailGain);
-    for (int64_t lane = 0; lane < count; ++lane) {
-      const float tail = below[lane] > 0 ? -std::log(1 + below[lane]) : above[lane] > 0 ? std::log(1 + above[lane]) : 0;
-      scaled[columns_ + first + lane] = copies[lane] + gain[lane] * tail;
+    for (int64_t row = 0; row < copies.rows; ++row) {
+      float* copy = copies[row] + first;
+      const Floats values = load(copy);
+      Floats heights = term(TableScaling::kBase);
+      for (int64_t at = 0; at < segments_; ++at) {
+        const Floats knot = term(knots + at);
+        heights += term(slopes + at) * (clamp(values, knot, term(knots + at + 1)) - knot);
+      }
+      store(copy, heights);
+      const Floats below = (term(knots) - values) * term(TableScaling::kLowRate);
+      const Floats above = (values - term(knots + segments_)) * term(TableScaling::kHighRate);
+      for (uint64_t tails = lane_bits<float>(larger(below, above) > 0); tails; tails &= tails - 1) {
+        const int lane = std::countr_zero(tails);
+        const float tail = below[lane] > 0 ? -std::log(1 + below[lane]) : std::log(1 + above[lane]);
+        copy[lane] += curves_[TableScaling::kTailGain][first + lane] * tail;
+      }
     }
   }
 

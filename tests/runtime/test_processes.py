@@ -26,6 +26,7 @@ ROWS = gaussian(1500, 8)
 NATIVE_TESTS = [
     "tests/ops/test_loss_ops.py",
     "tests/ops/test_dense_trainer.py",
+    "tests/ops/test_dense_scorer.py",
     "tests/nn/test_networks.py",
     "tests/methods/fast/test_fast_svdd.py",
     "tests/ops/test_kernel_sum.py",
