@@ -20,7 +20,7 @@ from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import on_device
 
-_MOST_NATIVE_INPUTS = 512  # For a wider table, torch's product is quicker than packing the weights for each chunk.
+_ENOUGH_ROWS = 1 << 18
 _FREEDOM = 0.3  # The degrees of freedom that `blurred` leaves for each row.
 ROWS_PER_FEATURE = 1.1  # With more rows than this, the scatter spans all that the features can.
 
@@ -45,8 +45,11 @@ class LearnedRows:
         return replace(self, hidden=torch.cat([self._hidden(part) for part in self._parts(None, "embedding")]))
 
     def moments(self, index: np.ndarray | None = None) -> Moments:
-        """The moments of some of this rank's rows, or of all."""
-        chunks = ((self._hidden(part), self.weights[part]) for part in self._parts(index, "fitting"))
+        """The moments of some of this rank's rows, or of all. Every rank must ask for all first."""
+        share, task = self._share, "fitting" if index is None else ""
+        if share < 1:
+            index = self._sample if index is None else np.intersect1d(index, self._sample)
+        chunks = ((self._hidden(part), self.weights[part] / share) for part in self._parts(index, task))
         return Moments(*mean_and_scatter(chunks, self.features.width))
 
     def plain_distances(self) -> np.ndarray:
@@ -77,9 +80,20 @@ class LearnedRows:
         return np.concatenate(parts, axis=1)
 
     @cached_property
+    def _share(self) -> float:
+        """The share of the rows that stands for all of them in the moments.
+
+        A kind of row scores about 1 / its frequency or more. So one that such a sample misses is flagged either way.
+        """
+        return min(1, _ENOUGH_ROWS / max(1, self.training.ranks.total(self.weights.sum())))
+
+    @cached_property
+    def _sample(self) -> np.ndarray:
+        return self.training.spread(round(self._share * self.training.total))
+
+    @cached_property
     def _features(self) -> Callable[[Tensor], Tensor]:
-        is_narrow = self.rows.device == CPU and self.training.rows.width <= _MOST_NATIVE_INPUTS
-        if is_narrow and isinstance(self.features, TableFeatures):
+        if self.rows.device == CPU and isinstance(self.features, TableFeatures):
             return partial(relu_features, units=self.features.weight)
         return on_device(self.features, self.rows.device)
 
@@ -89,12 +103,10 @@ class LearnedRows:
         size = min(self.features.most_rows, max(1, 4 * CHUNK_VALUES // rows.width), ROWS_SUMMED)
         if self.rows.device != CPU:  # It takes more rows to fill a card. A network's layers take more memory.
             size *= 32 if len(rows.shape) == 2 else 8
-        if index is not None:
-            yield from (index[start : start + size] for start in range(0, len(index), size))
-            return
+        rows = rows if index is None else rows.subset(index)
         with progress(task, len(rows), self.training.verbose if task else False) as advance:
             for part in rows.chunks(size):
-                yield part
+                yield part if index is None else index[part]
                 advance(part.stop - part.start)
 
     def _hidden(self, part: Selection) -> Tensor:
