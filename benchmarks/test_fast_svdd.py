@@ -1,4 +1,4 @@
-"""FastSVDD's speed, beside the one matrix product that bounds it and beside nearest neighbours."""
+"""FastSVDD's speed, beside isolation forests, nearest neighbours and a dense product of its last layer's size."""
 
 from functools import partial
 
@@ -10,7 +10,8 @@ import fastsvdd
 from benchmarks.support.comparison import timed
 from benchmarks.support.devices import finished, needs_gpu
 from benchmarks.support.memory import peak_megabytes
-from benchmarks.support.peers import Neighbours
+from benchmarks.support.methods import METHODS
+from benchmarks.support.peers import Coniferest, Neighbours
 from benchmarks.support.tables import seeded_rows
 
 MILLION = 1_000_000
@@ -41,6 +42,29 @@ def test_scoring(compare):
     rows = seeded_rows(MILLION, 32, dtype=np.float32)
     model = fastsvdd.FastSVDD().fit(rows[:100_000])
     compare.speed("FastSVDD scoring, 1M×32", partial(model.anomaly_score, rows), products(MILLION), 1)
+
+
+@pytest.mark.parametrize(
+    ("count", "columns"), [(MILLION, 20), (20_000, 400), (1, 20), (1, 400), (100, 3), (50_000, 100)]
+)
+def test_scoring_beside_the_fastest_forest(compare, count, columns):
+    """Set FASTSVDD_ISA=avx2 for a processor without AVX-512."""
+    train, rows = seeded_rows(20_000, columns, 1, np.float32), seeded_rows(count, columns, dtype=np.float32)
+    ours, theirs = (partial(each.fit(train).anomaly_score, rows) for each in (fastsvdd.FastSVDD(), Coniferest()))
+    usual = 2.5 if (instructions := fastsvdd.info()["instruction_set"]) == "avx512" else 2
+    target = {(MILLION, 20): usual, (20_000, 400): 1.5, (1, 20): 1}.get((count, columns))
+    compare.speed(f"FastSVDD scoring, {count:,}×{columns}, {instructions}", ours, {"coniferest": theirs}, target)
+
+
+@pytest.mark.parametrize(("count", "columns", "target"), [(3 * MILLION, 4, 1), (2000, 768, None)])
+def test_fit_beside_a_forest(compare, count, columns, target):
+    rows = seeded_rows(count, columns, dtype=np.float32)
+
+    def fit_and_score(name):
+        return lambda: METHODS[name](0).fit(rows).anomaly_score(rows[:2000])
+
+    work, forest = f"FastSVDD, fit of {count:,}×{columns} and 2,000 scores", "Isolation forest"
+    compare.speed(work, fit_and_score("FastSVDD"), {forest: fit_and_score(forest)}, target)
 
 
 def test_scoring_beside_neighbours(compare):

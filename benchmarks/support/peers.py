@@ -30,6 +30,14 @@ class Neighbours(ScikitLearn):
         return self.estimator.kneighbors(rows)[0].mean(axis=1)
 
 
+class Coniferest(ScikitLearn):
+    """The fastest isolation forest to score, on as many threads as fastsvdd uses."""
+
+    def __init__(self) -> None:
+        kind = pytest.importorskip("coniferest.isoforest").IsolationForest
+        super().__init__(kind(n_jobs=torch.get_num_threads(), random_seed=0))
+
+
 class PyodDeepSVDD:
     """Without ``epochs``, 20 of them, or 100 below 1,000 rows."""
 

@@ -14,7 +14,10 @@ from fastsvdd.runtime.torch_settings import outputs_of, private_copy
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
 _COLUMNS_SEEN = (1, 2, 3)  # By three units in four. The fourth sees every column.
 _COLUMNS_PER_PICK = 8  # Those numbers are multiplied by one for every so many columns of the table.
-_WIDEST_FOR_FEW = 128  # With more columns than this, every unit sees them all.
+_WIDEST_FOR_FEW = 128  # With more columns than this, every unit sees all those of one band,
+_BANDS, _UNITS_PER_BAND = 8, 64  # which finds about as much as seeing every column, at a fraction of the cost.
+_UNITS_TO_SPARE = 16  # For each column. With fewer, a fault in one column shows best if kinks lie near the mean.
+_LEAST_BIAS = 0.2  # Where there are units to spare. More of them are then 0, and scoring is a tenth quicker.
 _PLACES = 256  # The rows among which a kink is placed,
 _BLUR = 4  # and how many neighbours are averaged for it, so that a model file gives no row's value away.
 
@@ -58,25 +61,40 @@ class TableFeatures(Features):
         directions = torch.randn(self.width, columns, generator=generator, dtype=torch.float32).numpy()
         # A column's chance to be chosen falls fast with its variance, so a rare category's indicator hardly ever is.
         chances = np.square(variance.clip(1e-6, 1), dtype=float).cumsum()
-        if chances[-1] <= _WIDEST_FOR_FEW:
+        is_narrow = chances[-1] <= _WIDEST_FOR_FEW
+        bands = 1 if is_narrow else min(_BANDS, math.ceil(self.width / _UNITS_PER_BAND))
+        runs = np.arange(self.width) * 2 * bands // self.width  # Each half of the units has a run for each band.
+        if is_narrow:
             seen = np.resize([*_COLUMNS_SEEN, 0], self.width) * math.ceil(chances[-1] / _COLUMNS_PER_PICK)
             units, is_seen = np.arange(self.width).repeat(seen), (seen == 0)[:, None].repeat(columns, axis=1)
             is_seen[units, chances.searchsorted(rng.uniform(0, chances[-1], len(units)))] = True
-            directions *= is_seen
+        else:
+            is_seen = runs[:, None] % bands == np.minimum(chances * bands // chances[-1], bands - 1)
+        directions *= is_seen
         directions /= np.sqrt(np.einsum("ij,ij->i", directions, directions)).clip(1e-12)[:, None]
         directions /= math.sqrt(np.einsum("ij,ij,j->", directions, directions, variance, dtype=float) / self.width) or 1
 
         weight = np.pad(directions, ((0, 0), (0, self.copies + 1)))
         ranked = weight[self.width // 2 :]
         ranked[:, columns:-1], ranked[:, : self.copies] = ranked[:, : self.copies].copy(), 0
-        weight[:, -1] = _BIAS * rng.normal(size=self.width) - np.einsum("ij,j->i", weight[:, :-1], mean)
-        self.weight = torch.from_numpy(weight)
+        at_mean = np.einsum("ij,j->i", weight[:, :-1], mean)
+        biases = _BIAS * rng.normal(size=self.width)
+        if self.width >= _UNITS_TO_SPARE * columns:
+            biases += np.copysign(_LEAST_BIAS, biases)
+        weight[:, -1] = biases - at_mean
         if len(rows) >= 2 * _BLUR:  # A quarter of the kinks follow the rows, wherever those are dense.
             chosen = np.flatnonzero(np.arange(self.width) // 4 % 4 == 0)
             places = torch.from_numpy(rows[:: -(-len(rows) // _PLACES)])
-            along = np.sort((self.weight[chosen, :-1] @ places.T).numpy())
+            along = np.sort((torch.from_numpy(weight[chosen, :-1]) @ places.T).numpy())
             neighbours = rng.integers(len(places) - _BLUR + 1, size=(len(chosen), 1)) + np.arange(_BLUR)
             weight[chosen, -1] = -np.take_along_axis(along, neighbours, axis=1).mean(axis=1)
+
+        # Scoring pays only for the units that are not 0, and most for the first. A unit that is turned round keeps its
+        # kink, and changes by a linear function. So all face away from the mean, except enough to span those.
+        offsets = (weight[:, -1] + at_mean).round(1)  # Coarse, so that the rows' last bits decide nothing.
+        faces_away = np.arange(self.width) < max(self.width - 2 * columns, self.width // 2)
+        signs = np.where((offsets > 0) == faces_away, -1, 1).astype(np.float32)
+        self.weight = torch.from_numpy((weight * signs[:, None])[np.lexsort((offsets * signs, runs))])
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.addmm(self.weight[:, -1], rows, self.weight[:, :-1].T).relu_()

@@ -6,11 +6,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastsvdd
 from fastsvdd import FastSVDD
+from fastsvdd.methods.fast import learned_rows
 from fastsvdd.methods.fast.scorer import Moments
 from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter, relu_features
 from fastsvdd.runtime import files, native
@@ -93,6 +94,61 @@ def test_the_score_is_the_mahalanobis_distance_among_the_features(device):
     assert model.radius_**2 == pytest.approx(model.threshold_)
 
 
+def scores_in_float64(model, rows):
+    sphere, (scaled, out_of_range) = model.scorer, model.preparation.prepare(rows)
+    hidden = (scaled.astype(float) @ sphere.hidden[:, :-1].T + sphere.hidden[:, -1]).clip(0)
+    return (
+        np.square((hidden - sphere.moments.mean) @ sphere.whitening.T).sum(axis=1) + (sphere.gain * out_of_range) ** 2
+    )
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([1, 3, 20, 150]), st.sampled_from([np.copy, np.exp, np.sign, np.cumsum]), st.integers(0, 99))
+def test_native_scores_are_within_a_thousandth_of_those_in_float64(columns, change, seed):
+    rows = change(gaussian(900, columns, seed)).reshape(900, columns)
+    model = FastSVDD(random_state=seed).fit(rows[:800]).model_
+    fresh = rows[700:] * np.geomspace(1, 1e15, 4).repeat([170, 10, 10, 10])[:, None]
+    np.testing.assert_allclose(model.scores(fresh), scores_in_float64(model, fresh), rtol=1e-3)
+
+
+@pytest.mark.parametrize(("columns", "most_active"), [(4, 0.3), (20, 0.32), (60, 0.38)])
+def test_the_units_that_cost_most_are_seldom_active(columns, most_active):
+    model = FastSVDD(random_state=0).fit(rows := gaussian(700, columns)).model_
+    is_active = model.scorer.features(torch.from_numpy(model.preparation.prepare(rows)[0])).numpy() > 0
+    # A unit adds to the outputs from its own on.
+    assert most_active - 0.06 < np.average(is_active.mean(axis=0), weights=np.arange(512, 0, -1)) < most_active
+
+
+@pytest.mark.parametrize("width", [3, 100, 512])
+def test_every_column_of_a_wide_table_is_seen_by_as_many_units(width):
+    hidden = FastSVDD(width, random_state=0).fit(gaussian(600, 300)).model_.scorer.hidden
+    seen = np.count_nonzero(hidden[:, :-1], axis=0)
+    assert seen.min() >= max(1, seen.max() - 2)
+    assert width < 512 or seen.max() == 64
+
+
+def test_a_broken_correlation_shows_among_many_columns():
+    """Units that all faced away from the mean would be too far from linear, and catch under 0.4 of these faults."""
+    rows = gaussian(3000, 8) @ gaussian(8, 120, 1) + gaussian(3000, 120, 2)
+    faults = rows[2500:] + 10 * np.eye(120)[np.arange(500) % 120]
+    assert np.mean([FastSVDD(random_state=seed).fit(rows[:2500]).is_anomaly(faults) for seed in range(4)]) > 0.44
+
+
+@pytest.mark.parametrize("half_life", [None, 300_000])
+def test_a_sample_of_a_huge_array_stands_for_all_of_its_rows(half_life, monkeypatch):
+    rows, fresh = gaussian(800_000, 3), gaussian(20_000, 3, 1)
+    rows[-800:, :2] += 7  # A rare kind, which comes last.
+    fresh[:200, :2] += 7
+    sampled = FastSVDD(64, half_life=half_life, random_state=0).fit(rows)
+    monkeypatch.setattr(learned_rows, "_ENOUGH_ROWS", len(rows))
+    whole = FastSVDD(64, half_life=half_life, random_state=0).fit(rows)
+    assert 0 < abs(sampled.threshold_ / whole.threshold_ - 1) < 0.02
+    assert sampled.model_.scorer.moments.weight == pytest.approx(whole.model_.scorer.moments.weight, rel=1e-3)
+    changes = np.abs(sampled.anomaly_score(fresh) / whole.anomaly_score(fresh) - 1)
+    assert np.median(changes) < 0.01
+    assert np.median(changes[:200]) < 0.1
+
+
 def test_nu_sets_faults_in_the_training_rows_aside():
     rows, faults = gaussian(3000, 8), moved(0.3 * gaussian(300, 8, 1), 0, 6)
     dirty = np.random.default_rng(0).permutation(np.concatenate([rows, faults[:90]]))
@@ -146,7 +202,7 @@ def rows_recovered(detector, scatter, rows):
 @pytest.mark.parametrize("copies", [1, 6])
 def test_a_model_file_does_not_give_its_rows_away(copies, tmp_path):
     rows = gaussian(100, 4)
-    FastSVDD(random_state=0).fit(np.tile(rows, (copies, 1))).save(tmp_path / "model")
+    FastSVDD(random_state=1).fit(np.tile(rows, (copies, 1))).save(tmp_path / "model")
     detector = fastsvdd.load(tmp_path / "model")
     sphere = detector.model_.scorer
     exact = moments_of(sphere.features(torch.from_numpy(detector.model_.preparation.prepare(rows)[0])).numpy())
