@@ -15,7 +15,7 @@ _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its
 _COLUMNS_SEEN = (1, 2, 3)  # By three units in four. The fourth sees every column.
 _COLUMNS_PER_PICK = 8  # Those numbers are multiplied by one for every so many columns of the table.
 _WIDEST_FOR_FEW = 128  # With more columns than this, every unit sees all those of one band,
-_BANDS, _UNITS_PER_BAND = 8, 64  # which finds about as much as seeing every column, at a fraction of the cost.
+_BANDS, _UNITS_PER_BAND = 8, 32  # which finds about as much as seeing every column, at a fraction of the cost.
 _UNITS_TO_SPARE = 16  # For each column. With fewer, a fault in one column shows best if kinks lie near the mean.
 _LEAST_BIAS = 0.2  # Where there are units to spare. More of them are then 0, and scoring is a tenth quicker.
 _PLACES = 256  # The rows among which a kink is placed,
@@ -31,6 +31,18 @@ class Features(nn.Module):
 
     def draw(self, sample: Tensor, generator: torch.Generator) -> None:
         """Chooses the weights, for rows like these."""
+
+
+def _chances(variance: np.ndarray) -> np.ndarray:
+    """The running sum of the columns' chances to be chosen. A rare category's indicator hardly varies, and has none."""
+    return np.square(variance.clip(1e-6, 1), dtype=float).cumsum()
+
+
+def bands_seen(variance: np.ndarray, units: int) -> np.ndarray | None:
+    """For a wide table, which columns each unit sees: a band for each run of units. Scoring skips the others."""
+    chances, count = _chances(variance), min(_BANDS, math.ceil(units / _UNITS_PER_BAND))
+    bands = ((chances - 0.3) * count // chances[-1]).clip(0)  # Whole chances would leave the ends to rounding.
+    return np.arange(units)[:, None] * count // units == bands if chances[-1] > _WIDEST_FOR_FEW else None
 
 
 class TableFeatures(Features):
@@ -59,17 +71,14 @@ class TableFeatures(Features):
         mean, variance = rows.mean(axis=0), rows[:, :columns].var(axis=0)
         rng = np.random.default_rng(generator.initial_seed())
         directions = torch.randn(self.width, columns, generator=generator, dtype=torch.float32).numpy()
-        # A column's chance to be chosen falls fast with its variance, so a rare category's indicator hardly ever is.
-        chances = np.square(variance.clip(1e-6, 1), dtype=float).cumsum()
-        is_narrow = chances[-1] <= _WIDEST_FOR_FEW
-        bands = 1 if is_narrow else min(_BANDS, math.ceil(self.width / _UNITS_PER_BAND))
-        runs = np.arange(self.width) * 2 * bands // self.width  # Each half of the units has a run for each band.
-        if is_narrow:
+        numbers = np.arange(self.width)
+        if (is_seen := bands_seen(variance, -(-self.width // 2))) is None:
+            chances, runs = _chances(variance), numbers >= self.width // 2
             seen = np.resize([*_COLUMNS_SEEN, 0], self.width) * math.ceil(chances[-1] / _COLUMNS_PER_PICK)
-            units, is_seen = np.arange(self.width).repeat(seen), (seen == 0)[:, None].repeat(columns, axis=1)
+            units, is_seen = numbers.repeat(seen), (seen == 0)[:, None].repeat(columns, axis=1)
             is_seen[units, chances.searchsorted(rng.uniform(0, chances[-1], len(units)))] = True
-        else:
-            is_seen = runs[:, None] % bands == np.minimum(chances * bands // chances[-1], bands - 1)
+        else:  # Each half of the units sees every band, and they stay in their order.
+            is_seen, runs = np.resize(is_seen, directions.shape), numbers
         directions *= is_seen
         directions /= np.sqrt(np.einsum("ij,ij->i", directions, directions)).clip(1e-12)[:, None]
         directions /= math.sqrt(np.einsum("ij,ij,j->", directions, directions, variance, dtype=float) / self.width) or 1
@@ -83,7 +92,7 @@ class TableFeatures(Features):
             biases += np.copysign(_LEAST_BIAS, biases)
         weight[:, -1] = biases - at_mean
         if len(rows) >= 2 * _BLUR:  # A quarter of the kinks follow the rows, wherever those are dense.
-            chosen = np.flatnonzero(np.arange(self.width) // 4 % 4 == 0)
+            chosen = np.flatnonzero(numbers // 4 % 4 == 0)
             places = torch.from_numpy(rows[:: -(-len(rows) // _PLACES)])
             along = np.sort((torch.from_numpy(weight[chosen, :-1]) @ places.T).numpy())
             neighbours = rng.integers(len(places) - _BLUR + 1, size=(len(chosen), 1)) + np.arange(_BLUR)
@@ -92,7 +101,7 @@ class TableFeatures(Features):
         # Scoring pays only for the units that are not 0, and most for the first. A unit that is turned round keeps its
         # kink, and changes by a linear function. So all face away from the mean, except enough to span those.
         offsets = (weight[:, -1] + at_mean).round(1)  # Coarse, so that the rows' last bits decide nothing.
-        faces_away = np.arange(self.width) < max(self.width - 2 * columns, self.width // 2)
+        faces_away = numbers < max(self.width - 2 * columns, self.width // 2)
         signs = np.where((offsets > 0) == faces_away, -1, 1).astype(np.float32)
         self.weight = torch.from_numpy((weight * signs[:, None])[np.lexsort((offsets * signs, runs))])
 

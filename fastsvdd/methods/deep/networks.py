@@ -126,9 +126,12 @@ def initialise(network: Any, sample: Tensor, preparation: Preparation, generator
     if isinstance(preparation.scaling, TableScaling):
         columns = sample.shape[1] - len(preparation.scaling.ranked)  # The rank copies follow them.
         _learn_rescaling(network.front, sample, columns)
-        stretch = _partial_whitening(network.front(sample), columns)
+        stretch = _partial_whitening(inputs := network.front(sample), columns)
         for branch in (network.trained, network.frozen):
             _draw_units(branch, stretch, generator)
+        units = network.frozen[1].weight[:, :-1]
+        if (is_seen := features.bands_seen(inputs.numpy(force=True).var(axis=0), len(units))) is not None:
+            units *= units.new_tensor(is_seen / is_seen.mean() ** 0.5)  # Each unit keeps its variance.
     else:
         first.draw(sample, generator)
         hidden = outputs_of(first, sample)  # Whitening favours the combinations in which normal rows vary least.

@@ -127,6 +127,12 @@ def test_every_column_of_a_wide_table_is_seen_by_as_many_units(width):
     assert width < 512 or seen.max() == 64
 
 
+def test_the_last_bits_of_a_wide_table_move_no_column_to_another_band():
+    rows = gaussian(600, 400)
+    first, second = (FastSVDD(random_state=0).fit(each).anomaly_score(each[:50]) for each in (rows, rows.astype("f")))
+    np.testing.assert_allclose(first, second, rtol=1e-3)
+
+
 def test_a_broken_correlation_shows_among_many_columns():
     """Units that all faced away from the mean would be too far from linear, and catch under 0.4 of these faults."""
     rows = gaussian(3000, 8) @ gaussian(8, 120, 1) + gaussian(3000, 120, 2)
