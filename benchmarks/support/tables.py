@@ -94,3 +94,10 @@ def contaminated(split: Split, share: float = 0.05) -> Split:
     scaler = StandardScaler().fit(train)
     test = scaler.transform(np.delete(split.test, moved, axis=0))
     return Split(split.name, split.seed, scaler.transform(train), test, np.delete(split.labels, moved))
+
+
+def with_known_anomalies(split: Split, count: int) -> tuple[Split, np.ndarray]:
+    """The split with at most 2,000 training rows, and ``count`` random anomalies, which have left its test rows."""
+    known = np.random.default_rng([split.seed, count]).permutation(np.flatnonzero(split.labels))[:count]
+    test, labels = (np.delete(values, known, axis=0) for values in (split.test, split.labels))
+    return Split(split.name, split.seed, split.train[:2000], test, labels), split.test[known]
