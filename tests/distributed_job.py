@@ -56,6 +56,9 @@ if __name__ == "__main__":
     # One rank holds the labelled normal rows, and the other the anomalies.
     labelled = (moved(FRESH[:200], 1, 3 * rank), np.full(200, rank))
     results["validated"] = outcome(SPHERES["one-class"], CASES["uneven"][rank], validation=labelled)
+    for name, make in SPHERES.items():
+        results[name, "known"] = outcome(make, CASES["uneven"][rank], anomalies=[None, moved(ROWS[:9], 1, 2)][rank])
+    results["wide"] = outcome(SPHERES["fast"], gaussian(300 * rank, 130), anomalies=gaussian(3, 130, 1 + rank) + 1)
     batches._MOST_ROWS = 2048
     for name in ("fast", "one-class"):
         for folder in ("shared", "one", "own"):

@@ -35,6 +35,11 @@ def test_a_pages_code_runs(page):
     pytest.importorskip("onnxruntime")
     code = "\n".join(BLOCK.findall(page.read_text("utf-8")))
     make_photographs(code)
+    for name in re.findall(r'"(sentence-transformers/.*)"', code):
+        try:
+            pytest.importorskip("transformers").AutoConfig.from_pretrained(name)
+        except OSError:
+            pytest.skip(f"needs {name} from Hugging Face")
     exec(code, {"__name__": "page"})
 
 

@@ -78,6 +78,7 @@ def make_parser() -> argparse.ArgumentParser:
         )
         each.add_argument("--label", metavar="COLUMN", help="a column that marks known anomalies, which are left out")
 
+    fit.add_argument("--use-anomalies", action="store_true", help="also learn from the rows that --label marks")
     fit.add_argument("--method", type=_method, choices=METHODS, default="fast-svdd", help="default: fast-svdd")
     fit.add_argument(
         "--by", action="append", metavar="COLUMN", help="with --method series: a column that tells machines apart"

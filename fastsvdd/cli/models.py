@@ -18,7 +18,7 @@ from fastsvdd.core.calibration import DEFAULT_RATE
 from fastsvdd.core.model import Model
 from fastsvdd.data.images import ImageRows, Photographs
 from fastsvdd.data.reader import Read, sliding_windows
-from fastsvdd.data.rows import Rows, read_array
+from fastsvdd.data.rows import ArrayRows, Rows, read_array
 from fastsvdd.data.schema import Accepts, Schema, listed
 from fastsvdd.data.sources import joined_column
 from fastsvdd.data.table_reader import keys_in, read_labels
@@ -34,6 +34,8 @@ def fit(options: Namespace) -> None:
     detector, start, is_series = _detector(options), time.perf_counter(), options.method == "series"
     if is_series and (options.window is not None or options.group is not None):
         raise ValueError("--method series takes neither --window nor --group. It judges windows of every length.")
+    if options.use_anomalies and not (options.label and options.method in ("fast-svdd", "deep-svdd")):
+        raise ValueError("--use-anomalies needs --label COLUMN, and the method fast-svdd or deep-svdd.")
     blank = Schema(detector._owner, accepts=Accepts(gaps=detector.missing == "impute", logs=is_series))
     files, tally, groups = files_of(options), _Tally(options), None
     is_whole = is_series or options.window is not None
@@ -42,8 +44,9 @@ def fit(options: Namespace) -> None:
     rows: Any
     X: Any
     if table.stack is not None and not is_series:
-        kept = np.flatnonzero(tally.normal(table))
-        X = rows = _of_stack(table, options).subset(kept)
+        kept, stack = np.flatnonzero(is_normal := tally.normal(table)), _of_stack(table, options)
+        X = rows = stack.subset(kept)
+        known = stack.subset(np.flatnonzero(~is_normal))
         groups, count = _groups(table, options.group, kept), len(kept)
         report = [] if options.method == "defects" else [f"Shape of each: {'×'.join(map(str, rows.shape[1:]))}"]
     elif options.method == "defects":
@@ -62,7 +65,7 @@ def fit(options: Namespace) -> None:
         else:
             schema, rows = detector._reservoir.fill(schema, pieces, Group(), files.expected_rows())
             groups, count = options.group and rows.tags, rows.seen
-        X, report = Read(schema, rows), columns_report(schema)
+        X, known, report = Read(schema, rows), ArrayRows(np.concatenate(tally.known or [[]])), columns_report(schema)
         if gaps := [f"{name} ({number:,})" for name, number in tally.gaps.items() if number]:
             report.append(f"Empty cells{' imputed' * schema.accepts.gaps}: {listed(gaps)}")
     report += [f"Rows left out: {number:,} {why}" for why, number in tally.left_out.items() if number]
@@ -70,7 +73,9 @@ def fit(options: Namespace) -> None:
         report.append(f"Sample: {len(rows):,} rows, of which {rows.is_extra.sum():,} are added for rare kinds")
     if groups is not None:
         report.append(f"Groups: {len(set(groups)):,}, by {options.group}")
-    (detector.fit(X) if is_series else detector._fit(X, groups, None)).model_.save(options.output)
+    more = {"anomalies": known} if options.use_anomalies else {}
+    report += [f"Known anomalies learned from: {len(known):,}"] * len(more)
+    (detector.fit(X) if is_series else detector._fit(X, groups, None, **more)).model_.save(options.output)
     several = f" of {len(files.paths):,} files" if files.paths[1:] else ""
     print(f"Fitted {blank.owner} on {count:,} {things}{several} in {time.perf_counter() - start:.2f} s")
     say(*report, _threshold(detector.model_), f"Saved {options.output}", file=sys.stdout)
@@ -83,10 +88,11 @@ class _Tally:
         self._options = options
         self.left_out: Any = Counter()  # Rows, by the reason.
         self.gaps: Any = Counter()  # Empty cells, by their column.
+        self.known: list[Any] = []  # With --use-anomalies: the labelled rows, or the windows that end in one.
 
     def normal(self, table: Table) -> np.ndarray:
         is_normal = np.concatenate([read_labels(*part, self._options.label) != 1 for part in table.parts])
-        self.left_out["labelled as anomalies"] += np.count_nonzero(~is_normal)
+        self.left_out["labelled as anomalies"] += np.count_nonzero(~is_normal) * (not self._options.use_anomalies)
         return is_normal
 
     def usable(self, table: Table, schema: Schema, values: np.ndarray) -> tuple[Schema, Any, Any]:
@@ -99,6 +105,11 @@ class _Tally:
         is_empty = obstacles_in(values, False, schema.accepts.gaps, window is not None) > 0
         self.left_out["with empty cells"] += is_empty.sum()
         kept = self.normal(table) & ~is_empty
+        if self._options.use_anomalies and window is None:
+            self.known.append(values[~kept & ~is_empty])
+        elif self._options.use_anomalies:
+            windows, lasts = _windows(table, values, is_empty, window)
+            self.known.append(windows.host(np.flatnonzero(~kept[lasts])))
         rows, kept = (
             (values if kept.all() else values[kept], kept) if window is None else _windows(table, values, ~kept, window)
         )

@@ -44,9 +44,9 @@ class PreparedRows:
         """The unclipped scaled values, and how far each row is out of range. ``rows`` default to the training rows."""
         return self._prepare(self.training.rows if rows is None else rows, selection, clipped=False)
 
-    def sample(self) -> Tensor:
-        """The ``inputs`` of up to a few thousand rows, the same on every rank."""
-        values = self.training.pooled_sample(network_sample_size(self.training.rows.width))
+    def sample(self, count: int = 0) -> Tensor:
+        """The ``inputs`` of ``count`` rows, or by default of up to a few thousand, the same on every rank."""
+        values = self.training.pooled_sample(count or network_sample_size(self.training.rows.width))
         return as_tensor(self.preparation.prepare(values, self.clipped)[0]).to(self.device)
 
     def scores(self, scorer: Scorer) -> np.ndarray:

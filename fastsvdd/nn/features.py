@@ -2,6 +2,7 @@
 
 import math
 import sys
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.nn.layers import BranchedNetwork, BuiltInNetwork, Rescaling, trained_branch
+from fastsvdd.runtime.array_ops import Centers, fingerprints
 from fastsvdd.runtime.torch_settings import outputs_of, private_copy
 
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
@@ -20,6 +22,8 @@ _UNITS_TO_SPARE = 16  # For each column. With fewer, a fault in one column shows
 _LEAST_BIAS = 0.2  # Where there are units to spare. More of them are then 0, and scoring is a tenth quicker.
 _PLACES = 256  # The rows among which a kink is placed,
 _BLUR = 4  # and how many neighbours are averaged for it, so that a model file gives no row's value away.
+_ROWS_PER_SEED = 8  # Of k-means. With twice as many, tables of words fall behind their nearest neighbours.
+_FEWEST_MEMBERS = 4  # A smaller cluster is dissolved, because its centre would all but give its rows away.
 
 
 class Features(nn.Module):
@@ -59,7 +63,7 @@ class TableFeatures(Features):
         self.register_buffer("weight", torch.empty(width, inputs + 1, dtype=torch.float32))
 
     @classmethod
-    def of(cls, weight: np.ndarray) -> "TableFeatures":
+    def of(cls, weight: np.ndarray) -> Self:
         """The units that have these weights."""
         units = cls(weight.shape[1] - 1, len(weight))
         units.weight = torch.from_numpy(weight)
@@ -107,6 +111,65 @@ class TableFeatures(Features):
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.addmm(self.weight[:, -1], rows, self.weight[:, :-1].T).relu_()
+
+
+class ClusterFeatures(TableFeatures):
+    """For a wide table: a linear map of the row, less the nearest of many cluster ``centers``.
+
+    Embeddings lie in many small clusters, and a few hundred random units in so many dimensions see only their outline.
+    """
+
+    centers: Tensor
+
+    @classmethod
+    def of(cls, weight: np.ndarray, centers: np.ndarray | None = None) -> Self:
+        units = super().of(weight)
+        units.register_buffer("centers", None if centers is None else torch.from_numpy(centers))
+        return units
+
+    @classmethod
+    def drawn(cls, sample: Tensor, width: int, rescale: bool, seed: int) -> Self:
+        """The map keeps up to ``width`` columns as they are, and otherwise projects them at random.
+
+        To ``rescale`` is to divide each column by the root of its fourth moment. A column that is set in a share p of
+        the rows then jumps by p^(−1/4), where standardised it would jump by p^(−1/2) and drown the others.
+        """
+        count, columns = sample.shape
+        generator = torch.Generator().manual_seed(seed)
+        weight = torch.eye(columns, width, dtype=torch.float32)[:, :columns]
+        if columns > width:
+            weight = torch.linalg.qr(weight.normal_(generator=generator)).Q
+        if rescale:  # As if one more row lay two deviations out, for a column that is constant here.
+            weight /= (sample.square().square().mean(0) + 2**4 / count).sqrt().sqrt()[:, None]
+        units = cls.of(functional.pad(weight.T, (0, 1)).contiguous().numpy())
+        units.centers = torch.from_numpy(units.centers_of(sample, seed))
+        return units
+
+    def centers_of(self, rows: Tensor, seed: int) -> np.ndarray:
+        """The centres that k-means finds for these rows. Each is the mean of several different ones."""
+        points = self._points(rows[np.sort(np.unique(fingerprints(rows.numpy()), return_index=True)[1])])
+        middle = points.mean(0, keepdim=True)
+        points -= middle
+        # By distance, the few seeds near the middle would take most rows. At one length, they compete by angle.
+        centers = functional.normalize(points[np.random.default_rng(seed).permutation(len(points))[::_ROWS_PER_SEED]])
+        for _ in range(2):  # More rounds find no more anomalies.
+            nearest = torch.from_numpy(Centers(centers.numpy()).nearest(points.numpy())[1])
+            sizes, sums = nearest.bincount(minlength=len(centers)), centers.zero_().index_add_(0, nearest, points)
+            centers = (sums / sizes[:, None])[sizes >= min(_FEWEST_MEMBERS, len(points))]
+        return (centers + middle).numpy()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return from_nearest(self._points(rows), self.centers)
+
+    def _points(self, rows: Tensor) -> Tensor:
+        return rows @ self.weight[:, :-1].T
+
+
+def from_nearest(points: Tensor, centers: Tensor) -> Tensor:
+    """Each point less its nearest centre."""
+    middle = centers.mean(0)  # Far from the origin, the products would cancel.
+    spread = centers - middle
+    return points - centers[(spread.square().sum(1) / 2 - (points - middle) @ spread.T).argmin(1)]
 
 
 class SequenceFeatures(Features):
@@ -199,22 +262,52 @@ class EmbeddedTable(Embedding):
 
 
 class Whitened(nn.Module):
-    """W(h − μ) for the ``features`` h, a ``mean`` μ and a ``matrix`` W."""
+    """The twin of a ``FastSphere``'s φ: W(h − μ) for the ``features`` h, a ``mean`` μ and a ``matrix`` W.
+
+    With ``centers``, it is measured from the nearest one. With ``known`` anomalies, it is stretched by their factor.
+    """
 
     mean: Tensor
     matrix: Tensor
+    centers: Tensor | None
 
-    def __init__(self, features: Features, mean: np.ndarray, matrix: np.ndarray) -> None:
+    def __init__(
+        self,
+        features: nn.Module,
+        mean: np.ndarray,
+        matrix: np.ndarray,
+        centers: np.ndarray | None = None,
+        known: Any = None,
+    ) -> None:
         super().__init__()
-        self.features = features
-        self.register_buffer("mean", torch.from_numpy(mean).float())
-        self.register_buffer("matrix", torch.from_numpy(matrix))
+        self.features, self.known = features, known and Likeness(known)
+        for name, array in {"mean": mean, "matrix": matrix, "centers": centers}.items():
+            self.register_buffer(name, None if array is None else torch.from_numpy(array).float())
 
     def whiten(self, hidden: Tensor) -> Tensor:
-        return (hidden - self.mean) @ self.matrix.T
+        points = (hidden - self.mean) @ self.matrix.T
+        points = points if self.centers is None else from_nearest(points, self.centers)
+        return points if self.known is None else points * self.known(hidden).sqrt()[:, None]
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.whiten(self.features(rows))
+
+
+class Likeness(nn.Module):
+    """The twin of ``KnownAnomalies``: from features to the factors of their scores."""
+
+    origin: Tensor
+    direction: Tensor
+    start: Tensor
+
+    def __init__(self, known: Any) -> None:
+        super().__init__()
+        for name, value in known.state().items():
+            self.register_buffer(name, torch.tensor(np.asarray(value)))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        projections = functional.normalize(hidden - self.origin) @ self.direction
+        return (projections.double() - self.start).relu().exp()
 
 
 def frozen_copy(module: nn.Module) -> nn.Module:

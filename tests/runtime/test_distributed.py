@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 import fastsvdd
 from tests.detectors import SPHERES
 from tests.distributed_job import FRAME, FRESH, ROWS, write_folders
-from tests.support import moved, run_python
+from tests.support import gaussian, moved, run_python
 
 pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("name", SPHERES)]
 
@@ -63,6 +63,17 @@ def test_validation_counts_all_ranks_labels(ranks, name):
         assert roc_auc_score(labels, model.anomaly_score(rows)) == pytest.approx(
             model.validation_curve_.max(), abs=1e-3
         )
+
+
+def test_one_ranks_known_anomalies_serve_all(ranks, name):
+    first, second = (results[name, "known"].anomaly_score(FRESH) for results in ranks)
+    assert np.array_equal(first, second)
+    if name == "fast":
+        alone = fastsvdd.FastSVDD(random_state=0).fit(ROWS, anomalies=moved(ROWS[:9], 1, 2))
+        np.testing.assert_allclose(first, alone.anomaly_score(FRESH), rtol=0.05)
+        first, second, fresh = *(results["wide"] for results in ranks), gaussian(500, 130, 9)
+        assert np.array_equal(first.p_value(fresh), second.p_value(fresh))
+        assert first.is_anomaly(fresh).mean() < 0.1 < first.is_anomaly(fresh + 1).mean()
 
 
 def test_categories_are_global(ranks, name):

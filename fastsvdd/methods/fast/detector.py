@@ -21,15 +21,18 @@ _FREE_IN_A_STREAM = ("ridge", "nu", "half_life", "false_alarm_rate")
 class FastSVDD(method.Settings, SphereTransformer, Detector):
     """A sphere whose last layer is solved in closed form: the first choice for tables, embeddings and streams.
 
-    Rows pass through fixed features, and the score is the Mahalanobis distance among those.
+    Rows pass through fixed features, and the score is the Mahalanobis distance among those. In a table of 128 or
+    more columns, such as embeddings, it is the distance from the nearest of many cluster centres.
 
     Parameters
     ----------
     width : int, default 512
         The number of random features, up to 8,192. A vision model or a network of ``fastsvdd.nn`` brings its own.
+        A wide table is projected on so many directions, if it has more columns.
     ridge : float or None, default None
         What is added to each feature's variance, as a share of their mean variance. None is 1e-4 for tables,
         sequences and your own backbone, and 0.1 for images and other backbones.
+        A wide table gets one that suits its spectrum.
         With few rows for the features, more is added.
     nu : float in [0, 1), default 0
         The share of the training rows to set aside as suspect: those farthest from the mean.
@@ -69,6 +72,23 @@ class FastSVDD(method.Settings, SphereTransformer, Detector):
     >>> FastSVDD(random_state=0).fit(rows).is_anomaly([[0, 0, 0, 0], [0, 9, 0, 0]])
     array([False,  True])
     """
+
+    def fit(self, X: Any, y: Any = None, *, anomalies: Any = None, groups: Any = None, columns: Any = None) -> Self:
+        """Learns from normal rows.
+
+        Parameters
+        ----------
+        X : array, tensor, path, list of dicts, pandas, polars or Arrow table, or iterable of batches
+            The normal rows.
+        y : ignored
+        anomalies : rows like those of ``X``, optional
+            Known anomalies. Rows that resemble them score higher, and other strange rows are still found.
+        groups : array of shape (n,), optional
+            A label for each row. Whole groups are left out for calibration, so that the rate holds for new groups.
+        columns : list of names, optional
+            The columns of a table to learn from, whatever their roles.
+        """
+        return self._fit(X, groups, columns, anomalies=anomalies)
 
     def partial_fit(self, X: Any, y: Any = None, *, columns: Any = None) -> Self:
         """Learns from more rows ``X``, as if they had followed the earlier ones in one ``fit``. ``y`` is ignored.

@@ -15,7 +15,7 @@ from fastsvdd.data.training import Training
 from fastsvdd.methods.fast.scorer import FastSphere, Moments
 from fastsvdd.nn.features import Features, TableFeatures
 from fastsvdd.ops.scatter import ROWS_SUMMED, inverse_cholesky, mean_and_scatter, relu_features
-from fastsvdd.runtime.array_ops import CHUNK_VALUES
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import on_device
@@ -79,6 +79,14 @@ class LearnedRows:
             parts.append(torch.stack([learned, whole, out_of_range]).nan_to_num(nan=torch.inf).numpy(force=True))
         return np.concatenate(parts, axis=1)
 
+    def compared(self, count: int, sphere: FastSphere) -> tuple[np.ndarray, np.ndarray]:
+        """For ``count`` rows of all ranks: what ``KnownAnomalies`` sees of them, and their scores' logarithms."""
+        ranks, index = self.training.ranks, self.training.spread(count)
+        read = self._hidden if sphere.centers is None else self.rows.inputs
+        seen = ranks.total([read(part).numpy(force=True) for part in self._parts(index)])
+        distances = sphere.moments.left_out(self.measure(index, sphere)[0], self.weights[index])
+        return np.concatenate(seen), np.log(ranks.join(distances).clip(1 / LARGEST_VALUE, LARGEST_VALUE))
+
     @cached_property
     def _share(self) -> float:
         """The share of the rows that stands for all of them in the moments.
@@ -93,7 +101,7 @@ class LearnedRows:
 
     @cached_property
     def _features(self) -> Callable[[Tensor], Tensor]:
-        if self.rows.device == CPU and isinstance(self.features, TableFeatures):
+        if self.rows.device == CPU and type(self.features) is TableFeatures:
             return partial(relu_features, units=self.features.weight)
         return on_device(self.features, self.rows.device)
 

@@ -1,15 +1,18 @@
 """``FastSVDD``'s method: choose features, solve the last layer, and score rows as if they had been left out."""
 
 import math
+import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
 
 from fastsvdd import ops
 from fastsvdd.core import splits
@@ -22,15 +25,17 @@ from fastsvdd.data.batches import Reservoir
 from fastsvdd.data.channels import ChannelScaling
 from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
+from fastsvdd.data.reader import read_rows
 from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones import VisionModel
 from fastsvdd.methods.fast.learned_rows import ROWS_PER_FEATURE, LearnedRows, blurred, solved
-from fastsvdd.methods.fast.scorer import FastSphere, Stream
+from fastsvdd.methods.fast.scorer import FastSphere, KnownAnomalies, Moments, Stream
 from fastsvdd.nn import features
 from fastsvdd.nn.features import Embedding
 from fastsvdd.nn.layers import BuiltInNetwork
-from fastsvdd.runtime.array_ops import CHUNK_VALUES
+from fastsvdd.ops.scatter import inverse_cholesky
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE
 from fastsvdd.runtime.native import CPU, torch_on_one_thread
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
 from fastsvdd.runtime.torch_settings import full_precision, outputs_of
@@ -44,6 +49,17 @@ _GROSS = 3  # A row is a gross outlier if its squared distance is so many times 
 _ROWS_FOR_COPIES = 1000  # For each feature. Among more rows than this, a few copies hardly move a score.
 _FOLDS = 20  # The less that a fold removes, the more the model without it is like the whole.
 LEAST_FAR = 1.5  # No row is far out unless it scores so many times the threshold, and the tail's upper quantile.
+
+_WIDE = 128  # A table with so many columns gets cluster centres in place of random units.
+_ROWS_FOR_CENTERS = 8192  # With more, the search for the nearest centre would take most of the time to score.
+_RIDGE_OF_EVEN_ROWS = 8  # Of wide rows that vary alike in all directions. Sentences get a third of it.
+
+_ROWS_COMPARED = 1024  # Of the normal rows, and of the known anomalies.
+_RIDGE_FOR_FEW_LABELS = 3  # Whitened further, the direction to a few anomalies would be mostly noise.
+_TRUST_IN_A_LABEL = 8  # What each known anomaly adds to the inverse of the regression's penalty.
+# A unit of log odds counts as so many deviations of the normal rows' log scores. With 2, faults like the known ones
+# gain 0.3 of AUC, and other faults lose 0.7.
+_WEIGHT_OF_ODDS = 1.5
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -83,9 +99,12 @@ class Settings(Parameters):
             else usual
         )
 
-    def _learn(self, training: Training) -> Model:
+    def _learn(self, training: Training, anomalies: Any = None) -> Model:
+        is_given = anomalies is not None and operator.length_hint(anomalies, 1)
+        # A rank without anomalies still takes part in learning the other ranks'.
+        known = read_rows(training.schema, anomalies) if is_given else training.rows.subset(np.arange(0))
         with computing(training, self):
-            return fit(training, self)[0]
+            return fit(training, self, anomalies=training.with_rows(known))[0]
 
 
 def sampling_rate(settings: Settings) -> float:
@@ -98,9 +117,21 @@ def horizon(settings: Settings) -> float:
     return 2 * max(settings.half_life or math.inf, scores_needed(sampling_rate(settings)))
 
 
-def ridge_for(settings: Settings, hidden: features.Features) -> float:
-    is_plain = isinstance(hidden, features.TableFeatures | features.SequenceFeatures | features.EmbeddedTable)
-    return (1e-4 if is_plain else 0.1) if settings.ridge is None else settings.ridge
+def ridge_for(settings: Settings, sphere: FastSphere) -> float:
+    is_plain = isinstance(sphere.features, features.TableFeatures | features.SequenceFeatures | features.EmbeddedTable)
+    return sphere.ridge or (1e-4 if is_plain else 0.1) if settings.ridge is None else settings.ridge
+
+
+def _ridge_of_wide_rows(moments: Moments) -> float:
+    """Large where rows vary about their centres alike in all directions, and small where some directions hardly vary.
+
+    The first is usual for embeddings, whose faint directions are noise. The second shows relations among the columns,
+    which a fault breaks. The eigenvalues' geometric mean, as a share of their mean, tells the two apart.
+    """
+    whitening = inverse_cholesky(
+        torch.from_numpy(moments.scatter / (moments.weight * moments.variance or 1)), 0.01, torch.float32
+    )
+    return _RIDGE_OF_EVEN_ROWS * float((-2 * whitening.diagonal().log().mean()).exp()) ** 2
 
 
 @contextmanager
@@ -115,26 +146,30 @@ def computing(training: Training, settings: Settings) -> Iterator[None]:
 
 
 def fit(
-    training: Training, settings: Settings, trusted: np.ndarray | None = None, known: features.Features | None = None
+    training: Training,
+    settings: Settings,
+    trusted: np.ndarray | None = None,
+    earlier: features.Features | None = None,
+    anomalies: Training | None = None,
 ) -> tuple[Model, LearnedRows]:
     """The whole method. A stream says which rows it trusts, and passes the features that it already has."""
-    learned = _choose_features(training, settings, trusted, known)
-    sphere, unseen_scores = _solve(learned, settings)
+    learned = _choose_features(training, settings, trusted, earlier)
+    sphere, unseen_scores = _solve(learned, settings, anomalies)
     if settings.false_alarm_rate is None:
         rows = learned.rows if trusted is None else learned.rows.subset(np.flatnonzero(trusted))
         calibration = own_boundary(rows, sphere, settings.nu)
     else:
         calibration = sphere.calibration(
-            _checked_by_refits(learned, unseen_scores, settings), settings.false_alarm_rate
+            _checked_by_refits(learned, unseen_scores, settings, anomalies), settings.false_alarm_rate
         )
     return Model(learned.rows.preparation, sphere, calibration), learned
 
 
 def _choose_features(
-    training: Training, settings: Settings, trusted: np.ndarray | None = None, known: features.Features | None = None
+    training: Training, settings: Settings, trusted: np.ndarray | None = None, earlier: features.Features | None = None
 ) -> LearnedRows:
     """Prepares the rows, chooses features for them, and sets aside those that should not be learned."""
-    learned = _through_new_features(training, settings, trusted, known)
+    learned = _through_new_features(training, settings, trusted, earlier)
     # Even without ν, a gross outlier is set aside. The model has the freedom to learn it, and would then pass it.
     could_hide = isinstance(learned.features, features.TableFeatures) and settings.false_alarm_rate is not None
     if not settings.nu and not (could_hide and 20 <= training.total < _ROWS_TO_HIDE * settings.width):
@@ -149,20 +184,62 @@ def _choose_features(
     return replace(learned, weights=learned.weights * trusted)
 
 
-def _solve(learned: LearnedRows, settings: Settings) -> tuple[FastSphere, np.ndarray]:
+def _solve(learned: LearnedRows, settings: Settings, anomalies: Training | None) -> tuple[FastSphere, np.ndarray]:
     """Returns the scorer, and the scores that a sample of the rows would have had if it had not learned them."""
-    training, ridge = learned.training, ridge_for(settings, learned.features)
-    dependent = find_dependent_rows(training, find_copies=training.total < _ROWS_FOR_COPIES * learned.features.width)
+    training, hidden, width = learned.training, learned.features, learned.features.width
+    dependent = find_dependent_rows(training, find_copies=training.total < _ROWS_FOR_COPIES * width)
     distinct = training.total if training.groups is not None else dependent.number
     whole = kept = training.ranks.total(learned.moments())
-    width, hidden = learned.features.width, learned.features
-    if training.rows.width < width and distinct < ROWS_PER_FEATURE * width:  # Or no row could be singled out.
-        whole, kept = blurred(whole, distinct, ridge, training.seed)
     units = hidden.weight.numpy() if isinstance(hidden, features.TableFeatures) else hidden
-    stream = Stream.after_fit(training)
-    sphere = solved(FastSphere(np.zeros(width + 1), 0, units, kept, np.empty(0), stream), kept, ridge, training.device)
+    sphere = FastSphere(np.zeros(width + 1), 0, units, whole, np.empty(0), Stream.after_fit(training))
+    if isinstance(hidden, features.ClusterFeatures):
+        sphere = replace(sphere, centers=hidden.centers.numpy(), ridge=_ridge_of_wide_rows(whole))
+    ridge = ridge_for(settings, sphere)
+    # Random units that are fewer than the columns single out no row.
+    if (training.rows.width < width or sphere.centers is not None) and distinct < ROWS_PER_FEATURE * width:
+        whole, kept = blurred(whole, distinct, ridge, training.seed)
+    sphere = solved(sphere, kept, ridge, training.device)
     exact = sphere if kept is whole else solved(sphere, whole, ridge, training.device)
+    if anomalies is not None and anomalies.total:
+        known, optimism = _regression(learned, anomalies, exact, dependent.number / (1 + dependent.lag))
+        sphere = replace(sphere, known=known)
+        exact = replace(exact, known=replace(known, start=known.start - optimism))
     return with_unseen_scores(sphere, left_out_distances(learned, exact, dependent, settings), settings)
+
+
+def _regression(
+    learned: LearnedRows, anomalies: Training, sphere: FastSphere, independent: float
+) -> tuple[KnownAnomalies, float]:
+    """Tells known anomalies from the normal rows, which are worth so many ``independent`` ones.
+
+    It also returns about how much lower a suspicious row's projection is for having been among those normal rows.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    faults = PreparedRows(anomalies, learned.rows.preparation, clipped=False)
+    (normal, usual), (known, unusual) = (
+        rows.compared(_ROWS_COMPARED, sphere)
+        for rows in (learned, LearnedRows(faults, learned.features, np.zeros(len(faults))))
+    )
+    spread = usual.std().clip(1 / LARGEST_VALUE, 1)
+    # Each class weighs about 1. As in boosting, rows weigh less the better the sphere judges them already, so where
+    # it finds the known anomalies by itself, the regression adds little noise.
+    weights = [
+        (1 + np.tanh(sign * np.clip((logs - usual.mean()) / spread / 2, -1, 1))) / len(logs)
+        for sign, logs in ((1, usual), (-1, unusual))
+    ]
+    rough: Any = solved(sphere, sphere.moments, _RIDGE_FOR_FEW_LABELS, anomalies.device).mapping()
+    bearings = functional.normalize(torch.from_numpy(np.concatenate([normal, known])) - rough.mean)
+    points, is_known = (bearings @ rough.matrix.T).double().numpy(), np.arange(len(bearings)) >= len(normal)
+    trust = 1 / (1 / (_TRUST_IN_A_LABEL * len(known)) + 2 / min(independent, len(normal)))
+    scale = math.sqrt(points[~is_known].var(axis=0).sum()) or 1
+    solution = LogisticRegression(C=trust).fit(points / scale, is_known, np.concatenate(weights)).coef_[0] / scale
+    log_odds, weight = points @ solution, _WEIGHT_OF_ODDS * spread
+    # Scores begin to rise one unit short of midway between the two classes. A lower start finds more faults like the
+    # known ones, but it raises more normal rows above the faults of other kinds.
+    start = (log_odds[is_known].mean() + log_odds[~is_known].mean()) / 2 - 1
+    direction = torch.from_numpy(weight * solution).float() @ rough.matrix
+    return KnownAnomalies(rough.mean.numpy(), direction.numpy(), weight * start), weight * trust / independent / 2
 
 
 def with_unseen_scores(sphere: FastSphere, measured: np.ndarray, settings: Settings) -> tuple[FastSphere, np.ndarray]:
@@ -191,25 +268,31 @@ def _far_limit(unseen_scores: np.ndarray, rate: float) -> float:
     return upper * min(max(upper / lower, LEAST_FAR), 10) if lower else 10 * upper
 
 
-def _checked_by_refits(learned: LearnedRows, unseen_scores: np.ndarray, settings: Settings) -> np.ndarray:
-    """The scores to calibrate with. Among very few rows those from the formula are too low, and real refits give them.
+def _checked_by_refits(
+    learned: LearnedRows, unseen_scores: np.ndarray, settings: Settings, anomalies: Training | None
+) -> np.ndarray:
+    """The scores to calibrate with. Where those from the formula are too low, real refits give them.
 
-    Each row then has a say in its own scaling and features, which no formula can take back.
+    No formula can take back a row's say in its cluster's centre, or among very few rows in the scaling and features.
     """
     training, columns = learned.training, learned.training.rows.width
-    if not isinstance(learned.features, features.TableFeatures) or training.total >= max(
-        columns, 10 * math.sqrt(columns)
-    ):
+    is_small = isinstance(learned.features, features.TableFeatures) and training.total < 10 * math.sqrt(columns)
+    if not (is_small or isinstance(learned.features, features.ClusterFeatures)):
         return unseen_scores
 
     def refitted_scores(rest: Training, held: Training) -> np.ndarray:
         others = _choose_features(rest, settings)
-        other, its_unseen_scores = _solve(others, settings)
+        other, its_unseen_scores = _solve(others, settings, anomalies)
         # Scores grow or shrink with the number of rows, by about as much as those from the formula do.
         growth = (np.median(unseen_scores) + 1e-12) / (np.median(its_unseen_scores) + 1e-12)
         return growth * PreparedRows(held, others.rows.preparation).scores(other)
 
-    return training.ranks.join(np.concatenate([part for _, part in splits.cross_fit(training, refitted_scores)]))
+    scores = np.empty(0)
+    for _, part in splits.cross_fit(training, refitted_scores):
+        scores = np.concatenate([scores, training.ranks.join(part)])
+        if len(scores) >= scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS // 2):
+            break
+    return scores
 
 
 def own_boundary(rows: PreparedRows, sphere: FastSphere, nu: float, least: float = 0) -> Calibration:
@@ -237,7 +320,7 @@ def left_out_distances(
     training, parts = learned.training, [np.empty((3, 0))]
     first = math.ceil(np.clip(_age_of_first(training) + 1 - horizon(settings), 0, len(learned)))
     recent = training if settings.half_life is None else training.subset(np.arange(first, len(learned)))
-    rate, ridge, lag = sampling_rate(settings), ridge_for(settings, learned.features), dependent.lag
+    rate, ridge, lag = sampling_rate(settings), ridge_for(settings, sphere), dependent.lag
     if training.groups is not None or lag:
         # Many rows in time are cut into more folds than are used. Each rank has its own lag, and works alone.
         count = _FOLDS * (1 + len(recent) // splits.MOST_ROWS_IN_FOLDS if lag else 1)
@@ -256,27 +339,31 @@ def left_out_distances(
         parts.append(learned.measure(probes, sphere))
         families, weights = dependent.families, learned.weights  # A row's copies leave the moments with it.
         leaving = weights[probes] if families is None else np.bincount(families, weights)[families[probes]]
-        parts[-1][0] = sphere.moments.left_out(parts[-1][0], leaving)
+        plain = learned.measure(probes, replace(sphere, known=None)) if sphere.known else parts[-1]
+        parts[-1][0] *= sphere.moments.growth_if_left_out(plain[0], leaving)
     return np.concatenate(training.ranks.gather(np.concatenate(parts, axis=1)), axis=1)
 
 
 def _through_new_features(
-    training: Training, settings: Settings, trusted: np.ndarray | None, known: features.Features | None
+    training: Training, settings: Settings, trusted: np.ndarray | None, earlier: features.Features | None
 ) -> LearnedRows:
     """Learns the preparation and the features from the trusted rows."""
     basis = training if trusted is None else training.subset(np.flatnonzero(trusted))
     preparation = prepare(basis, settings)
     # A backbone's rows are not clipped, because unit length already bounds what one wild row can do.
     prepared = PreparedRows(basis, preparation, clipped=settings.backbone is None)
-    sample = prepared.sample().cpu()
+    is_wide = settings.backbone is None and len(basis.rows.shape) == 2 and basis.rows.width >= _WIDE
+    sample = prepared.sample(min(_ROWS_FOR_CENTERS, _MOST_EMBEDDED_VALUES // basis.rows.width) if is_wide else 0).cpu()
     hidden: features.Features
-    if settings.backbone is None:
+    if is_wide:
+        hidden = features.ClusterFeatures.drawn(sample, settings.width, bool(settings.standardize), training.seed)
+    elif settings.backbone is None:
         copies = len(preparation.scaling.ranked) if isinstance(preparation.scaling, TableScaling) else 0
         hidden = features.built_in(preparation.row_shape, settings.width, copies)
         hidden.draw(sample, torch.Generator().manual_seed(training.seed))
     else:
         # A stream keeps its backbone, because the weights may have come from a file.
-        hidden = known or _embedding(settings.backbone, sample, training, settings.width)
+        hidden = earlier or _embedding(settings.backbone, sample, training, settings.width)
     weights = np.broadcast_to(1.0, len(training)) if trusted is None else trusted
     if settings.half_life is not None:
         weights = weights * np.exp2((np.arange(len(training)) - _age_of_first(training)) / settings.half_life)

@@ -9,7 +9,7 @@ import numpy as np
 from fastsvdd.core.scorer import Sphere
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.training import Training
-from fastsvdd.runtime.array_ops import DenseScorer
+from fastsvdd.runtime.array_ops import Centers, DenseScorer
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.values import Value
 
@@ -53,8 +53,11 @@ class Moments(Value):
 
         By Sherman and Morrison, with q = d/n and r = n/(n − k), that is (n − k) r² q/(1 − k r q).
         """
+        return distances * self.growth_if_left_out(distances, weights)
+
+    def growth_if_left_out(self, distances: np.ndarray | float, weights: np.ndarray | float) -> np.ndarray:
         ratio = self.weight / np.maximum(self.weight - weights, 1e-3 * self.weight)
-        return ratio * distances / np.maximum(1 - (ratio - 1) * distances, 1e-6)
+        return ratio / np.maximum(1 - (ratio - 1) * distances, 1e-6)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,12 +92,31 @@ class Stream(Value):
     is_grouped: bool  # Whether the fit had groups.
     fit_moments: Moments | None = None  # What stands for the fit's rows, once others have followed them,
     fit_scores: np.ndarray | None = None  # and the fit's calibration scores, as multiples of those rows' mean score.
+    fit_centers: np.ndarray | None = None  # For a wide table: the centres that no later rows replace.
 
     @classmethod
     def after_fit(cls, training: Training) -> Self:
         """A stream that has seen these rows and keeps none of them."""
         none, total = Sample(np.empty((0, *training.schema.row_shape)), np.arange(0), np.empty(0)), training.total
         return cls(none, none, none.positions, none.rows, total, total, training.seed, 1, training.groups is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class KnownAnomalies(Value):
+    """A logistic regression of known anomalies against normal rows, on their features' bearing from ``origin``.
+
+    For a wide table it sees the scaled columns instead, from 0.
+
+    A score grows exponentially with the bearing's projection on ``direction``, from ``start`` on. Rows that are unlike
+    the known anomalies keep their scores, so faults of other kinds are still found.
+    """
+
+    origin: np.ndarray
+    direction: np.ndarray
+    start: float
+
+    def factors(self, projections: np.ndarray) -> np.ndarray:
+        return np.exp(np.maximum(projections.astype(float) - self.start, 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,24 +132,67 @@ class FastSphere(Sphere):
     stream: Stream
     far_limit: float = np.inf  # A row that scores higher is far out, and a stream does not learn it.
     reveals_rows: bool = False  # Whether a file in format 1 had exact moments of few rows: see `blurred`.
+    ridge: float | None = None  # The default one, if the fit has chosen it for these rows.
+    centers: np.ndarray | None = None  # For a wide table, whose `hidden` is then the weight of `ClusterFeatures`.
+    known: KnownAnomalies | None = None
 
     @cached_property
     def features(self) -> "Features":
-        from fastsvdd.nn.features import TableFeatures
+        from fastsvdd.nn.features import ClusterFeatures, TableFeatures
 
+        if self.centers is not None:
+            return ClusterFeatures.of(self.hidden, self.centers)
         return TableFeatures.of(self.hidden) if isinstance(self.hidden, np.ndarray) else self.hidden
 
     def mapping(self) -> "nn.Module":
+        from torch import nn
+
         from fastsvdd.nn.features import Whitened
 
-        return Whitened(self.features, self.moments.mean, self.whitening)
+        if self.centers is None:
+            return Whitened(self.features, self.moments.mean, self.whitening, known=self.known)
+        matrix, centers = self._whitened_clusters
+        return Whitened(nn.Identity(), np.zeros(1), matrix[:, :-1].copy(), centers, self.known)
+
+    def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
+        if self._is_plain or type(values) is not np.ndarray or (packed := self._packed) is None:
+            return super().scores(values, out_of_range)
+        if self.centers is None:
+            distances, projections = packed.scores_and_projections(values, 0 * out_of_range)
+        else:
+            distances = self._nearest.distances(packed.outputs(values))
+            projections = self.known and _projections(values, self.known.direction)
+        return distances * (self.known.factors(projections) if self.known else 1) + (self.gain * out_of_range) ** 2
+
+    def points(self, values: Any, out_of_range: Any) -> np.ndarray:
+        if self._is_plain:
+            return super().points(values, out_of_range)
+        return self.through_torch(lambda module: module.points, values, out_of_range).numpy(force=True)
 
     def pack(self) -> DenseScorer | None:
         if not isinstance(self.hidden, np.ndarray):
             return None
-        return DenseScorer(
-            1, [self.hidden, self.whitening], 0, self.center[:-1], self.gain, self.moments.mean.astype(np.float32)
-        )
+        layers, mean, center = [self.hidden, self.whitening], self.moments.mean.astype(np.float32), self.center[:-1]
+        if self.centers is not None:
+            return DenseScorer(0, self._whitened_clusters[:1], 0, center, 0)
+        if self.known is None:
+            return DenseScorer(1, layers, 0, center, self.gain, mean)
+        origin, direction = self.known.origin, self.known.direction  # A stream moves the mean away from that origin.
+        return DenseScorer(1, layers, 0, self.whitening @ (mean - origin), 0, origin, direction=direction)
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.centers is None and self.known is None
+
+    @cached_property
+    def _whitened_clusters(self) -> tuple[Any, Any]:
+        """A wide table's whole linear map, and the centres after it. The nearest centre is sought among those."""
+        whitening = self.whitening.astype(float)  # So that the products do not depend on how BLAS divides them.
+        return np.float32(whitening @ self.hidden), np.float32((self.centers + self.moments.mean) @ whitening.T)
+
+    @cached_property
+    def _nearest(self) -> Centers:
+        return Centers(self._whitened_clusters[1])
 
     @cached_property
     def rounding_length(self) -> float:
@@ -157,6 +222,12 @@ class FastSphere(Sphere):
     @classmethod
     def restore(cls, state: State, preparation: Preparation, modules: dict[str, Any]) -> Self:
         return cls.from_state(state, hidden=_restored_features(state, preparation.row_shape, modules))
+
+
+def _projections(rows: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    """Of the rows at unit length. A row whose squares overflow gives 0, as in the native code."""
+    with np.errstate(over="ignore"):
+        return np.vecdot(rows, direction) / np.sqrt(np.vecdot(rows, rows)).clip(1e-12)
 
 
 def _restored_features(state: State, shape: tuple[int, ...], modules: dict[str, Any]) -> Any:

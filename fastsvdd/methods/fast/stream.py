@@ -22,6 +22,7 @@ from fastsvdd.methods.fast import method
 from fastsvdd.methods.fast.learned_rows import LearnedRows, solved
 from fastsvdd.methods.fast.method import Settings
 from fastsvdd.methods.fast.scorer import FastSphere, Moments, Sample
+from fastsvdd.nn.features import ClusterFeatures
 from fastsvdd.runtime.reporting import warn
 
 # Rows are judged in blocks of this size, and the threshold is set anew once one part in as many of the model is new.
@@ -97,7 +98,8 @@ class _Update:
             blur = float(torch.linalg.eigvalsh(torch.from_numpy(moments.scatter))[0])
             moments = replace(moments, scatter=moments.scatter - blur * np.eye(len(moments.mean)))
             scores = np.array([self.calibration.threshold]) if scores is None else scores
-            self.change(fit_moments=moments, fit_scores=scores / self._unseen_mean_score(moments))
+            scores = scores / self._unseen_mean_score(moments)
+            self.change(fit_moments=moments, fit_scores=scores, fit_centers=self.sphere.centers)
 
     def add(self, rows: np.ndarray) -> int:
         """Takes in the rows up to the one at which a burst has lasted, or all of them. Returns their number."""
@@ -182,16 +184,17 @@ class _Update:
         counted = ~far | (far.cumsum() % (far.sum() // allowed + 1) == 0)
         is_outgrown |= self._widen_ranges(sample.rows[~far])
         if self.stream.fit_rows and seen - self.stream.fit_rows >= self.horizon:  # The fit has faded.
-            self.change(fit_rows=0, fit_moments=None, fit_scores=None)
+            self.change(fit_rows=0, fit_moments=None, fit_scores=None, fit_centers=None)
             is_outgrown = True
 
         is_whole = seen <= min(self.capacity, self.horizon)
         is_large = self.capacity >= min(_ROWS_TO_REFIT, self.horizon)
-        if not self.stream.fit_rows and (is_whole or (is_outgrown and is_large)):
+        # Known anomalies are not kept, so the features that they were seen through must stay.
+        if not (self.stream.fit_rows or self.sphere.known) and (is_whole or (is_outgrown and is_large)):
             self._refit(counted, far)
         if self.stream.fit_rows or not is_whole:
             self._balance()
-            self._calibrate(self.stream.sample[counted], sample.rows[~far])
+            self._calibrate(self._after_new_centers(self.stream.sample[counted]), sample.rows[~far])
 
     def _refit(self, counted: np.ndarray, far: np.ndarray) -> None:
         """A new fit on the sample, in which the rows weigh as much in all as those that they stand for."""
@@ -204,6 +207,16 @@ class _Update:
         self.preparation, self.calibration = model.preparation, model.calibration
         self.sphere = replace(sphere, moments=sphere.moments * factor)
         self.change(sample=replace(self.stream.sample, weights=weights))
+
+    def _after_new_centers(self, sample: Sample) -> Sample:
+        """Gives wide rows new centres from most of the sample, beside a fit's. Returns the others, to calibrate."""
+        if not isinstance(features := self.sphere.features, ClusterFeatures):
+            return sample
+        rest, held = splits.hold_out(self._training(sample.rows), self.rate)
+        centers = features.centers_of(PreparedRows(rest, self.preparation).inputs().cpu(), self.stream.seed)
+        kept = centers[:0] if self.stream.fit_centers is None else self.stream.fit_centers
+        self.sphere = replace(self.sphere, centers=np.concatenate([kept, centers]))
+        return sample[held.positions]
 
     def _balance(self) -> None:
         """Gives an earlier ``fit``'s rows so much weight that they are flagged about as often as the later ones.
@@ -269,9 +282,7 @@ class _Update:
         self._solve(self.sphere.moments * fading + self._learned(rows, weights).moments())
 
     def _solve(self, moments: Moments) -> None:
-        self.sphere = solved(
-            self.sphere, moments, method.ridge_for(self.settings, self.sphere.features), self.new.device
-        )
+        self.sphere = solved(self.sphere, moments, method.ridge_for(self.settings, self.sphere), self.new.device)
 
     def _are_far(self, rows: np.ndarray) -> np.ndarray:
         scores = self.sphere.score_rows(ArrayRows(rows), self.preparation, self.new.device, self.new.verbose)
