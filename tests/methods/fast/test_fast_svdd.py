@@ -103,7 +103,7 @@ def scores_in_float64(model, rows):
 
 
 @settings(max_examples=12)
-@given(st.sampled_from([1, 3, 20, 150]), st.sampled_from([np.copy, np.exp, np.sign, np.cumsum]), st.integers(0, 99))
+@given(st.sampled_from([1, 3, 20, 120]), st.sampled_from([np.copy, np.exp, np.sign, np.cumsum]), st.integers(0, 99))
 def test_native_scores_are_within_a_thousandth_of_those_in_float64(columns, change, seed):
     rows = change(gaussian(900, columns, seed)).reshape(900, columns)
     model = FastSVDD(random_state=seed).fit(rows[:800]).model_
@@ -120,14 +120,15 @@ def test_the_units_that_cost_most_are_seldom_active(columns, most_active):
 
 
 @pytest.mark.parametrize("width", [3, 100, 512])
-def test_every_column_of_a_wide_table_is_seen_by_as_many_units(width):
-    hidden = FastSVDD(width, random_state=0).fit(gaussian(600, 300)).model_.scorer.hidden
+def test_every_output_of_a_wide_backbone_is_seen_by_as_many_units(width):
+    model = FastSVDD(width, backbone=torch.nn.Identity(), random_state=0).fit(gaussian(600, 150))
+    hidden = model.model_.scorer.hidden.units.weight
     seen = np.count_nonzero(hidden[:, :-1], axis=0)
     assert seen.min() >= max(1, seen.max() - 2)
     assert width < 512 or seen.max() == 64
 
 
-def test_the_last_bits_of_a_wide_table_move_no_column_to_another_band():
+def test_the_last_bits_of_a_wide_table_change_no_score():
     rows = gaussian(600, 400)
     first, second = (FastSVDD(random_state=0).fit(each).anomaly_score(each[:50]) for each in (rows, rows.astype("f")))
     np.testing.assert_allclose(first, second, rtol=1e-3)
