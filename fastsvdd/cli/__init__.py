@@ -9,12 +9,7 @@ import warnings
 
 from fastsvdd.cli.arguments import make_parser, say
 
-_MODULES = {
-    "fit": "models",
-    "calibrate": "models",
-    "export": "models",
-    "info": "models",
-}  # Each other command has its own.
+_OF_MODELS = ("fit", "calibrate", "export", "info")  # Each other command has a module of its own.
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -27,8 +22,11 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(action="default", category=UserWarning):
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            module = importlib.import_module(f"fastsvdd.cli.{_MODULES.get(options.command, options.command)}")
-            getattr(module, options.command)(options)
+            from fastsvdd.cli.writing import require_safe_outputs
+
+            require_safe_outputs(options)
+            name = "models" if options.command in _OF_MODELS else options.command
+            getattr(importlib.import_module(f"fastsvdd.cli.{name}"), options.command)(options)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

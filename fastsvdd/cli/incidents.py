@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from fastsvdd.cli.arguments import say
-from fastsvdd.cli.writing import Write, files_of, new_figure, require_apart, save_figure, table_writer
+from fastsvdd.cli.writing import Write, files_of, new_figure, save_figure, table_writer
 from fastsvdd.data.schema import machine_key
 from fastsvdd.data.sources import Batch
 from fastsvdd.methods.file_scoring import FileScorer
@@ -41,8 +41,6 @@ _FIELDS = [
 
 
 def incidents(options: Namespace) -> None:
-    require_apart(options.output, *options.data, options.model)
-    require_apart(options.plot, *options.data, options.model, options.output)
     figure, model, files = new_figure(options.plot), read_model(options.model), files_of(options)
     if not model.schema.accepts.logs:
         raise ValueError(

@@ -13,7 +13,7 @@ import numpy as np
 
 import fastsvdd
 from fastsvdd.cli.arguments import METHODS, say
-from fastsvdd.cli.writing import choices_of, columns_report, files_of, require_apart, require_replaceable
+from fastsvdd.cli.writing import choices_of, columns_report, files_of
 from fastsvdd.core.calibration import DEFAULT_RATE
 from fastsvdd.core.model import Model
 from fastsvdd.data.images import ImageRows, Photographs
@@ -29,8 +29,6 @@ from fastsvdd.runtime.distributed import Group
 
 
 def fit(options: Namespace) -> None:
-    require_apart(options.output, *options.data)
-    require_replaceable(options.output, "model")
     detector, start, is_series = _detector(options), time.perf_counter(), options.method == "series"
     if is_series and (options.window is not None or options.group is not None):
         raise ValueError("--method series takes neither --window nor --group. It judges windows of every length.")
@@ -98,9 +96,6 @@ class _Tally:
     def usable(self, table: Table, schema: Schema, values: np.ndarray) -> tuple[Schema, Any, Any]:
         """The schema, the rows or with --window the windows, and their groups."""
         names, window = [field.name for field in schema.features], self._options.window
-        if np.isinf(values).any():
-            row, column = np.argwhere(np.isinf(values))[0]
-            raise ValueError(f"{table.place(row)}: column {names[column]!r} is infinite.")
         self.gaps.update(dict(zip(names, np.isnan(values).sum(axis=0), strict=True)))
         is_empty = obstacles_in(values, False, schema.accepts.gaps, window is not None) > 0
         self.left_out["with empty cells"] += is_empty.sum()
@@ -110,15 +105,11 @@ class _Tally:
         elif self._options.use_anomalies:
             windows, lasts = _windows(table, values, is_empty, window)
             self.known.append(windows.host(np.flatnonzero(~kept[lasts])))
-        rows, kept = (
-            (values if kept.all() else values[kept], kept) if window is None else _windows(table, values, ~kept, window)
-        )
+        rows, kept = (values[kept], kept) if window is None else _windows(table, values, ~kept, window)
         return schema, rows, _groups(table, self._options.group, kept)
 
 
 def calibrate(options: Namespace) -> None:
-    require_apart(options.output, *options.data)
-    require_replaceable(options.output, "model")
     model, files = read_model(options.model), files_of(options)
     if options.data:
         parts, digest, total = [], 0, 0
@@ -144,8 +135,6 @@ def calibrate(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    require_apart(options.output, options.model)
-    require_replaceable(options.output, "graph")
     read_model(options.model).to_onnx(options.output, options.dtype)
     print(f"Saved {options.output}")
 

@@ -15,8 +15,6 @@ from fastsvdd.cli.writing import (
     choices_of,
     columns_report,
     files_of,
-    require_apart,
-    require_replaceable,
     table_writer,
 )
 from fastsvdd.data.schema import listed
@@ -29,8 +27,6 @@ _RESULTS = ["anomaly_score", "p_value", "reasons"]
 
 
 def outliers(options: Namespace) -> None:
-    require_apart(options.output, *options.data)
-    require_replaceable(options.output, "table of results")
     table = Table.read([files_of(options)], BLANK).without_summaries()
     schema = table.learn(BLANK, choices_of(options))
     rate = DEFAULT_RATE if options.false_alarm_rate is None else options.false_alarm_rate

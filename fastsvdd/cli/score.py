@@ -20,7 +20,6 @@ from fastsvdd.cli.writing import (
     is_parquet,
     is_replaceable,
     new_figure,
-    require_apart,
     save_figure,
     table_writer,
 )
@@ -40,8 +39,6 @@ _BLAMED_SHARE = 0.1  # A column is named if it is the top reason of this share o
 
 
 def score(options: Namespace) -> None:
-    require_apart(options.output, *options.data, options.model)
-    require_apart(options.plot, *options.data, options.model, options.output)
     figure, model, files = new_figure(options.plot), read_model(options.model), files_of(options)
     paths, is_typed, maps = files.paths, is_parquet(options.output), options.maps and Maps(model, options)
     sources = (files.open(path, model.schema, live=True) for path in paths)

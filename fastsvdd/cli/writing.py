@@ -27,6 +27,8 @@ from fastsvdd.runtime.reporting import require
 Write = Callable[[list[pa.Array]], None]
 
 _NEVER_DATA = (".svdd", "")  # A model may be saved in the folder that it was fitted on, and saved there again.
+# Of the commands' outputs. Those of `score` and `incidents` may be large, and are checked while the first rows are read.
+_KINDS = {"fit": "model", "calibrate": "model", "export": "graph", "outliers": "table of results"}
 # What an earlier output of each kind holds. Parquet has a few bytes between its columns' names.
 _SIGNATURES = {
     "model": rb'"format": ?"fastsvdd"',
@@ -37,10 +39,19 @@ _SIGNATURES = {
 }
 
 
-def require_apart(output: str | None, *inputs: str | None) -> None:
-    """Refuses an output that is one of the inputs, under any name, or that cannot be written. It is asked first."""
-    if output is None or output == "-":
-        return
+def require_safe_outputs(options: Namespace) -> None:
+    """It is asked before any work. Only ``calibrate`` may replace the model that it reads."""
+    given, kind = vars(options).get, _KINDS.get(options.command)
+    inputs = [*given("data", ()), kind != "model" and given("model")]
+    for path, its_kind in (given("output"), kind), (given("plot"), "plot"):
+        if path not in (None, "-"):
+            _require_apart(path, inputs)
+            _require_replaceable(its_kind and path, its_kind)
+            inputs.append(path)
+
+
+def _require_apart(output: str, inputs: list[Any]) -> None:
+    """Refuses an output that is one of the inputs, under any name, or that cannot be written."""
     target = Path(output)
     for name in filter(None, inputs):
         other = Path("/dev/stdin" if name == "-" else name).resolve()
@@ -64,7 +75,7 @@ def is_replaceable(path: Path, kind: str) -> bool:
         return bool(re.search(_SIGNATURES[kind], data))
 
 
-def require_replaceable(path: str | None, kind: str) -> None:
+def _require_replaceable(path: str | None, kind: Any) -> None:
     if path and not is_replaceable(Path(path), kind):
         raise ValueError(f"Writing a {kind} would replace {path}, which is not one. Choose another name, or delete it.")
 
@@ -95,7 +106,7 @@ def table_writer(path: str | None, names: list[str]) -> Iterator[Write]:
         separator = "\t" if str(path).lower().endswith((".tsv", ".tsv.gz")) else ","
         write = _parquet_writer(file, names, stack) if is_parquet(path) else _csv_writer(file, names, separator)
         thread = stack.enter_context(ThreadPoolExecutor(1))
-        pending = [thread.submit(require_replaceable, path, "table of results")]
+        pending = [thread.submit(_require_replaceable, path, "table of results")]
 
         def write_later(columns: list[pa.Array]) -> None:
             pending.pop().result()
@@ -186,7 +197,6 @@ def columns_report(schema: Schema) -> list[str]:
 
 def new_figure(path: str | None) -> Any:
     """A figure for ``--plot``, made before the work so that a missing matplotlib is reported at once."""
-    require_replaceable(path, "plot")
     return path and require("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
 
 
