@@ -27,7 +27,7 @@ from fastsvdd.runtime.reporting import require
 Write = Callable[[list[pa.Array]], None]
 
 _NEVER_DATA = (".svdd", "")  # A model may be saved in the folder that it was fitted on, and saved there again.
-# Of the commands' outputs. Those of `score` and `incidents` may be large, and are checked while the first rows are read.
+# Of the commands' outputs. Those of `score` and `incidents` may be large, and are checked beside the first rows.
 _KINDS = {"fit": "model", "calibrate": "model", "export": "graph", "outliers": "table of results"}
 # What an earlier output of each kind holds. Parquet has a few bytes between its columns' names.
 _SIGNATURES = {

@@ -20,8 +20,9 @@ from fastsvdd.runtime.reporting import progress
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 1 << 17, 1 << 10, 1 << 24  # Of an even sample, and of the first piece.
 _PART = 8  # A later piece is one part in so many of that, and so are at most the added rows of rare kinds.
 _BINS = 512  # Of a column's histogram. Half of them lie on each side of its median.
-_BINS_PER_WIDTH = 8  # Near the median. The width is that of the column's middle nine tenths.
-_VALLEY = 4  # A bin parts two kinds if it has so many times fewer rows than some bin on each side.
+_WIDTH = 1.3  # As a multiple of the range between the outer deciles. That makes 3.3 deviations of a Gaussian.
+_BINS_PER_WIDTH = 8  # At a width from the median. Farther out the bins grow.
+_VALLEY = 2  # A bin parts two kinds if it has so many times fewer rows than some bin on each side.
 _FRUGAL = {"batch_size": _MOST_ROWS // _PART, "batch_readahead": 0, "fragment_readahead": 1, "use_threads": False}
 
 
@@ -234,15 +235,17 @@ class _Kinds:
     def sizes(self, schema: Schema, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """For each row, how many of its kind there have been. One odd number is only a bad cell: a kind takes two."""
         values = rows if rows.ndim == 2 else rows.mean(axis=tuple(range(2, rows.ndim)))
+        if not self.counted:
+            ordered = np.sort(values[::_PART], axis=0)  # NaN comes last.
+            places = np.outer((0.1, 0.5, 0.9), (ordered == ordered).sum(axis=0)).astype(int)
+            low, self._middle, high = np.nan_to_num(np.take_along_axis(ordered, places, axis=0))
+            self._width = np.where(high > low, _WIDTH * (high - low), 1)
         parts = (
             self._sizes([*schema.categories], values[each], positions[each]) for each in ArrayRows(values).chunks()
         )
         return np.concatenate([[], *parts])
 
     def _sizes(self, categorical: list[int], values: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        if not self.counted:
-            low, self._middle, high = np.quantile(np.nan_to_num(values), (0.05, 0.5, 0.95), axis=0)
-            self._width = np.where(high > low, high - low, 1)
         with np.errstate(over="ignore"):
             scaled = ((values - self._middle) / self._width).astype(np.float32)
         near = scaled.clip(-1, 1)  # All these share a bin: a switch's rare position makes no kind.

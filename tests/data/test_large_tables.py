@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import fastsvdd
 from fastsvdd import DeepSVDD, FastSVDD, KernelSVDD
 from fastsvdd.data import batches
-from fastsvdd.data.schema import Schema
+from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.runtime.distributed import Group
 from tests.support import gaussian, moved
 
@@ -46,7 +46,7 @@ def folder_of(*frames, name="parts"):
 
 
 def kept(rows, cuts=(), **parameters):
-    schema, parts = Schema("", rows.shape[1:]), [(None, part) for part in np.split(rows, cuts)]
+    schema, parts = Schema("", rows.shape[1:], Accepts(gaps=True)), [(None, part) for part in np.split(rows, cuts)]
     pieces = ((schema, np.concatenate([part for _, part in each]), None) for each in batches.in_pieces(parts, SAMPLE))
     return batches.Reservoir(1, keeps_rare=True, **parameters).fill(schema, pieces, Group())[1]
 
@@ -62,11 +62,16 @@ def test_the_sample_is_even_and_does_not_depend_on_the_batches(cuts):
     np.testing.assert_allclose(np.bincount(sample.positions // 1000), SAMPLE / 12, atol=3)
 
 
-@pytest.mark.parametrize(
-    "rows",
-    [ROWS, np.exp(ROWS), ROWS > 2, moved(ROWS, 2, 9999 * (np.arange(len(ROWS)) % 200 == 0))],
-    ids=["Gaussian", "heavy tails", "rare switches", "a column's sentinel"],
-)
+ORDINARY = {
+    "Gaussian": ROWS,
+    "heavy tails": np.exp(ROWS),
+    "counts": np.random.default_rng(0).geometric(0.3, ROWS.shape),
+    "rare switches": ROWS > 2,
+    "a column's sentinel": moved(ROWS, 2, 9999 * (np.arange(len(ROWS)) % 200 == 0)),
+}
+
+
+@pytest.mark.parametrize("rows", ORDINARY.values(), ids=ORDINARY)
 def test_tails_and_bad_cells_are_no_rare_kinds(rows):
     assert kept(rows.astype(float)).is_extra.sum() < 20
 
@@ -74,9 +79,9 @@ def test_tails_and_bad_cells_are_no_rare_kinds(rows):
 @pytest.mark.parametrize("shift", [4, [8, 8, 0, 0, 0, 0], 1e6])
 @pytest.mark.parametrize("order", ["first", "last", "shuffled"])
 def test_a_far_cluster_is_kept_whole_wherever_its_rows_are(shift, order):
-    rows, places = np.vstack([gaussian(100, COLUMNS, 1) + shift, ROWS]), np.arange(100 + len(ROWS))
+    rows, places = np.vstack([gaussian(300, COLUMNS, 1) + shift, ROWS]), np.arange(300 + len(ROWS))
     places = {"first": places, "last": places[::-1], "shuffled": np.random.default_rng(0).permutation(places)}[order]
-    assert (places[kept(rows[places]).positions] < 100).sum() > 90
+    assert (places[kept(rows[places]).positions] < 300).sum() > 270
 
 
 @pytest.mark.parametrize("make", [fast, lambda: DeepSVDD(layers=(64, 32), random_state=0)], ids=["fast", "deep"])
@@ -87,6 +92,17 @@ def test_a_rare_kind_in_the_last_file_is_learned_and_the_rate_holds(run, make, s
     assert model.is_anomaly(table(gaussian(500, COLUMNS, 2) + shift, site)).mean() < 0.4
     assert 0.03 < model.is_anomaly(table(gaussian(10_000, COLUMNS, 3))).mean() < 0.07
     assert model.is_anomaly(table(gaussian(100, COLUMNS, 4) - 8)).all()
+
+
+def test_a_cluster_that_touches_the_tails_is_a_kind():
+    rows = np.vstack([ROWS, gaussian(300, COLUMNS, 1) + np.array([6, 6, 0, 0, 0, 0])])
+    assert (kept(rows).positions >= len(ROWS)).sum() > 270
+
+
+def test_gaps_hide_no_far_cluster():
+    rows = np.vstack([ROWS, gaussian(100, COLUMNS, 1) + 8]) + 1000
+    rows[np.random.default_rng(0).random(rows.shape) < 0.3] = np.nan
+    assert (kept(rows).positions >= len(ROWS)).sum() > 90
 
 
 def test_with_nu_a_rare_kind_stays_suspect():
@@ -142,7 +158,14 @@ def test_a_half_life_counts_all_rows(half_life):
 
 
 def test_a_low_rate_gets_a_larger_sample():
-    assert len(fast(false_alarm_rate=1e-3).fit(iter([ROWS, -ROWS])).model_.calibration.scores) > 19_000
+    scores = fast(false_alarm_rate=1e-3).fit(iter([ROWS, -ROWS])).model_.calibration.scores
+    assert len(scores) == pytest.approx(20 / 1e-3, rel=0.01)
+
+
+def test_a_sample_of_narrow_rows_embeddings_or_photographs_takes_bounded_memory(monkeypatch):
+    monkeypatch.undo()
+    megabytes = [batches.sample_rows(width) * width * 4 / 1e6 for width in (20, 768, 3 * 224 * 224)]
+    assert np.less(megabytes, [11, 70, 620]).all()
 
 
 def test_a_bad_cell_in_a_later_piece_is_named_by_its_row():
@@ -175,9 +198,9 @@ def test_an_epoch_over_a_large_loader_has_all_rows_that_are_not_held_out():
 
 def test_a_kernel_method_learns_all_rows_or_refuses_before_it_reads_them(run, monkeypatch):
     folder = folder_of(table(ROWS[:9000]), table(ROWS[:9]))
+    monkeypatch.setattr("os.sysconf", lambda name: 1500, raising=False)  # Its square is the memory.
     assert KernelSVDD(nu=0.01, gamma=0.1).fit(folder).model_.scorer.shape_fit[0] == 9009
     table(ROWS).assign(a="a word, which is never read").to_parquet(f"{folder}/99.parquet")
-    monkeypatch.setattr("os.sysconf", lambda name: 2000, raising=False)
     with pytest.raises(MemoryError, match=r"about 49,009 rows.*FastSVDD"):
         KernelSVDD().fit(folder)
     assert "49,009 rows" in run(f"fit {folder} -o other --method kernel-density", 1).err
