@@ -17,7 +17,7 @@ from fastsvdd.cli.writing import (
     files_of,
     table_writer,
 )
-from fastsvdd.data.schema import listed
+from fastsvdd.data.schema import NUMBER, TIME, listed
 from fastsvdd.data.tables import Table
 from fastsvdd.methods.outliers import columns as judged
 from fastsvdd.methods.outliers.find import BLANK, DEFAULT_RATE, Outliers, outliers_in
@@ -30,9 +30,12 @@ def outliers(options: Namespace) -> None:
     table = Table.read([files_of(options)], BLANK).without_summaries()
     schema = table.learn(BLANK, choices_of(options))
     rate = DEFAULT_RATE if options.false_alarm_rate is None else options.false_alarm_rate
-    found = outliers_in(judged.Table.of(*table.judged_columns(schema)), options.top, rate, options.seed)
+    found = outliers_in(columns := judged.Table(*table.judged_columns(schema)), options.top, rate, options.seed)
 
-    report = columns_report(schema)
+    # No detector uses dates, so the schema alone would report them as left out.
+    dates = {column.name for column in columns.columns if column.role == TIME}
+    fields = (field._replace(role=NUMBER) if field.name in dates else field for field in schema.fields)
+    report = columns_report(schema.with_fields(fields))
     if durations := [name for name, role in found.roles.items() if role == judged.DURATION]:
         report.insert(1, f"Durations used: {listed(durations)}")
     if len(broken := table.broken_rows()):
@@ -76,6 +79,6 @@ def _show(places: dict[str, pa.Array], found: Outliers, most: int) -> None:
             ]
         print(lead + f"\n{' ' * len(lead)}".join(texts), flush=True)
     if len(found) > most:
-        kinds = Counter(str(outlier.reasons[0].column) for outlier in found).most_common()
+        kinds = Counter(str(outlier.reasons[0].column) for outlier in found if outlier.reasons).most_common()
         say(f"First reasons of all {len(found):,}: {listed([f'{name} ({count:,})' for name, count in kinds], 8)}")
         say("--top N lists more of them, and -o FILE.csv writes them all with their whole rows.")

@@ -4,7 +4,7 @@ import math
 from collections import UserList
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,12 +31,9 @@ class Reason(NamedTuple):
 
     def comparison(self) -> str:
         """The text without the column's name."""
-        value = "empty" if self.value is None else _whole_seconds(self.value)
-        if isinstance(self.expected, float):
-            return f"{value}, expected about {_rounded(self.expected, self.value)}"
-        if isinstance(self.expected, timedelta):
-            return f"{value}, expected about {_whole_seconds(self.expected)}"
-        return f"{value}, expected {'empty' if self.expected is None else self.expected}"
+        expected = _rounded(self.expected, self.value) if isinstance(self.expected, float) else _text(self.expected)
+        about = "about " * isinstance(self.expected, float | timedelta | datetime)
+        return f"{_text(self.value)}, expected {about}{expected}"
 
 
 class Reasons(UserList[Reason]):
@@ -46,19 +43,21 @@ class Reasons(UserList[Reason]):
         return "; ".join(map(str, self))
 
 
-def _whole_seconds(value: Any) -> Any:
+def _text(value: Any) -> str:
+    """A time at midnight is written as its date, and a long duration in whole seconds."""
     if not isinstance(value, timedelta):
-        return value
+        return "empty" if value is None else str(value).removesuffix(" 00:00:00")
     seconds = value.total_seconds()
     return f"{'-' * (seconds < 0)}{timedelta(seconds=round(abs(seconds))) if abs(seconds) > 10 else abs(value)}"
 
 
 def _rounded(expected: float, value: Any) -> str:
     """Three digits, or as many more as show two of the difference from the value."""
-    if isinstance(value, float) and abs(expected) < min(0.01, abs(value) / 1000):
+    value = value if isinstance(value, float) else 0
+    if abs(expected) < min(0.01, abs(value) / 1000):
         return "0"
-    ratio = abs(expected / (value - expected)) if isinstance(value, float) and value != expected else 0
-    text = f"{expected:.{2 + math.ceil(math.log10(ratio)) if 10 < ratio < math.inf else 3}g}"
+    ratio = abs(expected / (value - expected or math.inf))
+    text = f"{expected:.{2 + math.ceil(math.log10(ratio)) if ratio > 10 else 3}g}"
     return f"{float(text):.15g}" if "e+" in text else text
 
 
@@ -66,7 +65,8 @@ _MOST_CHOICES = 32  # Only this many of a column's commonest values are tried.
 _WILD_SUSPECTS = 4  # Of a row's wild cells, the ones that are tried.
 _SUSPECTS_TIMES_COLUMNS = 6400  # Each try scores the whole row, so beyond 80 columns only the oddest cells are tried.
 _OVERSHOOT = 0.4  # In deviations. A cell that contradicts the others often belongs on the far side of the middle.
-SEARCH_STEPS = 10
+_SEARCH_STEPS = 10
+_NEGLIGIBLE_GAIN = 0.1  # As a share of what the best correction takes off a row's score.
 
 
 class Corrector:
@@ -75,15 +75,19 @@ class Corrector:
     Rows are a matrix of numbers and category codes. They are changed in place, and put back.
 
     ``normal`` has four rows: each column's middle, its deviation, and the least and the greatest normal value. They are
-    NaN for a category. ``choices`` has the values of each column that takes only a few, the commonest first.
+    NaN for a category. ``choices`` has each category's codes, the commonest first.
     """
 
     def __init__(
-        self, scores: Callable[[np.ndarray], np.ndarray], normal: np.ndarray, choices: dict[int, np.ndarray]
+        self,
+        scores: Callable[[np.ndarray], np.ndarray],
+        normal: np.ndarray,
+        choices: dict[int, Any],
+        threshold: float = -np.inf,
     ) -> None:
         self._scores, (self._middle, self._deviation, self._low, self._high) = scores, normal
-        self._is_discrete = np.isin(range(len(self._middle)), list(choices))
-        most = np.clip(max(map(len, choices.values()), default=0), 2, _MOST_CHOICES)
+        self._is_category, self._threshold = np.isnan(self._middle), threshold
+        most = min(max([2, *map(len, choices.values())]), _MOST_CHOICES)
         self._choices = np.zeros((most, len(self._middle)))
         for column, values in choices.items():
             self._choices[:, column] = np.resize(values, most)
@@ -100,7 +104,7 @@ class Corrector:
         is_wild = self.wild_cells(rows, rarities)
         with np.errstate(over="ignore"):
             oddness = np.nan_to_num(np.abs(rows - self._middle) / self._deviation, nan=1)  # A category is in between.
-        order = np.argsort(np.where(is_wild, -oddness - rarities, 1 / (1 + oddness + rarities)))
+        order = np.lexsort([-oddness - rarities, ~is_wild])
         counts = np.minimum(is_wild.sum(axis=1), _WILD_SUSPECTS)
         counts[counts == 0] = max(_WILD_SUSPECTS, _SUSPECTS_TIMES_COLUMNS // rows.shape[1])
 
@@ -114,8 +118,8 @@ class Corrector:
 
     def correct(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """For each row, the value in its column, other than its own, that gives the lowest score."""
-        expected, is_discrete = np.empty(len(rows)), self._is_discrete[columns]
-        for chosen, find in (is_discrete, self._choose), (~is_discrete, self._search):
+        expected, is_category = np.empty(len(rows)), self._is_category[columns]
+        for chosen, find in (is_category, self._choose), (~is_category, self._search):
             if chosen.any():
                 expected[chosen] = find(rows[chosen], columns[chosen])
         return expected
@@ -133,7 +137,7 @@ class Corrector:
         own, middle, (first, second) = _pick(rows, columns), self._middle[columns], self._choices[:2, columns]
         numbers = middle + self._deviation[columns] * np.where(own > middle, -_OVERSHOOT, _OVERSHOOT)
         numbers = numbers.clip(self._low[columns], self._high[columns])
-        return np.where(self._is_discrete[columns], np.where(own == first, second, first), numbers)
+        return np.where(self._is_category[columns], np.where(own == first, second, first), numbers)
 
     def _choose(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         tried = [self._scores_with(rows, columns, values[columns]) for values in self._choices]
@@ -144,12 +148,14 @@ class Corrector:
         best, step = self._rough(rows, columns), self._deviation[columns]
         ends = self._low[columns], self._high[columns]
         lowest = self._scores_with(rows, columns, best)
-        for _ in range(SEARCH_STEPS):
+        for _ in range(_SEARCH_STEPS):
             trial = (best + step).clip(*ends)
             is_better = (scores := self._scores_with(rows, columns, trial)) < lowest
             best, lowest = np.where(is_better, trial, best), np.minimum(scores, lowest)
             step = np.where(is_better, step, -step / 2)
-        return best
+        # Below a model's threshold its scores differ much by chance, so there the middle wins if it is nearly as good.
+        middle, enough = self._middle[columns], (1 - _NEGLIGIBLE_GAIN) * lowest + _NEGLIGIBLE_GAIN * self._scores(rows)
+        return np.where(self._scores_with(rows, columns, middle) < enough.clip(max=self._threshold), middle, best)
 
 
 def _pick(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -207,12 +213,12 @@ def _corrector(model: Model, device: Device) -> Corrector:
         for cell in range(cells):
             if (column := cell % schema.channels) in schema.categories:
                 codes = encoding.codes[order][encoding.indicated[order] == column]
-                choices[cell] = codes if len(codes) else np.array([np.nan])
+                choices[cell] = codes if len(codes) else [np.nan]
 
     def scores(rows: np.ndarray) -> np.ndarray:
         return model.scores(ArrayRows(rows.reshape(-1, *schema.row_shape)), device)
 
-    return Corrector(scores, np.tile(normal, cells // schema.channels), choices)
+    return Corrector(scores, np.tile(normal, cells // schema.channels), choices, model.calibration.threshold)
 
 
 def inspect_photographs(

@@ -191,7 +191,10 @@ class Table:
         columns, features = [], zip(*readers, strict=True)
         for name, field, written in zip(names, schema.fields, self.columns, strict=False):
             if field.role == TIME:
-                columns.append(Column(name, TIME, TimeReader().dates(written)))
+                dates = TimeReader().dates(written)
+                unread = np.flatnonzero(np.isnat(dates))
+                found = zip(unread.tolist(), cells.without_gaps(written.take(unread)).to_pylist(), strict=True)
+                columns.append(Column(name, TIME, dates, words={row: text for row, text in found if text}))
             elif schema.uses(field.role):
                 values, words = map(joined_rows, zip(*next(features), strict=True))
                 texts = {row: written[row].as_py() for row in np.flatnonzero(words).tolist()}

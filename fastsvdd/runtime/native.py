@@ -33,7 +33,7 @@ def _share_torchs_threads() -> None:
 module = importlib.import_module("fastsvdd._native")
 _share_torchs_threads()
 
-_OWN_THREADS = ContextVar("threads", default=0)  # Those that torch had, inside `torch_on_one_thread`.
+OWN_THREADS = ContextVar("threads", default=0)  # If set, it overrides torch's number, as in `torch_on_one_thread`.
 _WORKING_GPUS: set[int] = set()
 
 
@@ -48,7 +48,7 @@ def is_tensor(value: Any) -> bool:
 
 def threads() -> int:
     """How many threads a native call may use: torch's number, or without torch OpenMP's."""
-    return _OWN_THREADS.get() or getattr(sys.modules.get("torch"), "get_num_threads", module.own_threads)()
+    return OWN_THREADS.get() or getattr(sys.modules.get("torch"), "get_num_threads", module.own_threads)()
 
 
 # A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
@@ -63,13 +63,13 @@ def torch_on_one_thread() -> Iterator[None]:
     An operator that is shared out waits for every thread. When another program has the cores, that takes milliseconds
     however small the operator is, and a hundred such waits make a quick fit twenty times slower.
     """
-    token, before = _OWN_THREADS.set(threads()), module.own_threads()
+    token, before = OWN_THREADS.set(threads()), module.own_threads()
     module.set_own_threads(1)
     try:
         yield
     finally:
         module.set_own_threads(before)
-        _OWN_THREADS.reset(token)
+        OWN_THREADS.reset(token)
 
 
 def on_gpu(device: Any) -> bool:

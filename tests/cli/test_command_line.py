@@ -332,7 +332,8 @@ def test_outliers_lists_lines_and_agrees_with_python(run, tmp_path):
     assert re.match(
         r"line +anomaly_score +p_value +reasons\n +9 .* oil pressure -400.0, expected about [23]", printed.out
     )
-    assert "left out: time (time), id (identifier), note (free text)" in printed.err
+    assert "Columns used: time, " in printed.err
+    assert "left out: id (identifier), note (free text)" in printed.err
     run("outliers week.csv --top 10 -o out.csv")
     written, found = pd.read_csv("out.csv"), fastsvdd.find_outliers(WEEK, top=10)
     assert written.columns.tolist() == ["line", *WEEK.columns, "anomaly_score", "p_value", "reasons"]

@@ -61,3 +61,9 @@ def test_a_windows_reason_names_the_step_and_the_channel():
     window[0, 5, 2] = 40
     (cell,), (reason,) = top_reasons(model, window)
     assert (cell, *reason) == (5 * 3 + 2, 2, 40, pytest.approx(10, abs=2))
+
+
+@EVERY_METHOD
+def test_a_column_by_itself_expects_about_its_middle(method):
+    reasons = reasons_for(method, 100 + 10 * gaussian(1000, 1), np.array([[200.0], [30.0]]))
+    assert [reason.expected for reason in reasons] == pytest.approx([100, 100], abs=2)

@@ -120,7 +120,7 @@ def test_order_of_rows_for_outliers(data):
     moved = table.sort_values(one_of(data, table.columns))
     scores = pd.DataFrame({"given": OUTLIERS.scores(table)})
     scores["moved"] = pd.Series(OUTLIERS.scores(moved), moved.index)
-    assert scores.corr("spearman").given.moved > 0.6  # Among clusters, another seed alone can give under 0.8.
+    assert scores.corr("spearman").given.moved > 0.99  # So short a table is not sampled.
     assert 400 + FAULT in scores.moved.nlargest(2)
 
 

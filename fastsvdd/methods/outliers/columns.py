@@ -1,187 +1,183 @@
-"""Turns a table as it comes into coordinates, in which one unit means about the same in every column."""
+"""Puts a table's numbers on common scales, and finds the cells that break a rule which nearly all rows keep."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable
 from datetime import timedelta
+from difflib import get_close_matches
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from fastsvdd.core.reasons import Reason
 from fastsvdd.data.encoding import rows_as_rare
-from fastsvdd.data.schema import Column
-from fastsvdd.runtime import native
+from fastsvdd.data.schema import CATEGORY, NUMBER, TIME, Column
 
-T = TypeVar("T")
+Scale = Callable[[np.ndarray], np.ndarray]
 DURATION = "duration"  # The role of the time between two time columns.
+CELLS_AT_ONCE = 1 << 17  # So many fit the cache. A sample has as many, or else `_FEWEST_SAMPLED` rows.
 
-_LARGEST = 1e250  # Sums of such values do not overflow.
-_MANY_ROWS = 16_384  # A longer column is measured on a sample. On a shorter one, threads only wait for each other.
-_LINEAR_UNITS = 2  # Farther from the median than so many units, a column's scale turns logarithmic.
-_BINS_A_UNIT = 32  # Of the histogram from which tail shares are read.
-_COMMON_SHARE = 0.03  # Only such categories get a coordinate. The others count by their rarity.
-_RARE_SHARE = 0.05  # A kind of cell is rare if it and all rarer kinds together make less than this share.
-_RARITY_UNITS = 0.8  # For each factor of e below that share. One typo in 6,000 rows is then like a value 5 units out.
-_FILLED, _EMPTY, _WORD = range(3)  # The kinds of cell among numbers.
-
-
-def in_threads(work: Callable[[Any], T], items: Iterable[Any], rows: int) -> list[T]:
-    """For NumPy's and Arrow's loops over so many rows, which each run on one core."""
-    if rows < _MANY_ROWS:
-        return list(map(work, items))
-    with ThreadPoolExecutor(native.threads()) as threads:
-        return list(threads.map(work, items))
+_FEWEST_SAMPLED = 256
+_LARGEST = 1e150  # Products and ratios of such values do not overflow.
+_FARTHEST = 1e15  # In a column's units. Its square fits a float32.
+_RARE_SHARE = 0.03  # Of the rows. A commoner category gets an indicator, and a rule has fewer exceptions.
+_WILD_FACTOR, _USUAL_SHARE = 3, 0.85  # For a column's unit, deviations are cut off at this multiple of that quantile.
+_LEAST_SHARE = 0.01  # A logarithmic scale turns linear among this share of a column's values, the nearest to 0.
+_COMPARED_COLUMNS = 3  # Of those with the next lower medians, that may be a column's lower bound.
+_SPELLED_ALIKE = 0.75  # The share of their letters that two words have in common, as "crad" and "card" do.
+_SECOND, _DAY = np.timedelta64(1, "s"), np.timedelta64(1, "D")
 
 
-def _lower_quantile(values: np.ndarray, share: float) -> float:
-    """``np.quantile`` takes longer to read its arguments than a short column takes to sort."""
-    place = int(share * (len(values) - 1))
-    return float(np.partition(values, place)[place])
+def compressed(units: np.ndarray) -> np.ndarray:
+    """The scale of distances: linear within two units of the median, and logarithmic far out."""
+    # This is 2 asinh(units / 2). Without AVX-512, NumPy's own takes ten times as long.
+    halves = np.abs(units) / 2
+    return np.copysign(2 * np.log(halves + np.sqrt(halves * halves + 1)), units)
 
 
-def _rarities(counts: np.ndarray) -> np.ndarray:
-    """The distance that each kind of cell adds, from their counts. The more rows share a kind, the less it adds."""
-    shares = rows_as_rare(counts).clip(1) / counts.sum()
-    return (_RARITY_UNITS * np.log(_RARE_SHARE / shares)).clip(0).astype(np.float32)
+def _rarity(count: Any, expected: float) -> Any:
+    """The evidence against each of ``count`` exceptions, where ``expected`` would be no surprise.
+
+    Errors seldom repeat, so it falls quickly with their count.
+    """
+    return np.log(np.maximum(expected / count, 1)) / np.sqrt(count)
 
 
-class NumberColumn:
-    """Centred on its median, in units of its mean deviation, and logarithmic far out."""
-
-    def __init__(self, column: Column) -> None:
-        self.name, self._column, values = column.name, column, column.values
-        gaps, is_finite = np.isnan(values), np.isfinite(values)
-        finite = values if is_finite.all() else values[is_finite] if is_finite.any() else np.zeros(1)
-        sample = finite[:: 1 + len(finite) // _MANY_ROWS].clip(-_LARGEST, _LARGEST)
-        self._range = np.clip([finite.min(), finite.max()], -_LARGEST, _LARGEST)
-        self.median = _lower_quantile(sample, 0.5)
-        # Wild values are cut off. With the root, a column that is mostly one value is scaled as by its deviation.
-        deviations = np.abs(sample[sample != self.median] - self.median)
-        share = max(len(deviations), 1) / len(sample)
-        if not len(deviations):
-            deviations = np.array([self._range[1] - self._range[0] or 1])
-        usual = np.minimum(deviations, _lower_quantile(deviations, 0.99)).mean()
-        self.unit = max(float(usual * share**0.5), 1 / _LARGEST)
-
-        with np.errstate(over="ignore"):
-            scaled = ((values - self.median) / (self.unit * _LINEAR_UNITS)).astype(np.float32).clip(-1e15, 1e15)
-        scaled[gaps] = 0
-        # This is the inverse hyperbolic sine. Without AVX-512, NumPy's own takes ten times as long.
-        self.coordinates = np.copysign(np.log(np.abs(scaled) + np.sqrt(scaled * scaled + 1)), scaled) * _LINEAR_UNITS
-        self.kinds = gaps.astype(np.int8)
-        self.kinds[list(column.words)] = _WORD
-        self.rarities = _rarities(np.bincount(self.kinds))
-        self.rarities[_FILLED] = 0
-
-    def surprises(self) -> np.ndarray:
-        """For each cell, −log of the share of cells that lie at least as far out on its side."""
-        bins = np.rint(self.coordinates * _BINS_A_UNIT).astype(np.intp)
-        bins -= bins.min()
-        counts = np.bincount(bins)
-        tails = np.minimum(counts.cumsum(), counts[::-1].cumsum()[::-1]).clip(1)
-        return np.log(len(bins) / tails).astype(np.float32)[bins]
-
-    def values(self, rows: np.ndarray) -> list[Any]:
-        numbers = self._column.values[rows]
-        values = self._in_python(numbers)
-        for at in np.flatnonzero(np.isnan(numbers)):
-            values[at] = self._column.words.get(rows[at])
-        return values
-
-    def values_at(self, coordinates: np.ndarray) -> list[Any]:
-        units = self.median / self.unit + np.sinh(coordinates.astype(float) / _LINEAR_UNITS) * _LINEAR_UNITS
-        return self._in_python((units.round(4) * self.unit).clip(*self._range))  # Rounding keeps a 0 exact.
-
-    def _in_python(self, numbers: np.ndarray) -> list[Any]:
-        if self._column.is_duration:
-            return [timedelta(seconds=seconds) for seconds in np.nan_to_num(numbers)]
-        return numbers.tolist()
+def _quantiles(sample: np.ndarray, share: float) -> np.ndarray:
+    """Of each column, without its NaNs. It is 1 if nothing is left. ``np.nanquantile`` takes many times as long."""
+    places = share * (np.isfinite(sample).sum(axis=0) - 1)
+    return np.nan_to_num(np.sort(sample, axis=0)[places.astype(int), np.arange(len(places))], nan=1)
 
 
-class CategoryColumn:
-    """Its kinds are its values, the commonest first. A gap is a value too."""
-
-    def __init__(self, column: Column) -> None:
-        self.name, labels = column.name, [None, *(column.labels or ())]
-        codes = np.nan_to_num(column.values, nan=-1).astype(np.intp) + 1
-        counts = np.bincount(codes)
-        order = np.argsort(-counts, kind="stable")
-        self.kinds, self.rarities = np.argsort(order).astype(np.int32)[codes], _rarities(counts[order])
-        self._labels = np.array(labels, object)[order]
-        self.common = (counts >= _COMMON_SHARE * len(codes)).sum()
-
-    def values(self, rows: np.ndarray) -> list[Any]:
-        return self.values_at(self.kinds[rows])
-
-    def values_at(self, kinds: np.ndarray) -> list[Any]:
-        return self._labels[kinds.astype(np.intp)].tolist()
+def _sizes(values: np.ndarray) -> np.ndarray:
+    """The absolute values, with NaN for 0."""
+    return np.where(values, np.abs(values), np.nan)
 
 
-@dataclass
+def _standardiser(sample: np.ndarray, scale: Scale = np.asarray) -> Scale:
+    """It puts each column on that scale, centres it on its median, and divides it by its mean deviation."""
+    median = _quantiles(sample := scale(sample), 0.5)
+    sizes = _sizes(sample - median)
+    totals = np.nansum(np.minimum(sizes, _WILD_FACTOR * _quantiles(sizes, _USUAL_SHARE)), axis=0)
+    # With this root, a column that is mostly one value is scaled as by its standard deviation.
+    counts = np.sqrt(np.isfinite(sizes).sum(axis=0) * np.isfinite(sample).sum(axis=0) + 1)
+    unit = np.where(totals, totals / counts, 1)
+    return np.errstate(over="ignore")(
+        lambda values: ((scale(values) - median) / unit).astype(np.float32).clip(-_FARTHEST, _FARTHEST)
+    )
+
+
 class Table:
-    """The columns that are judged."""
+    """The columns that are judged: first ``width`` numbers, dates and durations, and then the categories."""
 
-    numbers: list[NumberColumn]
-    categories: list[CategoryColumn]
-    roles: dict[Any, str]  # Of all columns.
+    def __init__(self, columns: list[Column], roles: dict[Any, str]) -> None:
+        columns = sorted(columns, key=lambda column: str(column.name))
+        times = [column for column in columns if column.role == TIME and not np.isnat(column.values).all()]
+        durations = _durations(times)
+        numbers = [column for column in columns if column.role == NUMBER] + durations + [*filter(_has_dates, times)]
+        categories = [column for column in columns if column.role == CATEGORY]
+        self.roles, self.width = roles | {column.name: DURATION for column in durations}, len(numbers)
+        if not numbers + categories:
+            found = ", ".join(f"{name} ({role})" for name, role in roles.items())
+            raise ValueError(f"The table has no numbers or categories to judge. Its columns: {found or 'none'}.")
+        if (count := len(columns[0].values)) < 3:
+            raise ValueError(f"Finding outliers takes at least 3 rows, but the table has {count}.")
 
-    @classmethod
-    def of(cls, columns: list[Column], roles: dict[Any, str]) -> "Table":
-        durations = _durations([column for column in columns if column.role == "time"])
-        numbers = [column for column in columns if column.role == "number"] + durations
-        categories = [column for column in columns if column.role == "category"]
-        length = len(columns[0].values) if columns else 0
-        # In this order, the result does not depend on the order of the columns.
-        return cls(
-            sorted(
-                in_threads(NumberColumn, numbers, length),
-                key=lambda column: (column.median, column.unit, str(column.name)),
-            ),
-            sorted(in_threads(CategoryColumn, categories, length), key=lambda column: str(column.name)),
-            roles | {column.name: DURATION for column in durations},
-        )
+        self.sample_size = min(count, max(_FEWEST_SAMPLED, CELLS_AT_ONCE // len(columns)))
+        self._values = list(map(_as_numbers, numbers + categories))
+        sample = self.cells(np.linspace(0, count - 1, self.sample_size, dtype=int))[:, : self.width]
+        sample = np.sort(sample.clip(-_LARGEST, _LARGEST), axis=0)
+        # In the order of their medians, the result does not depend on the order in which the columns came.
+        order = np.lexsort([np.nansum(sample, axis=0), _quantiles(sample, 0.5)])
+        self.columns = [numbers[at] for at in order] + categories
+        self._values[: self.width], sample = [self._values[at] for at in order], sample[:, order]
 
-    @property
-    def columns(self) -> list[Any]:
-        return [*self.numbers, *self.categories]
+        self.linear = _standardiser(sample)  # On this scale a total is a linear function of its parts.
+        # On this one a product is, and a tenth lies as far off as ten times.
+        least = _quantiles(_sizes(sample), _LEAST_SHARE) + 1 / _LARGEST
+        self.logarithmic = _standardiser(sample, lambda values: np.copysign(np.log(np.abs(values) / least + 1), values))
+        self.steps = _quantiles(_sizes(np.diff(self.linear(sample), axis=0)), 0)  # The least between two of its values.
+
+        self._common: dict[int, Any] = {}
+        # The evidence against each cell from the rules that it breaks.
+        self.rarities = np.zeros((count, len(self.columns)), np.float32, order="F")
+        for at in range(len(self.columns)):
+            self._find_exceptions(at, sample)
 
     def __len__(self) -> int:
-        return len(self.columns[0].kinds)
+        return len(self.rarities)
+
+    def _find_exceptions(self, at: int, ordered: np.ndarray) -> None:
+        """Gives a rarity to a rare category, gap, word or fraction, and to two numbers in a rare order."""
+        values, most = self._values[at], _RARE_SHARE * len(self)
+        if at >= self.width:
+            counts = np.bincount(values)
+            self._common[at] = [-1, *np.flatnonzero(counts >= most)]  # No cell has −1, but distances need a column.
+            self.rarities[:, at] = _rarity(rows_as_rare(counts).clip(1), most)[values]
+            return
+
+        words = list(self.columns[at].words)
+        self.rarities[words, at] = _rarity(len(words) or 1, most)
+        # Each rule has a second column, which may be the same, and the rows that break it.
+        rules = [(at, np.isnan(values)), (at, np.floor(values) < values)]
+        rules += [(low, self._values[low] > values) for low in range(at)[-_COMPARED_COLUMNS:]]
+        for other, is_broken in rules:
+            if 0 < (count := np.count_nonzero(is_broken)) < most:
+                # An order is no rule if the two columns' ranges alone would keep it.
+                by_chance = 1 if other == at else ordered[:, at].searchsorted(ordered[:, other]).mean() / len(ordered)
+                self.rarities[np.ix_(is_broken, [other, at])] += _rarity(count, min(most, by_chance * len(self)))
 
     def cells(self, rows: np.ndarray | slice) -> np.ndarray:
-        """The numbers' coordinates, and then the categories' kinds."""
-        parts = [column.coordinates[rows] for column in self.numbers] + [each.kinds[rows] for each in self.categories]
-        return np.array(parts, np.float32).T.copy()
+        """The numbers, with NaN for a gap, and the categories' codes."""
+        return np.array([values[rows] for values in self._values], float).T
 
-    def coordinates(self, cells: np.ndarray) -> np.ndarray:
-        """The numbers, and then an indicator for each common category."""
-        if not self.categories:
-            return cells
-        numbers, kinds = np.hsplit(cells, [len(self.numbers)])
-        indicators = (
-            own[:, None] == range(column.common) for column, own in zip(self.categories, kinds.T, strict=True)
-        )
-        coordinates = np.hstack([numbers, *indicators])
-        return coordinates if coordinates.size else 0 * cells  # Distances need a coordinate.
+    def on_scale_of_distances(self, rows: np.ndarray) -> np.ndarray:
+        """The cells, with compressed numbers."""
+        numbers, codes = np.hsplit(self.cells(rows), [self.width])
+        return np.hstack([compressed(self.linear(numbers)), codes], dtype=np.float32)
+
+    def points(self, cells: np.ndarray, scale: Scale = np.asarray) -> np.ndarray:
+        """The numbers on that scale, and then an indicator for each common category."""
+        indicators = (cells[:, [at]] == codes for at, codes in self._common.items())
+        return np.hstack([scale(cells[:, : self.width]), *indicators])
+
+    def reason(self, at: int, row: int, alike: int) -> Reason:
+        """It expects the cell of the row that is ``alike``, or else a common category that is spelled much the same."""
+        column = self.columns[at]
+        value, expected = _written(column, row), _written(column, alike)
+        common = {column.labels[code - 1] for code in self._common.get(at, ()) if code > 0} - {value}
+        return Reason(column.name, value, [*get_close_matches(str(value), common, 1, _SPELLED_ALIKE), expected][0])
+
+
+def _written(column: Column, row: int) -> Any:
+    """A cell as Python's value. It is None if it is empty."""
+    if np.isnan(value := column.values[row]):
+        return column.words.get(row)
+    if column.role == CATEGORY:
+        return column.labels[int(value)]
+    return timedelta(seconds=value) if column.is_duration else value.item()
+
+
+def _as_numbers(column: Column) -> np.ndarray:
+    """A gap is a category too. Times count from the year 1, so that their logarithms are nearly linear."""
+    if column.role == CATEGORY:
+        return np.nan_to_num(column.values + 1).astype(np.intp)
+    return (column.values - np.datetime64("0001")) / _SECOND if column.role == TIME else column.values
+
+
+def _has_dates(times: Column) -> bool:
+    """Times of day are read as those of 1 January 1900."""
+    return np.nanmax(times.values).astype("datetime64[D]") != np.datetime64("1900-01-01")
 
 
 def _durations(times: list[Column]) -> list[Column]:
     """The time from each time column to the next later one. Times without a date pair only with each other."""
     durations = []
-    usual = [
-        (np.median(known.astype(np.int64)), str(name), values)
-        for name, _, values, *_ in times
-        if len(known := values[~np.isnat(values)])
-    ]
-    for (_, start, starts), (_, end, ends) in pairwise(sorted(usual, key=lambda each: each[:2])):
-        lengths = ends - starts
-        dateless = [np.nanmax(values) < np.datetime64("1900-01-02") for values in (starts, ends)]
-        if dateless[0] == dateless[1] and not np.isnat(lengths).all():
-            name, day = f"{end} - {start}", np.timedelta64(1, "D")
-            if dateless[0]:  # Midnight may lie between them, so it is the shorter way round.
-                if np.nanmedian(lengths % day / day) > 0.5:
-                    name, lengths = f"{start} - {end}", -lengths
-                lengths = lengths % day
-            durations.append(Column(name, "number", lengths / np.timedelta64(1, "s"), is_duration=True))
+    for start, end in pairwise(sorted(times, key=lambda column: np.nanmedian(_as_numbers(column)))):
+        name, lengths = f"{end.name} - {start.name}", end.values - start.values
+        if _has_dates(start) == _has_dates(end) and not np.isnat(lengths).all():
+            if not _has_dates(start):  # Midnight may lie between them, so it is the shorter way round.
+                if np.nanmedian(lengths % _DAY / _DAY) > 0.5:
+                    name, lengths = f"{start.name} - {end.name}", -lengths
+                lengths = lengths % _DAY
+            durations.append(Column(name, NUMBER, lengths / _SECOND, is_duration=True))
     return durations

@@ -1,169 +1,180 @@
-"""Scores each row by its distance from the bulk of the table, as models that have not seen it measure that."""
+"""Scores a row by how far it lies from the bulk of the table, and by the evidence that one of its cells is wrong."""
 
-import math
-from functools import cached_property
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from fastsvdd.methods.outliers.columns import NumberColumn, Table, in_threads
-from fastsvdd.runtime.array_ops import CHUNK_VALUES, Centers, DenseScorer
+from fastsvdd.methods.outliers.columns import CELLS_AT_ONCE, Scale, Table, compressed
+from fastsvdd.runtime import native
+from fastsvdd.runtime.array_ops import Expansion, KernelFunction
 
-# These were chosen on ADBench's and MacrOData's tables. The mean AUC is flat around them.
-_SAMPLE_ROWS = 768  # Of one model.
-_STRICT_SHARE, _LENIENT_SHARE = 0.65, 0.9  # Of its sample, that a model trusts.
-_CENTERS = 96  # Of the trusted rows, those that a model keeps.
-_LENIENT_EVERY = 4  # One model in so many is lenient.
-_COMPARED = 128  # The rows among which each row's neighbours are sought.
-_LARGEST_CLUSTER = 0.18  # Rows that lie apart are distrusted, unless more than this share of all rows lies with them.
-_APART = 2  # They lie apart if reaching that share takes so many times the usual distance.
-_TAIL_WEIGHT = 0.2  # Of the columns' own tails, beside the distance.
-_SPARE_ROWS = 10  # Whitening takes this many more rows than columns.
-_RIDGE = 0.01  # As a share of the mean variance.
+# These were chosen on half of the benchmarks' tables.
+COMPARED_ROWS = 1024  # Of the sample, those that each row is compared with.
+_BULK_SHARE = 0.75  # Of the rows, those that the regressions learn from, and that distances are measured from.
+_LARGEST_CLUSTER = 0.18  # Rows that lie apart are no part of the bulk, unless this share of all rows lies with them.
+_SHARPNESS = 16  # The kernel falls by a factor of e so many times within the usual reach of a row.
+_MAHALANOBIS_POWER = 0.1  # The distance is multiplied by this power of the squared one from the logarithms' middle.
+# On each side, a usual range leaves out the first of these shares, and the tail reaches in to the second.
+_TAIL_SHARES = np.array([0.004, 0.1])
+_SUSPECT_SHARE = 0.04  # Evidence raises only so many of the rows. Weaker evidence says less than the distance does.
+_EVIDENCE_WEIGHT = 32  # Evidence of 1 then counts for more than nearly any distance.
+_CLEAR_EVIDENCE, _CLEAR_UNITS = 3, 2  # A row is clearly wrong, or lies clearly apart.
+_CLEAR_QUARTILES = 7.4  # From the median to the upper quartile. In a Gaussian, so many make five deviations.
 
-_FEWEST_MODELS, _MOST_MODELS = 8, 32
-_MODEL_CELLS = 1 << 24  # Small tables can afford more models, and so get steadier scores.
-LARGE_SAMPLE_ROWS = 3072  # For one covariance of the whole table.
+_NOISE = 0.01  # In a column's units. Smaller deviations mean nothing.
+_FARTHEST = 1e4  # In a column's units. Beyond it, a regression's sums would lose the row's other cells.
+_WIDEST_BLOCK, _ROWS_A_COLUMN = 128, 5
 _MOST_IMPUTING_STEPS = 6
-_TINY = 1e-9  # Keeps a divisor or a logarithm's argument from 0.
+_TINY = 1e-9  # Keeps a divisor from 0.
+_ABOVE_ROUNDING = 1.001  # Keeps a difference of two large squares in float32 from being rounding alone.
 
 
 class Gaussian:
-    """A sample's mean and covariance. If it has too few rows to show directions, the columns count as unrelated."""
+    """A sample's mean and covariance, as if each column had so much more ``noise``.
 
-    def __init__(self, sample: np.ndarray) -> None:
+    Columns are related only within blocks, so the work grows with the cells and a short sample is not overfitted.
+    """
+
+    def __init__(self, sample: np.ndarray, noise: float = 0.1) -> None:
+        sample = np.nan_to_num(sample)  # A gap is at its column's median.
         (count, self._width), self._mean = sample.shape, sample.mean(axis=0)
-        self._root: Any = None
-        if 0 < self._width <= count - _SPARE_ROWS:
-            centred = sample - self._mean
-            covariance = (centred.T @ centred).astype(float) / count
-            variance = covariance.diagonal().mean() + 0.1  # The rows may all be alike.
-            lower = np.linalg.cholesky(covariance + _RIDGE * variance * np.eye(self._width))
-            self._root = (np.linalg.inv(lower) * np.sqrt(variance)).astype(np.float32)
-            # The product is native, because BLAS's idle threads would keep the cores busy between native calls.
-            self._times_root = DenseScorer(0, [np.pad(self._root, ((0, 0), (0, 1)))], 0, self._mean, 0).outputs
+        self._blocks = 1 + self._width // min(_WIDEST_BLOCK, 2 + count // _ROWS_A_COLUMN)
+        centred = self._in_blocks(sample - self._mean).astype(float)
+        self._precision = np.linalg.inv(centred @ centred.mT / count + noise**2 * np.eye(centred.shape[1]))
+        # Of each column, given the others.
+        self.variances = 1 / self._precision.diagonal(0, 1, 2).ravel()[: self._width].astype(np.float32)
 
-    def whiten(self, rows: np.ndarray) -> np.ndarray:
-        """Evens out the spread over all directions, at about the same total. Further columns stay as they are."""
-        if self._root is None:
+    def _in_blocks(self, rows: np.ndarray) -> np.ndarray:
+        padding = np.zeros((-self._width % self._blocks, len(rows)), rows.dtype)
+        return np.vstack([rows.T, padding]).reshape(self._blocks, -1, len(rows))
+
+    def _times(self, matrices: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return (matrices.astype(np.float32) @ self._in_blocks(rows)).reshape(-1, len(rows))[: self._width].T
+
+    def residuals(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each cell less what the rest of its row predicts, and each row's squared Mahalanobis distance."""
+        pulls = self._times(self._precision, centred := rows - self._mean)
+        return pulls * self.variances, np.abs((pulls * centred).sum(axis=1))
+
+    def whitener(self) -> Scale:
+        root = np.linalg.cholesky(self._precision).mT
+        return lambda rows: self._times(root, rows).copy()  # Native code takes them row by row.
+
+    def imputed(self, rows: np.ndarray) -> np.ndarray:
+        """The rows with their likeliest values in place of NaNs, so that a gap contradicts nothing."""
+        if not (free := np.isnan(rows)).any():
             return rows
-        return np.hstack([self._times_root(rows[:, : self._width]), rows[:, self._width :]])
-
-    @cached_property
-    def _precision(self) -> np.ndarray:
-        return self._root.T @ self._root
-
-    def regress(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """What each row's other numbers suggest for one of its cells."""
-        if self._root is None:
-            return self._mean[columns]
-        pulls = np.vecdot(self._mean - rows, self._precision[columns])
-        return rows[np.arange(len(rows)), columns] + pulls / self._precision[columns, columns]
-
-    def impute(self, rows: np.ndarray, free: np.ndarray) -> np.ndarray:
-        """The rows, with such suggestions for all cells that are marked as ``free``."""
-        if self._root is None:
-            return np.where(free, self._mean, rows)
 
         def dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-            return np.vecdot(left, right)[:, None] + _TINY
+            return (left * right).sum(axis=1, keepdims=True) + _TINY
 
-        # Conjugate gradients, which are exact after as many steps as a row has free cells.
-        step = residual = (self._mean - rows) @ self._precision * free
+        # Conjugate gradients, which are exact after as many steps as a row has gaps.
+        rows = np.where(free, self._mean, rows)
+        step = residual = self._times(self._precision, self._mean - rows) * free
         for _ in range(min(_MOST_IMPUTING_STEPS, free.sum(axis=1).max())):
-            curved, before = step @ self._precision * free, dot(residual, residual)
+            curved, before = self._times(self._precision, step) * free, dot(residual, residual)
             length = before / dot(step, curved)
             rows, residual = rows + length * step, residual - length * curved
             step = residual + dot(residual, residual) / before * step
         return rows
 
 
-def _lowest(values: np.ndarray, share: float) -> np.ndarray:
-    return values <= np.sort(values)[math.ceil(share * (len(values) - 1))]
+def log_density(points: np.ndarray, gamma: float) -> Expansion:
+    """The logarithm of a Gaussian kernel's mean over the points. Far from them it is −gamma × the squared distance."""
+    shares, origin = np.full(len(points), 1 / len(points)), points.mean(axis=0, dtype=float)
+    return Expansion(points, shares, KernelFunction("rbf", gamma), origin, single=True, logarithmic=True)
 
 
-def _from_middle(sample: np.ndarray, trusted: np.ndarray, shape: np.ndarray) -> np.ndarray:
-    """Each row's distance from the trusted rows' mean, whitened as ``shape`` is."""
-    return np.linalg.norm(Gaussian(shape).whiten(sample - sample[trusted].mean(axis=0)), axis=1)
+def _in_bulk(values: np.ndarray) -> np.ndarray:
+    return values <= np.quantile(values, _BULK_SHARE)
 
 
-def _bulk(sample: np.ndarray) -> np.ndarray:
-    """Which rows to trust: those near many others, and then those inside the ellipsoid of these."""
-    others, squares = sample[:_COMPARED], np.square(sample).sum(axis=1)
-    distances = np.sqrt(np.abs(squares[:, None] + squares[:_COMPARED] - 2 * sample @ others.T))
-    np.fill_diagonal(distances[:_COMPARED], np.inf)
-    distances = np.sort(distances)[:, : 1 + int(_LARGEST_CLUSTER * len(others))]
-    # The rows of a tight cluster are near each other too. What gives them away is how far they must reach for more.
-    nearest, reach = distances[:, : 1 + distances.shape[1] // 2].mean(axis=1), distances[:, -1]
-    trusted = _lowest(np.where(reach > _APART * np.median(reach), nearest + reach, nearest), _STRICT_SHARE)
-    for _ in range(2):
-        trusted = _lowest(_from_middle(sample, trusted, sample[trusted]), _STRICT_SHARE)
-    return trusted
+def _tails(sample: np.ndarray, steps: np.ndarray) -> Scale:
+    """It says how far values lie outside their columns' usual ranges, in lengths of the tail on that side.
 
-
-class _Model:
-    """The distance to the nearest trusted row of a small sample.
-
-    A strict model trusts only the bulk, so that it sees even a large cluster of bad rows. A lenient one knows the
-    table's fringes too, and is whitened, so that it sees values that contradict each other.
+    So at a hard edge, such as a total that always holds, a small step counts, and a long tail excuses a large one.
     """
-
-    def __init__(self, table: Table, seen: np.ndarray, lenient: bool) -> None:
-        rows, count = table.coordinates(table.cells(seen)), len(table.numbers)
-        self.seen = seen
-        self.measure: Any = np.asarray
-        if count and len(rows) > 2:
-            numbers = rows[:, :count]
-            trusted = _bulk(numbers)
-            if lenient:
-                trusted = _lowest(_from_middle(numbers, trusted, numbers), _LENIENT_SHARE)
-                self.measure = Gaussian(numbers[trusted]).whiten
-            rows = rows[trusted]
-        centers = self.measure(rows[-_CENTERS:])
-        self.centers = Centers(np.array(list({row.tobytes(): row for row in centers}.values())))
+    ordered, places = np.sort(sample, axis=0), np.ceil(_TAIL_SHARES * len(sample)).astype(int)
+    (low, lower), (high, upper) = ordered[places], ordered[-1 - places]
+    least = steps + 2 / len(sample)  # A short sample cannot show that a tail is shorter.
+    return lambda values: np.maximum((low - values) / (lower - low + least), (values - high) / (high - upper + least))
 
 
-def distances(table: Table, rng: np.random.Generator) -> np.ndarray:
-    """Each row's mean distance over the models that have not seen it, with what its rare cells add."""
-    count, width = len(table), table.coordinates(table.cells(slice(1))).shape[1]
-    models = []
-    for pair in range(int(np.clip(_MODEL_CELLS // (max(count, 8 * width) * width), _FEWEST_MODELS, _MOST_MODELS)) // 2):
-        # The two models of a pair share no row, so at least half of all models judge each row.
-        for seen in np.array_split(rng.choice(count, min(count, 2 * _SAMPLE_ROWS), replace=False), 2):
-            models.append(_Model(table, seen, pair % _LENIENT_EVERY == 0))
+class Regressions:
+    """Predicts each number from the rest of its row, on a linear scale and on a logarithmic one."""
 
-    totals, judges, size = np.zeros(count), np.full(count, len(models)), max(256, CHUNK_VALUES // width)
-    for first in range(0, count, size):
-        rows = table.coordinates(table.cells(slice(first, first + size)))
-        for model in models:
-            lengths = np.sqrt(model.centers.distances(model.measure(rows)))
-            own = model.seen[(model.seen >= first) & (model.seen < first + size)]
-            lengths[own - first] = 0
-            judges[own] -= 1
-            totals[first : first + size] += lengths
-    squares = np.square(totals / judges)
-    for column in table.columns:
-        if column.kinds.any():
-            squares += np.square(column.rarities)[column.kinds]
-    return np.sqrt(squares)
+    def __init__(self, table: Table, sample: np.ndarray) -> None:
+        self._table, cells = table, table.cells(sample)
+        self._gaussians = [
+            Gaussian(points[_in_bulk(np.nansum(points * points, axis=1))], _NOISE) for points in self._points(cells)
+        ]
+        self._tails = [_tails(each, table.steps) for each in self._deviations(cells)[0]]
+
+    def _points(self, cells: np.ndarray) -> list[np.ndarray]:
+        table = self._table
+        return [table.points(cells, scale).clip(-_FARTHEST, _FARTHEST) for scale in (table.linear, table.logarithmic)]
+
+    def _deviations(self, cells: np.ndarray) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+        """The numbers' deviations from each regression and from their medians, and what else ``judge`` returns."""
+        found, filled = [], list(map(Gaussian.imputed, self._gaussians, self._points(cells)))
+        for gaussian, points in zip(self._gaussians, filled, strict=True):
+            residuals, squares = gaussian.residuals(points)
+            # What is left of the row's distance once the cell is corrected. As in a multivariate t distribution, a
+            # row whose other cells are extreme too may miss the prediction by more.
+            left = (squares * _ABOVE_ROUNDING + 2)[:, None] - residuals * residuals / gaussian.variances
+            found.append(residuals * np.sqrt(points.shape[1] / left.clip(1)))
+        return [each[:, : self._table.width] for each in (*found, points)], filled[0], squares
+
+    def judge(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The evidence against each cell, which is next to 0 for most and seldom above 1 by chance.
+
+        Then come the rows as points for distances, and their squared Mahalanobis distances on the logarithmic scale.
+        """
+        table = self._table
+        deviations, points, squares = self._deviations(cells := table.cells(rows))
+        evidence = table.rarities[rows] + _TINY
+        numbers, is_filled = evidence[:, : table.width], ~np.isnan(cells[:, : table.width])
+        for tails, values in zip(self._tails, deviations, strict=True):
+            np.maximum(numbers, tails(values) * is_filled, out=numbers)
+        return evidence, compressed(points).copy(), squares
 
 
-def scores(table: Table, distances: np.ndarray) -> np.ndarray:
-    """The distances, raised for rows that lie in the tails of many columns, as multiples of the median row's."""
-    logarithms = np.log(distances + 0.2 * distances.mean() + _TINY)
-    tails = sum(in_threads(NumberColumn.surprises, table.numbers, len(table)), np.zeros(len(table), np.float32))
-    logarithms += _TAIL_WEIGHT * logarithms.std() / max(tails.std(), 1) * tails
-    return np.exp(logarithms - np.median(logarithms))
+def _bulk(points: np.ndarray) -> tuple[np.ndarray, float]:
+    """Which points are the bulk, and the usual reach: the squared distance that takes in a largest cluster's share."""
+    # The rows of a tight cluster are near each other too. What gives them away is how far they must reach for more.
+    squares, place = np.square(points).sum(axis=1), 1 + int(_LARGEST_CLUSTER * len(points))
+    reach = squares + np.partition(squares - 2 * points @ points.T, place)[:, place]
+    is_bulk = _in_bulk(reach)
+    for _ in range(2):  # Then the bulk is made an ellipsoid.
+        is_bulk = _in_bulk(Gaussian(points[is_bulk]).residuals(points)[1])
+    return is_bulk, np.median(reach) + _NOISE
 
 
-def fill_gaps(table: Table, rng: np.random.Generator) -> None:
-    """Puts each missing number where the row's other numbers suggest, so that it contradicts none of them."""
-    gappy = np.flatnonzero(np.logical_or.reduce([column.kinds for column in table.numbers], initial=False))
-    if not len(gappy):
-        return
-    width, sample = len(table.numbers), rng.choice(len(table), min(len(table), LARGE_SAMPLE_ROWS), replace=False)
-    impute = Gaussian(table.cells(sample)[:, :width]).impute
-    for part in np.array_split(gappy, 1 + len(gappy) * width // CHUNK_VALUES):
-        free = np.array([column.kinds[part] > 0 for column in table.numbers]).T
-        for column, values in zip(table.numbers, impute(table.cells(part)[:, :width], free).T, strict=True):
-            column.coordinates[part] = values
+def scores_of(table: Table, regressions: Regressions, sample: np.ndarray) -> tuple[np.ndarray, int]:
+    """The scores, which are about 1 for the median row, and how many rows are so strange that any rate flags them."""
+    # A table that is all in the sample has time for more rows, and so gets steadier distances.
+    sample = sample[: COMPARED_ROWS * (1 + len(sample) // len(table))]
+    is_bulk, reach = _bulk(points := regressions.judge(sample)[1])
+    density, own = log_density(points[is_bulk], _SHARPNESS / reach), np.zeros((len(table), 2), np.int64)
+    own[sample[is_bulk]] = np.arange(is_bulk.sum())[:, None] + [0, 1]  # No row is compared with itself.
+    size = 1 + CELLS_AT_ONCE // len(table.columns)
+
+    def measure(first: int) -> list[np.ndarray]:
+        evidence, points, squares = regressions.judge(rows := slice(first, first + size))
+        # This is the distance to the nearest row of the bulk, smoothed over those that are nearly as near.
+        return [np.sqrt(np.abs(density(points, own[rows])) * reach / _SHARPNESS), evidence.max(axis=1), squares]
+
+    # Each thread takes whole chunks, so its native calls need no others.
+    with ThreadPoolExecutor(native.threads(), initializer=native.OWN_THREADS.set, initargs=(1,)) as threads:
+        distances, evidence, squares = np.hstack(list(threads.map(measure, range(0, len(table), size))))
+    strangeness = (distances + 0.5) * (squares + 1) ** _MAHALANOBIS_POWER  # Most rows may be at no distance.
+
+    # An error that repeats widens its column's usual range. But then a gap in the distances sets its rows apart.
+    farthest = np.sort(distances)[int((1 - _LARGEST_CLUSTER) * len(table)) :]
+    gaps = np.maximum.accumulate(np.diff(farthest, prepend=farthest[0]))[farthest.searchsorted(distances)]
+    excess = np.maximum(evidence - np.quantile(evidence, 1 - _SUSPECT_SHARE), gaps / _CLEAR_UNITS)
+    scores = strangeness / np.median(strangeness) + _EVIDENCE_WEIGHT * np.log1p(excess * excess)
+
+    median, quartile = np.quantile(distances, [0.5, 0.75])
+    is_apart = distances > quartile + max(_CLEAR_UNITS, _CLEAR_QUARTILES * (quartile - median))
+    return scores, (is_apart | (excess > _CLEAR_EVIDENCE)).sum()

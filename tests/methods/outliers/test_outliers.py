@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import numpy as np
@@ -11,10 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
+from threadpoolctl import threadpool_info
 
 from fastsvdd import find_outliers
 from fastsvdd.core.reasons import Reason
-from fastsvdd.methods.outliers.find import read_table
 from tests.support import gaussian
 
 
@@ -121,7 +122,10 @@ def test_any_matrix_is_ranked(rows):
     assert sorted(rows_of(found)) == list(range(len(rows)))
     assert np.isfinite([outlier.score for outlier in found]).all()
     assert (np.diff([outlier.score for outlier in found]) <= 0).all()
-    assert all(0 < outlier.p_value <= 1 and outlier.reasons for outlier in found)
+    assert all(0 < outlier.p_value <= 1 for outlier in found)
+    assert found[0].reasons
+    assert all(outlier.reasons for outlier in found[: found.flagged])
+    assert all(value != expected for outlier in found for _, value, expected in outlier.reasons)
 
 
 @pytest.mark.parametrize(
@@ -206,15 +210,139 @@ def test_a_row_that_lies_clearly_apart_is_flagged_at_a_rate_of_zero(columns, off
     assert rows_of(find_outliers(rows, false_alarm_rate=0)) == [5]
 
 
-def test_what_a_rare_category_adds_to_a_rows_distance():
-    kinds = ["typo", *["minor"] * 299, *["usual"] * 5700]
-    (column,) = read_table(pd.DataFrame({"kind": kinds})).categories
-    usual, minor, typo = column.rarities[:3]
-    assert (usual, minor, typo) == (0, 0, pytest.approx(5, abs=0.5))
-    assert column.common == 2  # The minority has a coordinate, so what goes with it is learned.
+def test_what_goes_with_a_minority_category_is_learned():
+    is_minor, noise = np.arange(2000) % 20 == 0, gaussian(2000, 2)
+    table = pd.DataFrame({"kind": np.where(is_minor, "bulk", "single"), "price": 10 - 4 * is_minor + 0.3 * noise[:, 0]})
+    table.loc[1, "price"] = 6  # An ordinary price, but for the other kind.
+    assert rows_of(find_outliers(table.assign(other=noise[:, 1]), top=1)) == [1]
 
 
 def test_a_second_fault_with_a_fifth_of_the_distance_is_a_reason_too():
     rows = np.random.default_rng(0).uniform(-1, 1, (600, 3))
     rows[9] = 3.4, -2.2, 0
     assert [reason.column for reason in find_outliers(rows, top=1)[0].reasons] == [0, 1]
+
+
+def orders(count=2000):
+    """Prices and quantities have long tails, so the largest sound orders are far more extreme than a wrong one."""
+    rng = np.random.default_rng(1)
+    price, quantity = rng.lognormal(3, 1, count).round(2), rng.lognormal(2, 0.8, count).round() + 1
+    shipping, low = rng.uniform(3, 30, count).round(2), rng.normal(10, 5, count).round(1)
+    return pd.DataFrame(
+        {
+            "day": (pd.Timestamp("2012-01-01") + pd.to_timedelta(rng.integers(999, size=count), "D")).astype(str),
+            "port": rng.choice(["Southampton", "Cherbourg", "Queenstown"], count, p=[0.7, 0.2, 0.1]),
+            "price": price,
+            "quantity": quantity,
+            "net": (price * quantity).round(2),
+            "shipping": shipping,
+            "gross": (price * quantity + shipping).round(2),
+            "minimum": low,
+            "maximum": low + rng.gamma(2, 2, count).round(1),
+            "crates": rng.integers(1, 60, count).astype(float),
+        }
+    )
+
+
+ORDERS = orders()
+USUAL = (ORDERS.net - 200).abs().idxmin()
+ROW = ORDERS.loc[USUAL]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"price": ROW.price * 10},
+        {"price": ROW.price / 10},
+        {"quantity": round(ROW.quantity * 2.2)},
+        {"net": ROW.shipping, "shipping": ROW.net},
+        {"gross": ROW.gross + 90},
+        {"shipping": 0},
+        {"crates": -99},
+        {"crates": 3.7},
+        {"port": "Suothampton"},
+        {"day": "2102-03-01"},
+        {"day": "2012-02-30"},
+        {"minimum": ROW.maximum + 0.3},
+    ],
+    ids="-".join,
+)
+def test_a_wrong_row_goes_before_the_extreme_ones_and_its_cell_is_blamed(cells):
+    table = ORDERS.copy()
+    table.loc[USUAL, list(cells)] = list(cells.values())
+    reasons = {outlier.row: outlier.reasons for outlier in find_outliers(table, top=5)}
+    # Nothing tells which of two factors is wrong, or which end of a range, and little whether a total is or its part.
+    partners = {"price": "quantity", "quantity": "price", "gross": "net", "minimum": "maximum"}
+    assert reasons[USUAL][0].column in {*cells, *map(partners.get, cells)}
+
+
+@pytest.mark.parametrize(
+    ("column", "written", "reason"),
+    [
+        ("port", "Queenstwon", "port Queenstwon, expected Queenstown"),
+        ("day", "2102-03-01", "day 2102-03-01, expected about 201"),
+        ("day", "2012-02-30", "day 2012-02-30, expected about 201"),
+    ],
+)
+def test_the_reason_for_a_misspelt_cell(column, written, reason):
+    table = ORDERS[["day", "port", "crates"]].copy()
+    table.loc[3, column] = written
+    assert str(find_outliers(table, top=1)[0].reasons).startswith(reason)
+
+
+def test_an_expected_value_is_one_that_its_column_has():
+    for outlier in find_outliers(ORDERS.drop(columns="day"), top=200):
+        assert all(expected in ORDERS[column].to_numpy() for column, _, expected in outlier.reasons)
+
+
+@pytest.mark.parametrize(("count", "columns"), [(100, 1), (500, 20), (5000, 4)])
+def test_a_value_of_90_deviations_goes_before_a_flag_that_few_rows_have(count, columns):
+    rows = np.column_stack([gaussian(count, columns), np.arange(count) % 50 == 0])
+    rows[3, 0] = 90
+    assert rows_of(find_outliers(rows, top=1)) == [3]
+
+
+@pytest.mark.parametrize("count", [30, 200])
+def test_a_placeholder_in_many_rows_does_not_hide_itself(count):
+    rows = 60 + 2 * gaussian(2000, 30)
+    rows[:count, 0] = -999
+    found = find_outliers(rows)[:count]
+    assert {(outlier.row, *outlier.reasons[0][:2]) for outlier in found} == {(row, 0, -999) for row in range(count)}
+
+
+def test_a_contradiction_is_found_and_blamed_in_a_wide_table():
+    rows = gaussian(1000, 4) @ gaussian(4, 300, seed=1) + 0.1 * gaussian(1000, 300, seed=2)
+    row = np.abs(rows[:, 7] - rows[:, 7].std()).argmin()
+    rows[row, 7] *= -1  # Nearly a third of its column lies farther out.
+    (found,) = find_outliers(rows, top=1)
+    assert (found.row, found.reasons[0]) == (row, (7, rows[row, 7], pytest.approx(-rows[row, 7], rel=0.3)))
+
+
+def test_another_seed_ranks_a_long_table_much_the_same():
+    rows = 3 * gaussian(4, 3, seed=1)[np.arange(6000) % 4] + gaussian(6000, 3)
+    first, second = ({*rows_of(find_outliers(rows, top=60, random_state=seed))} for seed in (0, 1))
+    assert len(first & second) >= 50
+
+
+@pytest.mark.parametrize("kind", [np.uint8, np.int64, np.float16, np.float32, bool])
+def test_an_array_of_any_type_is_judged_as_its_values_are(kind):
+    rows = np.random.default_rng(0).poisson(2, (300, 4)).astype(kind)
+    assert find_outliers(rows) == find_outliers(rows.astype(float))
+
+
+def test_it_leaves_the_threads_of_blas_as_they_were():
+    before = threadpool_info()
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(find_outliers, [gaussian(count, 3) for count in (200, 900) * 4]))
+    assert threadpool_info() == before
+
+
+def test_a_flag_that_the_sample_of_a_long_table_lacks_goes_after_a_wrong_value():
+    rows = np.column_stack([gaussian(60_000, 8), np.zeros(60_000)])
+    rows[1:4, -1], rows[5, 0] = 1, 30
+    assert rows_of(find_outliers(rows, top=1)) == [5]
+
+
+def test_a_table_of_nothing_but_small_categories():
+    codes = pd.Categorical(["odd", *[f"shop {at % 50}" for at in range(999)]])
+    assert find_outliers(pd.DataFrame({"shop": codes}), top=1)[0].reasons[0][:2] == ("shop", "odd")
