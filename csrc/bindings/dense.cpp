@@ -61,8 +61,8 @@ std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<
                                               const std::vector<Array<float>>& frozen, float slope,
                                               const std::optional<Array<float>>& shift,
                                               const std::optional<Array<float>>& direction, const Array<float>& center,
-                                              double gain) {
-  cpu::DenseModel model{constant, {}, {}, slope, nullptr, nullptr, nullptr, gain};
+                                              double gain, double start) {
+  cpu::DenseModel model{constant, {}, {}, slope, nullptr, nullptr, nullptr, gain, start};
   for (const Array<float>& layer : layers) model.layers.push_back(matrix_of(layer));
   require(!layers.empty() && model.layers[0].columns > 1, "a network needs a layer with inputs");
   model.center = vector_of(center, require_chain(model.layers, model.layers[0].columns));
@@ -80,22 +80,17 @@ std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<
   return with_isa([&](auto isa) { return cpu::make_dense_scorer<isa>(model); });
 }
 
-enum class Wanted { scores, points, scores_and_projections };
-
-// The last of those is a matrix of two rows.
-template <Wanted wanted>
+template <bool wants_points>
 Array<double> scores(const cpu::DenseScorer& scorer, const py::array& rows, const py::array& excess, int threads) {
   const Matrix<const float> matrix = matrix_of(exactly<float>(rows));
   require(matrix.columns == scorer.columns() && matrix.rows > 0, "the rows do not fit the model");
   const double* excesses = vector_of(exactly<double>(excess), matrix.rows);
-  Array<double> scores =
-      wanted == Wanted::scores_and_projections ? Array<double>({int64_t{2}, matrix.rows}) : Array<double>(matrix.rows);
-  Array<double> result = wanted == Wanted::points ? Array<double>({matrix.rows, scorer.coordinates()}) : scores;
-  const cpu::DenseResults results{scores.mutable_data(), wanted == Wanted::points ? result.mutable_data() : nullptr,
-                                  wanted == Wanted::scores_and_projections ? scores.mutable_data(1) : nullptr};
+  Array<double> scores(matrix.rows);
+  Array<double> result = wants_points ? Array<double>({matrix.rows, scorer.coordinates()}) : scores;
+  double *to_scores = scores.mutable_data(), *to_points = wants_points ? result.mutable_data() : nullptr;
   {
     py::gil_scoped_release release;
-    scorer.score(matrix, excesses, results, {threads});
+    scorer.score(matrix, excesses, to_scores, to_points, {threads});
   }
   return result;
 }
@@ -118,9 +113,8 @@ void bind_dense(py::module_& module) {
   module.def("train_dense", train_dense);
   py::class_<cpu::DenseScorer>(module, "DenseScorer")
       .def(py::init(&make_scorer))
-      .def("scores", scores<Wanted::scores>)
-      .def("points", scores<Wanted::points>)
-      .def("scores_and_projections", scores<Wanted::scores_and_projections>)
+      .def("scores", scores<false>)
+      .def("points", scores<true>)
       .def("outputs", outputs_of);
 }
 

@@ -17,7 +17,8 @@ class PackedScorer final : public DenseScorer {
       : columns_(model.layers[0].columns - 1),
         center_(model.center, model.center + model.layers.back().rows),
         slope_(model.slope),
-        gain_(model.gain) {
+        gain_(model.gain),
+        start_(model.start) {
     pack(model, model.layers, layers_);
     pack(model, model.frozen, frozen_);
     if (model.direction) {
@@ -31,15 +32,15 @@ class PackedScorer final : public DenseScorer {
   int64_t columns() const override { return columns_; }
   int64_t coordinates() const override { return std::ssize(center_) + 1; }
 
-  void score(Matrix<const float> rows, const double* excess, DenseResults results, Context context) const override {
+  void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
+             Context context) const override {
     each_output(rows, context, [&](int64_t row, const float* output, const float* hidden) {
       const double coordinate = gain_ * excess[row];
       const float distance = squared_difference(output, center_.data(), center_.size());
       // A finite row gives NaN only by overflowing.
-      results.scores[row] =
-          coordinate * coordinate + (distance == distance ? distance : std::numeric_limits<float>::infinity());
-      if (results.points) *std::copy_n(output, center_.size(), results.points + row * coordinates()) = coordinate;
-      if (results.projections) results.projections[row] = projection(hidden);
+      scores[row] = coordinate * coordinate +
+                    (distance == distance ? distance * factor(hidden) : std::numeric_limits<double>::infinity());
+      if (points) *std::copy_n(output, center_.size(), points + row * coordinates()) = coordinate;
     });
   }
 
@@ -62,15 +63,16 @@ class PackedScorer final : public DenseScorer {
     }
   }
 
-  double projection(const float* hidden) const {
+  double factor(const float* hidden) const {
+    if (direction_.empty()) return 1;
     Vector<float> along{}, squares{};
     for (size_t at = 0; at < direction_.size(); at += kLanes<float>) {
       const Vector<float> centred = load(hidden + at) - load(&shift_[at]);
       along += centred * load(&direction_[at]);
       squares += centred * centred;
     }
-    const double result = sum<float>(along) / std::sqrt(double{sum<float>(squares)});
-    return std::isfinite(result) ? result : 0;
+    const double projection = sum<float>(along) / std::sqrt(double{sum<float>(squares)});
+    return std::exp(std::max(0.0, (std::isfinite(projection) ? projection : 0) - start_));
   }
 
   // Calls body(row, its output, the last layer's input) for every row, a tile of rows at a time.
@@ -117,7 +119,7 @@ class PackedScorer final : public DenseScorer {
   std::optional<SparseInputLayer> shifted_;  // The last layer, if it has a shift.
   std::vector<float> center_, shift_, direction_;
   float slope_;
-  double gain_;
+  double gain_, start_;
 };
 
 }  // namespace

@@ -10,23 +10,17 @@
 namespace fastsvdd::cpu {
 
 // The score of a scaled row: ‖layers(row, constant) − frozen(row, constant) − center‖² + (gain × excess)².
+// With a direction, the first term is multiplied by exp(max(0, ⟨direction, v⟩ / ‖v‖ − start)), where v is the last
+// layer's shifted input. That factor is not in the points.
 struct DenseModel {
   float constant;                           // The network's last input.
   std::vector<Matrix<const float>> layers;  // Each outputs × inputs. Zeros outside a band cost nothing.
   std::vector<Matrix<const float>> frozen;  // A second network with the same inputs and outputs. May be empty.
   float slope;                              // Of the leaky ReLU after every layer but the last.
   const float* shift;      // Subtracted from the last layer's input, whose zeros are skipped. May be null.
-  const float* direction;  // Beside a shift: see `projections`. May be null.
+  const float* direction;  // Beside a shift. May be null.
   const float* center;
-  double gain;
-};
-
-// Where a call writes its results for each row. All but the scores may be null.
-struct DenseResults {
-  double* scores;
-  double* points;
-  double*
-      projections;  // ⟨direction, v⟩ / ‖v‖ for the last layer's shifted input v, and 0 if v has no finite direction.
+  double gain, start;
 };
 
 // Holds a packed copy of a model. Any number of threads may score at once, and a row's bits never depend on its batch.
@@ -36,7 +30,9 @@ class DenseScorer {
   virtual int64_t columns() const = 0;
   virtual int64_t coordinates() const = 0;  // Of a point: the network's outputs, and gain × excess.
 
-  virtual void score(Matrix<const float> rows, const double* excess, DenseResults results, Context context) const = 0;
+  // `points` may be null.
+  virtual void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
+                     Context context) const = 0;
 
   // Writes what is compared with the centre.
   virtual void map(Matrix<const float> rows, Matrix<float> outputs, Context context) const = 0;

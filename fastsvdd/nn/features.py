@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.nn.layers import BranchedNetwork, BuiltInNetwork, Rescaling, trained_branch
+from fastsvdd.ops.scatter import inverse_cholesky
 from fastsvdd.runtime.array_ops import Centers, fingerprints
 from fastsvdd.runtime.torch_settings import outputs_of, private_copy
 
@@ -23,6 +25,7 @@ _LEAST_BIAS = 0.2  # Where there are units to spare. More of them are then 0, an
 _PLACES = 256  # The rows among which a kink is placed,
 _BLUR = 4  # and how many neighbours are averaged for it, so that a model file gives no row's value away.
 _ROWS_PER_SEED = 8  # Of k-means. With twice as many, tables of words fall behind their nearest neighbours.
+_FEWER, _WORTHWHILE = 16, 1.03  # That fraction of the centres will do, unless it leaves so many times the variance.
 _FEWEST_MEMBERS = 4  # A smaller cluster is dissolved, because its centre would all but give its rows away.
 
 
@@ -120,6 +123,7 @@ class ClusterFeatures(TableFeatures):
     """
 
     centers: Tensor
+    evenness: float  # After `drawn`: the geometric mean of the variances along the principal axes, over their mean.
 
     @classmethod
     def of(cls, weight: np.ndarray, centers: np.ndarray | None = None) -> Self:
@@ -135,34 +139,53 @@ class ClusterFeatures(TableFeatures):
         the rows then jumps by p^(−1/4), where standardised it would jump by p^(−1/2) and drown the others.
         """
         count, columns = sample.shape
-        generator = torch.Generator().manual_seed(seed)
-        weight = torch.eye(columns, width, dtype=torch.float32)[:, :columns]
-        if columns > width:
-            weight = torch.linalg.qr(weight.normal_(generator=generator)).Q
-        if rescale:  # As if one more row lay two deviations out, for a column that is constant here.
-            weight /= (sample.square().square().mean(0) + 2**4 / count).sqrt().sqrt()[:, None]
-        units = cls.of(functional.pad(weight.T, (0, 1)).contiguous().numpy())
-        units.centers = torch.from_numpy(units.centers_of(sample, seed))
+        # As if one more row lay two deviations out, for a column that is constant here.
+        sizes = (sample.square().square().mean(0) + 2**4 / count) ** 0.25 if rescale else 1
+        units = cls.of(functional.pad(_projection(columns, width, seed) / sizes, (0, 1)).contiguous().numpy())
+        points, choices, variance = units.distinct_points(sample), [], 0.0
+        for rows_per_seed in _ROWS_PER_SEED, _ROWS_PER_SEED * _FEWER:
+            centers = k_means(points, seed, rows_per_seed)
+            offsets = from_nearest(points, centers)
+            covariance = (offsets.T @ offsets).double() / max(1, len(points) - len(centers))
+            variance = variance or float(covariance.diagonal().mean()) or 1
+            whitening = inverse_cholesky(covariance / variance, 0.01, torch.float32)
+            choices.append((centers, float((-2 * whitening.diagonal().log().mean()).exp())))
+        many, few = choices
+        # Rows that vary along a few directions need no small clusters, because whitening describes them as well.
+        units.centers, units.evenness = many if few[1] > _WORTHWHILE * many[1] else few
         return units
 
-    def centers_of(self, rows: Tensor, seed: int) -> np.ndarray:
-        """The centres that k-means finds for these rows. Each is the mean of several different ones."""
-        points = self._points(rows[np.sort(np.unique(fingerprints(rows.numpy()), return_index=True)[1])])
-        middle = points.mean(0, keepdim=True)
-        points -= middle
-        # By distance, the few seeds near the middle would take most rows. At one length, they compete by angle.
-        centers = functional.normalize(points[np.random.default_rng(seed).permutation(len(points))[::_ROWS_PER_SEED]])
-        for _ in range(2):  # More rounds find no more anomalies.
-            nearest = torch.from_numpy(Centers(centers.numpy()).nearest(points.numpy())[1])
-            sizes, sums = nearest.bincount(minlength=len(centers)), centers.zero_().index_add_(0, nearest, points)
-            centers = (sums / sizes[:, None])[sizes >= min(_FEWEST_MEMBERS, len(points))]
-        return (centers + middle).numpy()
+    def distinct_points(self, rows: Tensor) -> Tensor:
+        """The linear map of the rows, without their copies."""
+        return self._points(rows[np.sort(np.unique(fingerprints(rows.numpy()), return_index=True)[1])])
 
     def forward(self, rows: Tensor) -> Tensor:
         return from_nearest(self._points(rows), self.centers)
 
     def _points(self, rows: Tensor) -> Tensor:
         return rows @ self.weight[:, :-1].T
+
+
+@lru_cache(1)  # The refits that calibrate a model all ask for the same one.
+def _projection(columns: int, width: int, seed: int) -> Tensor:
+    """At most ``width`` orthonormal rows."""
+    if columns <= width:
+        return torch.eye(columns, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    projection: Tensor = torch.linalg.qr(torch.randn(columns, width, generator=generator, dtype=torch.float32)).Q.T
+    return projection
+
+
+def k_means(points: Tensor, seed: int, rows_per_seed: int = _ROWS_PER_SEED) -> Tensor:
+    """Cluster centres, of which each is the mean of several points."""
+    points = points - (middle := points.mean(0))
+    # By distance, the few seeds near the middle would take most rows. At one length, they compete by angle.
+    centers = functional.normalize(points[np.random.default_rng(seed).permutation(len(points))[::rows_per_seed]])
+    for _ in range(2):  # More rounds find no more anomalies.
+        nearest = torch.from_numpy(Centers(centers.numpy()).nearest(points.numpy())[1])
+        sizes, sums = nearest.bincount(minlength=len(centers)), centers.zero_().index_add_(0, nearest, points)
+        centers = (sums / sizes[:, None])[sizes >= min(_FEWEST_MEMBERS, len(points))]
+    return centers + middle
 
 
 def from_nearest(points: Tensor, centers: Tensor) -> Tensor:

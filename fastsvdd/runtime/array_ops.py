@@ -204,17 +204,14 @@ class DenseScorer:
         shift: np.ndarray | None = None,
         frozen: Sequence[np.ndarray] = (),
         direction: np.ndarray | None = None,
+        start: float = 0,
     ) -> None:
         self._scorer = native.module.DenseScorer(
-            constant, weights, frozen, slope, shift, direction, center.astype(np.float32), gain
+            constant, weights, frozen, slope, shift, direction, center.astype(np.float32), gain, start
         )
 
     def scores(self, rows: np.ndarray, out_of_range: np.ndarray) -> np.ndarray:
         return self._scorer.scores(rows, out_of_range, native.threads())
-
-    def scores_and_projections(self, rows: np.ndarray, out_of_range: np.ndarray) -> np.ndarray:
-        """Two rows: the scores, and ⟨direction, v⟩ / ‖v‖, where v is the hidden features less the shift."""
-        return self._scorer.scores_and_projections(rows, out_of_range, native.threads())
 
     def outputs(self, rows: np.ndarray) -> np.ndarray:
         """The points in float32, without the out-of-range coordinate."""

@@ -30,11 +30,10 @@ from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones import VisionModel
 from fastsvdd.methods.fast.learned_rows import ROWS_PER_FEATURE, LearnedRows, blurred, solved
-from fastsvdd.methods.fast.scorer import FastSphere, KnownAnomalies, Moments, Stream
+from fastsvdd.methods.fast.scorer import FastSphere, KnownAnomalies, Stream
 from fastsvdd.nn import features
 from fastsvdd.nn.features import Embedding
 from fastsvdd.nn.layers import BuiltInNetwork
-from fastsvdd.ops.scatter import inverse_cholesky
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE
 from fastsvdd.runtime.native import CPU, torch_on_one_thread
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
@@ -52,7 +51,9 @@ LEAST_FAR = 1.5  # No row is far out unless it scores so many times the threshol
 
 _WIDE = 128  # A table with so many columns gets cluster centres in place of random units.
 _ROWS_FOR_CENTERS = 8192  # With more, the search for the nearest centre would take most of the time to score.
-_RIDGE_OF_EVEN_ROWS = 8  # Of wide rows that vary alike in all directions. Sentences get a third of it.
+# Embeddings vary about their centres alike in all directions, and the faint ones are noise. Where some directions
+# hardly vary, columns follow from each other, and a small ridge shows the rows that break such a relation.
+_RIDGE_OF_EVEN_ROWS = 8
 
 _ROWS_COMPARED = 1024  # Of the normal rows, and of the known anomalies.
 _RIDGE_FOR_FEW_LABELS = 3  # Whitened further, the direction to a few anomalies would be mostly noise.
@@ -122,18 +123,6 @@ def ridge_for(settings: Settings, sphere: FastSphere) -> float:
     return sphere.ridge or (1e-4 if is_plain else 0.1) if settings.ridge is None else settings.ridge
 
 
-def _ridge_of_wide_rows(moments: Moments) -> float:
-    """Large where rows vary about their centres alike in all directions, and small where some directions hardly vary.
-
-    The first is usual for embeddings, whose faint directions are noise. The second shows relations among the columns,
-    which a fault breaks. The eigenvalues' geometric mean, as a share of their mean, tells the two apart.
-    """
-    whitening = inverse_cholesky(
-        torch.from_numpy(moments.scatter / (moments.weight * moments.variance or 1)), 0.01, torch.float32
-    )
-    return _RIDGE_OF_EVEN_ROWS * float((-2 * whitening.diagonal().log().mean()).exp()) ** 2
-
-
 @contextmanager
 def computing(training: Training, settings: Settings) -> Iterator[None]:
     """The torch settings under which this module's functions run."""
@@ -193,7 +182,7 @@ def _solve(learned: LearnedRows, settings: Settings, anomalies: Training | None)
     units = hidden.weight.numpy() if isinstance(hidden, features.TableFeatures) else hidden
     sphere = FastSphere(np.zeros(width + 1), 0, units, whole, np.empty(0), Stream.after_fit(training))
     if isinstance(hidden, features.ClusterFeatures):
-        sphere = replace(sphere, centers=hidden.centers.numpy(), ridge=_ridge_of_wide_rows(whole))
+        sphere = replace(sphere, centers=hidden.centers.numpy(), ridge=_RIDGE_OF_EVEN_ROWS * hidden.evenness**2)
     ridge = ridge_for(settings, sphere)
     # Random units that are fewer than the columns single out no row.
     if (training.rows.width < width or sphere.centers is not None) and distinct < ROWS_PER_FEATURE * width:
@@ -214,8 +203,6 @@ def _regression(
 
     It also returns about how much lower a suspicious row's projection is for having been among those normal rows.
     """
-    from sklearn.linear_model import LogisticRegression
-
     faults = PreparedRows(anomalies, learned.rows.preparation, clipped=False)
     (normal, usual), (known, unusual) = (
         rows.compared(_ROWS_COMPARED, sphere)
@@ -225,21 +212,34 @@ def _regression(
     # Each class weighs about 1. As in boosting, rows weigh less the better the sphere judges them already, so where
     # it finds the known anomalies by itself, the regression adds little noise.
     weights = [
-        (1 + np.tanh(sign * np.clip((logs - usual.mean()) / spread / 2, -1, 1))) / len(logs)
-        for sign, logs in ((1, usual), (-1, unusual))
+        (sign - np.tanh(np.clip((logs - usual.mean()) / spread / 2, -1, 1))) / len(logs)
+        for sign, logs in ((-1, usual), (1, unusual))
     ]
     rough: Any = solved(sphere, sphere.moments, _RIDGE_FOR_FEW_LABELS, anomalies.device).mapping()
-    bearings = functional.normalize(torch.from_numpy(np.concatenate([normal, known])) - rough.mean)
-    points, is_known = (bearings @ rough.matrix.T).double().numpy(), np.arange(len(bearings)) >= len(normal)
+    points = functional.normalize(torch.from_numpy(np.concatenate([normal, known])) - rough.mean) @ rough.matrix.T
     trust = 1 / (1 / (_TRUST_IN_A_LABEL * len(known)) + 2 / min(independent, len(normal)))
-    scale = math.sqrt(points[~is_known].var(axis=0).sum()) or 1
-    solution = LogisticRegression(C=trust).fit(points / scale, is_known, np.concatenate(weights)).coef_[0] / scale
-    log_odds, weight = points @ solution, _WEIGHT_OF_ODDS * spread
+    centred = points - points[: len(normal)].mean(0)
+    scale = float(centred[: len(normal)].norm()) / math.sqrt(len(normal)) or 1
+    solution = _logistic(centred / scale, torch.from_numpy(np.concatenate(weights)).float(), 1 / trust) / scale
     # Scores begin to rise one unit short of midway between the two classes. A lower start finds more faults like the
     # known ones, but it raises more normal rows above the faults of other kinds.
-    start = (log_odds[is_known].mean() + log_odds[~is_known].mean()) / 2 - 1
-    direction = torch.from_numpy(weight * solution).float() @ rough.matrix
-    return KnownAnomalies(rough.mean.numpy(), direction.numpy(), weight * start), weight * trust / independent / 2
+    start = sum(float(part.mean()) for part in (points @ solution).split([len(normal), len(known)])) / 2 - 1
+    weight = _WEIGHT_OF_ODDS * spread
+    direction = (weight * solution @ rough.matrix).numpy()
+    return KnownAnomalies(rough.mean.numpy(), direction, weight * start), weight * trust / independent / 2
+
+
+def _logistic(points: torch.Tensor, weights: torch.Tensor, penalty: float) -> torch.Tensor:
+    """The slopes of a logistic regression, by Nesterov's method. A weight's sign is its point's class."""
+    points, signs = functional.pad(points, (0, 1), value=1), weights.sign()
+    curvature = penalty + float(weights.abs() @ points.square().sum(1)) / 4  # At most.
+    condition = math.sqrt(curvature / penalty)  # The error falls by a factor of e in so many steps.
+    solution = ahead = torch.zeros_like(points[0])
+    for _ in range(math.ceil(4 * condition)):
+        gradient = penalty * ahead - weights * (-signs * (points @ ahead)).sigmoid() @ points
+        before, solution = solution, ahead - gradient / curvature
+        ahead = solution + (condition - 1) / (condition + 1) * (solution - before)
+    return solution[:-1]
 
 
 def with_unseen_scores(sphere: FastSphere, measured: np.ndarray, settings: Settings) -> tuple[FastSphere, np.ndarray]:
@@ -290,7 +290,7 @@ def _checked_by_refits(
     scores = np.empty(0)
     for _, part in splits.cross_fit(training, refitted_scores):
         scores = np.concatenate([scores, training.ranks.join(part)])
-        if len(scores) >= scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS // 2):
+        if len(scores) >= scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS // 4):
             break
     return scores
 

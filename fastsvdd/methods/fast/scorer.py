@@ -115,7 +115,10 @@ class KnownAnomalies(Value):
     direction: np.ndarray
     start: float
 
-    def factors(self, projections: np.ndarray) -> np.ndarray:
+    def factors(self, rows: np.ndarray) -> np.ndarray:
+        """For a wide table. Any other table's come from its ``DenseScorer``."""
+        with np.errstate(over="ignore"):
+            projections = np.vecdot(rows, self.direction) / np.sqrt(np.vecdot(rows, rows)).clip(1e-12)
         return np.exp(np.maximum(projections.astype(float) - self.start, 0))
 
 
@@ -151,48 +154,36 @@ class FastSphere(Sphere):
 
         if self.centers is None:
             return Whitened(self.features, self.moments.mean, self.whitening, known=self.known)
-        matrix, centers = self._whitened_clusters
+        matrix, centers, _, _ = self._whitened_clusters
         return Whitened(nn.Identity(), np.zeros(1), matrix[:, :-1].copy(), centers, self.known)
 
     def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
-        if self._is_plain or type(values) is not np.ndarray or (packed := self._packed) is None:
+        if self.centers is None or type(values) is not np.ndarray:
             return super().scores(values, out_of_range)
-        if self.centers is None:
-            distances, projections = packed.scores_and_projections(values, 0 * out_of_range)
-        else:
-            distances = self._nearest.distances(packed.outputs(values))
-            projections = self.known and _projections(values, self.known.direction)
-        return distances * (self.known.factors(projections) if self.known else 1) + (self.gain * out_of_range) ** 2
+        _, _, linear, centers = self._whitened_clusters
+        distances: np.ndarray = centers.distances(linear.outputs(values))
+        return distances * (self.known.factors(values) if self.known else 1) + (self.gain * out_of_range) ** 2
 
     def points(self, values: Any, out_of_range: Any) -> np.ndarray:
-        if self._is_plain:
+        if self.known is None:
             return super().points(values, out_of_range)
         return self.through_torch(lambda module: module.points, values, out_of_range).numpy(force=True)
 
     def pack(self) -> DenseScorer | None:
-        if not isinstance(self.hidden, np.ndarray):
+        if not isinstance(self.hidden, np.ndarray) or self.centers is not None:
             return None
-        layers, mean, center = [self.hidden, self.whitening], self.moments.mean.astype(np.float32), self.center[:-1]
-        if self.centers is not None:
-            return DenseScorer(0, self._whitened_clusters[:1], 0, center, 0)
-        if self.known is None:
-            return DenseScorer(1, layers, 0, center, self.gain, mean)
-        origin, direction = self.known.origin, self.known.direction  # A stream moves the mean away from that origin.
-        return DenseScorer(1, layers, 0, self.whitening @ (mean - origin), 0, origin, direction=direction)
-
-    @property
-    def _is_plain(self) -> bool:
-        return self.centers is None and self.known is None
+        layers, mean = [self.hidden, self.whitening], self.moments.mean.astype(np.float32)
+        if (known := self.known) is None:
+            return DenseScorer(1, layers, 0, self.center[:-1], self.gain, mean)
+        center = np.vecdot(self.whitening, mean - known.origin)  # A stream moves the mean away from that origin.
+        return DenseScorer(1, layers, 0, center, self.gain, known.origin, (), known.direction, known.start)
 
     @cached_property
-    def _whitened_clusters(self) -> tuple[Any, Any]:
-        """A wide table's whole linear map, and the centres after it. The nearest centre is sought among those."""
-        whitening = self.whitening.astype(float)  # So that the products do not depend on how BLAS divides them.
-        return np.float32(whitening @ self.hidden), np.float32((self.centers + self.moments.mean) @ whitening.T)
-
-    @cached_property
-    def _nearest(self) -> Centers:
-        return Centers(self._whitened_clusters[1])
+    def _whitened_clusters(self) -> tuple[np.ndarray, np.ndarray, DenseScorer, Centers]:
+        """A wide table's whole linear map and the centres after it, as arrays and in their native forms."""
+        whiten = DenseScorer(0, [np.pad(self.whitening, ((0, 0), (0, 1)))], 0, self.center[:-1], 0).outputs
+        matrix, centers = whiten(self.hidden.T.copy()).T.copy(), whiten(np.float32(self.centers + self.moments.mean))
+        return matrix, centers, DenseScorer(0, [matrix], 0, self.center[:-1], 0), Centers(centers)
 
     @cached_property
     def rounding_length(self) -> float:
@@ -222,12 +213,6 @@ class FastSphere(Sphere):
     @classmethod
     def restore(cls, state: State, preparation: Preparation, modules: dict[str, Any]) -> Self:
         return cls.from_state(state, hidden=_restored_features(state, preparation.row_shape, modules))
-
-
-def _projections(rows: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    """Of the rows at unit length. A row whose squares overflow gives 0, as in the native code."""
-    with np.errstate(over="ignore"):
-        return np.vecdot(rows, direction) / np.sqrt(np.vecdot(rows, rows)).clip(1e-12)
 
 
 def _restored_features(state: State, shape: tuple[int, ...], modules: dict[str, Any]) -> Any:

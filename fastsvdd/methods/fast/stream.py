@@ -22,7 +22,7 @@ from fastsvdd.methods.fast import method
 from fastsvdd.methods.fast.learned_rows import LearnedRows, solved
 from fastsvdd.methods.fast.method import Settings
 from fastsvdd.methods.fast.scorer import FastSphere, Moments, Sample
-from fastsvdd.nn.features import ClusterFeatures
+from fastsvdd.nn.features import ClusterFeatures, k_means
 from fastsvdd.runtime.reporting import warn
 
 # Rows are judged in blocks of this size, and the threshold is set anew once one part in as many of the model is new.
@@ -213,7 +213,8 @@ class _Update:
         if not isinstance(features := self.sphere.features, ClusterFeatures):
             return sample
         rest, held = splits.hold_out(self._training(sample.rows), self.rate)
-        centers = features.centers_of(PreparedRows(rest, self.preparation).inputs().cpu(), self.stream.seed)
+        points = features.distinct_points(PreparedRows(rest, self.preparation).inputs().cpu())
+        centers = k_means(points, self.stream.seed).numpy()
         kept = centers[:0] if self.stream.fit_centers is None else self.stream.fit_centers
         self.sphere = replace(self.sphere, centers=np.concatenate([kept, centers]))
         return sample[held.positions]

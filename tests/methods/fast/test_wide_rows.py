@@ -64,6 +64,14 @@ def test_one_column_that_breaks_the_relations_of_many_is_found_and_blamed():
     assert (model.explain(faulty).argmax(1) == 7).mean() > 0.9
 
 
+def test_rows_without_small_clusters_get_few_centres():
+    plain = gaussian(1000, 5) @ gaussian(5, 160, 1) / 2 + 0.3 * gaussian(1000, 160, 2)
+    few, many = (
+        FastSVDD(random_state=0, false_alarm_rate=None).fit(rows).model_.scorer for rows in (plain, embeddings(1000))
+    )
+    assert len(few.centers) <= 8 < 60 <= len(many.centers)
+
+
 @settings(max_examples=15)
 @given(st.integers(4, 90), st.integers(1, 9), st.integers(0, 99))
 def test_every_centre_is_the_mean_of_four_or_more_different_rows(count, copies, seed):
