@@ -32,7 +32,7 @@ class FastSVDD(method.Settings, SphereTransformer, Detector):
     ridge : float or None, default None
         What is added to each feature's variance, as a share of their mean variance. None is 1e-4 for tables,
         sequences and your own backbone, and 0.1 for images and other backbones.
-        A wide table gets one that suits its spectrum.
+        A table of one column, or a wide one, gets more.
         With few rows for the features, more is added.
     nu : float in [0, 1), default 0
         The share of the training rows to set aside as suspect: those farthest from the mean.

@@ -49,6 +49,11 @@ _ROWS_FOR_COPIES = 1000  # For each feature. Among more rows than this, a few co
 _FOLDS = 20  # The less that a fold removes, the more the model without it is like the whole.
 LEAST_FAR = 1.5  # No row is far out unless it scores so many times the threshold, and the tail's upper quantile.
 
+_TABLE_RIDGE = 1e-4
+# One column gets this much more, over its number of rows. All kinks lie on one line, and would otherwise single out
+# values that are rare by chance.
+_RIDGE_OF_ONE_COLUMN = 5
+
 _WIDE = 128  # A table with so many columns gets cluster centres in place of random units.
 _ROWS_FOR_CENTERS = 8192  # With more, the search for the nearest centre would take most of the time to score.
 # Embeddings vary about their centres alike in all directions, and the faint ones are noise. Where some directions
@@ -120,7 +125,8 @@ def horizon(settings: Settings) -> float:
 
 def ridge_for(settings: Settings, sphere: FastSphere) -> float:
     is_plain = isinstance(sphere.features, features.TableFeatures | features.SequenceFeatures | features.EmbeddedTable)
-    return sphere.ridge or (1e-4 if is_plain else 0.1) if settings.ridge is None else settings.ridge
+    default = sphere.ridge or (_TABLE_RIDGE if is_plain else 0.1)
+    return default if settings.ridge is None else settings.ridge
 
 
 @contextmanager
@@ -183,6 +189,8 @@ def _solve(learned: LearnedRows, settings: Settings, anomalies: Training | None)
     sphere = FastSphere(np.zeros(width + 1), 0, units, whole, np.empty(0), Stream.after_fit(training))
     if isinstance(hidden, features.ClusterFeatures):
         sphere = replace(sphere, centers=hidden.centers.numpy(), ridge=_RIDGE_OF_EVEN_ROWS * hidden.evenness**2)
+    elif training.rows.shape[1:] == (1,):
+        sphere = replace(sphere, ridge=_RIDGE_OF_ONE_COLUMN / training.total + _TABLE_RIDGE)
     ridge = ridge_for(settings, sphere)
     # Random units that are fewer than the columns single out no row.
     if (training.rows.width < width or sphere.centers is not None) and distinct < ROWS_PER_FEATURE * width:

@@ -182,7 +182,8 @@ class FastSphere(Sphere):
     def _whitened_clusters(self) -> tuple[np.ndarray, np.ndarray, DenseScorer, Centers]:
         """A wide table's whole linear map and the centres after it, as arrays and in their native forms."""
         whiten = DenseScorer(0, [np.pad(self.whitening, ((0, 0), (0, 1)))], 0, self.center[:-1], 0).outputs
-        matrix, centers = whiten(self.hidden.T.copy()).T.copy(), whiten(np.float32(self.centers + self.moments.mean))
+        matrix = whiten(self.hidden.T.copy()).T.copy()
+        centers = whiten(np.asarray(self.centers + self.moments.mean, np.float32))
         return matrix, centers, DenseScorer(0, [matrix], 0, self.center[:-1], 0), Centers(centers)
 
     @cached_property

@@ -13,6 +13,7 @@ import fastsvdd
 from fastsvdd import FastSVDD
 from fastsvdd.methods.fast import learned_rows
 from fastsvdd.methods.fast.scorer import Moments
+from fastsvdd.nn.features import TableFeatures
 from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter, relu_features
 from fastsvdd.runtime import files, native
 from tests.support import ROOT, gaussian, moved, threads, torch_scores
@@ -275,3 +276,21 @@ def test_a_callers_backbone_finds_rows_between_the_clusters_of_its_outputs():
     corners = 10 * np.eye(4)
     rows, between = corners[np.arange(800) % 4] + gaussian(800, 4), 2.5 + gaussian(100, 4, 1)
     assert FastSVDD(backbone=torch.nn.Identity(), random_state=0).fit(rows).is_anomaly(between).mean() > 0.9
+
+
+@pytest.mark.parametrize("decimals", [1, 2])
+def test_one_rounded_column_has_no_holes_in_its_middle_but_shows_a_real_gap(decimals):
+    middle = np.linspace(-1, 1, 201).round(decimals)[:, None]
+    for seed in range(5):
+        assert not FastSVDD(random_state=seed).fit(gaussian(500, 1, seed).round(decimals)).is_anomaly(middle).any()
+    levels = np.arange(500)[:, None] % 5 + (0.05 * gaussian(500, 1)).round(decimals)
+    assert FastSVDD(random_state=0).fit(levels).is_anomaly([[0.5], [1.5], [2.5], [3.5]]).all()
+
+
+def test_kinks_follow_the_rows_into_a_far_cluster_but_lie_on_none_of_them():
+    rows = np.concatenate([gaussian(230, 1), 300 + gaussian(26, 1, 1)])
+    units = TableFeatures(1, 512)
+    units.draw(scaled := torch.tensor((rows - rows.mean()) / rows.std()).float(), torch.Generator().manual_seed(0))
+    kinks = -units.weight[:, 1] / units.weight[:, 0]
+    assert ((kinks > scaled[230:].min()) & (kinks < scaled[230:].max())).sum() >= 5
+    assert (kinks - scaled[230:]).abs().min() > 1e-6
