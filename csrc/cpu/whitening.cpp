@@ -36,13 +36,12 @@ void eliminate(Matrix<double> upper, Matrix<double> target, Range band, int64_t 
 }  // namespace
 
 template <Isa isa>
-bool Whitening<isa>::solve(Matrix<const double> scatter, double factor, double ridge, Matrix<float> inverse,
-                           Context context) {
+bool Whitening<isa>::solve(Matrix<const double> scatter, double ridge, Matrix<float> inverse, Context context) {
   const int64_t size = scatter.rows;
   PaddedMatrix<double> upper_values(size, size), lower_values(size, size);
   const Matrix<double> upper = upper_values.view(), lower = lower_values.view();
   for (int64_t row = 0; row < size; ++row) {
-    for (int64_t at = row; at < size; ++at) upper[row][at] = factor * scatter[row][at];
+    for (int64_t at = row; at < size; ++at) upper[row][at] = scatter[row][at];
     upper[row][row] += ridge, lower[row][row] = 1;
   }
   for (int64_t top = 0; top < size; top += kBand) {

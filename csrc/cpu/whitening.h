@@ -8,9 +8,9 @@ namespace fastsvdd::cpu {
 
 template <Isa isa>
 struct Whitening {
-  // Writes L⁻¹, where L is the lower triangle with LLᵀ = factor × scatter + ridge × I. Returns false if that matrix is
+  // Writes L⁻¹, where L is the lower triangle with LLᵀ = scatter + ridge × I. Returns false if that matrix is
   // not positive definite. The bits do not depend on the number of threads.
-  static bool solve(Matrix<const double> scatter, double factor, double ridge, Matrix<float> inverse, Context context);
+  static bool solve(Matrix<const double> scatter, double ridge, Matrix<float> inverse, Context context);
 };
 
 }  // namespace fastsvdd::cpu

@@ -19,7 +19,7 @@ _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its
 _COLUMNS_SEEN = (1, 2, 3)  # By three units in four. The fourth sees every column.
 _COLUMNS_PER_PICK = 8  # Those numbers are multiplied by one for every so many columns of the table.
 _WIDEST_FOR_FEW = 128  # With more columns than this, every unit sees all those of one band,
-_BANDS, _UNITS_PER_BAND = 8, 32  # which finds about as much as seeing every column, at a fraction of the cost.
+_BANDS = 8  # which finds about as much as seeing every column, at a fraction of the cost.
 _UNITS_TO_SPARE = 16  # For each column. With fewer, a fault in one column shows best if kinks lie near the mean.
 _LEAST_BIAS = 0.2  # Where there are units to spare. More of them are then 0, and scoring is a tenth quicker.
 _PLACES = 256  # The rows among which a kink is placed,
@@ -47,7 +47,7 @@ def _chances(variance: np.ndarray) -> np.ndarray:
 
 def bands_seen(variance: np.ndarray, units: int) -> np.ndarray | None:
     """For a wide table, which columns each unit sees: a band for each run of units. Scoring skips the others."""
-    chances, count = _chances(variance), min(_BANDS, math.ceil(units / _UNITS_PER_BAND))
+    chances, count = _chances(variance), min(_BANDS, units)
     bands = ((chances - 0.3) * count // chances[-1]).clip(0)  # Whole chances would leave the ends to rounding.
     return np.arange(units)[:, None] * count // units == bands if chances[-1] > _WIDEST_FOR_FEW else None
 
@@ -79,7 +79,7 @@ class TableFeatures(Features):
         rng = np.random.default_rng(generator.initial_seed())
         directions = torch.randn(self.width, columns, generator=generator, dtype=torch.float32).numpy()
         numbers = np.arange(self.width)
-        if (is_seen := bands_seen(variance, -(-self.width // 2))) is None:
+        if (is_seen := bands_seen(variance, self.width // 2 or 1)) is None:
             chances, runs = _chances(variance), numbers >= self.width // 2
             seen = np.resize([*_COLUMNS_SEEN, 0], self.width) * math.ceil(chances[-1] / _COLUMNS_PER_PICK)
             units, is_seen = numbers.repeat(seen), (seen == 0)[:, None].repeat(columns, axis=1)

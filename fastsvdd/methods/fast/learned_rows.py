@@ -20,7 +20,7 @@ from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
 from fastsvdd.runtime.values import on_device
 
-_ENOUGH_ROWS = 1 << 18
+_ENOUGH_ROWS = 1 << 18  # For the moments. More would move most scores by under 1%.
 _FREEDOM = 0.3  # The degrees of freedom that `blurred` leaves for each row.
 ROWS_PER_FEATURE = 1.1  # With more rows than this, the scatter spans all that the features can.
 
@@ -46,10 +46,10 @@ class LearnedRows:
 
     def moments(self, index: np.ndarray | None = None) -> Moments:
         """The moments of some of this rank's rows, or of all. Every rank must ask for all first."""
-        share, task = self._share, "fitting" if index is None else ""
-        if share < 1:
+        task = "fitting" if index is None else ""
+        if self._share < 1:
             index = self._sample if index is None else np.intersect1d(index, self._sample)
-        chunks = ((self._hidden(part), self.weights[part] / share) for part in self._parts(index, task))
+        chunks = ((self._hidden(part), self.weights[part] / self._share) for part in self._parts(index, task))
         return Moments(*mean_and_scatter(chunks, self.features.width))
 
     def plain_distances(self) -> np.ndarray:
@@ -93,7 +93,7 @@ class LearnedRows:
 
         A kind of row scores about 1 / its frequency or more. So one that such a sample misses is flagged either way.
         """
-        return min(1, _ENOUGH_ROWS / max(1, self.training.ranks.total(self.weights.sum())))
+        return _ENOUGH_ROWS / max(_ENOUGH_ROWS, self.training.ranks.total(self.weights.sum()))
 
     @cached_property
     def _sample(self) -> np.ndarray:

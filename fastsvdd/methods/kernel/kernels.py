@@ -184,9 +184,9 @@ class Projection:
 def _landmark_weights(landmarks: np.ndarray, gamma: float, sums: np.ndarray) -> np.ndarray:
     """Roughly (K + ridge)⁻¹ sums. It avoids NumPy's BLAS, whose idle threads would spin against the native ones."""
     products = np.einsum("ik,jk->ij", landmarks, landmarks)
-    norms, whitening = products.diagonal(), np.zeros(products.shape, np.float32)
+    norms = products.diagonal()
     matrix = np.exp(gamma * (2 * products - norms - norms[:, None]).clip(max=0))
-    native.module.solve_whitening(matrix.ctypes.data, len(matrix), 1, _RIDGE, whitening.ctypes.data, native.context())
+    _, whitening = native.module.solve_whitening(matrix, _RIDGE, native.threads())
     return np.einsum("ij,i->j", whitening, np.einsum("ij,j->i", whitening, sums))
 
 
