@@ -240,9 +240,8 @@ class _Kinds:
             places = np.outer((0.1, 0.5, 0.9), (ordered == ordered).sum(axis=0)).astype(int)
             low, self._middle, high = np.nan_to_num(np.take_along_axis(ordered, places, axis=0))
             self._width = np.where(high > low, _WIDTH * (high - low), 1)
-        parts = (
-            self._sizes([*schema.categories], values[each], positions[each]) for each in ArrayRows(values).chunks()
-        )
+        chunks = ArrayRows(values).chunks(sample_rows(values.shape[1]) // 32)  # Each value takes some tens of bytes.
+        parts = (self._sizes([*schema.categories], values[each], positions[each]) for each in chunks)
         return np.concatenate([[], *parts])
 
     def _sizes(self, categorical: list[int], values: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -29,7 +29,7 @@ from fastsvdd.runtime.reporting import warn
 _SHEETS, _PARQUET, _ARRAYS = (".xlsx", ".xlsm", ".xls", ".ods"), (".parquet", ".pq"), (".npy", ".npz")
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", *_SHEETS, *_PARQUET, *_ARRAYS, *UNPACKERS)
-_BATCH_VALUES = 1 << 20
+_BATCH_VALUES = 1 << 19
 _IMAGES_AT_ONCE = 64
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 

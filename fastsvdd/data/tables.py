@@ -146,12 +146,13 @@ class Table:
     def continued(self, later: Iterable["Table"], schema: Schema) -> Iterator[tuple["Table", Schema, np.ndarray]]:
         """This piece and the later ones, each with the schema so far and its rows for training.
 
-        A piece is emptied when the next is asked for.
+        This one is emptied when the next is asked for.
         """
         for table in chain([self], later):
             schema = schema if table is self or not schema.accepts.categories else table.extended(schema)
             yield table, schema, joined_rows([log.values for log in table.for_training(schema)])
-            vars(table).clear()  # The caller still has the first piece, which is large.
+            vars(self).clear()  # It is large, and the caller still has it.
+        pa.default_memory_pool().release_unused()
 
     def for_training(self, schema: Schema) -> list[Log]:
         """Each file's rows. Every cell must be sound."""
