@@ -1,5 +1,6 @@
 """Plants entry errors in real tables. The errors are drawn blindly, so some leave a row that could well be true."""
 
+import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import permutations
@@ -50,7 +51,7 @@ def _read(path: Path) -> pd.DataFrame:
         table = pd.read_json(path)
     else:
         table = pd.read_csv(path, sep=None, engine="python", na_values="?").filter(regex="^(?!Unnamed)")
-    dates = [name for name in table if str(table[name].iloc[0])[:10].replace("/", "-").count("-") == 2]
+    dates = [name for name in table if re.match(r"\d{4}[-/]\d\d[-/]", str(table[name].iloc[0]))]
     return table.assign(**{name: pd.to_datetime(table[name]) for name in dates})
 
 

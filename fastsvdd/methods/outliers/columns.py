@@ -45,7 +45,7 @@ def _rarity(count: Any, expected: float) -> Any:
 def _quantiles(sample: np.ndarray, share: float) -> np.ndarray:
     """Of each column, without its NaNs. It is 1 if nothing is left. ``np.nanquantile`` takes many times as long."""
     places = share * (np.isfinite(sample).sum(axis=0) - 1)
-    return np.nan_to_num(np.sort(sample, axis=0)[places.astype(int), np.arange(len(places))], nan=1)
+    return np.nan_to_num(np.sort(sample, axis=0)[places.astype(int), range(len(places))], nan=1)
 
 
 def _sizes(values: np.ndarray) -> np.ndarray:
@@ -160,7 +160,7 @@ def _written(column: Column, row: int) -> Any:
 def _as_numbers(column: Column) -> np.ndarray:
     """A gap is a category too. Times count from the year 1, so that their logarithms are nearly linear."""
     if column.role == CATEGORY:
-        return np.nan_to_num(column.values + 1).astype(np.intp)
+        return np.nan_to_num(column.values + 1).astype(int)
     return (column.values - np.datetime64("0001")) / _SECOND if column.role == TIME else column.values
 
 

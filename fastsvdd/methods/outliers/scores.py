@@ -8,11 +8,12 @@ from fastsvdd.methods.outliers.columns import CELLS_AT_ONCE, Scale, Table, compr
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import Expansion, KernelFunction
 
-# These were chosen on half of the benchmarks' tables.
+# These were chosen on the benchmarks' tables, and those of the evidence on half of them.
 COMPARED_ROWS = 1024  # Of the sample, those that each row is compared with.
-_BULK_SHARE = 0.75  # Of the rows, those that the regressions learn from, and that distances are measured from.
-_LARGEST_CLUSTER = 0.18  # Rows that lie apart are no part of the bulk, unless this share of all rows lies with them.
-_SHARPNESS = 16  # The kernel falls by a factor of e so many times within the usual reach of a row.
+_BULK_SHARE = 0.7  # Of the rows, those that distances are measured from.
+_REGRESSED_SHARE = 0.9  # Of the rows, those that the regressions learn from.
+_LARGEST_CLUSTER = 0.135  # Rows that lie apart are no part of the bulk, unless this share of all rows lies with them.
+_SHARPNESS = 10  # The kernel falls by a factor of e so many times within a usual row's reach for such a share.
 _MAHALANOBIS_POWER = 0.1  # The distance is multiplied by this power of the squared one from the logarithms' middle.
 # On each side, a usual range leaves out the first of these shares, and the tail reaches in to the second.
 _TAIL_SHARES = np.array([0.004, 0.1])
@@ -54,7 +55,7 @@ class Gaussian:
     def residuals(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each cell less what the rest of its row predicts, and each row's squared Mahalanobis distance."""
         pulls = self._times(self._precision, centred := rows - self._mean)
-        return pulls * self.variances, np.abs((pulls * centred).sum(axis=1))
+        return pulls * self.variances, abs((pulls * centred).sum(axis=1))
 
     def whitener(self) -> Scale:
         root = np.linalg.cholesky(self._precision).mT
@@ -85,8 +86,8 @@ def log_density(points: np.ndarray, gamma: float) -> Expansion:
     return Expansion(points, shares, KernelFunction("rbf", gamma), origin, single=True, logarithmic=True)
 
 
-def _in_bulk(values: np.ndarray) -> np.ndarray:
-    return values <= np.quantile(values, _BULK_SHARE)
+def _lowest(values: np.ndarray, share: float = _BULK_SHARE) -> np.ndarray:
+    return values <= np.quantile(values, share)
 
 
 def _tails(sample: np.ndarray, steps: np.ndarray) -> Scale:
@@ -106,7 +107,8 @@ class Regressions:
     def __init__(self, table: Table, sample: np.ndarray) -> None:
         self._table, cells = table, table.cells(sample)
         self._gaussians = [
-            Gaussian(points[_in_bulk(np.nansum(points * points, axis=1))], _NOISE) for points in self._points(cells)
+            Gaussian(points[_lowest(np.nansum(points * points, axis=1), _REGRESSED_SHARE)], _NOISE)
+            for points in self._points(cells)
         ]
         self._tails = [_tails(each, table.steps) for each in self._deviations(cells)[0]]
 
@@ -140,29 +142,29 @@ class Regressions:
 
 
 def _bulk(points: np.ndarray) -> tuple[np.ndarray, float]:
-    """Which points are the bulk, and the usual reach: the squared distance that takes in a largest cluster's share."""
+    """Which points are the bulk, and a gamma that suits their spacing."""
     # The rows of a tight cluster are near each other too. What gives them away is how far they must reach for more.
     squares, place = np.square(points).sum(axis=1), 1 + int(_LARGEST_CLUSTER * len(points))
     reach = squares + np.partition(squares - 2 * points @ points.T, place)[:, place]
-    is_bulk = _in_bulk(reach)
+    is_bulk = _lowest(reach)
     for _ in range(2):  # Then the bulk is made an ellipsoid.
-        is_bulk = _in_bulk(Gaussian(points[is_bulk]).residuals(points)[1])
-    return is_bulk, np.median(reach) + _NOISE
+        is_bulk = _lowest(Gaussian(points[is_bulk]).residuals(points)[1])
+    return is_bulk, _SHARPNESS / (np.median(reach) + _NOISE)
 
 
 def scores_of(table: Table, regressions: Regressions, sample: np.ndarray) -> tuple[np.ndarray, int]:
     """The scores, which are about 1 for the median row, and how many rows are so strange that any rate flags them."""
     # A table that is all in the sample has time for more rows, and so gets steadier distances.
     sample = sample[: COMPARED_ROWS * (1 + len(sample) // len(table))]
-    is_bulk, reach = _bulk(points := regressions.judge(sample)[1])
-    density, own = log_density(points[is_bulk], _SHARPNESS / reach), np.zeros((len(table), 2), np.int64)
+    is_bulk, gamma = _bulk(points := regressions.judge(sample)[1])
+    density, own = log_density(points[is_bulk], gamma), np.zeros((len(table), 2), int)
     own[sample[is_bulk]] = np.arange(is_bulk.sum())[:, None] + [0, 1]  # No row is compared with itself.
     size = 1 + CELLS_AT_ONCE // len(table.columns)
 
     def measure(first: int) -> list[np.ndarray]:
         evidence, points, squares = regressions.judge(rows := slice(first, first + size))
         # This is the distance to the nearest row of the bulk, smoothed over those that are nearly as near.
-        return [np.sqrt(np.abs(density(points, own[rows])) * reach / _SHARPNESS), evidence.max(axis=1), squares]
+        return [np.sqrt(np.abs(density(points, own[rows])) / gamma), evidence.max(axis=1), squares]
 
     # Each thread takes whole chunks, so its native calls need no others.
     with ThreadPoolExecutor(native.threads(), initializer=native.OWN_THREADS.set, initargs=(1,)) as threads:
