@@ -154,9 +154,9 @@ class SeriesDetector(SeriesMethods, Detector):
 
 def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesScorer, np.ndarray]:
     """The scorer, and the score of each of the stretches' rows without the centres that overlap it."""
-    schema, (names, _, positions, runs, times) = training.schema, zip(*stretches, strict=True)
+    schema, (names, *_, runs, times) = training.schema, zip(*stretches, strict=True)
     _require_enough(runs, schema.machine)
-    clock, ends = Clock.learn(times) if schema.time else None, np.cumsum([*map(len, positions)])
+    clock, ends = Clock.learn(times) if schema.time else None, np.cumsum([*map(len, runs)])
     local = np.concatenate([np.full(len(run), own and own.local, float) for run, own in zip(runs, times, strict=True)])
 
     # Counters become rates, and then each machine's jobs and wild values become empty cells.

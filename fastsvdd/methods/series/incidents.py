@@ -98,7 +98,7 @@ class OpenIncident:
         part of the incident, and goes first if it clearly failed.
         """
         steps, errors = scored.steps_until(row) - self.levels, [(0.0, 0.0)]
-        for view in scored.scorer.views.of_single_steps(channel, scored.scorer.column_of(channel)):
+        for view in scored.scorer.step_views(channel):
             if view.kind != "surprise" or not self.last_alarm:
                 error = sum(weight * steps[lag, column] for column, lag, _, weight in view.terms)
                 errors.append((abs(error) / view.spread, error))

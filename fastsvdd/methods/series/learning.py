@@ -26,7 +26,7 @@ _LEAST_SPREAD = 1e-3  # In standard deviations of the channel.
 _WANDERING_SHARE = 0.1  # A level wanders if it remembers its past for this share of a run.
 _MOST_CORRELATED = 2048  # Longer series are thinned before their correlations are measured.
 _LONG_TRAINING = 1000  # Fewer steps say too little of a range, or of the tails of noise.
-_RECORD_SPREAD = 1 / 3  # Of half the range. So a pager's threshold lies about a third of the range beyond it.
+_RECORD_SPREAD = 0.3  # Of half the range. So a pager's threshold lies about a third of the range beyond it.
 
 _MEAN_WEIGHT = 1.4  # A mean over several steps has light tails, so the same ratio is better evidence from it.
 _SAMPLING_UNCERTAINTY = 3.5  # Times the relative error of a spread that is measured on few independent windows.
@@ -70,7 +70,6 @@ class TrainingSeries:
 
         No value has the help of a centre that overlaps its window.
         """
-
         own, views = self.steps[:, column], []
         seen, most_reach = own[np.isfinite(own)], min(self.longest_run, self.length // _REACHES_TO_RANK)
 
@@ -91,14 +90,16 @@ class TrainingSeries:
             for window in LEVEL_WINDOWS:
                 add("level", window)
             longest = views[-1]
-            wanders = _correlation_time(own) > max(_WANDERING_SHARE * self.longest_run, _STEPS_APART)
+            memory = _correlation_time(own) / max(_WANDERING_SHARE * self.longest_run, _STEPS_APART)
+            wanders = memory > 1
             drifts = wanders or _correlation_time(self._values(longest)) * longest.stride > 2 * longest.window
             views = [level._replace(is_steady=not drifts) for level in views if not wanders]
             for window in LEVEL_WINDOWS[1:] if drifts else ():
                 earlier = min(_WINDOWS_PER_CHANGE * window, PATTERN_WINDOWS[-1]) - window
                 add("change", window, Term(column, 0, window), Term(column, window, earlier, -1.0))
             if self.length > _LONG_TRAINING:
-                spread = max(_RECORD_SPREAD * half_range, resolution)
+                # A random walk, with the longest memory, soon leaves the range that it has shown.
+                spread = max(_RECORD_SPREAD * half_range * max(1, memory**2 / 2), resolution)
                 add("record", 1, middle=seen.min() + half_range, spread=spread, slack=half_range / spread)
             if is_predicted and (wanders or column < self.signals):
                 add("surprise", 1, *surprise(own, column))

@@ -66,9 +66,7 @@ def _draw_series(figure: Any, schema: Any, incidents: list[Incident], scored: Sc
         values = readings[:, channel].clip(-LARGEST_VALUE, LARGEST_VALUE)
         draw(ax, heading, name, values, drawstyle="steps-post" if states else "default")
         if not states:
-            # A season's column comes after its signal's.
-            level = max(view.terms[0].column for view in scorer.views.of_single_steps(channel, column))
-            errors, width = _errors(steps[:, level], scores <= threshold)
+            errors, width = _errors(steps[:, scorer.step_views(channel)[-1].terms[0].column], scores <= threshold)
             band = scorer.signals.in_units(steps[:, column] - errors + [[width], [-width]], machine, column)
             ax.fill_between(x, *band, color="tab:green", alpha=0.25, linewidth=0)
         elif len(states) <= 2 * _MOST_CHANNELS:

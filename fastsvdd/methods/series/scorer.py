@@ -13,8 +13,10 @@ from fastsvdd.data.rows import Times
 from fastsvdd.methods.series.cycles import Job, Season
 from fastsvdd.methods.series.logs import Stretch
 from fastsvdd.methods.series.steps import Aligned, Aligner, Clock, Signals
-from fastsvdd.methods.series.views import BLAME, Views
+from fastsvdd.methods.series.views import BLAME, Term, View, Views
 from fastsvdd.runtime.files import State
+
+_WIDE_SPREAD = 3.0  # In standard deviations: the edge of normal values for a level that has no view.
 
 
 class Paging(NamedTuple):
@@ -77,14 +79,19 @@ class SeriesScorer(Scorer):
         """That of the channel's first signal."""
         return int(np.searchsorted(self.signals.channel_of, channel))
 
+    def step_views(self, channel: int) -> list[View]:
+        """The views that say what a step should have been. The last is a plain level, less any season."""
+        seasons = {season.column: at for at, season in enumerate(self.seasons, len(self.signals.channel_of))}
+        level = seasons.get(column := self.column_of(channel), column)
+        own = (view for view in self.views.views if (view.channel, view.window, view.slack) == (channel, 1, 0))
+        plain = View("level", channel, 1, [Term(level, 0, 1)], spread=_WIDE_SPREAD)
+        return [*(view for view in own if view.kind != "level" or view.terms[0].column >= level), plain]
+
     def at_rate(self, scores: np.ndarray, rate: Any) -> Calibration:
         if rate != AUTO:
             return super().at_rate(scores, rate)
         usual = Calibration.of(scores, self.paging.share)
         return Calibration(usual.threshold + self.paging.margin, rate, usual.scores)
-
-    def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
-        raise TypeError("A model of a series judges whole logs, and not rows one by one. Use its incidents.")
 
     def module(self) -> Any:
         raise TypeError(

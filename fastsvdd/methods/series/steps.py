@@ -48,21 +48,17 @@ class Signals(Value):
     @np.errstate(over="ignore")
     def of(self, values: np.ndarray, machine: str) -> np.ndarray:
         row = self.row_of.get(machine, -1)
-        signals = _signals(values, self.channel_of, self.state_of) if self._has_states else values
+        signals = _signals(values, self.channel_of, self.state_of) if len(self.channel_of) > values.shape[1] else values
         return np.minimum(np.maximum((signals - self.mean[row]) * self.inverse_scale[row], -_LARGEST), _LARGEST)
 
     def in_units(self, scaled: Any, machine: str, column: int) -> Any:
-        """The way back, for one signal."""
+        """The way back, for one signal. It is rounded, so that a zero stays one."""
         at = self.row_of.get(machine, -1), column
-        return scaled / self.inverse_scale[at] + self.mean[at]
+        return np.round(scaled + self.mean[at] * self.inverse_scale[at], 9) / self.inverse_scale[at]
 
     @cached_property
     def row_of(self) -> dict[str, int]:
         return {key_of(machine): row for row, machine in enumerate(self.machines)}
-
-    @cached_property
-    def _has_states(self) -> bool:
-        return np.isfinite(self.state_of).any().item()
 
 
 def _signals(values: np.ndarray, channel_of: np.ndarray, state_of: np.ndarray) -> np.ndarray:
@@ -143,7 +139,7 @@ def in_order(times: Times) -> tuple[np.ndarray, np.ndarray]:
     Among rows that are mostly in order, the autumn's repeated hour stays as it is. So does a row whose time alone is
     far outside the others', as with a wrong year. It gets a neighbour's time.
     """
-    ticks, rows = np.nan_to_num(times.ticks, nan=-np.inf), np.arange(len(times.ticks))
+    ticks, rows = np.nan_to_num(times.ticks, nan=np.nanmin(times.ticks) - 1), np.arange(len(times.ticks))
     turns_back, intervals = 0 * rows, np.diff(times.ticks)
     if np.mean(intervals < 0) < 0.25:  # In shuffled rows, such jumps are chance.
         step = np.nanmedian(np.abs(intervals))

@@ -22,7 +22,6 @@ from fastsvdd.runtime.values import Value
 # sums of terms: "surprise", "level", "record", "change" and "relation".
 DISTANCE_KINDS = {"shape": 1, "texture": 2}
 BLAME = slice(2, None)  # The rows of `Views.score` that are the channels'.
-_WIDE_SPREAD = 3.0  # In standard deviations: the edge of normal values for a level that has no view.
 _LONGEST_STRIDE = 128
 _FURTHEST = 4096  # A file whose views reach this far back is damaged.
 
@@ -102,11 +101,6 @@ class Views(Value):
     @cached_property
     def longest_bridge(self) -> int:
         return max(longest for longest, _ in self.bridging)
-
-    def of_single_steps(self, channel: int, column: int) -> list[View]:
-        """The views that say what a step should have been. The last is for a channel that has no other level."""
-        level = View("level", channel, 1, (Term(column, 0, 1),), spread=_WIDE_SPREAD)
-        return [*(view for view in self.views if (view.channel, view.window) == (channel, 1)), level]
 
     @cached_property
     def _packed(self) -> Any:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from datetime import date, datetime, timedelta
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -207,7 +208,7 @@ def _completed(stretches: Iterable[Stretch], held: dict[str, Stretch]) -> Iterat
 
 
 def in_order_of_raising(incidents: Iterable[Incident]) -> list[Incident]:
-    return sorted(incidents, key=lambda incident: (incident.raised, incident.kind, incident.first))
+    return sorted(incidents, key=attrgetter("raised", "kind", "first"))
 
 
 # A file names each kind of record by its key here.

@@ -19,13 +19,17 @@ def in_parts(frame, size):
     return [frame[at : at + size] for at in range(0, len(frame), size)]
 
 
-@pytest.mark.parametrize(("record", "pages"), [(0.2, 0), (0.5, 1)])
-def test_a_wandering_channel_pages_for_a_slow_climb_far_beyond_its_range(record, pages):
-    train = np.sin(np.arange(3800) / 600) + 0.02 * noise(3800)
-    later = train.max() - 0.06 + 0.02 * noise(2500, seed=2)
-    later[1200:2000] += record * np.ptp(train) * np.hanning(800)
-    incidents = fastsvdd.SeriesDetector().fit(train).incidents(later)
-    assert sum(each.last > 1500 and each.first < 1700 for each in incidents) == pages
+@pytest.mark.parametrize(("record", "pages"), [(0.15, 0), (0.5, 1)])
+def test_a_room_pages_for_a_slow_climb_far_beyond_its_range(record, pages):
+    hours = np.arange(4500)
+    warmth = np.sin(hours * 2 * np.pi / 24) + 0.2 * noise(4500) + 4 * np.sin(np.minimum(hours, 3450) / 440)
+    warmth[4000:4200] += record * np.ptp(warmth[:3000]) * np.hanning(200)
+    assert len(fastsvdd.SeriesDetector().fit(warmth[:3000]).incidents(warmth[3000:])) == pages
+
+
+def test_random_walks_seldom_page_for_their_records():
+    walks = noise(30, 4000).cumsum(axis=1)
+    assert sum(len(fastsvdd.SeriesDetector().fit(walk[:2000]).incidents(walk[2000:])) for walk in walks) < 30 / 4
 
 
 @pytest.mark.parametrize("size", [7, 600])
@@ -139,6 +143,14 @@ def test_one_week_shows_the_shifts_of_working_days():
     assert [str(each.start)[:13] for each in model.incidents(later)] == ["2025-01-22 08"]
 
 
+def test_a_fault_has_recovered_though_a_shift_has_begun_since():
+    frame = timed(noise(10 * 288), "5min")
+    frame["load"] += 50 * frame.time.dt.hour.between(8, 17)
+    frame.loc[8 * 288 + 60, "load"] = 30
+    model, later = split(frame, 7 * 288)
+    assert [each.ending for each in model.incidents(later)] == ["recovered"]
+
+
 def test_a_daily_season_holds_whatever_the_hour_of_its_rows():
     frame = timed(1000 * np.resize([1, 1, 1, 1, 1.1, 0.5, 0.4], 200) + 30 * noise(200), "D")
     frame.loc[170, "load"] -= 300
@@ -153,7 +165,7 @@ def test_a_total_that_seldom_rises_is_a_counter_by_its_name():
     total[2000:] -= total[1999]
     model, later = split(timed(total).rename(columns={"load": "errors_total"}), 3000)
     (burst,) = model.incidents(later)
-    assert (burst.raised, burst.value) == (500, 5)
+    assert (burst.raised, burst.value, burst.expected) == (500, 5, 0)
 
 
 def test_a_fall_below_zero_is_no_reset():
