@@ -153,7 +153,7 @@ class IncidentTracker:
         if self._has_a_name(model):
             changes += self._silences(scored)
         # A frozen clock, or empty rows, have already been reported when the hole behind them shows.
-        reported = [last for each, last, _ in changes if self._misses_all(each)]
+        reported = changes and [last for each, last, _ in changes if self._misses_all(each)]
         for row in sorted({0, *scored.holes}) if self.absence else scored.holes:
             before, after = self._position(scored, row - 1), self._position(scored, row)
             if self.absence or before not in reported:

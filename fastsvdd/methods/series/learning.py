@@ -19,7 +19,7 @@ LEVEL_WINDOWS = (1, 8, 32, 128)
 _WINDOWS_PER_CHANGE = 8  # A change compares a window's mean with that of the rest of a reach this many times as long.
 
 _REACHES_TO_RANK = 3  # A view exists if training holds its reach this many times,
-_WINDOWS_TO_ALARM = 12  # and can raise an incident if the steps that it can judge hold its window this many times.
+_WINDOWS_TO_ALARM = 13  # and can raise an incident if the steps that it can judge hold its window this many times.
 
 _FLOOR = 0.05  # The share of what a channel usually does that never counts as anomalous, however clean training is.
 _LEAST_SPREAD = 1e-3  # In standard deviations of the channel.
@@ -30,6 +30,7 @@ _RECORD_SPREAD = 0.3  # Of half the range. So a pager's threshold lies about a t
 
 _MEAN_WEIGHT = 1.4  # A mean over several steps has light tails, so the same ratio is better evidence from it.
 _SAMPLING_UNCERTAINTY = 3.5  # Times the relative error of a spread that is measured on few independent windows.
+_UNSEEN_SHAPES = 30.0  # A wandering channel has shown few of its long shapes. This is times their share of training.
 
 # Rare events of one view must not raise the threshold for all the others. So its highest peaks in training, one for
 # this many steps, may average no more than a limit.
@@ -163,7 +164,7 @@ class TrainingSeries:
         is_habit = is_noise or resolution or np.sum(peaks > _SAME_HEIGHT * peaks[-1]) >= OFTEN
         uncertainty = 1 + _SAMPLING_UNCERTAINTY * math.sqrt(memory / length)
         if wanders and view.kind != "surprise":  # Training has seen only a part of what such a channel does.
-            uncertainty *= 2
+            uncertainty = 2 * (uncertainty + (view.centers is not None) * _UNSEEN_SHAPES * view.window / length)
         weight = _MEAN_WEIGHT if view.kind in ("level", "change") and view.window > 1 else 1
         weight /= max(
             uncertainty, resolution / spread, peaks[-1] / _HIGHEST_HABIT if is_habit else extreme / _HIGHEST_EXTREME

@@ -55,7 +55,7 @@ class SeriesScorer(Scorer):
         local: Any = times and times.local
         if (self.seasons or self.jobs) and local is None:
             raise ValueError("The model knows the time of day, so the log's times must be dates.")
-        values = values.copy()
+        values = values.copy() if self.counters or self.sentinels else values
         if self.counters:
             values[:, self.counters] = aligner.rates(values[:, self.counters], times, self.clock, self.lowest_count)
         for channel, sentinel in self.sentinels:
@@ -160,8 +160,10 @@ class OnlineScorer:
             for chunk in views.measure(steps, self.steps_seen)
         ]
         outputs = np.concatenate([*parts, self.verdict], axis=1).take(of_row, 1)  # Step −1 is at the end.
-        history = steps[total:].copy() if total > 1 else steps[total:]  # A view would keep all these steps alive.
-        after = OnlineScorer(history, memory, outputs[:, -1:].copy(), self.steps_seen + total, stepper)
+        history, verdict = steps[total:], outputs[:, -1:]
+        if len(values) > 1:  # These views would keep all the rows alive.
+            history, verdict = history.copy(), verdict.copy()
+        after = OnlineScorer(history, memory, verdict, self.steps_seen + total, stepper)
         return after, Scored(scorer, threshold, stretch, values, outputs, steps, of_row, *gaps)
 
 

@@ -121,8 +121,8 @@ class Views(Value):
         length = _LONGEST_STRIDE * math.ceil(CHUNK_VALUES / 2 / _LONGEST_STRIDE / len(self.bridging))
         for start in range(0, len(steps) - self.history, length):
             chunk = steps[start : start + self.history + length]
-            place = before + start, len(chunk) - self.history
-            yield self._packed.measure(chunk, *place, native.threads()), *place
+            first, count = before + start, len(chunk) - self.history
+            yield self._packed.measure(chunk, first, count, native.threads()), first, count
 
     def no_history(self) -> np.ndarray:
         return np.full((self.history, len(self.bridging)), np.nan)
