@@ -4,6 +4,7 @@ import compileall
 import subprocess
 import sys
 from functools import partial
+from itertools import chain
 
 import joblib
 import numpy as np
@@ -154,3 +155,17 @@ def test_loading(compare, tmp_path, kind):
     work, peak = f"A new process: load_model and a first score, {kind}", peak_of_process(ours, cwd=tmp_path)
     compare.speed(work, python("-c", ours, cwd=tmp_path), {"joblib, IsolationForest": theirs}, 6)
     compare.figure(f"{work}: peak memory", f"{peak:.0f} MB", "100 MB", peak < 100)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["FastSVDD", "DeepSVDD"])
+def test_rare_kinds_at_the_end_of_a_large_table(compare, name):
+    def part(count, seed, shift=0, site="north"):
+        return pd.DataFrame(seeded_rows(count, 20, seed) + shift).add_prefix("x").assign(site=site)
+
+    kinds = {"a far cluster": {"shift": 8}, "a category": {"site": "east"}}
+    parts = chain((part(250_000, seed) for seed in range(20)), (part(5000, 20, **kind) for kind in kinds.values()))
+    model = compare.once(partial(getattr(fastsvdd, name)(random_state=0).fit, parts))
+    for label, kind in {"usual rows": {}, **kinds}.items():
+        flagged = model.is_anomaly(part(20_000, 21, **kind)).mean()
+        compare.figure(f"{name} on 5M×20 and 5,000 last rows of each rare kind: {label} flagged", f"{flagged:.1%}")
