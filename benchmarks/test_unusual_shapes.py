@@ -13,9 +13,9 @@ from sklearn import neighbors, svm
 from sklearn.preprocessing import scale
 
 import fastsvdd
-from benchmarks.support.comparison import format_seconds, python, timed
+from benchmarks.support.comparison import format_seconds, median_seconds, python, timed
 from benchmarks.support.methods import METHODS
-from benchmarks.support.peers import ScikitLearn
+from benchmarks.support.peers import Coniferest, ScikitLearn
 from benchmarks.support.tables import frame_of, seeded_rows
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -86,6 +86,19 @@ def test_every_call(compare, shape, kind, tmp_path):
     else:
         theirs = seconds(lambda: peer.fit(given).anomaly_score(given[:2000]))
         compare.times(work, ours, name, theirs, None if kind == "FastSVDD" else 1, note)
+
+
+@pytest.mark.parametrize("columns", [3, 100, 400])
+def test_scoring_in_each_layout(compare, columns):
+    train, rows = seeded_rows(3000, columns, 1), compare.once(lambda: seeded_rows(40_000, columns))
+    models = {"FastSVDD": fastsvdd.FastSVDD(), "DeepSVDD": fastsvdd.DeepSVDD(epochs=1), "coniferest": Coniferest()}
+    scorers = {name: model.fit(train).anomaly_score for name, model in models.items()}
+    layouts = {"float32": rows.astype(np.float32), "float64": rows, "Fortran order": np.asfortranarray(rows)}
+    for layout, given in [*layouts.items(), ("float64", rows[:100])]:
+        times = median_seconds({name: partial(score, given) for name, score in scorers.items()}, budget=0.2)
+        for kind in KINDS[:2]:
+            work = f"{kind} scoring, {len(given):,}×{columns} in {layout}"
+            compare.times(work, times[kind], "coniferest", times["coniferest"], None)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -18,8 +18,7 @@ from fastsvdd.runtime.torch_settings import outputs_of, private_copy
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
 _COLUMNS_SEEN = (1, 2, 3)  # By three units in four. The fourth sees every column.
 _COLUMNS_PER_PICK = 8  # Those numbers are multiplied by one for every so many columns of the table.
-_WIDEST_FOR_FEW = 128  # With more columns than this, every unit sees all those of one band,
-_BANDS = 8  # which finds about as much as seeing every column, at a fraction of the cost.
+_WIDEST_FOR_FEW = 128  # With more columns than this, every unit sees them all.
 _UNITS_TO_SPARE = 16  # For each column. With fewer, a fault in one column shows best if kinks lie near the mean.
 _LEAST_BIAS = 0.2  # Where there are units to spare. More of them are then 0, and scoring is a tenth quicker.
 _PLACES = 256  # The rows among which a kink is placed,
@@ -38,18 +37,6 @@ class Features(nn.Module):
 
     def draw(self, sample: Tensor, generator: torch.Generator) -> None:
         """Chooses the weights, for rows like these."""
-
-
-def _chances(variance: np.ndarray) -> np.ndarray:
-    """The running sum of the columns' chances to be chosen. A rare category's indicator hardly varies, and has none."""
-    return np.square(variance.clip(1e-6, 1), dtype=float).cumsum()
-
-
-def bands_seen(variance: np.ndarray, units: int) -> np.ndarray | None:
-    """For a wide table, which columns each unit sees: a band for each run of units. Scoring skips the others."""
-    chances, count = _chances(variance), min(_BANDS, units)
-    bands = ((chances - 0.3) * count // chances[-1]).clip(0)  # Whole chances would leave the ends to rounding.
-    return np.arange(units)[:, None] * count // units == bands if chances[-1] > _WIDEST_FOR_FEW else None
 
 
 class TableFeatures(Features):
@@ -79,14 +66,13 @@ class TableFeatures(Features):
         rng = np.random.default_rng(generator.initial_seed())
         directions = torch.randn(self.width, columns, generator=generator, dtype=torch.float32).numpy()
         numbers = np.arange(self.width)
-        if (is_seen := bands_seen(variance, self.width // 2 or 1)) is None:
-            chances, runs = _chances(variance), numbers >= self.width // 2
+        # A column's chance to be chosen falls fast with its variance, so a rare category's indicator hardly ever is.
+        chances = np.square(variance.clip(1e-6, 1), dtype=float).cumsum()
+        if chances[-1] <= _WIDEST_FOR_FEW:
             seen = np.resize([*_COLUMNS_SEEN, 0], self.width) * math.ceil(chances[-1] / _COLUMNS_PER_PICK)
             units, is_seen = numbers.repeat(seen), (seen == 0)[:, None].repeat(columns, axis=1)
             is_seen[units, chances.searchsorted(rng.uniform(0, chances[-1], len(units)))] = True
-        else:  # Each half of the units sees every band, and they stay in their order.
-            is_seen, runs = np.resize(is_seen, directions.shape), numbers
-        directions *= is_seen
+            directions *= is_seen
         directions /= np.sqrt(np.einsum("ij,ij->i", directions, directions)).clip(1e-12)[:, None]
         directions /= math.sqrt(np.einsum("ij,ij,j->", directions, directions, variance, dtype=float) / self.width) or 1
 
@@ -110,7 +96,9 @@ class TableFeatures(Features):
         offsets = (weight[:, -1] + at_mean).round(1)  # Coarse, so that the rows' last bits decide nothing.
         faces_away = numbers < max(self.width - 2 * columns, self.width // 2)
         signs = np.where((offsets > 0) == faces_away, -1, 1).astype(np.float32)
-        self.weight = torch.from_numpy((weight * signs[:, None])[np.lexsort((offsets * signs, runs))])
+        self.weight = torch.from_numpy(
+            (weight * signs[:, None])[np.lexsort((offsets * signs, numbers >= self.width // 2))]
+        )
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.addmm(self.weight[:, -1], rows, self.weight[:, :-1].T).relu_()

@@ -34,6 +34,7 @@ _SPREAD = 0.3  # The deviation of each frozen output. On real tables 0.05 and 1 
 # The deviation of a dense unit's bias, beside the deviation of 1 of its input. With much less, the kinks crowd around
 # the mean row, which then looks anomalous.
 _BIAS = 0.5
+_WIDEST_UNBANDED, _BANDS = 128, 8
 _ROWS_FOR_SPREAD = 256
 _COPY_WEIGHT = 0.5  # Of a column's rank copy, beside the column. More suits heavy tails, and less suits light ones.
 _LOW_DEVIATION = 0.3  # A column is turned down if its deviation is below this share of the largest,
@@ -129,9 +130,7 @@ def initialise(network: Any, sample: Tensor, preparation: Preparation, generator
         stretch = _partial_whitening(inputs := network.front(sample), columns)
         for branch in (network.trained, network.frozen):
             _draw_units(branch, stretch, generator)
-        units = network.frozen[1].weight[:, :-1]
-        if (is_seen := features.bands_seen(inputs.numpy(force=True).var(axis=0), len(units))) is not None:
-            units *= units.new_tensor(is_seen / is_seen.mean() ** 0.5)  # Each unit keeps its variance.
+        _keep_to_bands(network.frozen[1].weight[:, :-1], inputs)
     else:
         first.draw(sample, generator)
         hidden = outputs_of(first, sample)  # Whitening favours the combinations in which normal rows vary least.
@@ -176,6 +175,15 @@ def _draw_units(branch: Any, stretch: Tensor | None, generator: torch.Generator)
     directions = functional.normalize(weight[:, :-1])
     weight[:, :-1] = directions if stretch is None else directions @ stretch
     weight[:, -1] *= _BIAS / branch[0].value
+
+
+def _keep_to_bands(units: Tensor, inputs: Tensor) -> None:
+    """Leaves each run of a wide table's units one band of the columns. It detects as well, and is quicker to score."""
+    shares = inputs.var(0, correction=0).clamp(max=1).square().cumsum(0)  # A rare category's indicator hardly counts.
+    if shares[-1] > _WIDEST_UNBANDED:
+        bands = ((shares - 0.3) * _BANDS // shares[-1]).clamp(min=0)  # Whole shares would leave the ends to rounding.
+        runs = torch.arange(len(units))[:, None] * _BANDS // len(units)
+        units *= (runs == bands) * _BANDS**0.5  # Each unit keeps its variance.
 
 
 def whitening(offsets: Tensor, ridge: float) -> Tensor:

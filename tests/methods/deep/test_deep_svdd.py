@@ -220,7 +220,7 @@ def test_changing_the_fitted_network_leaves_the_model_alone():
     assert np.array_equal(model.explain(ROWS[:5]), same.explain(ROWS[:5]))
 
 
-@pytest.mark.parametrize(("columns", "seen"), [(100, 1), (400, 1 / 8)])
+@pytest.mark.parametrize(("columns", "seen"), [(100, 1), (200, 1 / 8)])
 def test_the_frozen_units_of_a_wide_table_see_a_band_each_and_vary_as_much(columns, seen):
     weight = DeepSVDD(epochs=0, random_state=0).fit(gaussian(300, columns)).network_.frozen[1].weight[:, :columns]
     np.testing.assert_allclose((weight != 0).float().mean(0), seen, rtol=0.01)

@@ -120,15 +120,6 @@ def test_the_units_that_cost_most_are_seldom_active(columns, most_active):
     assert most_active - 0.06 < np.average(is_active.mean(axis=0), weights=np.arange(512, 0, -1)) < most_active
 
 
-@pytest.mark.parametrize("width", [3, 100, 512])
-def test_every_output_of_a_wide_backbone_is_seen_by_as_many_units(width):
-    model = FastSVDD(width, backbone=torch.nn.Identity(), random_state=0).fit(gaussian(600, 150))
-    hidden = model.model_.scorer.hidden.units.weight
-    seen = np.count_nonzero(hidden[:, :-1], axis=0)
-    assert seen.min() >= max(1, seen.max() - 2)
-    assert width < 512 or seen.max() == 64
-
-
 def test_the_last_bits_of_a_wide_table_change_no_score():
     rows = gaussian(600, 400)
     first, second = (FastSVDD(random_state=0).fit(each).anomaly_score(each[:50]) for each in (rows, rows.astype("f")))
