@@ -9,7 +9,7 @@ from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import Expansion, KernelFunction
 
 # These were chosen on the benchmarks' tables, and those of the evidence on half of them.
-COMPARED_ROWS = 1024  # Of the sample, those that each row is compared with.
+COMPARED_ROWS, _COMPARED_PAIRS = 1024, 1 << 25  # Each row is compared with about so many of the sample.
 _BULK_SHARE = 0.7  # Of the rows, those that distances are measured from.
 _REGRESSED_SHARE = 0.9  # Of the rows, those that the regressions learn from.
 _LARGEST_CLUSTER = 0.135  # Rows that lie apart are no part of the bulk, unless this share of all rows lies with them.
@@ -154,8 +154,8 @@ def _bulk(points: np.ndarray) -> tuple[np.ndarray, float]:
 
 def scores_of(table: Table, regressions: Regressions, sample: np.ndarray) -> tuple[np.ndarray, int]:
     """The scores, which are about 1 for the median row, and how many rows are so strange that any rate flags them."""
-    # A table that is all in the sample has time for more rows, and so gets steadier distances.
-    sample = sample[: COMPARED_ROWS * (1 + len(sample) // len(table))]
+    # A short table has time for more rows, and so gets steadier distances.
+    sample = sample[: np.clip(_COMPARED_PAIRS // len(table), COMPARED_ROWS // 2, COMPARED_ROWS * 2)]
     is_bulk, gamma = _bulk(points := regressions.judge(sample)[1])
     density, own = log_density(points[is_bulk], gamma), np.zeros((len(table), 2), int)
     own[sample[is_bulk]] = np.arange(is_bulk.sum())[:, None] + [0, 1]  # No row is compared with itself.
