@@ -31,4 +31,4 @@ def table(printed, **options):
 
 
 def text(frame, **options):
-    return frame.to_csv(**{"index": False, **options})
+    return frame.to_csv(**{"index": False, "lineterminator": "\n", **options})

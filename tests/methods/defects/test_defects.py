@@ -77,7 +77,7 @@ def test_a_blank_frame_and_a_part_that_is_hot_all_over_are_flagged(blank):
     def thermal(pixels, heat=0):
         return pixels.astype(np.uint16) + 7700 + heat
 
-    model = clone(blank).fit(list(map(thermal, GOOD)))
+    model = clone(blank).fit([thermal(part(seed)) for seed in range(99)])  # Enough for any random backbone.
     assert model.is_anomaly([thermal(FRESH[0], 30), thermal(0 * FRESH[0], 140), thermal(BAD[0])]).all()
     assert model.is_anomaly(list(map(thermal, FRESH))).mean() <= 0.15
 
