@@ -125,4 +125,4 @@ def test_a_table_whose_name_sets_it_aside_is_named(run):
     Path("logs/_delta_log").mkdir(parents=True)
     for name in ("a.csv", "_x.csv", "_SUCCESS", "_delta_log/0.json"):
         HEALTHY[:80].to_csv(f"logs/{name}", index=False)
-    assert "name them as DATA: logs/_x.csv." in run("fit logs -o other").err
+    assert f"name them as DATA: {Path('logs/_x.csv')}." in run("fit logs -o other").err

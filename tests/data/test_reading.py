@@ -124,7 +124,7 @@ def test_cells_and_lines_do_not_depend_on_where_the_text_is_cut(notes, size):
 def test_an_inch_mark_before_quoted_notes_is_read_as_pandas_reads_it(run, tmp_path, monkeypatch):
     monkeypatch.setattr("fastsvdd.data.text._PIECE_BYTES", 1000)
     frame = HEALTHY.assign(note=["INCH", *(f"seen,\nagain {at}" for at in range(399))])
-    (tmp_path / "notes.csv").write_text(text(frame).replace("INCH", '3" pipe'))
+    (tmp_path / "notes.csv").write_text(text(frame).replace("INCH", '3" pipe'), newline="")
     assert table(run("score model notes.csv")).note.equals(pd.read_csv("notes.csv").note)
 
 
