@@ -55,7 +55,7 @@ def find_outliers(
     top : int or None
         How many rows to return. None returns those that are flagged.
     false_alarm_rate : float in [0, 1]
-        Rows that are clearly wrong or apart are always flagged, and so is this share of the others.
+        As many rows are flagged as are clearly wrong or apart, and this share of the others.
     random_state : int or None
         Seeds the sample that a large table is learned from. None draws a new one in each call.
 

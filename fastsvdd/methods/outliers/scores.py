@@ -153,7 +153,7 @@ def _bulk(points: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def scores_of(table: Table, regressions: Regressions, sample: np.ndarray) -> tuple[np.ndarray, int]:
-    """The scores, which are about 1 for the median row, and how many rows are so strange that any rate flags them."""
+    """The scores, which are about 1 for the median row, and how many rows are clearly wrong or clearly apart."""
     # A short table has time for more rows, and so gets steadier distances.
     sample = sample[: np.clip(_COMPARED_PAIRS // len(table), COMPARED_ROWS // 2, COMPARED_ROWS * 2)]
     is_bulk, gamma = _bulk(points := regressions.judge(sample)[1])

@@ -196,8 +196,8 @@ def test_a_row_gets_its_three_largest_reasons_in_order():
     assert [reason.column for reason in find_outliers(rows, top=1)[0].reasons] == [3, 1, 4]
 
 
-@pytest.mark.parametrize(("share", "is_flagged"), [(0.12, True), (0.28, False)])
-def test_a_cluster_of_a_quarter_of_the_rows_is_a_kind_of_normal_row(share, is_flagged):
+@pytest.mark.parametrize(("share", "is_flagged"), [(0.12, True), (0.22, False), (0.28, False)])
+def test_a_cluster_of_over_a_fifth_of_the_rows_is_a_kind_of_normal_row(share, is_flagged):
     rows, count = gaussian(400, 4), int(400 * share)
     rows[:count] = 8 + 0.3 * rows[:count]
     assert (find_outliers(rows, top=0).flagged >= count) == is_flagged
@@ -211,7 +211,7 @@ def test_a_row_that_lies_clearly_apart_is_flagged_at_a_rate_of_zero(columns, off
 
 
 def test_what_goes_with_a_minority_category_is_learned():
-    is_minor, noise = np.arange(2000) % 20 == 0, gaussian(2000, 2)
+    is_minor, noise = np.arange(2000) % 25 == 0, gaussian(2000, 2)
     table = pd.DataFrame({"kind": np.where(is_minor, "bulk", "single"), "price": 10 - 4 * is_minor + 0.3 * noise[:, 0]})
     table.loc[1, "price"] = 6  # An ordinary price, but for the other kind.
     assert rows_of(find_outliers(table.assign(other=noise[:, 1]), top=1)) == [1]
@@ -346,3 +346,24 @@ def test_a_flag_that_the_sample_of_a_long_table_lacks_goes_after_a_wrong_value()
 def test_a_table_of_nothing_but_small_categories():
     codes = pd.Categorical(["odd", *[f"shop {at % 50}" for at in range(999)]])
     assert find_outliers(pd.DataFrame({"shop": codes}), top=1)[0].reasons[0][:2] == ("shop", "odd")
+
+
+def test_a_cell_that_is_clearly_wrong_is_flagged_at_a_rate_of_zero_although_its_row_is_near_others():
+    table = ORDERS[["port", "shipping", "crates"]].copy()
+    table.loc[3, "port"] = "Cherburg"
+    assert rows_of(find_outliers(table, false_alarm_rate=0)) == [3]
+
+
+def test_a_contradiction_is_found_in_a_table_with_ten_rows_for_each_column():
+    rows = gaussian(300, 30) + np.arange(30)
+    rows[:, -1] = rows[:, 0] + 29 + 0.01 * gaussian(300, 1, seed=1)[:, 0]
+    rows[5, [0, -1]] = -1, 30
+    assert rows_of(find_outliers(rows, top=1)) == [5]
+
+
+def test_rows_that_are_scattered_far_out_lengthen_the_list():
+    rows = gaussian(2000, 40)
+    rows[:100] *= np.linspace(1, 3, 100)[:, None]  # No gap sets them apart.
+    found = rows_of(find_outliers(rows, false_alarm_rate=0))
+    assert 50 <= len(found) <= 100
+    assert set(range(80, 100)) <= set(found)
