@@ -37,7 +37,7 @@ def inputs(kind: str, seed: int):
         return pd.DataFrame({**numbers, "mode": np.where(values[:, 2] > 0, "on", "off")})
     if kind == "photographs":
         return (values.reshape(80, 1, 6, 6) / (1 + seed) + 1) / 2
-    tables = {"table": values[:, :3], "rows": values.reshape(960, 3)}
+    tables = {"table": values[:, :3], "rows": values.reshape(960, 3), "wide": values.reshape(20, 144)}
     return {**tables, "sequences": values.reshape(80, 18, 2), "images": values.reshape(80, 1, 6, 6)}[kind]
 
 
@@ -91,6 +91,8 @@ if __name__ == "__main__":
         "fast-frame": fastsvdd.FastSVDD(12, missing="impute").partial_fit,
         "fast-images": fastsvdd.FastSVDD(12).fit,
         "fast-sequences": fastsvdd.FastSVDD(12).fit,
+        "known-rows": lambda rows: fastsvdd.FastSVDD(12).fit(rows, anomalies=rows[:3] + 1),
+        "known-wide": lambda rows: fastsvdd.FastSVDD(12).fit(rows, anomalies=rows[:3] + 1),
         "series-fleet": fastsvdd.SeriesDetector(by="host").fit,
         "series-log": fastsvdd.SeriesDetector().fit,
         "stream-rows": fit_as_stream,

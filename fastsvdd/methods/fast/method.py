@@ -192,8 +192,9 @@ def _solve(learned: LearnedRows, settings: Settings, anomalies: Training | None)
     elif training.rows.shape[1:] == (1,):
         sphere = replace(sphere, ridge=_RIDGE_OF_ONE_COLUMN / training.total + _TABLE_RIDGE)
     ridge = ridge_for(settings, sphere)
-    # Random units that are fewer than the columns single out no row.
-    if (training.rows.width < width or sphere.centers is not None) and distinct < ROWS_PER_FEATURE * width:
+    # Random units that are fewer than the columns single out no row. Each centre takes up one row's freedom.
+    centers = 0 if sphere.centers is None else len(sphere.centers)
+    if (training.rows.width < width or centers) and distinct - centers < ROWS_PER_FEATURE * width:
         whole, kept = blurred(whole, distinct, ridge, training.seed)
     sphere = solved(sphere, kept, ridge, training.device)
     exact = sphere if kept is whole else solved(sphere, whole, ridge, training.device)
