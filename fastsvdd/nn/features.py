@@ -17,15 +17,16 @@ from fastsvdd.runtime.torch_settings import outputs_of, private_copy
 
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
 _COLUMNS_SEEN = (1, 2, 3)  # By three units in four. The fourth sees every column.
-_COLUMNS_PER_PICK = 8  # Those numbers are multiplied by one for every so many columns of the table.
+_COLUMNS_PER_PICK = 8  # Those numbers are multiplied by one for every so many columns of the table,
+# or few units would see both sides of a relation among many columns.
 _WIDEST_FOR_FEW = 128  # With more columns than this, every unit sees them all.
 _UNITS_TO_SPARE = 16  # For each column. With fewer, a fault in one column shows best if kinks lie near the mean.
 _LEAST_BIAS = 0.2  # Where there are units to spare. More of them are then 0, and scoring is a tenth quicker.
-_PLACES = 256  # The rows among which a kink is placed,
-_BLUR = 4  # and how many neighbours are averaged for it, so that a model file gives no row's value away.
+_PLACES = 256  # The rows among which a kink is placed.
 _ROWS_PER_SEED = 8  # Of k-means. With twice as many, tables of words fall behind their nearest neighbours.
 _FEWER, _WORTHWHILE = 16, 1.03  # That fraction of the centres will do, unless it leaves so many times the variance.
-_FEWEST_MEMBERS = 4  # A smaller cluster is dissolved, because its centre would all but give its rows away.
+_LEVELS = 64  # Rows are copies if they agree to one part in so many of each column's range.
+_FEWEST_AVERAGED = 4  # For a kink or a cluster's centre, so that a model file gives no row away.
 
 
 class Features(nn.Module):
@@ -84,11 +85,13 @@ class TableFeatures(Features):
         if self.width >= _UNITS_TO_SPARE * columns:
             biases += np.copysign(_LEAST_BIAS, biases)
         weight[:, -1] = biases - at_mean
-        if len(rows) >= 2 * _BLUR:  # A quarter of the kinks follow the rows, wherever those are dense.
+        if len(rows) >= 2 * _FEWEST_AVERAGED:  # A quarter of the kinks follow the rows, wherever those are dense.
             chosen = np.flatnonzero(numbers // 4 % 4 == 0)
             places = torch.from_numpy(rows[:: -(-len(rows) // _PLACES)])
             along = np.sort((torch.from_numpy(weight[chosen, :-1]) @ places.T).numpy())
-            neighbours = rng.integers(len(places) - _BLUR + 1, size=(len(chosen), 1)) + np.arange(_BLUR)
+            neighbours = rng.integers(len(places) - _FEWEST_AVERAGED + 1, size=(len(chosen), 1)) + np.arange(
+                _FEWEST_AVERAGED
+            )
             weight[chosen, -1] = -np.take_along_axis(along, neighbours, axis=1).mean(axis=1)
 
         # Scoring pays only for the units that are not 0, and most for the first. A unit that is turned round keeps its
@@ -144,8 +147,9 @@ class ClusterFeatures(TableFeatures):
         return units
 
     def distinct_points(self, rows: Tensor) -> Tensor:
-        """The linear map of the rows, without their copies."""
-        return self._points(rows[np.sort(np.unique(fingerprints(rows.numpy()), return_index=True)[1])])
+        """The linear map of the rows without their copies, which differ in the last bits if a network made them."""
+        coarse = (_LEVELS * rows / (rows.amax(0) - rows.amin(0))).nan_to_num().round()
+        return self._points(rows[np.sort(np.unique(fingerprints(coarse.numpy()), return_index=True)[1])])
 
     def forward(self, rows: Tensor) -> Tensor:
         return from_nearest(self._points(rows), self.centers)
@@ -172,7 +176,7 @@ def k_means(points: Tensor, seed: int, rows_per_seed: int = _ROWS_PER_SEED) -> T
     for _ in range(2):  # More rounds find no more anomalies.
         nearest = torch.from_numpy(Centers(centers.numpy()).nearest(points.numpy())[1])
         sizes, sums = nearest.bincount(minlength=len(centers)), centers.zero_().index_add_(0, nearest, points)
-        centers = (sums / sizes[:, None])[sizes >= min(_FEWEST_MEMBERS, len(points))]
+        centers = (sums / sizes[:, None])[sizes >= min(_FEWEST_AVERAGED, len(points))]
     return centers + middle
 
 

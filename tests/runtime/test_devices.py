@@ -114,6 +114,13 @@ def test_other_rows_and_settings_mix_no_devices(make, rows, gpus, deterministic,
     assert_scores_as_on_the_cpu(quick(make).fit(there(rows)), rows[:20], tmp_path)
 
 
+@pytest.mark.parametrize("columns", [5, 130])
+def test_known_anomalies_and_cluster_centres_mix_no_devices(columns, gpus, deterministic, tmp_path):
+    rows, known = gaussian(300, columns), gaussian(5, columns, 1) + 1
+    model = fastsvdd.FastSVDD(32, random_state=0).fit(there(rows[:200]), anomalies=there(known))
+    assert_scores_as_on_the_cpu(model.partial_fit(there(rows[200:])), rows[:20] + 0.5, tmp_path)
+
+
 @pytest.mark.heavy
 def test_a_vision_model_explains_deterministically(backbone, deterministic):
     model = fastsvdd.FastSVDD(backbone=backbone, random_state=0)

@@ -77,6 +77,7 @@ def test_rows_without_small_clusters_get_few_centres():
 def test_every_centre_is_the_mean_of_four_or_more_different_rows(count, copies, seed):
     """The rows are orthogonal, so a centre shows which are in it."""
     rows = torch.eye(count).repeat(copies, 1)
+    rows += 1e-7 * torch.tensor(gaussian(*rows.shape, seed))
     members = np.abs(ClusterFeatures.drawn(rows, count, False, seed).centers.numpy()) > 1e-4
     assert members.sum(1).min() >= 4
 
