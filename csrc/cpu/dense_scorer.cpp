@@ -35,12 +35,18 @@ class PackedScorer final : public DenseScorer {
   void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
              Context context) const override {
     each_output(rows, context, [&](int64_t row, const float* output, const float* hidden) {
-      const double coordinate = gain_ * excess[row];
+      const double coordinate = gain_ * excess[row], growth = factor(hidden);
       const float distance = squared_difference(output, center_.data(), center_.size());
       // A finite row gives NaN only by overflowing.
       scores[row] = coordinate * coordinate +
-                    (distance == distance ? distance * factor(hidden) : std::numeric_limits<double>::infinity());
-      if (points) *std::copy_n(output, center_.size(), points + row * coordinates()) = coordinate;
+                    (distance == distance ? distance * growth : std::numeric_limits<double>::infinity());
+      if (!points) return;
+      // With a direction, a point is measured from the centre, and stretched to match its score.
+      const auto place = [&, stretch = std::sqrt(growth)](float value, float center) -> double {
+        return direction_.empty() ? value : stretch * (value - center);
+      };
+      *std::transform(output, output + center_.size(), center_.data(), points + row * coordinates(), place) =
+          coordinate;
     });
   }
 

@@ -11,7 +11,7 @@ namespace fastsvdd::cpu {
 
 // The score of a scaled row: ‖layers(row, constant) − frozen(row, constant) − center‖² + (gain × excess)².
 // With a direction, the first term is multiplied by exp(max(0, ⟨direction, v⟩ / ‖v‖ − start)), where v is the last
-// layer's shifted input. That factor is not in the points.
+// layer's shifted input.
 struct DenseModel {
   float constant;                           // The network's last input.
   std::vector<Matrix<const float>> layers;  // Each outputs × inputs. Zeros outside a band cost nothing.

@@ -117,12 +117,6 @@ class ClusterFeatures(TableFeatures):
     evenness: float  # After `drawn`: the geometric mean of the variances along the principal axes, over their mean.
 
     @classmethod
-    def of(cls, weight: np.ndarray, centers: np.ndarray | None = None) -> Self:
-        units = super().of(weight)
-        units.register_buffer("centers", None if centers is None else torch.from_numpy(centers))
-        return units
-
-    @classmethod
     def drawn(cls, sample: Tensor, width: int, rescale: bool, seed: int) -> Self:
         """The map keeps up to ``width`` columns as they are, and otherwise projects them at random.
 
@@ -143,8 +137,12 @@ class ClusterFeatures(TableFeatures):
             choices.append((centers, float((-2 * whitening.diagonal().log().mean()).exp())))
         many, few = choices
         # Rows that vary along a few directions need no small clusters, because whitening describes them as well.
-        units.centers, units.evenness = many if few[1] > _WORTHWHILE * many[1] else few
-        return units
+        centers, units.evenness = many if few[1] > _WORTHWHILE * many[1] else few
+        return units.around(centers.numpy())
+
+    def around(self, centers: np.ndarray) -> Self:
+        self.centers = nn.Buffer(torch.from_numpy(centers))
+        return self
 
     def distinct_points(self, rows: Tensor) -> Tensor:
         """The linear map of the rows without their copies, which differ in the last bits if a network made them."""
@@ -285,6 +283,9 @@ class Whitened(nn.Module):
     mean: Tensor
     matrix: Tensor
     centers: Tensor | None
+    origin: Tensor
+    direction: Tensor
+    start: Tensor | None
 
     def __init__(
         self,
@@ -295,34 +296,21 @@ class Whitened(nn.Module):
         known: Any = None,
     ) -> None:
         super().__init__()
-        self.features, self.known = features, known and Likeness(known)
-        for name, array in {"mean": mean, "matrix": matrix, "centers": centers}.items():
-            self.register_buffer(name, None if array is None else torch.from_numpy(array).float())
+        self.features = features
+        arrays = {"mean": mean, "matrix": matrix, "centers": centers} | (known.state() if known else {"start": None})
+        for name, array in arrays.items():
+            setattr(self, name, None if array is None else nn.Buffer(torch.as_tensor(array, dtype=torch.float32)))
 
     def whiten(self, hidden: Tensor) -> Tensor:
         points = (hidden - self.mean) @ self.matrix.T
         points = points if self.centers is None else from_nearest(points, self.centers)
-        return points if self.known is None else points * self.known(hidden).sqrt()[:, None]
+        if self.start is None:
+            return points
+        projections = functional.normalize(hidden - self.origin) @ self.direction
+        return points * ((projections - self.start).double().relu() / 2).exp()[:, None]
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.whiten(self.features(rows))
-
-
-class Likeness(nn.Module):
-    """The twin of ``KnownAnomalies``: from features to the factors of their scores."""
-
-    origin: Tensor
-    direction: Tensor
-    start: Tensor
-
-    def __init__(self, known: Any) -> None:
-        super().__init__()
-        for name, value in known.state().items():
-            self.register_buffer(name, torch.tensor(np.asarray(value)))
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        projections = functional.normalize(hidden - self.origin) @ self.direction
-        return (projections.double() - self.start).relu().exp()
 
 
 def frozen_copy(module: nn.Module) -> nn.Module:

@@ -144,7 +144,7 @@ class FastSphere(Sphere):
         from fastsvdd.nn.features import ClusterFeatures, TableFeatures
 
         if self.centers is not None:
-            return ClusterFeatures.of(self.hidden, self.centers)
+            return ClusterFeatures.of(self.hidden).around(self.centers)
         return TableFeatures.of(self.hidden) if isinstance(self.hidden, np.ndarray) else self.hidden
 
     def mapping(self) -> "nn.Module":
@@ -163,11 +163,6 @@ class FastSphere(Sphere):
         _, _, linear, centers = self._whitened_clusters
         distances: np.ndarray = centers.distances(linear.outputs(values))
         return distances * (self.known.factors(values) if self.known else 1) + (self.gain * out_of_range) ** 2
-
-    def points(self, values: Any, out_of_range: Any) -> np.ndarray:
-        if self.known is None:
-            return super().points(values, out_of_range)
-        return self.through_torch(lambda module: module.points, values, out_of_range).numpy(force=True)
 
     def pack(self) -> DenseScorer | None:
         if not isinstance(self.hidden, np.ndarray) or self.centers is not None:
