@@ -15,6 +15,8 @@ from torch import nn
 import fastsvdd
 from fastsvdd import DeepSVDD
 from fastsvdd.core.calibration import auc, no_lower_than
+from fastsvdd.methods.deep import networks
+from fastsvdd.nn.layers import Rescaling
 from tests.support import gaussian, moved, torch_scores
 
 
@@ -224,3 +226,26 @@ def test_rare_categories_do_not_hide_a_fault_in_the_numbers():
     faults = frame(related(500, 9) + np.array([0.7, 0, 0, 0]), 9)
     models = [DeepSVDD(random_state=seed).fit(frame(related(2000, seed), seed)) for seed in range(3)]
     assert np.mean([model.is_anomaly(faults) for model in models]) > 0.5
+
+
+def test_only_a_far_quieter_column_is_turned_down_and_a_rank_copy_counts_for_less():
+    sample = torch.from_numpy(gaussian(2000, 4)).float() * torch.tensor([1, 0.4, 0.01, 1])
+    networks._learn_rescaling(rescaling := Rescaling(4), sample, columns=3)
+    quieter, quietest, copy = rescaling.scale[1:] / rescaling.scale[0]
+    assert quieter == 1
+    assert 0.1 < quietest < 0.4
+    assert 0.3 < copy < 0.8
+
+
+def test_a_quiet_direction_is_stretched_but_stays_the_quieter_and_only_among_few_columns():
+    inputs = torch.from_numpy(gaussian(4000, 2)).float() * torch.tensor([1.5, 0.5]).sqrt()
+    loud, quiet = (inputs @ networks._partial_whitening(inputs, 2)).var(0)
+    assert 1.2 < loud / quiet < 2.5
+    assert networks._partial_whitening(inputs, 20) is None
+
+
+def test_first_units_bend_among_the_rows_and_frozen_outputs_vary_less_than_a_column():
+    model = DeepSVDD(epochs=0, random_state=0).fit(rows := gaussian(500, 20))
+    constant, layer, *_ = model.network_.frozen
+    assert (layer.weight[:, -1].abs() * constant.value < 1).float().mean() > 0.9  # Within a deviation of the mean row.
+    assert 0.2 < model.transform(rows)[:, :-1].std(axis=0).mean() < 0.5
