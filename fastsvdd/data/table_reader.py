@@ -291,4 +291,5 @@ def machine_column(source: Source, batch: Batch, ticks: np.ndarray | None) -> st
 
 def _path(values: np.ndarray) -> float:
     """How far the values travel. The outer ones are clipped, so that no wild cell decides."""
-    return np.nansum(abs(np.diff(values.clip(*np.nanpercentile(values, [5, 95], method="nearest")))))
+    filled = values[np.isfinite(values)]
+    return abs(np.diff(filled.clip(*np.percentile(filled, [5, 95], method="nearest")))).sum() if len(filled) else 0
