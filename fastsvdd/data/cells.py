@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastsvdd.data.rows import FEW
+from fastsvdd.data.rows import FEW, as_array
 from fastsvdd.data.schema import GAP_WORDS, label_of
+from fastsvdd.runtime.native import is_tensor
 
 GAPS = (*sorted(GAP_WORDS), "nat", "-", "?")  # These stand for an empty cell among numbers or times.
 SAMPLE_CELLS = 2000  # So many cells of a column show how it is spelled.
@@ -64,12 +65,19 @@ def to_arrow(values: Any, mark: str | None = None) -> pa.Array:
         try:
             values = pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError, TypeError):
+            if any(map(is_tensor, values)):
+                return to_arrow(list(map(without_torch, values)))
             mark = mark or decimal_mark([text_among(values)]) or "."
             spelled = (label_of(cell).replace(".", mark) if isinstance(cell, float) else cell for cell in values)
             values = pa.array([None if str(cell) in _NULLS else str(cell) for cell in spelled], pa.large_string())
     if isinstance(values, pa.ChunkedArray):
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     return values.cast(pa.large_string()) if values.type == pa.string_view() else values
+
+
+def without_torch(value: Any) -> Any:
+    """A tensor as NumPy's array or scalar. Any other value stays as it is."""
+    return as_array(value)[()] if is_tensor(value) else value
 
 
 def text_among(values: Iterable[Any]) -> pa.Array:

@@ -45,9 +45,11 @@ class NamedWindows(np.ndarray):
 
 
 def tables_in(X: Any) -> Any:
-    """The frames, dicts or paths that ``X`` stands for. Arrays and lists of images stand for none."""
+    """The frames, records, dicts or paths that ``X`` stands for. Plain arrays and lists of images stand for none."""
     if type(X) is Batches:
         return X.items if X.are_tables else []
+    if isinstance(X, np.ndarray):
+        return [X] if X.dtype.names else []
     first = X[0] if isinstance(X, list | tuple) and X else X
     if (isinstance(first, Mapping) and not is_sparse(first)) or is_frame(X) or isinstance(X, str | os.PathLike):
         return [X]
@@ -176,7 +178,7 @@ def read_rows(schema: Schema, X: Any) -> Rows:
     if isinstance(X, Rows):
         schema.require_shape(X.shape)
         return X
-    if type(X) is not np.ndarray or len(schema.row_shape) == 3:
+    if type(X) is not np.ndarray or X.dtype.names or len(schema.row_shape) == 3:
         if len(schema.row_shape) == 3 and (schema.reads_photographs or names_photographs(X)):
             return read_rows(schema, ImageRows.of(Photographs(X), schema.row_shape, schema.levels))
         if items := tables_in(X):

@@ -216,12 +216,18 @@ class _Converted(Sequence[pa.Array]):
 
 
 def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Source:
-    """A pandas, polars or Arrow table, a matrix, a list of dicts, or a dict that holds one row or whole columns.
+    """A pandas, polars or Arrow table, a matrix, a record array, a list of dicts, or a dict of one row or of columns.
 
     For a log, a pandas index is a column too if it holds times or has one of the ``index_names``.
     """
     index: list[Any] = []
     if isinstance(table, Mapping):
+        table = {name: cells.without_torch(values) for name, values in table.items()}
+        if all(isinstance(each, Mapping) for each in table.values()):
+            keys = dict.fromkeys(chain(*table.values()))
+            # These are the labels of rows, as in pandas' `to_dict()`, unless they can name the fields of structs.
+            if not all(isinstance(key, str) for key in keys) or table.keys() & (usual.names or ()):
+                table = {name: list(map(each.get, keys)) for name, each in table.items()}
         are_columns = all(
             hasattr(values, "__len__")
             and not isinstance(values, str | Mapping)
@@ -232,7 +238,7 @@ def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Sou
     if isinstance(table, list | tuple):
         table = {name: [row.get(name) for row in table] for name in dict.fromkeys(chain(*table))}
     if isinstance(table, np.ndarray):
-        table = dict(enumerate(table.T))
+        table = {name: table[name] for name in table.dtype.names or ()} or dict(enumerate(table.T))
     if isinstance(table, Mapping):
         header, columns = list(table), list(table.values())
         if len(counts := set(map(len, columns))) != 1:

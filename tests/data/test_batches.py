@@ -54,6 +54,11 @@ TABLES = {
     "arrow batches": lambda: pa.table(FRAME).to_reader(70),
     "arrow dataset": lambda: pyarrow.dataset.dataset(pa.table(FRAME).to_batches(70)),
     "dicts": lambda: iter(FRAME.to_dict("records")),
+    "loader of rows as dicts": lambda: DataLoader(FRAME.to_dict("records"), 64),
+    "dict with a tensor": lambda: {"flow": torch.tensor(FRAME.flow, requires_grad=True), "mode": FRAME["mode"]},
+    "dicts with tensors": lambda: [{"flow": torch.tensor(x, dtype=float), "mode": mode} for x, mode in FRAME.values],
+    "dict of dicts": FRAME.to_dict,
+    "record array": lambda: np.asarray(FRAME.to_records(index=False)),
 }
 
 
