@@ -54,7 +54,6 @@ class TableReader:
             raise ValueError(
                 f"{source.path} lacks the model's columns {listed(missing)}. It has {listed(source.names)}."
             )
-        self._units = [field.unit for field in self._fields]
         self._has_warned = False
 
     def name(self, at: int) -> str:
@@ -92,12 +91,8 @@ class TableReader:
                 found, which = cells.distinct(column)
                 codes = np.array([field.labels.code(value, self._schema.accepts.gaps) for value in found], np.float64)
                 yield codes[which], np.zeros(len(batch), bool)
-                continue
-            values, words = cells.read_numbers(column, mark, self._units[at])
-            if not self._units[at] and words.any() and np.isnan(values).all():  # The training data showed no unit.
-                self._units[at] = units[0] if len(units := cells.units_in(cells.sample_of(column))) == 1 else ""
-                values, words = cells.read_numbers(column, mark, self._units[at])
-            yield values, words
+            else:
+                yield cells.read_numbers(column, mark, field.unit)
 
     def log(self, batch: Batch, clock: TimeReader) -> Log:
         """The features with their times and machines. A row with the wrong number of cells is empty."""
@@ -143,7 +138,7 @@ class TableReader:
         return times, unread
 
     def _report_words(self, batch: Batch, at: int, words: np.ndarray, values: np.ndarray) -> None:
-        source, row, unit = self._source, int(words.argmax()), self._units[at] and f" in {self._units[at]}"
+        source, row, unit = self._source, int(words.argmax()), self._fields[at].unit and f" in {self._fields[at].unit}"
         cell = str(source.column(batch, self.positions[at])[row])[:80]
         fault = (
             f"{source.place(batch.lines[row])}: column {self.name(at)!r} holds numbers{unit}, but here has {cell!r}."

@@ -260,3 +260,8 @@ def test_a_stream_keeps_a_column_that_is_empty_in_its_first_rows():
     model = fast().partial_fit(frame[:5][["load", "flow"]]).partial_fit(frame[5:])
     assert model.is_anomaly({"load": 60, "flow": 1000}).all()
     assert list(fast().partial_fit(frame[:5], columns=["load"]).feature_names_in_) == ["load"]
+
+
+def test_a_unit_that_training_did_not_show_is_a_word_in_a_lone_row_too():
+    with pytest.warns(UserWarning, match="holds numbers, but here has '60k'"):
+        fast().fit(NUMBERS).anomaly_score({"load": "60k", "flow": 5})
