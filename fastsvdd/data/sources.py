@@ -77,6 +77,7 @@ class Source:
     is_live: bool = False  # Whether a batch is whatever has come through a pipe so far.
     is_file: bool = True
     lengths: Mapping[str, int] = field(default_factory=dict)  # Of the lists in the training table's columns.
+    last_line: int | None = None  # Of the last row, once its batch is handed out. A live pipe never tells.
 
     def __post_init__(self) -> None:
         self.first = next(self.batches)
@@ -85,7 +86,15 @@ class Source:
         self.own_names = [name or f"column_{at + 1}" for at, name in enumerate(spelled)]
 
     def __iter__(self) -> Iterator[Batch]:
-        return chain([self.first], self.batches)
+        if self.is_live:
+            yield from chain([self.first], self.batches)
+            return
+        batch = self.first
+        for following in self.batches:  # It reads one ahead, to know the last.
+            yield batch
+            batch = following
+        self.last_line = batch.lines[-1] if len(batch) else None
+        yield batch
 
     @cached_property
     def parts(self) -> dict[str, int]:

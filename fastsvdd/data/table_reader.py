@@ -31,7 +31,7 @@ from fastsvdd.runtime.reporting import warn
 
 _LABELS = {"1": 1, "true": 1, "yes": 1, "anomaly": 1, "0": 0, "false": 0, "no": 0, "normal": 0}
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
-_FEW_WORDS = 10  # More words than this, if they also outnumber a batch's numbers, show another kind of column.
+_FEW_WORDS = 10  # More words than this, if they also outnumber the first numbers, show another kind of column.
 _ROWS_READ, _FEWEST_ROWS = 5000, 30  # Of a table, to learn whether it mixes series.
 _CALENDAR = re.compile(r"(?i)day|dow|hour|month|quarter|season|shift|phase|step")  # These take turns in one series.
 
@@ -143,11 +143,12 @@ class TableReader:
         fault = (
             f"{source.place(batch.lines[row])}: column {self.name(at)!r} holds numbers{unit}, but here has {cell!r}."
         )
-        if self._strict or (words.sum() > max(_FEW_WORDS, (~np.isnan(values)).sum()) and not source.is_live):
-            other = (
-                "fit with --exclude or --categorical" if source.is_file else "fit on a categorical type or without it"
+        is_top = batch.lines[0] == source.first.lines[0] and not source.is_live  # A later batch may be only a burst.
+        if self._strict or (is_top and words.sum() > max(_FEW_WORDS, (~np.isnan(values)).sum())):
+            raise ValueError(
+                f"{fault} Correct or empty the cell, fit without the column (--exclude, columns=), or fit with it as "
+                "a category (--categorical, or a frame's categorical type)."
             )
-            raise ValueError(f"{fault} Correct or empty the cell, or {other}.")
         if not self._has_warned:
             warn(f"{fault} Such cells count as empty.")
         self._has_warned = True
@@ -207,11 +208,15 @@ def positions_in(source: Source, schema: Schema, fields: Sequence[Field], label:
 
 def summary_in(source: Source, batch: Batch, schema: Schema) -> str | None:
     """Says so if the last row sums up the others: it alone has a word such as "Total", which is no known category."""
-    for column in filter(cells.is_text, batch.columns if len(batch) > 1 and not source.is_live else ()):
-        last = column[-1].as_py() or ""
+    is_end = len(batch) and source.first.lines[0] < batch.lines[-1] == source.last_line
+    for at, column in enumerate(batch.columns if is_end else ()):
+        last = (cells.is_text(column) and column[-1].as_py()) or ""
         if (
             name_key(last).rstrip(":") in _SUMMARIES
-            and cells.as_text(column).index(last).as_py() == len(batch) - 1
+            and all(
+                cells.as_text(each.columns[at]).index(last).as_py() in (-1, len(each) - 1)
+                for each in (source.first, batch)
+            )
             and all(labels.code(last, False) == UNSEEN for labels in schema.categories.values())
         ):
             return f"{source.place(batch.lines[-1])} is a summary ({last!r}), and not data."

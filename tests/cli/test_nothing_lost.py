@@ -126,3 +126,21 @@ def test_a_table_whose_name_sets_it_aside_is_named(run):
     for name in ("a.csv", "_x.csv", "_SUCCESS", "_delta_log/0.json"):
         HEALTHY[:80].to_csv(f"logs/{name}", index=False)
     assert f"name them as DATA: {Path('logs/_x.csv')}." in run("fit logs -o other").err
+
+
+@pytest.mark.parametrize(
+    ("ending", "unscored"),
+    [
+        ("Total,,3600.5,18000.25,,\n", [60]),
+        (",1,60,900,idle,average\n" + text(WEEK[:2], header=False), []),
+        (",1,ERR,300,idle,\n" * 15, []),
+    ],
+    ids=["totals", "a note", "a burst"],
+)
+def test_a_files_last_rows_are_read_alike_wherever_a_piece_ends(run, monkeypatch, ending, unscored):
+    Path("long.csv").write_bytes((text(WEEK) + ending).encode())
+    expected = table(run("score model long.csv"))
+    assert np.flatnonzero(expected.anomaly_score.isna()).tolist() == unscored
+    for more in (0, ending.index("\n") + 1):
+        monkeypatch.setattr("fastsvdd.data.text._PIECE_BYTES", len(text(WEEK).encode()) + more)
+        pd.testing.assert_frame_equal(table(run("score model long.csv")), expected, rtol=1e-3)
