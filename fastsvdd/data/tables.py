@@ -148,11 +148,28 @@ class Table:
 
         This one is emptied when the next is asked for.
         """
+        empty = set(schema.features)
         for table in chain([self], later):
-            schema = schema if table is self or not schema.accepts.categories else table.extended(schema)
-            yield table, schema, joined_rows([log.values for log in table.for_training(schema)])
+            if table is not self and schema.accepts.categories:
+                schema = table.extended(table._with_roles_of(empty, schema) if empty else schema)
+            values = joined_rows([log.values for log in table.for_training(schema)])
+            empty = {
+                field
+                for field, column in zip(schema.features, values.T, strict=True)
+                if np.isnan(column[0]) and field in empty and field.role == NUMBER and np.isnan(column).all()
+            }
+            yield table, schema, values
             vars(self).clear()  # It is large, and the caller still has it.
         pa.default_memory_pool().release_unused()
+
+    def _with_roles_of(self, empty: set[Field], schema: Schema) -> Schema:
+        """Chosen columns count as numbers while they are empty. Their first cells may show a category or a unit."""
+        found = {}
+        for source, batch in self.parts:
+            for field, at in zip(empty, positions_in(source, schema, [*empty]), strict=True):
+                if at is not None and schema.uses((shown := role_in(source, at, source.column(batch, at)))[0]):
+                    found[field] = Field(field.name, *shown)
+        return schema.with_fields(found.get(field, field) for field in schema.fields)
 
     def for_training(self, schema: Schema) -> list[Log]:
         """Each file's rows. Every cell must be sound."""
@@ -210,6 +227,8 @@ class Table:
         only, excluded, categorical = map(self._positions, choices[:3])
         for at, (name, column) in enumerate(zip(source.names, self.columns, strict=True)):
             role, unit = (CATEGORY, "") if at in categorical else role_in(source, at, column)
+            if role in (EMPTY, NUMBER) and cells.is_text(column) and len(source.first) > len(self):
+                role, unit = role_in(source, at, source.column(source.first, at))  # A frame's later words are at hand.
             role = NUMBER if role == EMPTY and blank.accepts.streams else role
             if role == NESTED and at in source.parts.values():
                 pass  # Its parts stand for it.

@@ -219,3 +219,13 @@ def test_a_column_that_is_new_in_a_later_chunk_is_named_once():
     with pytest.warns(UserWarning, match=r"leaves out site \(not in the first batch\)") as caught:
         model.partial_fit(table(ROWS[300:400])).partial_fit(table(ROWS[400:500]))
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("early", [None, "1"])
+def test_a_category_whose_words_come_late_is_kept(early):
+    frame = table(ROWS[:6000], [early] * 5000 + ["A", "B"] * 500)
+    known = fast(missing="impute").fit(frame).model_.schema.categories
+    assert {*known[COLUMNS]} == {early, "A", "B"} - {None}
+    frame = frame.astype({"site": "category"}) if early else frame
+    model = fast(missing="impute").fit(iter([frame[:3000], frame[3000:]]), columns=list(frame))
+    assert model.model_.schema.categories == known
