@@ -149,7 +149,15 @@ def _without_label(batch: Any) -> Any:
 def _parts_with_rows(batch: Any) -> Iterator[Any]:
     if len(getattr(batch, "shape", ())) > 1:
         yield batch
-    for part in batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else ():
+    elif isinstance(batch, Mapping):  # Its order means nothing, but a label has no more dimensions than its row.
+        parts = {name: part for name, each in batch.items() for part in islice(_parts_with_rows(each), 1)}
+        most = max((len(part.shape) for part in parts.values()), default=0)
+        if len(names := [name for name, part in parts.items() if len(part.shape) == most]) > 1:
+            raise ValueError(
+                f"Any of a batch's parts {names} could be its rows. Give only the rows, or (rows, labels)."
+            )
+        yield from map(parts.get, names)
+    for part in batch if isinstance(batch, tuple | list) else ():
         yield from _parts_with_rows(part)
 
 

@@ -182,3 +182,10 @@ def test_two_views_of_each_item_keep_the_false_alarm_rate(make):
     items, fresh = (torch.from_numpy(gaussian(count, 8, count)) for count in (2000, 3000))
     model = make(random_state=0).fit(DataLoader(items, 64, shuffle=True, collate_fn=views))
     assert 0.025 < model.is_anomaly(views(fresh)).float().mean() < 0.075
+
+
+def test_the_order_of_a_dict_does_not_choose_its_rows():
+    with pytest.raises(ValueError, match=r"\['label', 'x'\] could be its rows"):
+        FastSVDD().fit(DataLoader([{"label": torch.eye(3)[0], "x": row} for row in ROWS], 64))
+    windows = DataLoader([{"label": torch.eye(3)[0], "x": rows} for rows in ROWS.split(5)], 64)
+    assert FastSVDD(width=64).fit(windows).model_.schema.row_shape == (5, 4)
