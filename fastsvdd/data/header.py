@@ -69,6 +69,8 @@ def find_header(
     row = max(reversed(ranks), key=ranks.__getitem__)
     while ranks.get(row - 1) == ranks[row] and top.lines[row - 1] + 1 == top.lines[row]:
         row -= 1  # Of equals on adjacent lines it is the first. The others are its second level, its units or data.
+    if top.broken[row] and more_to_come and len(top) < _MANY:
+        return [], len(batch)  # A pipe's first row may be the faulty one.
     if top.broken[row]:
         raise ValueError(f"{path}, line {top.lines[row]}: the header has another number of cells than the rows.")
     if not is_expected:

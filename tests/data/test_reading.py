@@ -338,3 +338,17 @@ def test_a_live_pipe_keeps_cells_of_several_lines_and_survives_stray_quotation_m
     batch = Batch.joined(read_delimited("pipe", iter(pieces), None, None, Schema(), live=True))
     assert batch.columns[0].to_pylist() == ["1", "3", "5", "6", "8", "9"]
     assert (batch.lines[batch.broken].tolist(), batch.columns[1][4].as_py()) == ([4, 8], "two\nlines")
+
+
+def test_a_point_that_may_group_thousands_beside_new_semicolons_is_named(run, tmp_path):
+    NUMBERS.to_csv("old.csv", index=False)
+    run("fit old.csv -o other")
+    for last, is_open in (("45", True), ("45,5", False), ("45.5", False)):
+        (tmp_path / "new.csv").write_text(f"a;b;c\n60;1.500;{last}\n60;1.500;{last}")
+        assert ("--decimal" in run("score other new.csv").err) == is_open
+
+
+def test_a_cell_too_many_in_a_slow_pipes_first_row_spoils_only_that_row():
+    source = read_delimited("pipe", iter(["a,b\n", "1,2,oops\n", "3,4\n", "5,6\n"]), None, None, Schema(), live=True)
+    assert source.header == ["a", "b"]
+    assert [broken for batch in source for broken in batch.broken] == [True, False, False]
