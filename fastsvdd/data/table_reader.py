@@ -54,6 +54,7 @@ class TableReader:
             raise ValueError(
                 f"{source.path} lacks the model's columns {listed(missing)}. It has {listed(source.names)}."
             )
+        self._units = [field.unit for field in self._fields]
         self._has_warned = False
 
     def name(self, at: int) -> str:
@@ -91,8 +92,12 @@ class TableReader:
                 found, which = cells.distinct(column)
                 codes = np.array([field.labels.code(value, self._schema.accepts.gaps) for value in found], np.float64)
                 yield codes[which], np.zeros(len(batch), bool)
-            else:
-                yield cells.read_numbers(column, mark, field.unit)
+                continue
+            values, words = cells.read_numbers(column, mark, self._units[at])
+            if not field.unit and self._begins_with_words(batch, words, values) and np.isnan(values).all():
+                self._units[at] = units[0] if len(units := cells.units_in(cells.sample_of(column))) == 1 else ""
+                values, words = cells.read_numbers(column, mark, self._units[at])
+            yield values, words
 
     def log(self, batch: Batch, clock: TimeReader) -> Log:
         """The features with their times and machines. A row with the wrong number of cells is empty."""
@@ -137,14 +142,18 @@ class TableReader:
             warn(f"{fault} Such rows count as empty.")
         return times, unread
 
+    def _begins_with_words(self, batch: Batch, words: np.ndarray, values: np.ndarray) -> bool:
+        """Whether the column is written otherwise than in training. A few words, or later ones, are only faults."""
+        count = int(np.count_nonzero(words))
+        return count > _FEW_WORDS and batch.lines[0] == self._source.first.lines[0] and count > (values == values).sum()
+
     def _report_words(self, batch: Batch, at: int, words: np.ndarray, values: np.ndarray) -> None:
-        source, row, unit = self._source, int(words.argmax()), self._fields[at].unit and f" in {self._fields[at].unit}"
+        source, row, unit = self._source, int(words.argmax()), self._units[at] and f" in {self._units[at]}"
         cell = str(source.column(batch, self.positions[at])[row])[:80]
         fault = (
             f"{source.place(batch.lines[row])}: column {self.name(at)!r} holds numbers{unit}, but here has {cell!r}."
         )
-        is_top = batch.lines[0] == source.first.lines[0] and not source.is_live  # A later batch may be only a burst.
-        if self._strict or (is_top and words.sum() > max(_FEW_WORDS, (~np.isnan(values)).sum())):
+        if self._strict or (self._begins_with_words(batch, words, values) and not source.is_live):
             raise ValueError(
                 f"{fault} Correct or empty the cell, fit without the column (--exclude, columns=), or fit with it as "
                 "a category (--categorical, or a frame's categorical type)."
