@@ -17,8 +17,9 @@ _MOST_COPIES = (4, 32)  # The bounds of the number of equal rows that can still 
 _LIKE_CHANCE = 0.1  # Ties are by chance if it explains at least this share of the distinct rows that have any.
 _LONGEST_LAG = 512
 _ANCHORS = 512
-_NEAR = 0.75  # Rows are near copies while they differ by less than this share of what rows far apart do.
-_FEW_PLACES = 8  # Shorter runs of alike rows are taken for one observation, and longer ones may be a class.
+_NEAR = 0.75  # Rows are alike while they differ by less than this share of what rows far apart do.
+_COPY = 0.2  # Rows that differ by less than this share of that limit may be one observation, and others a small class.
+_FEW_PLACES = 8  # Shorter runs of such rows are taken for one observation, and longer ones may be a class.
 _STANDARD_ERRORS = 3  # By which a later row must be farther than the next one, for rows to be taken as in time.
 
 
@@ -153,11 +154,23 @@ def _near_copies(rows: Rows, rng: np.random.Generator, most_anchors: int) -> int
         lag += 1 + (lag + 1) // 4
     if not lag:
         return 0
+
+    def growth(later: int) -> tuple[float, float]:
+        """How much farther a later row is than the next one, and the margin of error.
+
+        The tighter half of the triangles (row, next row, later row) lies within classes, and choosing them by their
+        perimeter favours no side.
+        """
+        sides = np.array([to_next, distances(later), distances(later, read(1))])
+        perimeters = sides.sum(axis=0)
+        gains = (sides[1] - sides[0])[perimeters <= np.median(perimeters)]
+        return gains.sum(), _STANDARD_ERRORS * float(np.linalg.norm(gains))
+
     # Neighbours are alike in a table that is sorted by class too, but there the next row is no nearer than a later row
-    # of the class. The tighter half of the triangles (row, next row, later row) lies within classes, and choosing them
-    # by their perimeter favours no side.
-    later = max(_FEW_PLACES, lag // 2)
-    sides = np.array([distances(1), distances(later), distances(later, read(1))])
-    perimeters = sides.sum(axis=0)
-    growth = (sides[1] - sides[0])[perimeters <= np.median(perimeters)]
-    return min(lag, farthest - 1) if growth.sum() > _STANDARD_ERRORS * np.linalg.norm(growth) else 0
+    # of the class.
+    to_next, later = distances(1), max(_FEW_PLACES, lag // 2)
+    gain, margin = growth(later)
+    # A small class ends before that row, but has no growth at first. A series' is quadratic at the slowest.
+    are_copies = np.quantile(to_next, 0.25) < _COPY * near / count
+    is_in_time = gain > margin and (are_copies or sum(growth(3)) > gain * (3 / later) ** 2)
+    return min(lag, farthest - 1) if is_in_time else 0

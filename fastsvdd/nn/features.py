@@ -117,7 +117,7 @@ class ClusterFeatures(TableFeatures):
     evenness: float  # After `drawn`: the geometric mean of the variances along the principal axes, over their mean.
 
     @classmethod
-    def drawn(cls, sample: Tensor, width: int, rescale: bool, seed: int) -> Self:
+    def drawn(cls, sample: Tensor, width: int, rescale: bool, seed: int, groups: np.ndarray | None = None) -> Self:
         """The map keeps up to ``width`` columns as they are, and otherwise projects them at random.
 
         To ``rescale`` is to divide each column by the root of its fourth moment. A column that is set in a share p of
@@ -127,6 +127,8 @@ class ClusterFeatures(TableFeatures):
         # As if one more row lay two deviations out, for a column that is constant here.
         sizes = (sample.square().square().mean(0) + 2**4 / count) ** 0.25 if rescale else 1
         units = cls.of(functional.pad(_projection(columns, width, seed) / sizes, (0, 1)).contiguous().numpy())
+        if groups is not None:
+            sample = sample[_unlike_own_group(units._points(sample), torch.from_numpy(groups))]
         points, choices, variance = units.distinct_points(sample), [], 0.0
         for rows_per_seed in _ROWS_PER_SEED, _ROWS_PER_SEED * _FEWER:
             centers = k_means(points, seed, rows_per_seed)
@@ -154,6 +156,19 @@ class ClusterFeatures(TableFeatures):
 
     def _points(self, rows: Tensor) -> Tensor:
         return rows @ self.weight[:, :-1].T
+
+
+def _unlike_own_group(points: Tensor, groups: Tensor) -> Tensor:
+    """Whether each point's nearest earlier one is of another group. Near copies must not make a centre of their own."""
+    points, nearest = points - points.mean(0), []
+    half_squares = points.square().sum(1) / 2
+    for part in torch.arange(len(points)).split(_PLACES):
+        end = int(part[-1]) + 1
+        distances = half_squares[:end] - points[part] @ points[:end].T
+        nearest.append(distances.masked_fill_(torch.arange(end) >= part[:, None], torch.inf).argmin(1))
+    is_unlike = groups[torch.cat(nearest)] != groups
+    is_unlike[0] = True
+    return is_unlike
 
 
 @lru_cache(1)  # The refits that calibrate a model all ask for the same one.

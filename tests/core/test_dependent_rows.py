@@ -50,3 +50,9 @@ def test_classes_of_a_dozen_rows_are_not_in_time():
 
 def test_a_short_noisy_series_is_in_time():
     assert all(lag_of(autocorrelated(500, 2, seed) + 0.4 * gaussian(500, 2, 99)) for seed in range(10))
+
+
+@pytest.mark.parametrize("sizes", [6, 10, np.resize(range(6, 15), 300)], ids=["6", "10", "6 to 14"])
+def test_small_sorted_topics_are_not_in_time(sizes):
+    topics = gaussian(300, 192, 1).repeat(sizes, axis=0)
+    assert lag_of(topics + 0.7 * gaussian(*topics.shape)) == 0

@@ -154,7 +154,8 @@ def blurred(moments: Moments, rows: int, ridge: float, seed: int) -> tuple[Momen
     rest = max(0, moments.scatter.trace() - variances.sum())
 
     usual = _added_variance(moments, ridge) * moments.weight
-    candidates = usual * np.geomspace(1, 1e10, 250)  # In steps of a tenth, up to far above any variance.
+    # In steps of a tenth, up to far above any variance, even without a ridge.
+    candidates = _added_variance(moments, max(ridge, 1e-6)) * moments.weight * np.geomspace(1, 1e10, 250)
     degrees = (variances / (variances + candidates[:, None])).sum(axis=1) + rest / (2 * rest / rows + candidates)
     added, even = candidates[np.argmax(degrees <= freedom)] - usual, rest / (width - count)
     within.diagonal().sub_(even)

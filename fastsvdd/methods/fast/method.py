@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from fastsvdd import ops
 from fastsvdd.core import splits
@@ -29,12 +29,13 @@ from fastsvdd.data.reader import read_rows
 from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones import VisionModel
+from fastsvdd.methods.fast.known_anomalies import regression
 from fastsvdd.methods.fast.learned_rows import ROWS_PER_FEATURE, LearnedRows, blurred, solved
-from fastsvdd.methods.fast.scorer import FastSphere, KnownAnomalies, Stream
+from fastsvdd.methods.fast.scorer import FastSphere, Stream
 from fastsvdd.nn import features
 from fastsvdd.nn.features import Embedding
 from fastsvdd.nn.layers import BuiltInNetwork
-from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE
+from fastsvdd.runtime.array_ops import CHUNK_VALUES
 from fastsvdd.runtime.native import CPU, torch_on_one_thread
 from fastsvdd.runtime.parameters import require_choice, require_integer, require_module, require_number
 from fastsvdd.runtime.torch_settings import full_precision, outputs_of
@@ -59,13 +60,6 @@ _ROWS_FOR_CENTERS = 8192  # With more, the search for the nearest centre would t
 # Embeddings vary about their centres alike in all directions, and the faint ones are noise. Where some directions
 # hardly vary, columns follow from each other, and a small ridge shows the rows that break such a relation.
 _RIDGE_OF_EVEN_ROWS = 8
-
-_ROWS_COMPARED = 1024  # Of the normal rows, and of the known anomalies.
-_RIDGE_FOR_FEW_LABELS = 3  # Whitened further, the direction to a few anomalies would be mostly noise.
-_TRUST_IN_A_LABEL = 8  # What each known anomaly adds to the inverse of the regression's penalty.
-# A unit of log odds counts as so many deviations of the normal rows' log scores. With 2, faults like the known ones
-# gain 0.3 of AUC, and other faults lose 0.7.
-_WEIGHT_OF_ODDS = 1.5
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -108,9 +102,14 @@ class Settings(Parameters):
     def _learn(self, training: Training, anomalies: Any = None) -> Model:
         is_given = anomalies is not None and operator.length_hint(anomalies, 1)
         # A rank without anomalies still takes part in learning the other ranks'.
-        known = read_rows(training.schema, anomalies) if is_given else training.rows.subset(np.arange(0))
+        try:
+            rows = read_rows(training.schema, anomalies) if is_given else training.rows.subset(np.arange(0))
+            known = training.with_rows(rows)
+        except (TypeError, ValueError) as error:  # The readers call whatever they read X.
+            error.args = (re.sub(r"\bX\b", "anomalies", str(error)),)
+            raise
         with computing(training, self):
-            return fit(training, self, anomalies=training.with_rows(known))[0]
+            return fit(training, self, anomalies=known)[0]
 
 
 def sampling_rate(settings: Settings) -> float:
@@ -175,7 +174,7 @@ def _choose_features(
     near = distances <= (limit or math.inf)
     trusted = near if trusted is None or not (near & trusted).any() else near & trusted
     if settings.nu and settings.backbone is None:  # The suspect rows have had a say in the scaling too.
-        return _through_new_features(training, settings, trusted, None)
+        return _through_new_features(training, settings, trusted, learned.features)
     return replace(learned, weights=learned.weights * trusted)
 
 
@@ -199,56 +198,10 @@ def _solve(learned: LearnedRows, settings: Settings, anomalies: Training | None)
     sphere = solved(sphere, kept, ridge, training.device)
     exact = sphere if kept is whole else solved(sphere, whole, ridge, training.device)
     if anomalies is not None and anomalies.total:
-        known, optimism = _regression(learned, anomalies, exact, dependent.number / (1 + dependent.lag))
+        known, optimism = regression(learned, anomalies, exact, dependent.number / (1 + dependent.lag))
         sphere = replace(sphere, known=known)
         exact = replace(exact, known=replace(known, start=known.start - optimism))
     return with_unseen_scores(sphere, left_out_distances(learned, exact, dependent, settings), settings)
-
-
-def _regression(
-    learned: LearnedRows, anomalies: Training, sphere: FastSphere, independent: float
-) -> tuple[KnownAnomalies, float]:
-    """Tells known anomalies from the normal rows, which are worth so many ``independent`` ones.
-
-    It also returns about how much lower a suspicious row's projection is for having been among those normal rows.
-    """
-    faults = PreparedRows(anomalies, learned.rows.preparation, clipped=False)
-    (normal, usual), (known, unusual) = (
-        rows.compared(_ROWS_COMPARED, sphere)
-        for rows in (learned, LearnedRows(faults, learned.features, np.zeros(len(faults))))
-    )
-    spread = usual.std().clip(1 / LARGEST_VALUE, 1)
-    # Each class weighs about 1. As in boosting, rows weigh less the better the sphere judges them already, so where
-    # it finds the known anomalies by itself, the regression adds little noise.
-    weights = [
-        (sign - np.tanh(np.clip((logs - usual.mean()) / spread / 2, -1, 1))) / len(logs)
-        for sign, logs in ((-1, usual), (1, unusual))
-    ]
-    rough: Any = solved(sphere, sphere.moments, _RIDGE_FOR_FEW_LABELS, anomalies.device).mapping()
-    points = functional.normalize(torch.from_numpy(np.concatenate([normal, known])) - rough.mean) @ rough.matrix.T
-    trust = 1 / (1 / (_TRUST_IN_A_LABEL * len(known)) + 2 / min(independent, len(normal)))
-    centred = points - points[: len(normal)].mean(0)
-    scale = float(centred[: len(normal)].norm()) / math.sqrt(len(normal)) or 1
-    solution = _logistic(centred / scale, torch.from_numpy(np.concatenate(weights)).float(), 1 / trust) / scale
-    # Scores begin to rise one unit short of midway between the two classes. A lower start finds more faults like the
-    # known ones, but it raises more normal rows above the faults of other kinds.
-    start = sum(float(part.mean()) for part in (points @ solution).split([len(normal), len(known)])) / 2 - 1
-    weight = _WEIGHT_OF_ODDS * spread
-    direction = (weight * solution @ rough.matrix).numpy()
-    return KnownAnomalies(rough.mean.numpy(), direction, weight * start), weight * trust / independent / 2
-
-
-def _logistic(points: torch.Tensor, weights: torch.Tensor, penalty: float) -> torch.Tensor:
-    """The slopes of a logistic regression, by Nesterov's method. A weight's sign is its point's class."""
-    points, signs = functional.pad(points, (0, 1), value=1), weights.sign()
-    curvature = penalty + float(weights.abs() @ points.square().sum(1)) / 4  # At most.
-    condition = math.sqrt(curvature / penalty)  # The error falls by a factor of e in so many steps.
-    solution = ahead = torch.zeros_like(points[0])
-    for _ in range(math.ceil(4 * condition)):
-        gradient = penalty * ahead - weights * (-signs * (points @ ahead)).sigmoid() @ points
-        before, solution = solution, ahead - gradient / curvature
-        ahead = solution + (condition - 1) / (condition + 1) * (solution - before)
-    return solution[:-1]
 
 
 def with_unseen_scores(sphere: FastSphere, measured: np.ndarray, settings: Settings) -> tuple[FastSphere, np.ndarray]:
@@ -290,16 +243,20 @@ def _checked_by_refits(
         return unseen_scores
 
     def refitted_scores(rest: Training, held: Training) -> np.ndarray:
-        others = _choose_features(rest, settings)
+        others = _choose_features(rest, settings, earlier=learned.features)
         other, its_unseen_scores = _solve(others, settings, anomalies)
         # Scores grow or shrink with the number of rows, by about as much as those from the formula do.
         growth = (np.median(unseen_scores) + 1e-12) / (np.median(its_unseen_scores) + 1e-12)
         return growth * PreparedRows(held, others.rows.preparation).scores(other)
 
-    scores = np.empty(0)
+    # The scores of one group tell little apart.
+    scores, per_group = (
+        np.empty(0),
+        1 if training.groups is None else training.total / find_dependent_rows(training).number,
+    )
     for _, part in splits.cross_fit(training, refitted_scores):
         scores = np.concatenate([scores, training.ranks.join(part)])
-        if len(scores) >= scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS // 4):
+        if len(scores) / per_group >= scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS // 4):
             break
     return scores
 
@@ -348,6 +305,8 @@ def left_out_distances(
         parts.append(learned.measure(probes, sphere))
         families, weights = dependent.families, learned.weights  # A row's copies leave the moments with it.
         leaving = weights[probes] if families is None else np.bincount(families, weights)[families[probes]]
+        if sphere.centers is not None:  # Each centre has taken up one row's freedom, so the other rows count for more.
+            leaving = leaving / max(1 - len(sphere.centers) / sphere.moments.weight, 1 / 2)
         plain = learned.measure(probes, replace(sphere, known=None)) if sphere.known else parts[-1]
         parts[-1][0] *= sphere.moments.growth_if_left_out(plain[0], leaving)
     return np.concatenate(training.ranks.gather(np.concatenate(parts, axis=1)), axis=1)
@@ -362,10 +321,16 @@ def _through_new_features(
     # A backbone's rows are not clipped, because unit length already bounds what one wild row can do.
     prepared = PreparedRows(basis, preparation, clipped=settings.backbone is None)
     is_wide = settings.backbone is None and len(basis.rows.shape) == 2 and basis.rows.width >= _WIDE
-    sample = prepared.sample(min(_ROWS_FOR_CENTERS, _MOST_EMBEDDED_VALUES // basis.rows.width) if is_wide else 0).cpu()
+    count = min(_ROWS_FOR_CENTERS, _MOST_EMBEDDED_VALUES // basis.rows.width) if is_wide else 0
+    sample = prepared.sample(count).cpu()
+    if is_wide and earlier is not None:  # A stream or a refit keeps its kind of features.
+        is_wide = isinstance(earlier, features.ClusterFeatures)
+    elif is_wide:
+        is_wide = not _has_few_numbers(sample[:, : preparation.encoded_shape[0]].numpy())
     hidden: features.Features
     if is_wide:
-        hidden = features.ClusterFeatures.drawn(sample, settings.width, bool(settings.standardize), training.seed)
+        groups = None if basis.groups is None else basis.ranks.join(basis.groups[basis.sample_positions(count)])
+        hidden = features.ClusterFeatures.drawn(sample, settings.width, bool(settings.standardize), basis.seed, groups)
     elif settings.backbone is None:
         copies = len(preparation.scaling.ranked) if isinstance(preparation.scaling, TableScaling) else 0
         hidden = features.built_in(preparation.row_shape, settings.width, copies)
@@ -379,6 +344,15 @@ def _through_new_features(
     learned = LearnedRows(replace(prepared, training=training), hidden, weights)
     worth_storing = settings.backbone is not None and 0 < len(training) * hidden.width <= _MOST_EMBEDDED_VALUES
     return learned.with_features_stored() if worth_storing else learned
+
+
+def _has_few_numbers(sample: np.ndarray) -> bool:
+    """Whether a table is wide only by its indicators, which would drown its numbers in a distance from a centre.
+
+    A table of words has no column that is a number in most rows.
+    """
+    between_ends = ((sample > sample.min(axis=0)) & (sample < sample.max(axis=0))).mean(axis=0)
+    return bool(np.count_nonzero(between_ends) < _WIDE and between_ends.max() > 0.5)
 
 
 def _age_of_first(training: Training) -> int:

@@ -184,3 +184,10 @@ def test_the_command_takes_windows_that_end_in_a_labelled_row_and_refuses_other_
     for more in ([], ["--label", "fault", "--method", "kernel-svdd"]):
         assert main(words + more) == 1
         assert "--use-anomalies needs --label" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("known", [np.ones((3, 5)), np.full((3, 4), np.nan), np.ones(4)], ids=["wide", "NaN", "flat"])
+def test_an_error_in_the_anomalies_names_them(known):
+    with pytest.raises(ValueError, match="anomalies") as raised:
+        FastSVDD().fit(gaussian(50, 4), anomalies=known)
+    assert "X" not in str(raised.value)

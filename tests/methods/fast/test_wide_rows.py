@@ -129,3 +129,23 @@ def test_a_file_with_centres_of_the_wrong_width_is_refused(tmp_path):
     files.write(tmp_path / "model", state)
     with pytest.raises(ValueError, match="cannot be loaded"):
         fastsvdd.load_model(tmp_path / "model")
+
+
+def test_near_copies_in_a_group_make_no_centre_of_their_own():
+    def new(count, seed, noise=0.7):
+        return gaussian(20, 192, 99)[np.arange(count) % 20] + noise * gaussian(count, 192, seed)
+
+    group = np.random.default_rng(0).permutation(1800) // 6
+    model = FastSVDD(random_state=0).fit(new(300, 0)[group] + 0.1 * gaussian(1800, 192, 1), groups=group)
+    assert len(model.model_.scorer.centers) <= 300 / 4
+    assert 0.01 < model.is_anomaly(new(1000, 2) + 0.1 * gaussian(1000, 192, 3)).mean() < 0.12
+
+
+def test_the_rate_holds_without_a_ridge_on_hardly_more_rows_than_columns():
+    model = FastSVDD(ridge=0, random_state=0).fit(gaussian(500, 384))
+    assert 0.005 < model.is_anomaly(gaussian(1000, 384, 1)).mean() < 0.15
+
+
+def test_only_a_few_numbers_among_indicators_get_no_centres():
+    tables = words(200), words(200) * (1 + words(200, 1)), np.hstack([gaussian(200, 10), words(200)])
+    assert [FastSVDD(64).fit(rows).model_.scorer.centers is None for rows in tables] == [False, False, True]
