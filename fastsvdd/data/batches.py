@@ -152,9 +152,10 @@ def _parts_with_rows(batch: Any) -> Iterator[Any]:
     elif isinstance(batch, Mapping):  # Its order means nothing, but a label has no more dimensions than its row.
         parts = {name: part for name, each in batch.items() for part in islice(_parts_with_rows(each), 1)}
         most = max((len(part.shape) for part in parts.values()), default=0)
-        if len(names := [name for name, part in parts.items() if len(part.shape) == most]) > 1:
+        names = [name for name, part in parts.items() if len(part.shape) == most]
+        if names[1:] or (names and parts[names[0]].shape[1:] == (1,) and len(batch) > 1):  # One column may be labels.
             raise ValueError(
-                f"Any of a batch's parts {names} could be its rows. Give only the rows, or (rows, labels)."
+                f"It is unclear which of {list(batch)} holds the rows. Give only the rows, or (rows, labels)."
             )
         yield from map(parts.get, names)
     for part in batch if isinstance(batch, tuple | list) else ():

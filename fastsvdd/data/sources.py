@@ -155,7 +155,7 @@ class Source:
         self.decimal = cells.decimal_mark(texts, len(texts) - 1) if usual.decimal else cells.decimal_mark(texts)
         may_be_commas = not self.decimal and self.separator == ";" != usual.separator and usual.decimal != ","
         if may_be_commas and any(cells.matches(each, r"^[+-]?[1-9]\d{0,2}\.\d{3}$").any() for each in texts):
-            warn(f"In {self.path}, a point as in 1.500 is read as a decimal mark. If it is none, pass --decimal ,")
+            warn(f"In {self.path}, a point as in 1.500 is read as a decimal mark. If it is none, pass --decimal ','.")
         # A file whose commas separate its cells plainly differs from a training file with decimal commas.
         differs = self.separator == "," == usual.decimal != usual.separator and len(self.header) > 1
         if mark := self.decimal or (None if differs else usual.decimal):

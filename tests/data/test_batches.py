@@ -185,7 +185,9 @@ def test_two_views_of_each_item_keep_the_false_alarm_rate(make):
 
 
 def test_the_order_of_a_dict_does_not_choose_its_rows():
-    with pytest.raises(ValueError, match=r"\['label', 'x'\] could be its rows"):
+    with pytest.raises(ValueError, match=r"\['label', 'x'\] holds the rows"):
         FastSVDD().fit(DataLoader([{"label": torch.eye(3)[0], "x": row} for row in ROWS], 64))
+    with pytest.raises(ValueError, match="holds the rows"):
+        FastSVDD().fit(DataLoader([{"a": row[0], "b": row[1], "label": torch.ones(1)} for row in ROWS], 64))
     windows = DataLoader([{"label": torch.eye(3)[0], "x": rows} for rows in ROWS.split(5)], 64)
     assert FastSVDD(width=64).fit(windows).model_.schema.row_shape == (5, 4)
