@@ -202,7 +202,8 @@ def with_whitened_outputs(network: BranchedNetwork, center: Tensor, outputs: Ten
     loss, spread = float(offsets.square().sum()), float((offsets - offsets[0]).square().sum())
     if len(center) > _MOST_OUTPUTS or not _ALIKE**2 * loss < spread < torch.inf:
         return network, center
-    matrix = whitening(offsets, _OUTPUT_RIDGE)
+    # With few rows for each output, the faintest directions are so by chance, and fresh rows would stand out in them.
+    matrix = whitening(offsets, _OUTPUT_RIDGE + (len(center) / len(offsets)) ** 2)
     matrix *= (loss / (offsets @ matrix.T).square().sum()).sqrt()
     whitened, matrix = copy.deepcopy(network), matrix.to(center.device)
     for branch in (whitened.trained, whitened.frozen):

@@ -225,3 +225,9 @@ def test_the_frozen_units_of_a_wide_table_see_a_band_each_and_vary_as_much(colum
     weight = DeepSVDD(epochs=0, random_state=0).fit(gaussian(300, columns)).network_.frozen[1].weight[:, :columns]
     np.testing.assert_allclose((weight != 0).float().mean(0), seen, rtol=0.01)
     assert 0.45 < weight.square().sum(1).mean() < 1.05
+
+
+def test_whitening_on_few_rows_does_not_blur_the_scores_of_fresh_ones():
+    """Rows 1.5 times as far out have an AUC of 0.997 by 64 independent outputs, and 0.98 if chance is whitened too."""
+    model, fresh = DeepSVDD(random_state=0).fit(gaussian(100, 150)), gaussian(500, 150, 99)
+    assert (model.anomaly_score(1.5 * fresh)[:, None] > model.anomaly_score(fresh)).mean() > 0.99
