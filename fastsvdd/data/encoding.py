@@ -158,24 +158,33 @@ def _starts(levels: Any) -> Any:
     return (levels + 1).cumsum(0) - levels - 1
 
 
+def _within_chance(counts: np.ndarray) -> np.ndarray:
+    """The greatest count that is not clearly more than each of these: three Poisson deviations above it."""
+    return counts + 3 * np.sqrt(counts)
+
+
 def _worth_indicating(counts: np.ndarray, every_value: bool) -> np.ndarray:
-    commonest = np.argsort(-counts, kind="stable")[:MOST_INDICATORS]
-    fewest = 0 if every_value else min(_FEWEST_ROWS, counts.max(initial=0))
+    """Where there is no room for all values, those that stand out from the ones left out, which may be none."""
+    commonest, left_out = np.split(np.argsort(-counts, kind="stable"), [MOST_INDICATORS])
+    # Of two equally likely values, the one left out may have been unlucky, and the other lucky.
+    by_luck = _within_chance(_within_chance(counts[left_out].max(initial=0)))
+    fewest = 0 if every_value else max(by_luck, min(_FEWEST_ROWS, counts.max(initial=0)))
     return np.sort(commonest[counts[commonest] >= fewest])
 
 
-def rows_as_rare(counts: np.ndarray) -> np.ndarray:
-    """For values with these counts, how many rows hold one that is at least as rare. A count of 0 is taken for 1."""
+def rows_as_rare(counts: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """For values with these counts, how many rows hold one whose count is within each limit. 0 is taken for 1."""
     ordered = np.sort(counts)
-    return np.concatenate([[0], ordered.cumsum()])[np.searchsorted(ordered, counts.clip(1), "right")]
+    return np.concatenate([[0], ordered.cumsum()])[np.searchsorted(ordered, limits.clip(1), "right")]
 
 
 def _surprise(counts: np.ndarray, rows: int) -> np.ndarray:
     """The surprise of values that were seen ``counts`` times, from the share of the rows that have one as rare.
 
+    Counts that differ only by chance are equally rare.
     A value that was never seen is about as likely as all those that were seen once (Good and Turing).
     """
-    as_rare = rows_as_rare(counts) / rows
+    as_rare = rows_as_rare(counts, _within_chance(counts)) / rows
     surprise = np.where(as_rare > _COMMON, 0, _RARE / as_rare.clip(_RARE / _UNHEARD_OF))
     return np.where(counts > 0, surprise.clip(max=1), np.where(as_rare > 0, surprise, _UNHEARD_OF))
 

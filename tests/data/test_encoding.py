@@ -20,7 +20,22 @@ def encoding_of(counts):
 
 def test_only_the_commonest_categories_with_five_rows_get_an_indicator():
     assert encoding_of([100, 5, 4]).codes.tolist() == [0, 1]
-    assert len(encoding_of([5] * 300).codes) == 256
+    assert len(encoding_of([100] * 256 + [5] * 44).codes) == 256
+    assert len(encoding_of([100] * 257 + [5] * 43).codes) == 0
+
+
+@pytest.mark.parametrize(("values", "rows"), [(2500, 100), (1000, 30), (270, 30)])
+def test_among_equally_likely_categories_only_a_truly_common_or_rare_one_is_singled_out(values, rows):
+    encoding = encoding_of([4 * rows, rows // 10, *np.random.default_rng(0).poisson(rows, values)])
+    surprises = encoding.surprise(np.arange(values + 2.0)[:, None])
+    assert encoding.codes.tolist() == [0]
+    assert surprises[1] == 1
+    assert surprises[2:].max() < 0.2
+
+
+def test_categories_with_zipfs_counts_keep_their_indicators():
+    encoding = encoding_of(5000 // np.arange(1, 1001))
+    assert encoding.codes[:80].tolist() == list(range(80))
 
 
 @pytest.mark.parametrize(("rows", "surprise"), [(1, 1), (5, 1), (10, 0.5), (100, 0.05), (150, 0)])

@@ -112,7 +112,7 @@ class Table:
         if at >= self.width:
             counts = np.bincount(values)
             self._common[at] = [-1, *np.flatnonzero(counts >= most)]  # No cell has −1, but distances need a column.
-            self.rarities[:, at] = _rarity(rows_as_rare(counts).clip(1), most)[values]
+            self.rarities[:, at] = _rarity(rows_as_rare(counts, counts).clip(1), most)[values]
             return
 
         words = list(self.columns[at].words)
