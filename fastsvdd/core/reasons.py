@@ -213,7 +213,7 @@ def _corrector(model: Model, device: Device) -> Corrector:
         for cell in range(cells):
             if (column := cell % schema.channels) in schema.categories:
                 codes = encoding.codes[order][encoding.indicated[order] == column]
-                choices[cell] = codes if len(codes) else [np.nan]
+                choices[cell] = codes if len(codes) else [encoding.ordinary_code(column)]
 
     def scores(rows: np.ndarray) -> np.ndarray:
         return model.scores(ArrayRows(rows.reshape(-1, *schema.row_shape)), device)

@@ -117,6 +117,11 @@ class Encoding(Value):
         of_gaps[:, self.categorical] += of_categories
         return of_gaps
 
+    def ordinary_code(self, column: int) -> float:
+        """That of a categorical column's least surprising value, or a gap if it had no values."""
+        surprises = np.split(self.surprises, _starts(self.levels))[1:][list(self.categorical).index(column)][1:]
+        return float(surprises.argmin()) if len(surprises) else np.nan
+
     def by_input_column(self, contributions: np.ndarray, batch: np.ndarray) -> np.ndarray:
         """Adds up the encoded columns' contributions to a score by the input column behind them."""
         parts, surprises = as_table(contributions), self.surprise(batch)

@@ -67,3 +67,10 @@ def test_a_windows_reason_names_the_step_and_the_channel():
 def test_a_column_by_itself_expects_about_its_middle(method):
     reasons = reasons_for(method, 100 + 10 * gaussian(1000, 1), np.array([[200.0], [30.0]]))
     assert [reason.expected for reason in reasons] == pytest.approx([100, 100], abs=2)
+
+
+def test_a_column_of_categories_without_indicators_expects_an_ordinary_one():
+    normal = pd.DataFrame({"x": gaussian(3001, 1)[:, 0], "store": ["a kiosk", *[f"s{at}" for at in range(300)] * 10]})
+    number, store = reasons_for(FastSVDD, normal, pd.DataFrame({"x": [6.0, 0.0], "store": ["s7", "new"]}))
+    assert (number.column, store.column) == ("x", "store")
+    assert store.expected.startswith("s")
