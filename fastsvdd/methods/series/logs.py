@@ -12,7 +12,7 @@ import numpy as np
 from fastsvdd.data.reader import Read, chosen_columns, read_rows, tables_in, warn_of_left_out
 from fastsvdd.data.rows import Log, Times, is_frame, read_array
 from fastsvdd.data.schema import Schema, machine_key
-from fastsvdd.methods.series.steps import in_order
+from fastsvdd.methods.series.steps import in_order, with_days
 
 FEWEST_ROWS = 100  # The fewest that show a rate of 1%.
 
@@ -77,8 +77,8 @@ class LogReader:
         return LogTables(self.schema)
 
 
-def stretches_of(log: Log, first_row: int) -> Iterator[Stretch]:
-    """Each machine's rows of one run, whose rows are counted from ``first_row``."""
+def stretches_of(log: Log, first_row: int, latest: Any = lambda machine: np.nan) -> Iterator[Stretch]:
+    """Each machine's rows of one run, which count from ``first_row``. ``latest`` gives a machine's time before it."""
     values, times, machines, machine_of, group_ends = log
     positions = (
         np.arange(first_row, first_row + len(values)) if group_ends is None else first_row + np.unique(group_ends)
@@ -87,12 +87,14 @@ def stretches_of(log: Log, first_row: int) -> Iterator[Stretch]:
     if machine_of is not None:
         by_machine = np.split(np.argsort(machine_of, kind="stable"), np.cumsum(np.bincount(machine_of))[:-1])
     for label, rows in zip(machines, by_machine, strict=False):
-        own = times and (times if machine_of is None else times.take(rows)).filled()
+        if not len(positions[rows]):
+            continue
+        machine, own = machine_key(label), times and (times if machine_of is None else times.take(rows)).filled()
+        own = own and with_days(own, latest(machine))
         if own and np.count_nonzero(own.ticks[1:] < own.ticks[:-1]):
             order, timed = in_order(own)
             rows, own = np.arange(len(values))[rows][order], own.take(timed)
-        if len(own_positions := positions[rows]):
-            yield Stretch(machine_key(label), label, own_positions, values[rows], own)
+        yield Stretch(machine, label, positions[rows], values[rows], own)
 
 
 def all_stretches(logs: list[Log]) -> list[Stretch]:

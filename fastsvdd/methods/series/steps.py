@@ -85,6 +85,8 @@ USUAL_GAPS = 3  # Data is missing after this many times the length of training's
 _RATE_TOLERANCE = 1.8  # Just short of a rate that is doubled or halved.
 _SECOND = 1e6  # Of ticks.
 _SUMMER_TIME_MONTHS = (3, 4, 9, 10, 11)
+_DATELESS = np.datetime64("1900", "us").astype(float)  # Times of day are read as those of this day.
+_LONGEST_FALL = 2 * HOUR  # Late rows, and the end of summer time, set a clock back by less.
 _SEARCHED = 8 * WEEK  # For hours without rows, either side of the middle of a run.
 
 
@@ -131,6 +133,20 @@ class Clock(NamedTuple):
 def runs_of(flags: np.ndarray) -> list[list[int]]:
     """The beginning and the end of each run of true values."""
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def with_days(times: Any, latest: float) -> Times:
+    """Times of day say nothing of their days. Among rows that are mostly in order, a long fall begins the next one.
+
+    ``latest`` is the time of the row before these, or NaN.
+    """
+    if not 0 <= times.ticks[-1] - _DATELESS < DAY:
+        return times
+    intervals = np.diff(np.nan_to_num(times.ticks, nan=latest), prepend=latest)
+    if np.sum(intervals < 0) > 2 + len(intervals) / 4:
+        return times
+    days = DAY * np.nancumsum((intervals + _LONGEST_FALL) // DAY)
+    return times._replace(ticks=times.ticks - days, local=times.local - days)
 
 
 def in_order(times: Times) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ from fastsvdd.data.schema import key_of
 from fastsvdd.methods.series.incidents import ANOMALY, Incident, IncidentTracker, OpenIncident, inside_scores
 from fastsvdd.methods.series.logs import LogReader, Stretch, all_stretches, places_in, stretches_of
 from fastsvdd.methods.series.scorer import OnlineScorer, Scored
-from fastsvdd.methods.series.steps import Aligner
+from fastsvdd.methods.series.steps import Aligner, with_days
 from fastsvdd.methods.series.views import BLAME, rank_steps
 from fastsvdd.runtime import files
 from fastsvdd.runtime.reporting import progress, warn
@@ -106,7 +106,7 @@ class Watch:
             )
         if not runs:
             return []
-        stretches, held = stretches_of(log := runs[0], self.rows_seen), self._held.copy()
+        stretches, held = stretches_of(log := runs[0], self.rows_seen, self._latest), self._held.copy()
         return self.advance(
             stretches if log.group_ends is None else _completed(stretches, held), log.rows_in_table, held
         )
@@ -118,7 +118,10 @@ class Watch:
         """
         if not self._scorer.clock:
             raise TypeError("Only a model that was fitted on a log with times can tell that rows are overdue.")
-        return self.overdue(self._reader.tables.tick_of(now), {})
+        ticks = np.array([self._reader.tables.tick_of(now)])
+        return self.overdue(
+            with_days(Times(ticks, ticks, True, None), max(self._last_times, default=np.nan)).ticks[0], {}
+        )
 
     def overdue(self, now: float, waited: dict[str, float]) -> list[Incident]:
         """For the package's own use: ``tick`` at that time, or later by how long some machines have been waited for."""
@@ -179,6 +182,9 @@ class Watch:
         self.rows_seen, self._held, self._last_times = self.rows_seen + rows, held, last_times
         self._machines |= changed
         return incidents and in_order_of_raising(incidents)
+
+    def _latest(self, machine: str) -> float:
+        return self._machines[machine][0].stepper.latest if machine in self._machines else np.nan
 
     def _start(self, stretch: Stretch) -> tuple[OnlineScorer, IncidentTracker]:
         if rows := stretch.machine and self._scorer.unjudged_rows(stretch.machine):

@@ -346,3 +346,19 @@ def test_a_fault_in_a_quiet_channel_pages_during_a_far_worse_incident():
     values[300, 1] = 65535
     values[350:400, 0] = 1000
     assert [incident.raised for incident in monitor().incidents(values)] == [300, 350]
+
+
+@pytest.mark.parametrize("size", [1, 700])
+def test_times_of_day_without_a_date_go_on_past_midnight(size):
+    dated = timed(noise(6400))
+    dated.loc[5750:5770, "load"] += 10  # It spans the fourth midnight.
+    (model, later), (reference, same) = split(dated.assign(time=dated.time.dt.strftime("%T")), 5500), split(dated, 5500)
+    (incident,) = model.incidents(later)
+    assert (incident.first, incident.last) == reference.incidents(same)[0][:2]
+
+    watch = model.watch()
+    parts = [later[start : start + size] for start in range(200, 300, size)]
+    assert [each.first for each in watched(watch, parts)] == [50]
+    watch.update(later[:400])  # Until 02:19.
+    assert not watch.tick("02:21:00")
+    assert missing(watch.tick("03:00:00"))
