@@ -99,9 +99,12 @@ def outliers_in(table: Table, top: int | None, rate: float, seed: int | None) ->
         rows = np.flatnonzero(scores >= ordered[-max(1, count)])
         rows = rows[np.argsort(-scores[rows], kind="stable")[:count]]  # Ties go in the order of the rows.
 
-        # A row that is compared with itself has nothing to correct. The lower half is always kept, though.
-        normal = sample[scores[sample] <= ordered[-1 - min(max(count, flagged), len(table) // 2)]]
-        reasons = _reasons_for(table, rows, regressions.judge(rows)[0], normal) if count else []
+        # A row that is compared with itself has nothing to correct. The lower half is always kept, though. The flagged
+        # rows go by themselves, so that asking for more does not narrow what is normal for them.
+        reasons = []
+        for some, left_out in (rows[:flagged], flagged), (rows[flagged:], count):
+            normal = sample[scores[sample] <= ordered[-1 - min(left_out, len(table) // 2)]]
+            reasons += _reasons_for(table, some, regressions.judge(some)[0], normal) if len(some) else []
     # A row is not compared with itself, and counts once.
     p_values = (len(usual) - np.searchsorted(usual, scores[rows]) + (scores[rows] > usual[-1])) / len(usual)
     outliers = Outliers(map(Outlier, rows.tolist(), scores[rows].tolist(), p_values.tolist(), reasons))
@@ -136,17 +139,24 @@ def _reasons_for(table: Table, rows: np.ndarray, evidence: np.ndarray, normal: n
     cells, left, blamed = imputed(own), np.arange(len(rows)), np.empty((len(rows), _MOST_REASONS), int)
     # A suspicion of 1 makes a suspect. At first, so does half of the evidence against the row's worst cell.
     hints = 2 * evidence / evidence.max(axis=1, keepdims=True)
+    # A 0 among sizes lies near their range, while the sound end of a long tail may lie far outside its own. But on the
+    # logarithmic scale the 0 is the wilder, so it is blamed first.
+    logs, normal_logs = (table.logarithmic(table.cells(each)[:, :width]) for each in (rows, normal))
+    is_tiny = np.zeros_like(free)
+    is_tiny[:, :width] = logs < np.fmin.reduce(normal_logs) - 2
     for turn in range(_MOST_REASONS):
+        is_tiny &= ~free
         squares = gaussian.residuals(table.points(imputed(cells[left], free[left])))[0] ** 2 / gaussian.variances
         suspicion = rarities[left] + hints
         suspicion[:, :width] += squares[:, :width] / (_CHANCE_SQUARE + 2 * np.log(width + 1))
         # A wild cell contradicts sound ones too, so it goes before them.
-        has_wild = corrector.wild_cells(cells, rarities)[left].any(axis=1)
+        has_wild = (corrector.wild_cells(cells, rarities) | is_tiny)[left].any(axis=1)
         suspicion[has_wild] = rarities[left[has_wild]]
         is_left = has_wild | (suspicion.max(axis=1) >= 1)
         if not len(left := left[is_left]):
             break
         columns = corrector.blame(cells[left], suspicion[is_left])
+        columns = np.where(is_tiny[left].any(axis=1), is_tiny[left].argmax(axis=1), columns)
         blamed[left, turn:] = columns[:, None]  # A row without a further reason repeats its last.
 
         # Cells that are wrong together hold each other in place, so they must move together.

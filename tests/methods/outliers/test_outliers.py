@@ -174,6 +174,24 @@ def test_cells_that_are_wrong_together_are_blamed_and_not_the_sound_one_that_the
     assert sorted(found.reasons) == [(axis, 0, pytest.approx(8, abs=0.6)) for axis in "xyz"]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_zeros_are_blamed_and_not_the_end_of_a_long_tail(seed):
+    rng = np.random.default_rng(seed)
+    carat = rng.lognormal(-0.4, 0.5, 3000)
+    diamonds = pd.DataFrame({axis: 6.4 * np.cbrt(carat) * rng.normal(1, 0.01, 3000) for axis in "xyz"})
+    diamonds = diamonds.assign(carat=carat, price=4000 * carat**1.7 * rng.lognormal(0, 0.2, 3000))
+    diamonds.loc[np.argsort(carat)[-5 - 20 * seed], [*"xyz"]] = 0
+    assert {reason.column for reason in find_outliers(diamonds, top=1)[0].reasons} == {*"xyz"}
+
+
+def test_asking_for_more_rows_changes_no_reason_of_a_flagged_one():
+    rows = gaussian(500, 3)
+    rows[3, :2] = 12, 1.8
+    flagged = find_outliers(rows)
+    assert find_outliers(rows, top=500)[: len(flagged)] == flagged
+    assert [reason.column for reason in flagged[0].reasons] == [0]
+
+
 def test_a_gap_contradicts_nothing_where_gaps_are_common():
     rows = np.tanh(gaussian(2000, 1)) + 0.05 * gaussian(2000, 6, seed=1)
     rows[:1000][gaussian(1000, 6, seed=2) > 0.7] = np.nan
