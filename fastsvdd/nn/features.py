@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.nn.layers import BranchedNetwork, BuiltInNetwork, Rescaling, trained_branch
-from fastsvdd.ops.scatter import inverse_cholesky
-from fastsvdd.runtime.array_ops import Centers, fingerprints
+from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter
+from fastsvdd.runtime.array_ops import Centers, DenseScorer, fingerprints
 from fastsvdd.runtime.torch_settings import outputs_of, private_copy
 
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
@@ -115,6 +115,7 @@ class ClusterFeatures(TableFeatures):
 
     centers: Tensor
     evenness: float  # After `drawn`: the geometric mean of the variances along the principal axes, over their mean.
+    share_distinct = 1.0  # Of the rows, without the near copies in their groups.
 
     @classmethod
     def drawn(cls, sample: Tensor, width: int, rescale: bool, seed: int, groups: np.ndarray | None = None) -> Self:
@@ -125,15 +126,17 @@ class ClusterFeatures(TableFeatures):
         """
         count, columns = sample.shape
         # As if one more row lay two deviations out, for a column that is constant here.
-        sizes = (sample.square().square().mean(0) + 2**4 / count) ** 0.25 if rescale else 1
+        sizes = (sample.square().square_().mean(0) + 2**4 / count) ** 0.25 if rescale else 1
         units = cls.of(functional.pad(_projection(columns, width, seed) / sizes, (0, 1)).contiguous().numpy())
         if groups is not None:
             sample = sample[_unlike_own_group(units._points(sample), torch.from_numpy(groups))]
+            units.share_distinct = len(sample) / count
         points, choices, variance = units.distinct_points(sample), [], 0.0
         for rows_per_seed in _ROWS_PER_SEED, _ROWS_PER_SEED * _FEWER:
             centers = k_means(points, seed, rows_per_seed)
-            offsets = from_nearest(points, centers)
-            covariance = (offsets.T @ offsets).double() / max(1, len(points) - len(centers))
+            offsets = points - centers[_nearest(points, centers)]
+            scatter = mean_and_scatter([(offsets, np.ones(len(points)))], units.width)[2]
+            covariance = torch.from_numpy(scatter) / max(1, len(points) - len(centers))
             variance = variance or float(covariance.diagonal().mean()) or 1
             whitening = inverse_cholesky(covariance / variance, 0.01, torch.float32)
             choices.append((centers, float((-2 * whitening.diagonal().log().mean()).exp())))
@@ -148,14 +151,19 @@ class ClusterFeatures(TableFeatures):
 
     def distinct_points(self, rows: Tensor) -> Tensor:
         """The linear map of the rows without their copies, which differ in the last bits if a network made them."""
-        coarse = (_LEVELS * rows / (rows.amax(0) - rows.amin(0))).nan_to_num().round()
+        coarse = (rows * (_LEVELS / (rows.amax(0) - rows.amin(0)))).nan_to_num_().round_()
         return self._points(rows[np.sort(np.unique(fingerprints(coarse.numpy()), return_index=True)[1])])
 
     def forward(self, rows: Tensor) -> Tensor:
-        return from_nearest(self._points(rows), self.centers)
+        points = self._points(rows)
+        return (
+            points - self.centers[_nearest(points, self.centers)] if rows.is_cpu else from_nearest(points, self.centers)
+        )
 
     def _points(self, rows: Tensor) -> Tensor:
-        return rows @ self.weight[:, :-1].T
+        if not rows.is_cpu:
+            return rows @ self.weight[:, :-1].T
+        return torch.from_numpy(DenseScorer(0, [self.weight.numpy()], 0, np.zeros(self.width), 0).outputs(rows.numpy()))
 
 
 def _unlike_own_group(points: Tensor, groups: Tensor) -> Tensor:
@@ -187,10 +195,15 @@ def k_means(points: Tensor, seed: int, rows_per_seed: int = _ROWS_PER_SEED) -> T
     # By distance, the few seeds near the middle would take most rows. At one length, they compete by angle.
     centers = functional.normalize(points[np.random.default_rng(seed).permutation(len(points))[::rows_per_seed]])
     for _ in range(2):  # More rounds find no more anomalies.
-        nearest = torch.from_numpy(Centers(centers.numpy()).nearest(points.numpy())[1])
+        nearest = _nearest(points, centers)
         sizes, sums = nearest.bincount(minlength=len(centers)), centers.zero_().index_add_(0, nearest, points)
         centers = (sums / sizes[:, None])[sizes >= min(_FEWEST_AVERAGED, len(points))]
     return centers + middle
+
+
+def _nearest(points: Tensor, centers: Tensor) -> Tensor:
+    """The position of each point's nearest centre, on the CPU, where native code is quicker than torch."""
+    return torch.from_numpy(Centers(centers.numpy()).nearest(points.numpy())[1])
 
 
 def from_nearest(points: Tensor, centers: Tensor) -> Tensor:

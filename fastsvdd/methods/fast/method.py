@@ -174,7 +174,7 @@ def _choose_features(
     near = distances <= (limit or math.inf)
     trusted = near if trusted is None or not (near & trusted).any() else near & trusted
     if settings.nu and settings.backbone is None:  # The suspect rows have had a say in the scaling too.
-        return _through_new_features(training, settings, trusted, learned.features)
+        return _through_new_features(training, settings, trusted, None)
     return replace(learned, weights=learned.weights * trusted)
 
 
@@ -188,6 +188,7 @@ def _solve(learned: LearnedRows, settings: Settings, anomalies: Training | None)
     sphere = FastSphere(np.zeros(width + 1), 0, units, whole, np.empty(0), Stream.after_fit(training))
     if isinstance(hidden, features.ClusterFeatures):
         sphere = replace(sphere, centers=hidden.centers.numpy(), ridge=_RIDGE_OF_EVEN_ROWS * hidden.evenness**2)
+        distinct = math.ceil(distinct * hidden.share_distinct)
     elif training.rows.shape[1:] == (1,):
         sphere = replace(sphere, ridge=_RIDGE_OF_ONE_COLUMN / training.total + _TABLE_RIDGE)
     ridge = ridge_for(settings, sphere)
@@ -243,7 +244,7 @@ def _checked_by_refits(
         return unseen_scores
 
     def refitted_scores(rest: Training, held: Training) -> np.ndarray:
-        others = _choose_features(rest, settings, earlier=learned.features)
+        others = _choose_features(rest, settings)
         other, its_unseen_scores = _solve(others, settings, anomalies)
         # Scores grow or shrink with the number of rows, by about as much as those from the formula do.
         growth = (np.median(unseen_scores) + 1e-12) / (np.median(its_unseen_scores) + 1e-12)
@@ -256,7 +257,7 @@ def _checked_by_refits(
     )
     for _, part in splits.cross_fit(training, refitted_scores):
         scores = np.concatenate([scores, training.ranks.join(part)])
-        if len(scores) / per_group >= scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS // 4):
+        if len(scores) / per_group >= scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS // 6):
             break
     return scores
 
@@ -323,12 +324,8 @@ def _through_new_features(
     is_wide = settings.backbone is None and len(basis.rows.shape) == 2 and basis.rows.width >= _WIDE
     count = min(_ROWS_FOR_CENTERS, _MOST_EMBEDDED_VALUES // basis.rows.width) if is_wide else 0
     sample = prepared.sample(count).cpu()
-    if is_wide and earlier is not None:  # A stream or a refit keeps its kind of features.
-        is_wide = isinstance(earlier, features.ClusterFeatures)
-    elif is_wide:
-        is_wide = not _has_few_numbers(sample[:, : preparation.encoded_shape[0]].numpy())
     hidden: features.Features
-    if is_wide:
+    if is_wide and not _has_few_numbers(sample[:, : preparation.encoded_shape[0]].numpy()):
         groups = None if basis.groups is None else basis.ranks.join(basis.groups[basis.sample_positions(count)])
         hidden = features.ClusterFeatures.drawn(sample, settings.width, bool(settings.standardize), basis.seed, groups)
     elif settings.backbone is None:
