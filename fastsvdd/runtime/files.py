@@ -15,7 +15,7 @@ import numpy as np
 from fastsvdd.runtime.native import is_tensor
 
 FORMAT = "fastsvdd"
-VERSION = 3
+VERSION = 4
 
 State = dict[str, Any]  # JSON values, arrays, and further states under string keys. A tensor is saved as an array.
 
