@@ -15,7 +15,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from fastsvdd.core.calibration import anomaly_labels, auc
-from fastsvdd.core.model import Model, Parameters, Scoring, Values, like
+from fastsvdd.core.fitting import Parameters
+from fastsvdd.core.model import Model, Scoring, Values, like
 from fastsvdd.core.splits import cross_fit
 from fastsvdd.data.batches import gathered
 from fastsvdd.data.reader import names_of

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsvdd import ops
-from fastsvdd.core.model import Parameters
+from fastsvdd.core.fitting import Parameters
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.scorer import out_of_range_gain
 from fastsvdd.data.preparation import network_sample_size

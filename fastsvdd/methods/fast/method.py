@@ -18,7 +18,8 @@ from fastsvdd import ops
 from fastsvdd.core import splits
 from fastsvdd.core.calibration import DEFAULT_RATE, Calibration, scores_needed
 from fastsvdd.core.dependence import DependentRows, find_dependent_rows
-from fastsvdd.core.model import Model, Parameters
+from fastsvdd.core.fitting import Parameters
+from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.scorer import out_of_range_gain
 from fastsvdd.data.batches import Reservoir

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from fastsvdd.core.calibration import Calibration
 from fastsvdd.core.dependence import DependentRows, find_dependent_rows
-from fastsvdd.core.model import Parameters
+from fastsvdd.core.fitting import Parameters
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.splits import by_weight, hold_out, probes
 from fastsvdd.data.rows import SparseRows, is_sparse
