@@ -1,15 +1,14 @@
 """Threads, forks, signals and instruction sets."""
 
 import _thread
+import ctypes
 import ctypes.util
 import gc
 import multiprocessing
-import os
 import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -151,19 +150,31 @@ def test_ctrl_c_stops_a_fit_and_the_old_model_still_works(name):
     assert np.array_equal(model.anomaly_score(ROWS), before)
 
 
+class HeapCounts(ctypes.Structure):
+    """glibc's ``struct mallinfo2``."""
+
+    _fields_ = [(name, ctypes.c_size_t) for name in "a b c d mapped e f in_use g h".split()]  # noqa: SIM905
+
+
 @linux_only
 @every_detector
 def test_a_thousand_fits_do_not_grow_memory(make):
-    def megabytes_after(fits):
+    """It counts what is allocated. Resident memory also moves with what earlier tests have left in the heap."""
+    if not (count_heap := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        pytest.skip("needs glibc 2.33")
+    count_heap.restype = HeapCounts
+
+    def bytes_after(fits):
         for _ in range(fits):
             model.fit(ROWS[:100]).anomaly_score(ROWS[:100])
         gc.collect()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+        heap = count_heap()
+        return heap.in_use + heap.mapped + 512 * sys.getallocatedblocks()  # Python's small blocks have at most 512.
 
     model, sizes = make(), {"epochs": 1, "layers": (64, 32), "width": 64}
     model.set_params(**{name: size for name, size in sizes.items() if name in model.get_params()})
-    # A leak shows in every thousand. What earlier tests have left in this process can move its heap once.
-    assert any(after < before + 5 for before, after in pairwise(map(megabytes_after, (50, 1000, 1000))))
+    before = bytes_after(50)
+    assert bytes_after(1000) < before + 5e6
 
 
 def test_a_progress_bar_shows_only_when_asked_or_on_a_terminal(capsys):
