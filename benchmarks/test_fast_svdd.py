@@ -33,11 +33,13 @@ def products(rows):
     }
 
 
+@pytest.mark.long
 def test_fit(compare):
     rows = seeded_rows(MILLION, 32, dtype=np.float32)
     compare.speed("FastSVDD.fit, 1M×32", partial(fastsvdd.FastSVDD().fit, rows), products(MILLION), 1 / 1.5)
 
 
+@pytest.mark.long
 def test_scoring(compare):
     rows = seeded_rows(MILLION, 32, dtype=np.float32)
     model = fastsvdd.FastSVDD().fit(rows[:100_000])

@@ -42,6 +42,7 @@ def machine(rows: int, channels: int, seed: int = 0) -> np.ndarray:
     return np.sin(phases) + 0.4 * np.sin(3 * phases + 1) + 0.2 * rng.standard_normal((rows, channels))
 
 
+@pytest.mark.long
 def test_ranking_of_single_channels(compare):
     def study():
         results = []
@@ -66,6 +67,7 @@ def test_ranking_of_single_channels(compare):
     compare.figure("The same, looking only back", f"{back.mean():.3f}")
 
 
+@pytest.mark.long
 def test_servers(compare):
     def study():
         ranking, tally = {"asd": [], "smd": []}, Tally()
@@ -92,6 +94,7 @@ def test_servers(compare):
     compare.figure("Servers: normal rows inside one", f"{tally.rate:.1%}", "5%", tally.rate <= 0.05)
 
 
+@pytest.mark.long
 def test_pump(compare):
     def study():
         tally = Tally()
@@ -132,6 +135,7 @@ def labelled_logs() -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame, np.ndarra
         yield "skab", log[:400], log[400:], labels[400:]
 
 
+@pytest.mark.long
 def test_pager(compare):
     """The threshold was chosen on each collection's first, third, fifth … series. These are the others."""
 
@@ -172,6 +176,7 @@ def test_pager_on_healthy_logs(compare, kind):
     compare.figure(work, f"{mean:.1f}", str(most), mean < most, note=f"at most {max(counts)}")
 
 
+@pytest.mark.long
 def test_fit_and_score(compare):
     stumpy = pytest.importorskip("stumpy")
     values = machine(2_200_000, 1)[:, 0]

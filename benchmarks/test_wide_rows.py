@@ -99,6 +99,7 @@ def test_accuracy(compare, name):
     )
 
 
+@pytest.mark.long
 def test_scoring_beside_faiss(compare):
     train, *others = sentences()
     rows, model = np.concatenate(others), fastsvdd.FastSVDD(random_state=0).fit(train)

@@ -145,7 +145,7 @@ def accuracy() -> list[str]:
         auc, fit, scoring = (np.mean([result[field] for result in own]) for field in ("auc", "fit", "scoring"))
         rows.append([name, f"{auc:.1f}", format_seconds(fit), format_seconds(scoring)])
         ax.plot(fit + scoring, auc, "o", color=COLOURS.get(name, "tab:gray"))
-        offset, side = ((0, -13), "center") if name.startswith(("Kernel", "5 nearest")) else ((5, 2), "left")
+        offset, side = ((-6, -3), "right") if "soft" in name else ((6, -3), "left")
         ax.annotate(name, (fit + scoring, auc), offset, textcoords="offset points", fontsize=9, ha=side)
     ax.set(xscale="log", xlabel="seconds to fit and score a table", ylabel=f"mean AUC on {len(tables)} tables")
     ax.set_xlim(right=3 * ax.get_xlim()[1])

@@ -35,17 +35,17 @@ def python(*arguments: Any, **options: Any) -> Work:
     return partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True, text=True, **options)
 
 
-def median_seconds(works: dict[str, Work], budget: float = 1.0) -> dict[str, float]:
+def median_seconds(works: dict[str, Work], budget: float = 0.6) -> dict[str, float]:
     """Each work's median time. They take turns, so that a change in the machine's speed touches all alike.
 
-    The first call warms up and is not counted, unless it alone takes longer than twice the budget.
+    The first call warms up and is not counted, unless it alone takes longer than three times the budget.
     """
     turns = 5
     samples: dict[str, list[float]] = {name: [] for name in works}
     first = {name: timed(work)[0] for name, work in works.items()}
     for _ in range(turns):
         for name, work in works.items():
-            if first[name] <= 2 * budget:
+            if first[name] <= 3 * budget:
                 end = time.perf_counter() + budget / turns
                 while time.perf_counter() < end:
                     samples[name].append(timed(work)[0])
