@@ -92,7 +92,7 @@ class TimeReader:
             return text.cast(pa.timestamp("ns")).cast(pa.timestamp("us"), safe=False)
         whole = pc.replace_substring_regex(text, _FRACTION, r"\1")
         whole = pc.replace_substring_regex(whole, r"(\d)(T|, )(\d\d?:)", r"\1 \3")
-        readings = (_parsed(whole, *spelling) for spelling in self._spellings_of(cells.sample_of(whole))[:3])
+        readings = (_real_days(whole, *spelling) for spelling in self._spellings_of(cells.sample_of(whole))[:3])
         smoothest = min(
             readings, key=lambda times: (times.null_count, np.abs(np.diff(_ticks(times.drop_null()))).sum())
         )
@@ -134,6 +134,13 @@ def lone_time(cell: Any) -> Times | None:
 
 def _parsed(text: pa.Array, date: str, clock: str) -> pa.Array:
     return pc.strptime(text, (date + clock).strip(), "us", error_is_null=True)
+
+
+def _real_days(text: pa.Array, date: str, clock: str) -> pa.Array:
+    """As ``_parsed``, but null for 30 February, which pyarrow before version 27 takes for a day in March."""
+    in_january = _parsed(pc.replace_substring_regex(text, "[A-Za-z]{3,}", "Jan"), date.replace("%m", "%M"), clock)
+    times = _parsed(text, date, clock)
+    return pc.if_else(pc.equal(pc.day(times), pc.day(in_january)), times, None)
 
 
 def _minutes_in(offset: str) -> int:

@@ -107,3 +107,10 @@ def test_over_twenty_labels_that_hardly_recur_are_free_text(labels, role):
 
 def test_dates_in_eight_digits_are_times_under_any_name():
     assert role_of("x", pa.array(19990101 + np.arange(28)))[0] == "time"
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%Y%m%d", "%d.%m.%y %H:%M", "%d %b %Y", "%b %d, %Y %I:%M %p"])
+def test_a_day_that_its_month_lacks_is_no_time(spelling):
+    days = pd.date_range("2031-01-01", "2031-04-03")
+    written = [*days.strftime(spelling), pd.Timestamp("2031-02-28").strftime(spelling).replace("28", "30")]
+    assert np.array_equal(TimeReader().dates(pa.array(written)), [*days.to_numpy(), np.datetime64("NaT")], True)
