@@ -1,10 +1,12 @@
 """The parameters and the steps that every fit shares. They need no scikit-learn."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from fastsvdd.core.calibration import DEFAULT_RATE, scores_needed
 from fastsvdd.core.model import Device, Model, choose_device
 from fastsvdd.data.batches import Reservoir, Sampled
-from fastsvdd.data.reader import Read, learn_schema
+from fastsvdd.data.reader import Read, learn_schema, read_rows
 from fastsvdd.data.rows import ALL
 from fastsvdd.data.schema import Accepts, Schema
 from fastsvdd.data.training import Training, read_groups, read_weights
@@ -134,6 +136,17 @@ class Parameters:
                 parameters[name] = _recorded(value)
         self.model_ = replace(model, parameters=parameters, modules=modules, digest=training.digest)
         return self
+
+
+def read_anomalies(training: Training, anomalies: Any) -> Training:
+    """The rows of ``fit``'s ``anomalies``, which may be none. Every rank must call it, to learn the other ranks'."""
+    is_given = anomalies is not None and length_hint(anomalies, 1)
+    try:
+        rows = read_rows(training.schema, anomalies) if is_given else training.rows.subset(np.arange(0))
+        return training.with_rows(rows)
+    except (TypeError, ValueError) as error:  # The readers call whatever they read X.
+        error.args = (re.sub(r"\bX\b", "anomalies", str(error)),)
+        raise
 
 
 def _own_class(kind: Any) -> Any:

@@ -1,7 +1,6 @@
 """The ``DeepSVDD`` detector."""
 
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,11 +10,11 @@ from torch import nn
 
 from fastsvdd.core.calibration import no_lower_than
 from fastsvdd.core.detector import Detector, SphereTransformer
+from fastsvdd.core.fitting import read_anomalies
 from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.splits import hold_out, thinned
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.reader import read_rows
 from fastsvdd.data.training import Training
 from fastsvdd.methods.deep import method
 from fastsvdd.methods.deep.networks import for_standardised_rows, without_redundant_copies
@@ -125,12 +124,7 @@ class DeepSVDD(method.Settings, SphereTransformer, Detector):
         return self._fit(X, groups, columns, anomalies=anomalies, validation=validation)
 
     def _learn(self, training: Training, anomalies: Any = None, validation: Any = None) -> Model:
-        rate = self.false_alarm_rate
-        known = (
-            None
-            if anomalies is None or not operator.length_hint(anomalies, 1)
-            else read_rows(training.schema, anomalies)
-        )
+        rate, known = self.false_alarm_rate, read_anomalies(training, anomalies).rows
         fitted, held = (training, training) if rate is None else hold_out(training, rate)
         given: Any = training.rows
         epochs = fitted.rows

@@ -106,7 +106,7 @@ def train(
     rows: PreparedRows,
     epochs: Rows,
     unseen: PreparedRows,
-    anomalies: Rows | None,
+    anomalies: Rows,
     labelled: Any,
     settings: Settings,
 ) -> DeepSphere:
@@ -152,7 +152,7 @@ class _Fit:
             networks.remember_modes(self._network, trains=not settings._only_calibrates)
         outputs_of(self._network.to(rows.device).eval(), self._sample[:2])
 
-    def train(self, anomalies: Rows | None, labelled: Any) -> DeepSphere:
+    def train(self, anomalies: Rows, labelled: Any) -> DeepSphere:
         settings, training, network = self._settings, self._training, self._network
         pretraining, schedule = self._schedule(settings.pretrain_epochs), self._schedule(settings.epochs)
         monitors: list[Monitor] = []
@@ -201,11 +201,10 @@ class _Fit:
         rows = TrainingRows(self._rows, convert, schedule.rows_to_read)
         return TorchTrainer(autoencoder, loss, rows, self._settings.weight_decay, self._training)
 
-    def _trainer(self, anomalies: Rows | None, schedule: Schedule) -> NativeTrainer | TorchTrainer:
+    def _trainer(self, anomalies: Rows, schedule: Schedule) -> NativeTrainer | TorchTrainer:
         settings, training, convert = self._settings, self._training, partial(batch_for, self._network)
         loss, mine, known = SVDDLoss(settings.objective, settings.nu, self._center), [], None
-        if anomalies is not None:
-            training.schema.require_finite(anomalies)
+        if len(anomalies):
             mine.append(self._rows.as_scored(rows=anomalies)[0].cpu())
         if parts := training.ranks.total(mine):
             self._whitens = False  # That would shrink the very direction in which the anomalies are pushed out.

@@ -1,9 +1,7 @@
 """``FastSVDD``'s method: choose features, solve the last layer, and score rows as if they had been left out."""
 
 import math
-import operator
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -18,7 +16,7 @@ from fastsvdd import ops
 from fastsvdd.core import splits
 from fastsvdd.core.calibration import DEFAULT_RATE, Calibration, scores_needed
 from fastsvdd.core.dependence import DependentRows, find_dependent_rows
-from fastsvdd.core.fitting import Parameters
+from fastsvdd.core.fitting import Parameters, read_anomalies
 from fastsvdd.core.model import Model
 from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.core.scorer import out_of_range_gain
@@ -26,7 +24,6 @@ from fastsvdd.data.batches import Reservoir
 from fastsvdd.data.channels import ChannelScaling
 from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.reader import read_rows
 from fastsvdd.data.scaling import TableScaling
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones import VisionModel
@@ -101,14 +98,7 @@ class Settings(Parameters):
         )
 
     def _learn(self, training: Training, anomalies: Any = None) -> Model:
-        is_given = anomalies is not None and operator.length_hint(anomalies, 1)
-        # A rank without anomalies still takes part in learning the other ranks'.
-        try:
-            rows = read_rows(training.schema, anomalies) if is_given else training.rows.subset(np.arange(0))
-            known = training.with_rows(rows)
-        except (TypeError, ValueError) as error:  # The readers call whatever they read X.
-            error.args = (re.sub(r"\bX\b", "anomalies", str(error)),)
-            raise
+        known = read_anomalies(training, anomalies)
         with computing(training, self):
             return fit(training, self, anomalies=known)[0]
 
