@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 Selection = slice | np.ndarray
 ALL = slice(None)
 FEW = 20  # Fewer values than this show no pattern.
-NEARLY_ALL = 0.9  # A rule that this share of a column keeps is the column's, and the other cells are faults.
+NEARLY_ALL = 0.9  # What holds for this share of the cases is the rule, and the others are exceptions.
+DATELESS = np.datetime64("1900-01-01")  # Times of day are read as those of this day.
 _FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 _BRIGHTEST = 255
 

@@ -30,7 +30,7 @@ from fastsvdd.methods.deep.loop import (
 from fastsvdd.methods.deep.scorer import DeepSphere, packed
 from fastsvdd.methods.deep.trainers import (
     Batch,
-    KnownAnomalies,
+    DeepSadPenalty,
     NativeTrainer,
     TorchTrainer,
     TrainingRows,
@@ -209,7 +209,7 @@ class _Fit:
         if parts := training.ranks.total(mine):
             self._whitens = False  # That would shrink the very direction in which the anomalies are pushed out.
             batch = convert(torch.cat(parts).to(training.device))
-            known = KnownAnomalies(batch, settings.anomaly_weight, training, settings.batch_size)
+            known = DeepSadPenalty(batch, settings.anomaly_weight, training, settings.batch_size)
         elif self._is_native and training.ranks.size == 1:
             return NativeTrainer(self._network, loss, self._rows, schedule, settings.weight_decay)
         rows = TrainingRows(self._rows, convert, schedule.rows_to_read)

@@ -134,7 +134,7 @@ class NativeTrainer:
         return losses
 
 
-class KnownAnomalies:
+class DeepSadPenalty:
     """Deep SAD: each known anomaly contributes η/(d + ε). Every batch holds some, weighted by their share of all rows.
 
     All ranks hold all anomalies, and draw the same ones.
@@ -172,7 +172,7 @@ class TorchTrainer:
         rows: TrainingRows,
         decay: float,
         training: Training,
-        anomalies: KnownAnomalies | None = None,
+        anomalies: DeepSadPenalty | None = None,
     ) -> None:
         self._network, self._loss, self._rows, self._anomalies = network, loss, rows, anomalies
         self._group, device = training.ranks, training.device
@@ -236,7 +236,7 @@ class StepGraphs:
     There is a graph for each size of batch. If the network cannot be captured, every step runs eagerly.
 
     This must never hold the step, which holds the trainer. In that cycle the graphs would live until the garbage
-    collector ran, and freeing one during a later fit's capture spoils that capture (PyTorch's issue 161037).
+    collector ran, and freeing one during a later fit's capture spoils that capture.
     """
 
     def __init__(self, device: str) -> None:

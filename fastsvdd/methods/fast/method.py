@@ -242,10 +242,8 @@ def _checked_by_refits(
         return growth * PreparedRows(held, others.rows.preparation).scores(other)
 
     # The scores of one group tell little apart.
-    scores, per_group = (
-        np.empty(0),
-        1 if training.groups is None else training.total / find_dependent_rows(training).number,
-    )
+    per_group = 1 if training.groups is None else training.total / find_dependent_rows(training).number
+    scores = np.empty(0)
     for _, part in splits.cross_fit(training, refitted_scores):
         scores = np.concatenate([scores, training.ranks.join(part)])
         if len(scores) / per_group >= scores_needed(sampling_rate(settings), splits.ENOUGH_ALARMS // 6):

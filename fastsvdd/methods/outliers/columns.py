@@ -10,6 +10,7 @@ import numpy as np
 
 from fastsvdd.core.reasons import Reason
 from fastsvdd.data.encoding import rows_as_rare
+from fastsvdd.data.rows import DATELESS
 from fastsvdd.data.schema import CATEGORY, NUMBER, TIME, Column
 
 Scale = Callable[[np.ndarray], np.ndarray]
@@ -165,8 +166,7 @@ def _as_numbers(column: Column) -> np.ndarray:
 
 
 def _has_dates(times: Column) -> bool:
-    """Times of day are read as those of 1 January 1900."""
-    return np.nanmax(times.values).astype("datetime64[D]") != np.datetime64("1900-01-01")
+    return np.nanmax(times.values).astype("datetime64[D]") != DATELESS
 
 
 def _durations(times: list[Column]) -> list[Column]:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastsvdd.data.rows import NEARLY_ALL
+
 HOUR, DAY = 3600e6, 86400e6  # In microseconds, which a float64 holds exactly for centuries.
 WEEK, SLOT = 7 * DAY, HOUR / 12  # What recurs is found to five minutes.
 ROWS_TO_SEE_A_RATE = 64
 _MOST_UNEXPLAINED = 0.6  # The share of a signal's variance that a season may leave, on days that it has not seen.
 _LEAST_COVERED = 0.8  # The share of the rows whose time another day must have.
-_NEARLY_ALL = 0.9
 
 
 def _timetables(bins: int) -> Iterator[np.ndarray]:
@@ -81,7 +82,7 @@ def recurring_slots(local_times: np.ndarray, happens: np.ndarray, jitter: int = 
     for timetable in _timetables(round(DAY / SLOT)):
         week = len(timetable)
         hits, days = (np.bincount(timetable[seen % week], weights, week)[timetable] for weights in (near, None))
-        is_usual = is_usual | (hits >= np.maximum(1 + jitter / 2, _NEARLY_ALL * days))
+        is_usual = is_usual | (hits >= np.maximum(1 + jitter / 2, NEARLY_ALL * days))
     return np.unique((np.argwhere(is_usual) + shifts) % week).tolist()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastsvdd.core.model import Model
 from fastsvdd.data.schema import machine_key
-from fastsvdd.methods.series.scorer import Scored
+from fastsvdd.methods.series.scorer import ScoredStretch
 from fastsvdd.methods.series.steps import with_medians
 from fastsvdd.methods.series.views import BLAME, running_maximum
 
@@ -91,7 +91,7 @@ class OpenIncident:
             first, last_row, self.raised, start, end, series, channels, self.peak, self.kind, value, expected, ending
         )
 
-    def error(self, scored: Scored, row: int, channel: int) -> tuple[float, float]:
+    def error(self, scored: ScoredStretch, row: int, channel: int) -> tuple[float, float]:
         """How far the channel is from what was expected at this row: as a ratio, and in its signal's scale.
 
         The view that finds it strangest decides. A prediction from the rows just before counts only until those are
@@ -106,7 +106,7 @@ class OpenIncident:
                     return errors[-1]
         return max(errors)  # NaN is never the greater.
 
-    def gives_way(self, blames: np.ndarray, age: int, scored: Scored) -> bool:
+    def gives_way(self, blames: np.ndarray, age: int, scored: ScoredStretch) -> bool:
         """Whether a later row with this blame is another fault.
 
         It is if it is far worse than the leader has been, or far above the threshold in a channel that had no blame. So
@@ -146,7 +146,7 @@ class IncidentTracker:
     silent_since: dict[int, Position] = field(default_factory=dict)
     absence: OpenIncident | None = None  # Of all rows. A tick has raised it, and the next row closes it.
 
-    def update(self, model: Model, scored: Scored) -> list[Incident]:
+    def update(self, model: Model, scored: ScoredStretch) -> list[Incident]:
         """Returns the incidents that these rows close or open."""
         known, rows = self.open_incidents, len(scored.values)
         changes = [*self._anomalies(model, scored)]
@@ -184,11 +184,11 @@ class IncidentTracker:
     def _misses_all(self, ongoing: OpenIncident) -> bool:
         return ongoing.kind == MISSING and len(ongoing.waits_for or ongoing.blame) == len(self.silent_rows)
 
-    def _position(self, scored: Scored, row: int) -> Position:
+    def _position(self, scored: ScoredStretch, row: int) -> Position:
         _, _, rows, _, times = scored.stretch
         return self.previous if row < 0 else (rows.item(row), times and times.at(row))
 
-    def _anomalies(self, model: Model, scored: Scored) -> Iterator[Change]:
+    def _anomalies(self, model: Model, scored: ScoredStretch) -> Iterator[Change]:
         """An incident is raised at the threshold, and dated from where the score rose halfway to it."""
         scores, threshold, paging = scored.outputs[0].astype(np.float64), scored.threshold, scored.scorer.paging
         is_high = scores > min(threshold, (threshold + _NORMAL_EDGE) / 2)
@@ -219,7 +219,7 @@ class IncidentTracker:
         self.rise = self.rise if is_high[-1] else None
         yield from self._closed_by(scored, len(scores))
 
-    def _closed_by(self, scored: Scored, rows: int) -> Iterator[Change]:
+    def _closed_by(self, scored: ScoredStretch, rows: int) -> Iterator[Change]:
         """The open anomaly, if it has been quiet for long enough after the first ``rows`` of this stretch.
 
         It has not recovered if its channel is still far from where it was, or if it lasted and a baseline has moved.
@@ -230,23 +230,18 @@ class IncidentTracker:
             channel = max(ongoing.blame, key=ongoing.blame.__getitem__)
             has_lasted = ongoing.age - ongoing.opened > _BLOCKS_TO_ADAPT * scorer.views.rules["block_steps"]
             has_moved = 2 * has_lasted * scored.outputs[1, row] > scored.threshold
-            away = np.abs(scored.steps_until(row) - ongoing.levels)[
-                : scorer.paging.quiet_rows, scorer.column_of(channel)
-            ]
+            since_alarm = (scored.steps_until(row) - ongoing.levels)[: scorer.paging.quiet_rows]
+            away = np.abs(since_alarm[:, scorer.column_of(channel)])
             if has_moved and away.max() > _BURST * np.median(away):
-                ongoing.age, ongoing.last_alarm, ongoing.recurs = (
-                    self.rows_seen + row,
-                    self._position(scored, row),
-                    True,
-                )
+                ongoing.age, ongoing.last_alarm = self.rows_seen + row, self._position(scored, row)
+                ongoing.recurs = True
             else:
                 self.anomaly = None
-                has_stayed = (has_moved and not ongoing.recurs) or ongoing.error(scored, row, channel)[
-                    0
-                ] > scored.threshold
+                is_still_far = ongoing.error(scored, row, channel)[0] > scored.threshold
+                has_stayed = (has_moved and not ongoing.recurs) or is_still_far
                 yield ongoing, ongoing.last_alarm, "new baseline" if has_stayed else RECOVERED
 
-    def _silences(self, scored: Scored) -> Iterator[Change]:
+    def _silences(self, scored: ScoredStretch) -> Iterator[Change]:
         """Channels that fall silent at about the same time share an incident, which lasts until all are back."""
         is_empty = np.isnan(scored.values)
         if not (self.silent_since or scored.repeats or np.count_nonzero(is_empty)):
@@ -281,7 +276,7 @@ class IncidentTracker:
         self.silent_rows = lengths[-1].copy()
 
 
-def _value_and_expected(model: Model, scored: Scored, row: int, channel: int, error: float) -> tuple[Any, Any]:
+def _value_and_expected(model: Model, scored: ScoredStretch, row: int, channel: int, error: float) -> tuple[Any, Any]:
     """In the channel's own units. A channel of states is expected to be in its commonest one."""
     signals, column, value = scored.scorer.signals, scored.scorer.column_of(channel), scored.values.item(row, channel)
     if np.isnan(value):

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastsvdd.core.model import Model
 from fastsvdd.methods.series.incidents import ANOMALY, MISSING, Incident
-from fastsvdd.methods.series.scorer import Scored
+from fastsvdd.methods.series.scorer import ScoredStretch
 from fastsvdd.methods.series.watch import Review
 from fastsvdd.runtime.array_ops import LARGEST_VALUE
 from fastsvdd.runtime.reporting import require
@@ -38,7 +38,9 @@ def draw_incidents(model: Model, reviews: list[tuple[str, Review]], figure: Any)
     return figure
 
 
-def _draw_series(figure: Any, schema: Any, incidents: list[Incident], scored: Scored, title: str, places: Any) -> int:
+def _draw_series(
+    figure: Any, schema: Any, incidents: list[Incident], scored: ScoredStretch, title: str, places: Any
+) -> int:
     """Returns the number of channels that it has drawn."""
     scorer, threshold, (machine, label, rows, _, times), readings, (scores, *_), steps, of_row, holes, _ = scored
     names, steps = [*(schema.names or range(schema.channels))], steps[scorer.views.history + of_row]

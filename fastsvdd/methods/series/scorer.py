@@ -149,7 +149,7 @@ class OnlineScorer:
     def start(cls, views: Views) -> Self:
         return cls(views.no_history(), views.new_memory(), np.zeros((BLAME.start + views.channels, 1), np.float32))
 
-    def score(self, scorer: SeriesScorer, stretch: Stretch, threshold: float) -> tuple["OnlineScorer", "Scored"]:
+    def score(self, scorer: SeriesScorer, stretch: Stretch, threshold: float) -> tuple["OnlineScorer", "ScoredStretch"]:
         """Also returns the state after these rows. This one stays as it is."""
         views, stepper, memory = scorer.views, Aligner(**vars(self.stepper)), self.memory.copy()
         values, (fresh, of_row, *gaps) = scorer.steps(stretch, stepper)
@@ -164,10 +164,10 @@ class OnlineScorer:
         if len(values) > 1:  # These views would keep all the rows alive.
             history, verdict = history.copy(), verdict.copy()
         after = OnlineScorer(history, memory, verdict, self.steps_seen + total, stepper)
-        return after, Scored(scorer, threshold, stretch, values, outputs, steps, of_row, *gaps)
+        return after, ScoredStretch(scorer, threshold, stretch, values, outputs, steps, of_row, *gaps)
 
 
-class Scored(NamedTuple):
+class ScoredStretch(NamedTuple):
     """One machine's next rows, and what the views made of them."""
 
     scorer: SeriesScorer

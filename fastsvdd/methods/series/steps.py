@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsvdd.data.rows import Times
+from fastsvdd.data.rows import DATELESS, Times
 from fastsvdd.data.scaling import inverse_scale_of, measure
 from fastsvdd.data.schema import UNSEEN, Categories, key_of
 from fastsvdd.methods.series.cycles import DAY, HOUR, ROWS_TO_SEE_A_RATE, SLOT, WEEK, recurring_slots, slots_of
@@ -85,7 +85,7 @@ USUAL_GAPS = 3  # Data is missing after this many times the length of training's
 _RATE_TOLERANCE = 1.8  # Just short of a rate that is doubled or halved.
 _SECOND = 1e6  # Of ticks.
 _SUMMER_TIME_MONTHS = (3, 4, 9, 10, 11)
-_DATELESS = np.datetime64("1900", "us").astype(float)  # Times of day are read as those of this day.
+_DATELESS_TICK = DATELESS.astype("datetime64[us]").astype(float)
 _LONGEST_FALL = 2 * HOUR  # Late rows, and the end of summer time, set a clock back by less.
 _SEARCHED = 8 * WEEK  # For hours without rows, either side of the middle of a run.
 
@@ -140,7 +140,7 @@ def with_days(times: Any, latest: float) -> Times:
 
     ``latest`` is the time of the row before these, or NaN.
     """
-    if not 0 <= times.ticks[-1] - _DATELESS < DAY:
+    if not 0 <= times.ticks[-1] - _DATELESS_TICK < DAY:
         return times
     intervals = np.diff(np.nan_to_num(times.ticks, nan=latest), prepend=latest)
     if np.sum(intervals < 0) > 2 + len(intervals) / 4:

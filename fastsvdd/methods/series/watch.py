@@ -15,7 +15,7 @@ from fastsvdd.data.rows import Times
 from fastsvdd.data.schema import key_of
 from fastsvdd.methods.series.incidents import ANOMALY, Incident, IncidentTracker, OpenIncident, inside_scores
 from fastsvdd.methods.series.logs import LogReader, Stretch, all_stretches, places_in, stretches_of
-from fastsvdd.methods.series.scorer import OnlineScorer, Scored
+from fastsvdd.methods.series.scorer import OnlineScorer, ScoredStretch
 from fastsvdd.methods.series.steps import Aligner, with_days
 from fastsvdd.methods.series.views import BLAME, rank_steps
 from fastsvdd.runtime import files
@@ -163,7 +163,7 @@ class Watch:
         files.write(path, {"watch_of": self._identity(), "rows_seen": self.rows_seen, **state})
 
     def advance(self, stretches: Iterable[Stretch], rows: int, held: Any, on_scored: Any = None) -> list[Incident]:
-        """For the package's own use: ``update`` with so many rows. ``on_scored`` gets each ``Scored``."""
+        """For the package's own use: ``update`` with so many rows. ``on_scored`` gets each ``ScoredStretch``."""
         scorer, last_times, incidents = self._scorer, self._last_times, list[Incident]()
         changed: dict[str, Any] = {}
         for stretch in stretches:
@@ -257,7 +257,7 @@ class Review(NamedTuple):
     is_judged: np.ndarray
     incident_of: np.ndarray  # The position of the row's incident of the kind "anomaly", or −1.
     incidents: list[Incident]
-    parts: list[Scored]
+    parts: list[ScoredStretch]
     places: np.ndarray  # The row's place among the rows of all parts.
 
     @property
@@ -268,7 +268,7 @@ class Review(NamedTuple):
 def review(model: Any, X: Any, verbose: bool | None = False) -> Review:
     logs, watch, parts, changed = LogReader(model.schema).read(X), Watch(model), [], []
 
-    def keep(scored: Scored) -> None:
+    def keep(scored: ScoredStretch) -> None:
         parts.append(scored)
         advance(len(scored.values))
 
