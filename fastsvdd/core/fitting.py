@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
-from functools import cache
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self
 
@@ -23,7 +22,6 @@ from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.parameters import is_module, require_choice, require_number, seed_from
 from fastsvdd.runtime.values import torch_defaults
 
-_PLAIN = frozenset((int, float, bool, str, type(None)))
 _ALARMS_IN_SAMPLE = 20  # A sample is large enough for so many false alarms.
 
 
@@ -126,14 +124,10 @@ class Parameters:
     def _adopt(self, model: Model, training: Training) -> Self:
         """Records where the model came from, and makes it this detector's."""
         model.calibration.warn_if_short(training.total, training.groups)
-        parameters, modules = {}, {}
-        for name in _saved_parameters(_own_class(type(self))):
-            if type(value := getattr(self, name)) in _PLAIN:
-                parameters[name] = value
-            elif is_module(value):
-                modules[name] = type(value).__name__
-            else:
-                parameters[name] = _recorded(value)
+        names = [each.name for each in fields(_own_class(type(self))) if each.name != "device"]
+        given = {name: getattr(self, name) for name in names}
+        modules = {name: type(value).__name__ for name, value in given.items() if is_module(value)}
+        parameters = {name: _recorded(value) for name, value in given.items() if name not in modules}
         self.model_ = replace(model, parameters=parameters, modules=modules, digest=training.digest)
         return self
 
@@ -152,11 +146,6 @@ def read_anomalies(training: Training, anomalies: Any) -> Training:
 def _own_class(kind: Any) -> Any:
     """The package's class that a caller's subclass derives from."""
     return next(base for base in kind.__mro__ if base.__module__.startswith("fastsvdd."))
-
-
-@cache
-def _saved_parameters(kind: Any) -> list[str]:
-    return sorted(each.name for each in fields(kind) if each.name != "device")
 
 
 def _recorded(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from fastsvdd.core.calibration import Calibration
 from fastsvdd.core.scorer import Scorer, Sphere
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.reader import read_rows
-from fastsvdd.data.rows import Rows
+from fastsvdd.data.rows import Rows, as_array, as_tensor
 from fastsvdd.data.schema import Schema
 from fastsvdd.runtime import files
-from fastsvdd.runtime.native import CPU, is_tensor, loaded_torch, usable_device
+from fastsvdd.runtime.native import CPU, is_tensor, usable_device
 from fastsvdd.runtime.values import torch_defaults
 
 if TYPE_CHECKING:
@@ -62,18 +62,15 @@ class Model:
         rows = self.read(X)
         place, size = choose_device(device, rows), self.scorer.rows_per_explained_chunk(rows.width)
         return self.preparation.map(
-            rows, lambda values: explain(values, self.preparation, self.scorer, place), size, verbose=verbose
+            rows, lambda values: explain(values, self.preparation, self.scorer, place), size, rows.host, verbose
         )
 
     def points(self, X: Any, device: Device = None, verbose: bool | None = False) -> Any:
         """φ(x), for a scorer that is a sphere. It is a tensor if the rows are on the GPU that computes it."""
-        rows, sphere, prepare = self.read(X), self.scorer, self.preparation.prepare
-        assert isinstance(sphere, Sphere)
-        place, size = choose_device(device, rows), sphere.rows_per_chunk(rows.width)
-        if place == rows.device != CPU and len(rows):
-            return sphere.on_gpu(lambda module: module.points, rows, self.preparation, place, verbose)
-        read = None if place == CPU else lambda chunk: rows.tensor(chunk, place)
-        return self.preparation.map(rows, lambda values: sphere.points(*prepare(values)), size, read, verbose)
+        rows, points = self.read(X), cast(Sphere, self.scorer).points
+        place = choose_device(device, rows)
+        compute = points if place == rows.device != CPU else lambda *prepared: as_array(points(*prepared))
+        return self.scorer.map(compute, rows, self.preparation, place, verbose)
 
     def calibrated(self, scores: np.ndarray, rate: float | None = None, digest: int | None = None) -> Self:
         """This model with a threshold from the scores of fresh normal rows, whose ``digest`` shows that they are."""
@@ -120,9 +117,7 @@ def choose_device(device: Device, rows: Rows) -> str:
 
 def like(X: Any, values: Values) -> Values:
     """The values as a tensor on ``X``'s device if ``X`` is a tensor."""
-    if type(X) is np.ndarray or not is_tensor(X):
-        return values
-    return values if is_tensor(values) else loaded_torch().from_numpy(values).to(X.device)
+    return values if type(X) is np.ndarray or not is_tensor(X) else as_tensor(values).to(X.device)
 
 
 class Scoring:

@@ -57,11 +57,9 @@ class PreparedRows:
         training = self.training
         if self.device == CPU or training.ranks.size > 1:
             return as_tensor(training.ranks.join(self.scores(scorer)))
-        scores = scorer.on_gpu(lambda module: module, training.rows, self.preparation, self.device, training.verbose)
-        return scores.nan_to_num(nan=np.inf, posinf=np.inf)
+        return scorer.map(scorer.tensor_scores, training.rows, self.preparation, self.device, training.verbose)
 
     def _prepare(self, rows: Rows, selection: Selection, clipped: bool) -> tuple[Tensor, Tensor]:
-        if self.device != CPU:
-            return self.preparation.prepare(rows.tensor(selection, self.device), clipped)
-        values, out_of_range = self.preparation.prepare(rows.host(selection), clipped)
-        return as_tensor(values), as_tensor(out_of_range)
+        values = rows.host(selection) if self.device == CPU else rows.tensor(selection, self.device)
+        scaled, out_of_range = self.preparation.prepare(values, clipped)
+        return as_tensor(scaled), as_tensor(out_of_range)

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from fastsvdd.core.calibration import Calibration
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.rows import Rows, SparseRows
+from fastsvdd.data.rows import Rows, SparseRows, as_tensor
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, DenseScorer
 from fastsvdd.runtime.files import State
@@ -33,8 +33,11 @@ class Scorer(Value):
 
     def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
         """Scores prepared rows, which are arrays or a GPU's tensors. A method with native code overrides this."""
-        scores = self.through_torch(lambda module: module, values, out_of_range).numpy(force=True)
-        return np.nan_to_num(scores, nan=np.inf, posinf=np.inf)  # Finite rows give NaN only by overflowing.
+        return self.tensor_scores(values, out_of_range).numpy(force=True)
+
+    def tensor_scores(self, values: Any, out_of_range: Any) -> "Tensor":
+        """The scores by ``module``, on the device of the rows. Finite rows give NaN only by overflowing."""
+        return self.through_torch("forward", values, out_of_range).nan_to_num(nan=math.inf, posinf=math.inf)
 
     def rounding(self, scores: np.ndarray) -> np.ndarray:
         """How much another batch size or device may add to each score. It must not fall as scores rise."""
@@ -67,42 +70,35 @@ class Scorer(Value):
         low, high = (np.round(middle + side / 2, 9) / scaling.inverse_unit for side in (-1, 1))
         return 1 / np.where(scaling.inverse_scale > 0, scaling.inverse_scale, 1), low, high
 
-    def rows_per_chunk(self, width: int, on_gpu: bool = False) -> int:
-        """How many rows of so many values to score at once: few enough for Ctrl-C to act within a second."""
-        return max(1, min(_MOST_ROWS_AT_ONCE, 4 * CHUNK_VALUES // width)) * (8 if on_gpu else 1)
+    def rows_per_chunk(self, width: int) -> int:
+        """How many rows of that many values a CPU scores at once: few enough for Ctrl-C to act within a second."""
+        return max(1, min(_MOST_ROWS_AT_ONCE, 4 * CHUNK_VALUES // width))
 
     def rows_per_explained_chunk(self, width: int) -> int:
         """The backward pass keeps what scoring throws away, so it takes smaller chunks."""
         return max(1, self.rows_per_chunk(width) // 16)
 
     def score_rows(self, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> np.ndarray:
-        """Prepares and scores rows. Those that are not on the device are copied there in chunks."""
-        on_gpu = native.on_gpu(device) and self.runs_on_gpu
-        if rows.shape[0] == 1 and not on_gpu:  # A service scores single rows, and then every microsecond counts.
+        """Prepares and scores rows."""
+        if rows.shape[0] == 1 and not native.on_gpu(device):  # For a service's single rows, microseconds count.
             return self.scores(*preparation.prepare(preparation.checked(rows, rows.host())))
-        read, width = None, rows.width
-        if on_gpu:
-            read = lambda chunk: rows.tensor(chunk, device)  # noqa: E731
+        return self.map(self.scores, rows, preparation, device, verbose)
+
+    def map(self, compute: Any, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> Any:
+        """Joins ``compute`` of the prepared rows. Those that are not on the device are copied there in chunks."""
+        read: Any = rows.host
+        size = self.rows_per_chunk(max(rows.width, getattr(preparation.encoding, "width", 0)))
+        if native.on_gpu(device) and self.runs_on_gpu:
+            read, size = partial(rows.tensor, device=device), 8 * size
         elif isinstance(rows, SparseRows) and self.takes_sparse:
-            read, width = rows.stored, 1 + rows.matrix.nnz // len(rows)
-        size = self.rows_per_chunk(max(width, preparation.encoding.width if preparation.encoding else 1), on_gpu)
-        return preparation.map(rows, lambda values: self.scores(*preparation.prepare(values)), size, read, verbose)
+            read, size = rows.stored, self.rows_per_chunk(1 + rows.matrix.nnz // len(rows))
+        return preparation.map(rows, lambda values: compute(*preparation.prepare(values)), size, read, verbose)
 
     def flag_rows(
         self, rows: Rows, preparation: Preparation, device: str, verbose: bool | None, threshold: float
     ) -> np.ndarray:
         """Whether each row's score is above the threshold. A method that can tell without the score overrides this."""
         return self.score_rows(rows, preparation, device, verbose) > threshold
-
-    def on_gpu(self, part: Any, rows: Rows, preparation: Preparation, device: str, verbose: bool | None) -> "Tensor":
-        """``through_torch`` for one or more rows that are not yet prepared. The result stays on the GPU."""
-        return preparation.map(
-            rows,
-            lambda values: self.through_torch(part, *preparation.prepare(values)),
-            self.rows_per_chunk(rows.width, on_gpu=True),
-            lambda chunk: rows.tensor(chunk, device),
-            verbose,
-        )
 
     def calibration(self, unseen_scores: np.ndarray, rate: float) -> Calibration:
         """The calibration from scores of normal rows that this scorer has not learned."""
@@ -115,16 +111,15 @@ class Scorer(Value):
         require_number("false_alarm_rate", rate, 0, 1)
         return Calibration.of(scores, rate)
 
-    def through_torch(self, part: Any, values: Any, out_of_range: Any) -> "Tensor":
-        """Applies ``part(self.module())`` to prepared rows, on their device and without gradients."""
+    def through_torch(self, method: str, values: Any, out_of_range: Any) -> "Tensor":
+        """Applies that method of ``module`` to prepared rows, on their device and without gradients."""
         import torch
 
         from fastsvdd.runtime.torch_settings import full_precision
 
-        if not isinstance(values, torch.Tensor):
-            values, out_of_range = torch.from_numpy(values), torch.from_numpy(out_of_range)
+        values = as_tensor(values)
         with torch.no_grad(), cpu_by_default(), full_precision(values.device):
-            return part(self.module_on(values.device))(values, out_of_range)
+            return getattr(self.module_on(values.device), method)(values, as_tensor(out_of_range))
 
 
 class Boundary(NamedTuple):
@@ -178,11 +173,11 @@ class Sphere(Scorer):
         distances = packed.scores(values, out_of_range)
         return distances if (boundary := self.boundary) is None else boundary.on_host(distances)
 
-    def points(self, values: Any, out_of_range: Any) -> np.ndarray:
-        """φ of prepared rows."""
+    def points(self, values: Any, out_of_range: Any) -> Any:
+        """φ of prepared rows, as an array or a tensor."""
         if type(values) is np.ndarray and self._packed is not None:
             return self._packed.points(values, out_of_range)
-        return self.through_torch(lambda module: module.points, values, out_of_range).numpy(force=True)
+        return self.through_torch("points", values, out_of_range)
 
     def margin(self, distances: Number) -> Number:
         """How much rounding may add to squared distances."""

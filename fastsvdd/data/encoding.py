@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fastsvdd.data.rows import ALL, Rows, Selection, as_table, channel_axis, from_table
+from fastsvdd.data.rows import Rows, Selection, as_array, as_table, channel_axis, from_table, library_of
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.training import Training
-from fastsvdd.runtime.array_ops import all_finite
+from fastsvdd.runtime.array_ops import LARGEST_VALUE, all_finite
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.values import Value
@@ -51,7 +51,7 @@ class Encoding(Value):
         sample = as_table(training.pooled_sample(max(16, 4096 * schema.channels // training.rows.width)))
         is_categorical = np.isin(order, list(schema.categories))
         numeric, categorical = order[~is_categorical], order[is_categorical]
-        levels, counts, gaps, some_value = _count(training, categorical)
+        levels, counts, gaps, sums = _count(training, categorical)
 
         cells = training.total * training.rows.width // schema.channels
         by_column = np.split(counts, _starts(levels))[1:]
@@ -60,7 +60,7 @@ class Encoding(Value):
         medians = ordered[((ordered == ordered).sum(axis=0) - 1) // 2, np.arange(len(numeric))]
         return cls(
             numeric,
-            np.where(np.isnan(medians), some_value[numeric], medians),
+            np.where(np.isnan(medians), (sums / (cells - gaps).clip(1))[numeric], medians),  # A sample may have none.
             categorical.repeat([len(each) for each in codes]),
             np.concatenate([[], *codes]),
             order[gaps[order] > 0],
@@ -138,24 +138,16 @@ class Encoding(Value):
 
 
 def _count(training: Training, categorical: np.ndarray) -> list[np.ndarray]:
-    """The ``levels``, each code's count, and each column's gaps and greatest value, in case a sample has none."""
+    """The ``levels``, each code's count, and each column's gaps and the sum of its values."""
     levels = np.array([len(training.schema.categories[column]) for column in categorical], np.int64)
-    counts, gaps = np.zeros((levels + 1).sum(), int), np.zeros(training.schema.channels, int)
-    greatest = np.full(len(gaps), np.nan)
+    counts, (gaps, sums) = np.zeros((levels + 1).sum(), int), np.zeros((2, training.schema.channels))
     for chunk in training.rows.chunks():
-        if training.rows.device != CPU:  # Only frames have categories, so a GPU's rows are all numbers.
-            batch = training.rows.stored(chunk)
-            cells = batch.movedim(channel_axis(batch.dim()), -1).flatten(0, -2)
-            gaps += cells.isnan().sum(0).numpy(force=True)
-            values = cells.nan_to_num(-np.inf).amax(0, keepdim=True).numpy(force=True)
-        else:
-            values = as_table(training.rows.host(chunk))
-            codes = values[:, categorical]
-            counts += np.bincount((codes + _starts(levels) + 1)[codes >= 0].astype(int), minlength=len(counts))
-            gaps += np.isnan(values).sum(axis=0)
-        greatest = np.fmax(greatest, np.fmax.reduce(values))
-    ranks = training.ranks
-    return [levels, *map(ranks.total, (counts, gaps)), np.nan_to_num(np.fmax.reduce(ranks.gather(greatest)), neginf=0)]
+        library = library_of(values := as_table(training.rows.stored(chunk)))
+        codes = as_array(values[:, categorical])
+        counts += np.bincount((codes + _starts(levels) + 1)[codes >= 0].astype(int), minlength=len(counts))
+        gaps += as_array(library.isnan(values).sum(0))
+        sums += as_array(library.nansum(values.clip(-LARGEST_VALUE, LARGEST_VALUE), 0))
+    return [levels, *map(training.ranks.total, (counts, gaps, sums))]
 
 
 def _starts(levels: Any) -> Any:
@@ -223,10 +215,6 @@ class _EncodedRows(Rows):
         self.shape, self.in_memory = (len(rows), *encoding.row_shape(rows.shape[1:])), rows.in_memory
         self.device = rows.device
 
-    def host(self, selection: Selection = ALL) -> np.ndarray:
-        return self._encoding.encode(self._rows.host(selection))
-
-    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Any:
-        if device == CPU:
-            return super().tensor(selection)
-        return self._encoding.module_on(device)(self._rows.tensor(selection, device))
+    def take(self, selection: Selection) -> Any:
+        encode = self._encoding.encode if self.device == CPU else self._encoding.module_on(self.device)
+        return encode(self._rows.stored(selection))

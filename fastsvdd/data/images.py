@@ -20,7 +20,7 @@ from fastsvdd.data.image_files import (
     printable,
     read_file,
 )
-from fastsvdd.data.rows import ALL, Rows, Selection, Survey, as_array, is_dataset
+from fastsvdd.data.rows import Rows, Selection, Survey, as_array, is_dataset
 from fastsvdd.runtime.native import is_tensor
 
 if TYPE_CHECKING:
@@ -307,7 +307,7 @@ class ImageRows(Rows):
     def read(self, row: int, least_area: float | None = None) -> Photograph:
         return self.photographs.read(int(self.index[row]), least_area)
 
-    def host(self, selection: Selection = ALL) -> np.ndarray:
+    def take(self, selection: Selection) -> np.ndarray:
         chosen, (channels, height, width) = self.index[selection].tolist(), self.row_shape
         values = np.empty((len(chosen), *self.row_shape), np.float32)
         for at, index in enumerate(chosen):

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastsvdd.data.encoding import Encoding
-from fastsvdd.data.rows import Rows, SparseRows, as_array, channel_axis
+from fastsvdd.data.rows import ALL, Rows, SparseRows, as_array, channel_axis
 from fastsvdd.data.scaling import LinearScaling, TableScaling, measure, require_float32_to_hold, sample_size
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.training import Training
-from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE, all_finite
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.native import CPU, is_tensor
 from fastsvdd.runtime.reporting import progress
@@ -124,22 +124,19 @@ class Preparation(Value):
         rows: Rows,
         compute: Callable[[Any], Any],
         size: int,
-        read: Callable[[slice], Any] | None = None,
-        verbose: bool | None = False,
+        read: Callable[[slice], Any],
+        verbose: bool | None,
     ) -> Any:
         """Joins ``compute`` of each chunk of ``size`` rows, once the chunk is known to hold no forbidden value.
 
-        ``read`` gives a chunk in another form than an array on the host. The parts are arrays or tensors.
+        ``read`` gives a chunk's values. The parts are arrays or tensors.
         """
-        if read is not None:
-            self.schema.require_finite(rows)
-        read = read or (lambda chunk: self.checked(rows, rows.host(chunk)))
         if len(rows) <= size:
-            return compute(read(slice(None))) if len(rows) else np.empty(0)
+            return compute(self.checked(rows, read(ALL))) if len(rows) else np.empty(0)
         result: Any = None
         with progress("scoring", len(rows), verbose) as advance:
             for chunk in rows.chunks(size):
-                part = compute(read(chunk))
+                part = compute(self.checked(rows, read(chunk)))
                 if result is None:
                     shape = len(rows), *part.shape[1:]
                     result = part.new_empty(shape) if is_tensor(part) else np.empty(shape, part.dtype)
@@ -147,9 +144,9 @@ class Preparation(Value):
                 advance(len(part))
         return result
 
-    def checked(self, rows: Rows, values: np.ndarray) -> np.ndarray:
+    def checked(self, rows: Rows, values: Any) -> Any:
         """Returns these values of ``rows``, or raises an error that says where the first forbidden one is."""
-        if not all_finite(values) and (not self.schema.accepts.gaps or np.isinf(values).any()):
+        if not self.schema.allows(values):
             self.schema.require_finite(rows)
         return values
 

@@ -45,22 +45,28 @@ class Rows:
         """The number of values in a row."""
         return math.prod(self.shape[1:])
 
-    def host(self, selection: Selection = ALL) -> np.ndarray:
-        """The selected rows as a C-contiguous float32 or float64 array."""
+    def take(self, selection: Selection) -> Any:
+        """The selected rows in any real dtype: an array, or a tensor if they are on a GPU. A subclass supplies it."""
         raise NotImplementedError
 
-    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
+    def host(self, selection: Selection = ALL) -> np.ndarray:
+        """The selected rows as a C-contiguous float32 or float64 array."""
+        return as_floats(self.take(selection)) if self.device == CPU else self.tensor(selection, CPU).numpy()
+
+    def tensor(self, selection: Selection, device: str) -> Tensor:
         """The selected rows as a contiguous float32 or float64 tensor."""
-        return as_tensor(self.host(selection)).to(device)
+        if not is_tensor(values := self.take(selection)):  # Bytes cross to a GPU as they are, to save time.
+            values = np.ascontiguousarray(values) if values.dtype == np.uint8 else as_floats(values)
+        return as_float_tensor(as_tensor(values).to(device))
 
     def stored(self, selection: Selection = ALL) -> Any:
         """The selected rows where they are: an array, a tensor on its GPU, or a sparse matrix."""
-        return self.host(selection)
+        return self.host(selection) if self.device == CPU else self.tensor(selection, self.device)
 
     def fingerprints(self) -> Any:
         """A hash of each row, as a tensor if the rows are on a GPU. Equal rows have equal hashes."""
         parts = [fingerprints(self.stored(chunk)) for chunk in self.chunks()] or [np.empty(0, np.int64)]
-        return (loaded_torch().cat if is_tensor(parts[0]) else np.concatenate)(parts)
+        return library_of(parts[0]).concatenate(parts)
 
     def survey(self) -> Survey:
         """Reads every value once."""
@@ -88,38 +94,16 @@ class Rows:
 
 
 class ArrayRows(Rows):
-    """An array or a memory map of any real dtype and layout."""
+    """An array or a memory map of any real dtype and layout, or a tensor on the GPU that is called ``device``."""
 
     origin: tuple[list[Any], list[int]] | None = None  # A table's own columns, and the one behind each of these.
 
-    def __init__(self, values: np.ndarray, in_memory: bool = True) -> None:
-        self.values = values
-        self.shape, self.dtype = values.shape, values.dtype
-        self.in_memory = in_memory
-
-    def host(self, selection: Selection = ALL) -> np.ndarray:
-        return as_floats(self.values[selection])
-
-    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
-        return uploaded(self.values[selection], device)
-
-
-class DeviceRows(Rows):
-    """A tensor on a GPU."""
-
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
+    def __init__(self, values: Any, in_memory: bool = True, device: str = CPU) -> None:
+        self.values, self.in_memory, self.device = values, in_memory, device
         self.shape, self.dtype = tuple(values.shape), values.dtype
-        self.device = str(values.device)
 
-    def host(self, selection: Selection = ALL) -> np.ndarray:
-        return self.tensor(selection).numpy()
-
-    def stored(self, selection: Selection = ALL) -> Tensor:
-        return self.tensor(selection, self.device)
-
-    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
-        return as_float_tensor(self.values[selection].to(device))
+    def take(self, selection: Selection) -> Any:
+        return self.values[selection]
 
 
 class DatasetRows(Rows):
@@ -141,13 +125,7 @@ class DatasetRows(Rows):
             item = item[0]
         return as_array(item)
 
-    def host(self, selection: Selection = ALL) -> np.ndarray:
-        return as_floats(self._items(selection))
-
-    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
-        return uploaded(self._items(selection), device)
-
-    def _items(self, selection: Selection) -> np.ndarray:
+    def take(self, selection: Selection) -> np.ndarray:
         indices = range(len(self))[selection] if isinstance(selection, slice) else selection.tolist()
         items = [self._item(index) for index in indices]
         for index, item in zip(indices, items, strict=True):
@@ -165,14 +143,8 @@ class SubsetRows(Rows):
         self.shape = (len(index), *rows.shape[1:])
         self.device, self.in_memory = rows.device, rows.in_memory
 
-    def host(self, selection: Selection = ALL) -> np.ndarray:
-        return self._rows.host(self._index[selection])
-
-    def stored(self, selection: Selection = ALL) -> Any:
-        return self._rows.stored(self._index[selection])
-
-    def tensor(self, selection: Selection = ALL, device: str = CPU) -> Tensor:
-        return self._rows.tensor(self._index[selection], device)
+    def take(self, selection: Selection) -> Any:
+        return self._rows.take(self._index[selection])
 
 
 def as_floats(values: np.ndarray) -> np.ndarray:
@@ -192,11 +164,9 @@ def as_float_tensor(values: Tensor) -> Tensor:
     return values.to(torch.float32 if single else torch.float64).contiguous()
 
 
-def uploaded(values: np.ndarray, device: str) -> Tensor:
-    """``as_floats`` on a device. Bytes cross to a GPU as they are, which is a quarter of the size of floats or less."""
-    if device != CPU and values.dtype == np.uint8:
-        return as_float_tensor(as_tensor(np.ascontiguousarray(values)).to(device))
-    return as_tensor(as_floats(values)).to(device)
+def library_of(values: Any) -> Any:
+    """torch for a tensor, and otherwise NumPy, for the functions that both have."""
+    return loaded_torch() if is_tensor(values) else np
 
 
 def is_finite(values: Any) -> bool:
@@ -219,10 +189,10 @@ def channel_axis(dimensions: int) -> int:
     return 2 if dimensions == 3 else 1
 
 
-def as_table(values: np.ndarray) -> np.ndarray:
+def as_table(values: Any) -> Any:
     """A batch with a column for each channel, and a row for each of its rows, time steps or pixels."""
     axis = channel_axis(values.ndim)
-    return values if values.ndim == 2 else np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
+    return values if values.ndim == 2 else library_of(values).moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
 
 
 def from_table(table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -232,11 +202,11 @@ def from_table(table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(batch, -1, axis))
 
 
-def as_tensor(values: np.ndarray) -> Tensor:
-    """A tensor over the array's memory, or over a copy if it is read-only, which torch cannot express."""
+def as_tensor(values: np.ndarray | Tensor) -> Tensor:
+    """A tensor over an array's memory, or over a copy if it is read-only, which torch cannot express."""
     import torch
 
-    return torch.from_numpy(values if values.flags.writeable else values.copy())
+    return torch.from_numpy(np.require(values, requirements="W")) if isinstance(values, np.ndarray) else values
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -263,7 +233,7 @@ class SparseRows(Rows):
         self.matrix.sum_duplicates()
         self.shape = matrix.shape
 
-    def host(self, selection: Selection = ALL) -> np.ndarray:
+    def take(self, selection: Selection) -> np.ndarray:
         return self.matrix[selection].toarray()
 
     def stored(self, selection: Selection = ALL) -> Any:
@@ -304,7 +274,7 @@ def read_array(X: Any) -> Rows:
             raise TypeError(f"X must be a dense tensor of real numbers, but is {X.dtype} with layout {X.layout}.")
         if X.is_cuda:
             refuse_grey_bytes(X.dtype == torch.uint8, X.shape)
-            return DeviceRows(X.detach())
+            return ArrayRows(X.detach(), device=str(X.device))
         X = as_array(X)
     elif is_dataset(X):
         return DatasetRows(X)

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastsvdd.data.images import Levels
-from fastsvdd.data.rows import Rows, channel_axis, is_finite
+from fastsvdd.data.rows import Rows, channel_axis, is_finite, is_sparse, library_of
 from fastsvdd.runtime.array_ops import CHUNK_VALUES
-from fastsvdd.runtime.native import is_tensor
 
 # The roles that the code asks about. Any other role only says why its column is left out.
 NUMBER, CATEGORY, COUNTER, TIME, EMPTY = "number", "category", "counter", "time", "empty"
@@ -227,13 +226,18 @@ class Schema:
             self.require_finite(rows, before)
         return digest
 
+    def allows(self, values: Any) -> bool:
+        """Whether what ``Rows.stored`` returned holds no infinity and, unless gaps are accepted, no NaN."""
+        if is_finite(values):
+            return True
+        return self.accepts.gaps and not is_sparse(values) and not library_of(values).isinf(values).any()
+
     def require_finite(self, rows: Rows, before: int = 0) -> None:
         """Raises an error that names the first column and row with infinity or, unless gaps are accepted, NaN."""
         forbidden = np.isinf if self.accepts.gaps else lambda values: ~np.isfinite(values)
         first, counts = None, np.zeros(rows.width, int)
         for chunk in rows.chunks(max(1, CHUNK_VALUES // rows.width)):
-            stored = rows.stored(chunk)
-            if not stored.isinf().any() if self.accepts.gaps and is_tensor(stored) else is_finite(stored):
+            if self.allows(rows.stored(chunk)):
                 continue
             bad = forbidden(values := rows.host(chunk).reshape(-1, rows.width))
             counts += bad.sum(0)

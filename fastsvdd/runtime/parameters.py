@@ -13,7 +13,7 @@ from fastsvdd.runtime.native import loaded_torch
 
 def require_number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "()") -> None:
     """Requires a number between ``low`` and ``high``. In ``ends``, a square bracket includes that end."""
-    if type(value) in (float, int) or (isinstance(value, Real) and not isinstance(value, bool)):
+    if isinstance(value, Real) and not isinstance(value, bool):
         number = float(value)
         if low < number < high or (number == low and ends[0] == "[") or (number == high and ends[1] == "]"):
             return
@@ -21,8 +21,7 @@ def require_number(name: str, value: Any, low: float, high: float = math.inf, en
 
 
 def require_integer(name: str, value: Any, low: int, high: float = math.inf) -> None:
-    is_integer = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-    if not is_integer or not low <= int(value) <= high:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not low <= int(value) <= high:
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be an integer {bounds}, but is {value!r}.")
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fastsvdd import ops
 from fastsvdd.core.prepared import PreparedRows
-from fastsvdd.data.rows import ALL, ArrayRows, Rows
+from fastsvdd.data.rows import ArrayRows, Rows
 from fastsvdd.data.training import Training
 from fastsvdd.methods.deep.loop import Schedule, Steps
 from fastsvdd.methods.deep.networks import set_training
@@ -71,7 +71,7 @@ class StreamedRows(Rows):
         self.shape, self._schema = (rows_in_pass, *training.rows.shape[1:]), training.schema
         self._rows = chain.from_iterable(map(training.sampler.permutation, pieces))
 
-    def host(self, selection: Any = ALL) -> np.ndarray:
+    def take(self, selection: Any) -> np.ndarray:
         values = np.reshape([*islice(self._rows, len(selection))], (-1, *self.shape[1:]))
         self._schema.require_finite(ArrayRows(values))
         return values

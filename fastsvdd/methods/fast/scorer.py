@@ -186,9 +186,9 @@ class FastSphere(Sphere):
         mean_square = np.square(self.moments.mean).mean() + self.moments.variance
         return 0.1 * float(np.sqrt(mean_square * np.square(self.whitening).sum()))
 
-    def rows_per_chunk(self, width: int, on_gpu: bool = False) -> int:
+    def rows_per_chunk(self, width: int) -> int:
         most = min(_PRODUCTS_AT_ONCE // self.whitening.size, getattr(self.hidden, "most_rows", _PRODUCTS_AT_ONCE))
-        return min(super().rows_per_chunk(width, on_gpu), most * (8 if on_gpu else 1))
+        return min(super().rows_per_chunk(width), most)
 
     def state(self) -> State:
         if self.reveals_rows:

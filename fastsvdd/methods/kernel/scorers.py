@@ -1,7 +1,7 @@
 """The kernel methods' scorers. Each is a weighted sum of kernel values with rows that the model keeps."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -84,8 +84,7 @@ class KernelScorer(Scorer):
         if not len(weights) or kernel.origin.shape != mean.shape:
             raise ValueError("it keeps no rows, or its kernel's origin does not fit them")
         shape = (len(weights), 0 if isinstance(kernel, Precomputed) else len(mean))
-        own |= {field.name: field.type(state[field.name]) for field in fields(cls) if field.type in (bool, int, float)}
-        return cls(kernel, _restored_table(state, "rows", shape), weights, mean, **own)
+        return cls.from_state(state, kernel=kernel, rows=_restored_table(state, "rows", shape), **own)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,14 +175,13 @@ class Machine(KernelScorer):
         def is_flagged(heights: np.ndarray) -> np.ndarray:
             return self.scores_at(heights) > threshold
 
-        def flags(chunk: np.ndarray) -> np.ndarray:
-            values = preparation.prepare(chunk)[0]
+        def flags(values: np.ndarray, _: None) -> np.ndarray:
             heights = projection.estimates(values)
             doubtful = projection.in_doubt(values, heights, lambda low, high: is_flagged(low) == is_flagged(high))
             heights[doubtful] = self.sums(values[doubtful])
             return is_flagged(heights)
 
-        return preparation.map(rows, flags, self.rows_per_chunk(len(self.mean)), verbose=verbose)
+        return self.map(flags, rows, preparation, device, verbose)
 
     @cached_property
     def _projection(self) -> Projection:
