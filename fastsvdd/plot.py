@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastsvdd.core.reasons import reasons_at
+from fastsvdd.core.reasons import Corrector
 from fastsvdd.data.reader import read_rows, tables_in
 from fastsvdd.data.rows import as_array
 from fastsvdd.data.tables import Table
@@ -171,7 +171,7 @@ def explanation(model: "Detector", X: Any, row: int = 0, *, ax: Any = None) -> A
 def _comparisons(model: "Detector", X: Any, rows: Any, row: int, columns: np.ndarray) -> list[str]:
     """For each of these columns, the row's value and the expected one."""
     values = rows.host(np.full(len(columns), row))
-    reasons = reasons_at(model.model_, values, columns, model.device)
+    reasons = Corrector(model.model_, model.device).reasons_at(values, columns)
     for at, column in enumerate(columns.tolist()):
         if reasons[at].value is None and not np.isnan(values[0, column]):  # The model does not know this category.
             written = Table.read(tables_in(X), model.model_.schema).columns[rows.origin[1][column]]

@@ -5,7 +5,7 @@ from collections import UserList
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,104 +62,127 @@ def _rounded(expected: float, value: Any) -> str:
 
 
 _MOST_CHOICES = 32  # Only this many of a column's commonest values are tried.
-_WILD_SUSPECTS = 4  # Of a row's wild cells, the ones that are tried.
-_SUSPECTS_TIMES_COLUMNS = 6400  # Each try scores the whole row, so beyond 80 columns only the oddest cells are tried.
-_OVERSHOOT = 0.4  # In deviations. A cell that contradicts the others often belongs on the far side of the middle.
-_SEARCH_STEPS = 10
-_NEGLIGIBLE_GAIN = 0.1  # As a share of what the best correction takes off a row's score.
+_MOST_RELATED = 80  # Columns. To learn how they are related takes four scorings for each pair of them.
+_SUSPECTS = 10  # Of a row's numbers, the fewest that are tried. Each try scores the whole row.
 
 
 class Corrector:
-    """Finds reasons from scores alone: it corrects a cell, and scores the row again.
+    """Finds reasons from a model's scores alone: it corrects a cell, and scores the row again.
 
-    Rows are a matrix of numbers and category codes. They are changed in place, and put back.
-
-    ``normal`` has four rows: each column's middle, its deviation, and the least and the greatest normal value. They are
-    NaN for a category. ``choices`` has each category's codes, the commonest first.
+    Its ``rows`` are a matrix of numbers and category codes, in which a window is flattened.
     """
 
-    def __init__(
-        self,
-        scores: Callable[[np.ndarray], np.ndarray],
-        normal: np.ndarray,
-        choices: dict[int, Any],
-        threshold: float = -np.inf,
-    ) -> None:
-        self._scores, (self._middle, self._deviation, self._low, self._high) = scores, normal
-        self._is_category, self._threshold = np.isnan(self._middle), threshold
-        most = min(max([2, *map(len, choices.values())]), _MOST_CHOICES)
-        self._choices = np.zeros((most, len(self._middle)))
-        for column, values in choices.items():
-            self._choices[:, column] = np.resize(values, most)
+    def __init__(self, model: Model, device: Device) -> None:
+        self._model, self._device = model, device
+        schema, encoding = model.schema, model.preparation.encoding
+        width, numeric = (
+            (schema.channels, range(schema.channels)) if encoding is None else (encoding.width, encoding.numeric)
+        )
+        typical, deviation, low, high = (
+            vector.reshape(-1, width).mean(axis=0)
+            for vector in (model.scorer.typical(model.preparation), *model.scorer.spread(model.preparation))
+        )
+        # A model that does not standardise knows no deviations. The range of a Gaussian sample is about six of them.
+        deviation = np.where(deviation == 1, (high - low) / 6, deviation).clip(1 / LARGEST_VALUE)
+        normal, cells = np.full((4, schema.channels), np.nan), math.prod(schema.row_shape)  # A category keeps its NaNs.
+        normal[:, numeric] = np.array([typical, deviation, low, high])[:, : len(numeric)]
+        self._middle, self._deviation, self._low, self._high = np.tile(normal, cells // schema.channels)
+        self._reach = ((self._high - self._low) / 2).clip(1 / LARGEST_VALUE)
 
-    def wild_cells(self, rows: np.ndarray, rarities: np.ndarray) -> np.ndarray:
-        """Those that are strange whatever the others hold: well outside their range, or with a rarity of 1 or more."""
-        return (rows < self._low - self._deviation) | (rows > self._high + self._deviation) | (rarities >= 1)
+        self._choices = {}  # Each category's codes, the commonest first.
+        if encoding is not None:
+            order = np.argsort(-typical[len(numeric) :][: len(encoding.codes)], kind="stable")  # The indicators' means.
+            for cell in range(cells):
+                if (column := cell % schema.channels) in schema.categories:
+                    codes = encoding.codes[order][encoding.indicated[order] == column][:_MOST_CHOICES]
+                    self._choices[cell] = codes if len(codes) else np.array([encoding.ordinary_code(column)])
 
-    def blame(self, rows: np.ndarray, rarities: np.ndarray) -> np.ndarray:
-        """Each row's column whose rough correction lowers its score most. If it has wild cells, it is one of them.
+    def blame(self, rows: np.ndarray) -> np.ndarray:
+        """Each row's column whose rough correction lowers its score most. If it has wild cells, it is one of them."""
+        (guesses, gains), encoding = self._guesses(rows), self._model.preparation.encoding
+        # These are strange whatever the others hold, and contradict sound ones too.
+        is_wild = (rows < self._low - self._deviation) | (rows > self._high + self._deviation)
+        if encoding is not None:
+            is_wild |= encoding.surprise(rows) >= 1
+        # Where no relations are known, more numbers are tried. Categories and gaps always are, and go first.
+        width = rows.shape[1]
+        counts = max(_SUSPECTS, width // 4 if width <= _MOST_RELATED else _MOST_RELATED**2 // width)
+        counts = np.where(is_wild.any(axis=1), is_wild.sum(axis=1).clip(max=_SUSPECTS), counts + np.isnan(gains).sum(1))
+        suspects = np.lexsort([-np.nan_to_num(gains, nan=np.inf), ~is_wild])[:, : min(counts.max(), _MOST_RELATED)]
+        tried = np.full(suspects.shape, np.inf)
+        for turn, columns in enumerate(suspects.T):
+            some = counts > max(turn, 1)
+            tried[some, turn] = self._scores_with(rows[some], columns[some], _pick(guesses, columns)[some])
+        return _pick(suspects, tried.argmin(axis=1))
 
-        ``rarities`` says how rare each cell's category or gap is.
-        """
-        is_wild = self.wild_cells(rows, rarities)
-        with np.errstate(over="ignore"):
-            oddness = np.nan_to_num(np.abs(rows - self._middle) / self._deviation, nan=1)  # A category is in between.
-        order = np.lexsort([-oddness - rarities, ~is_wild])
-        counts = np.minimum(is_wild.sum(axis=1), _WILD_SUSPECTS)
-        counts[counts == 0] = max(_WILD_SUSPECTS, _SUSPECTS_TIMES_COLUMNS // rows.shape[1])
+    def reasons_at(self, values: np.ndarray, cells: np.ndarray) -> list[Reason]:
+        """For each row or window, the reason at one cell. A category that training never saw has the value None."""
+        schema, rows = self._model.schema, values.reshape(len(values), -1).astype(np.float64)
+        expected, is_number = np.empty(len(rows)), ~np.isnan(self._middle[cells])
+        expected[is_number] = self._search(rows[is_number], cells[is_number])
+        for cell in set(cells[~is_number]):
+            codes, some = self._choices[cell], cells == cell
+            tried = [self._scores_with(rows[some], cells[some], code) for code in codes]
+            expected[some] = codes[np.where(rows[some, cell] == codes[:, None], np.inf, tried).argmin(axis=0)]
 
-        blamed = order[:, 0]
-        for count in np.unique(counts[counts > 1]):
-            some, suspects = rows[counts == count], order[counts == count, :count]
-            tried = [self._scores_with(some, columns, self._rough(some, columns)) for columns in suspects.T]
-            tried[0] = np.minimum(tried[0], self._scores(some))  # If no correction helps, the oddest cell is blamed.
-            blamed[counts == count] = _pick(suspects, np.argmin(tried, axis=0))
-        return blamed
+        def reason(column: int, value: float, expected: float) -> Reason:
+            name = schema.names[column] if schema.names else column
+            if (labels := schema.categories.get(column)) is None:
+                return Reason(name, None if math.isnan(value) else value, expected)
+            return Reason(name, *(labels[int(code)] if code >= 0 else None for code in (value, expected)))
 
-    def correct(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """For each row, the value in its column, other than its own, that gives the lowest score."""
-        expected, is_category = np.empty(len(rows)), self._is_category[columns]
-        for chosen, find in (is_category, self._choose), (~is_category, self._search):
-            if chosen.any():
-                expected[chosen] = find(rows[chosen], columns[chosen])
-        return expected
+        return list(map(reason, (cells % schema.channels).tolist(), _pick(rows, cells).tolist(), expected.tolist()))
 
-    def _scores_with(self, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The scores with these values in those cells. One that changes nothing is no correction, and gets infinity."""
-        cells = np.arange(len(rows)), columns
-        own, rows[cells] = rows[cells], values
-        scores = np.where(rows[cells] == own, np.inf, self._scores(rows))
-        rows[cells] = own
-        return scores
+    def _scores(self, rows: np.ndarray) -> np.ndarray:
+        shaped = ArrayRows(rows.reshape(-1, *self._model.schema.row_shape))
+        return self._model.scores(shaped, self._device) if len(rows) else np.empty(0)
 
-    def _rough(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """A first correction: the commonest other choice, or a number just past its column's middle."""
-        own, middle, (first, second) = _pick(rows, columns), self._middle[columns], self._choices[:2, columns]
-        numbers = middle + self._deviation[columns] * np.where(own > middle, -_OVERSHOOT, _OVERSHOOT)
-        numbers = numbers.clip(self._low[columns], self._high[columns])
-        return np.where(self._is_category[columns], np.where(own == first, second, first), numbers)
+    def _scores_with(self, rows: np.ndarray, columns: np.ndarray, values: Any) -> np.ndarray:
+        """It writes the values into those cells."""
+        rows[np.arange(len(rows)), columns] = values
+        return self._scores(rows)
 
-    def _choose(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        tried = [self._scores_with(rows, columns, values[columns]) for values in self._choices]
-        return self._choices[np.argmin(tried, axis=0), columns]
+    @cached_property
+    def _curvature(self) -> np.ndarray:
+        """The score's second differences about the middle. Those of a Mahalanobis distance are the precision matrix."""
+        centre, axes = self._middle.copy(), np.eye(len(self._middle))
+        centre[[*self._choices]] = [codes[0] for codes in self._choices.values()]
+        sides = np.vstack([axes, -axes])
+        steps = sides * np.nan_to_num(self._reach)  # Shorter ones would show chance bumps more than the shape.
+        return sides.T @ [self._scores(centre + step + steps) for step in steps] @ sides
+
+    def _guesses(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What each cell should be if the score were quadratic, and what that would gain: NaN for a category or gap."""
+        offsets = (rows.clip(-LARGEST_VALUE, LARGEST_VALUE) - self._middle) / self._reach
+        predicted, weights = np.zeros_like(offsets), np.ones(rows.shape[1])
+        if len(self._middle) <= _MOST_RELATED:
+            weights = abs(self._curvature.diagonal()) + 1 / LARGEST_VALUE
+            predicted = np.nan_to_num(offsets) @ (self._curvature * (np.eye(len(weights)) - 1)) / weights
+        guesses = (self._middle + predicted * self._reach).clip(self._low, self._high)
+        for cell, codes in self._choices.items():
+            guesses[:, cell] = np.where(rows[:, cell] == codes[0], codes[1 % len(codes)], codes[0])
+        # No score is quite quadratic, so a cell's distance from the middle counts too.
+        return guesses, weights * ((offsets - predicted) ** 2 + offsets**2 / 4)
 
     def _search(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Walks downhill from the rough correction, within the range. A step that fails is halved and reversed."""
-        best, step = self._rough(rows, columns), self._deviation[columns]
-        ends = self._low[columns], self._high[columns]
-        lowest = self._scores_with(rows, columns, best)
-        for _ in range(_SEARCH_STEPS):
-            trial = (best + step).clip(*ends)
-            is_better = (scores := self._scores_with(rows, columns, trial)) < lowest
-            best, lowest = np.where(is_better, trial, best), np.minimum(scores, lowest)
-            step = np.where(is_better, step, -step / 2)
-        # Below a model's threshold its scores differ much by chance, so there the middle wins if it is nearly as good.
-        middle, enough = self._middle[columns], (1 - _NEGLIGIBLE_GAIN) * lowest + _NEGLIGIBLE_GAIN * self._scores(rows)
-        return np.where(self._scores_with(rows, columns, middle) < enough.clip(max=self._threshold), middle, best)
+        """The numbers that give the lowest scores: two steps of Newton's method from the guess, within the range."""
+        best = guess = _pick(self._guesses(rows)[0], columns)
+        tried = []
+        for step in self._deviation[columns], self._deviation[columns] / 3:
+            tried += [self._scores_with(rows, columns, best + side * step) for side in (0, -1, 1)]
+            here, below, above = tried[-3:]
+            slope = (above - below) / 2
+            bend = np.maximum(above + below - 2 * here, abs(slope) + 1 / LARGEST_VALUE)  # It moves a step at most.
+            best = (best - step * slope / bend).clip(self._low[columns], self._high[columns])
+        # Scores differ much by chance below the threshold. If a deviation either way stays there, the guess will do.
+        return np.where(np.max(tried[:3], axis=0) < self._model.calibration.threshold, guess, best)
 
 
 def _pick(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return rows[np.arange(len(rows)), columns]
+
+
+_latest_corrector = lru_cache(1)(Corrector)  # A file's batches share what it learns of the model.
 
 
 def top_reasons(model: Model, values: np.ndarray, device: Device = None) -> tuple[np.ndarray, list[Reason]]:
@@ -167,58 +190,14 @@ def top_reasons(model: Model, values: np.ndarray, device: Device = None) -> tupl
 
     ``values`` hold what ``Model.read`` gives. Only windows need torch.
     """
+    corrector = _latest_corrector(model, device)
     if values.ndim == 2:
-        encoding, rows = model.preparation.encoding, values.astype(np.float64)
-        rarities = np.zeros_like(rows) if encoding is None else encoding.surprise(rows)
-        cells = _corrector(model, device).blame(rows, rarities)
+        cells = corrector.blame(values.astype(np.float64))
     else:
         shares = model.explain(ArrayRows(values), device)
         channels = shares.sum(axis=1).argmax(axis=1)
         cells = _pick(shares.swapaxes(1, 2), channels).argmax(axis=1) * shares.shape[2] + channels
-    return cells, reasons_at(model, values, cells, device)
-
-
-def reasons_at(model: Model, values: np.ndarray, cells: np.ndarray, device: Device = None) -> list[Reason]:
-    """For each row or window, the reason at one cell. A category that training never saw has the value None here."""
-    schema, rows = model.schema, values.reshape(len(values), -1).astype(np.float64)
-
-    def reason(column: int, value: float, expected: float) -> Reason:
-        name = schema.names[column] if schema.names else column
-        if (labels := schema.categories.get(column)) is None:
-            return Reason(name, None if math.isnan(value) else value, expected)
-        return Reason(name, *(labels[int(code)] if code >= 0 else None for code in (value, expected)))
-
-    expected = _corrector(model, device).correct(rows, cells)
-    return list(map(reason, (cells % schema.channels).tolist(), _pick(rows, cells).tolist(), expected.tolist()))
-
-
-def _corrector(model: Model, device: Device) -> Corrector:
-    """For flattened rows or windows, from what the model knows of its encoded columns."""
-    schema, encoding = model.schema, model.preparation.encoding
-    width, numeric = (
-        (schema.channels, range(schema.channels)) if encoding is None else (encoding.width, encoding.numeric)
-    )
-    typical, deviation, low, high = (
-        vector.reshape(-1, width).mean(axis=0)
-        for vector in (model.scorer.typical(model.preparation), *model.scorer.spread(model.preparation))
-    )
-    # A model that does not standardise knows no deviations. The range of a Gaussian sample is about six of them.
-    deviation = np.where(deviation == 1, (high - low) / 6, deviation).clip(1 / LARGEST_VALUE)
-    normal = np.full((4, schema.channels), np.nan)
-    normal[:, numeric] = np.array([typical, deviation, low, high])[:, : len(numeric)]
-
-    choices, cells = {}, math.prod(schema.row_shape)
-    if encoding is not None:
-        order = np.argsort(-typical[len(numeric) :][: len(encoding.codes)], kind="stable")  # By the indicators' means.
-        for cell in range(cells):
-            if (column := cell % schema.channels) in schema.categories:
-                codes = encoding.codes[order][encoding.indicated[order] == column]
-                choices[cell] = codes if len(codes) else [encoding.ordinary_code(column)]
-
-    def scores(rows: np.ndarray) -> np.ndarray:
-        return model.scores(ArrayRows(rows.reshape(-1, *schema.row_shape)), device)
-
-    return Corrector(scores, np.tile(normal, cells // schema.channels), choices, model.calibration.threshold)
+    return cells, corrector.reasons_at(values, cells)
 
 
 def inspect_photographs(

@@ -74,3 +74,16 @@ def test_a_column_of_categories_without_indicators_expects_an_ordinary_one():
     number, store = reasons_for(FastSVDD, normal, pd.DataFrame({"x": [6.0, 0.0], "store": ["s7", "new"]}))
     assert (number.column, store.column) == ("x", "store")
     assert store.expected.startswith("s")
+
+
+def test_a_reason_takes_fewer_scorings_than_the_row_has_cells(monkeypatch):
+    rows = gaussian(1100, 4) @ gaussian(4, 20, seed=1) + 0.1 * gaussian(1100, 20, seed=2)
+    model, strange, counts = FastSVDD(random_state=0).fit(rows[100:]).model_, rows[:100].copy(), []
+    strange[:, 7] -= rows[:, 7].std() * np.sign(strange[:, 7])  # Towards the middle, so that it does not look odd.
+    top_reasons(model, strange[:1])
+    scores = type(model).scores
+    monkeypatch.setattr(type(model), "scores", lambda self, X, device: counts.append(len(X)) or scores(self, X))
+    cells, reasons = top_reasons(model, strange)
+    assert sum(counts) < strange.size
+    assert (cells == 7).mean() > 0.95
+    assert np.median(abs([reason.expected for reason in reasons] - rows[:100, 7])) < 0.15  # The noise is 0.1.

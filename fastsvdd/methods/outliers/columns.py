@@ -98,11 +98,13 @@ class Table:
         self.logarithmic = _standardiser(sample, lambda values: np.copysign(np.log(np.abs(values) / least + 1), values))
         self.steps = _quantiles(_sizes(np.diff(self.linear(sample), axis=0)), 0)  # The least between two of its values.
 
-        self._common: dict[int, Any] = {}
+        self._common: list[tuple[int, ...]] = []
         # The evidence against each cell from the rules that it breaks.
         self.rarities = np.zeros((count, len(self.columns)), np.float32, order="F")
         for at in range(len(self.columns)):
             self._find_exceptions(at, sample)
+        # Of each indicator: its column, its category, and a row that has it.
+        self.indicated, self.codes, self.holders = np.array(self._common, int).reshape(-1, 3).T
 
     def __len__(self) -> int:
         return len(self.rarities)
@@ -112,7 +114,8 @@ class Table:
         values, most = self._values[at], _RARE_SHARE * len(self)
         if at >= self.width:
             counts = np.bincount(values)
-            self._common[at] = [-1, *np.flatnonzero(counts >= most)]  # No cell has −1, but distances need a column.
+            is_common = counts >= min(most, counts[1:].max(initial=0))
+            self._common += [(at, code, (values == code).argmax()) for code in np.flatnonzero(is_common)[:34]]
             self.rarities[:, at] = _rarity(rows_as_rare(counts, counts).clip(1), most)[values]
             return
 
@@ -131,22 +134,19 @@ class Table:
         """The numbers, with NaN for a gap, and the categories' codes."""
         return np.array([values[rows] for values in self._values], float).T
 
-    def on_scale_of_distances(self, rows: np.ndarray) -> np.ndarray:
-        """The cells, with compressed numbers."""
-        numbers, codes = np.hsplit(self.cells(rows), [self.width])
-        return np.hstack([compressed(self.linear(numbers)), codes], dtype=np.float32)
-
-    def points(self, cells: np.ndarray, scale: Scale = np.asarray) -> np.ndarray:
-        """The numbers on that scale, and then an indicator for each common category."""
-        indicators = (cells[:, [at]] == codes for at, codes in self._common.items())
-        return np.hstack([scale(cells[:, : self.width]), *indicators])
+    def points(self, cells: np.ndarray, scale: Scale) -> np.ndarray:
+        """The numbers on that scale, and then an indicator for each common category. A NaN stays one."""
+        indicators = 1 - np.sign(abs(cells[:, self.indicated] - self.codes))
+        return np.hstack([scale(cells[:, : self.width]), indicators], dtype=np.float32)
 
     def reason(self, at: int, row: int, alike: int) -> Reason:
         """It expects the cell of the row that is ``alike``, or else a common category that is spelled much the same."""
         column = self.columns[at]
         value, expected = _written(column, row), _written(column, alike)
-        common = {column.labels[code - 1] for code in self._common.get(at, ()) if code > 0} - {value}
-        return Reason(column.name, value, [*get_close_matches(str(value), common, 1, _SPELLED_ALIKE), expected][0])
+        if at >= self.width:
+            common = {_written(column, holder) for holder in self.holders[self.indicated == at]} - {value, None}
+            expected = [*get_close_matches(str(value), common, 1, _SPELLED_ALIKE), expected][0]
+        return Reason(column.name, value, expected)
 
 
 def _written(column: Column, row: int) -> Any:

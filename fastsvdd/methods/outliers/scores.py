@@ -9,7 +9,7 @@ from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import Expansion, KernelFunction
 
 # These were chosen on the benchmarks' tables, and those of the evidence on half of them.
-COMPARED_ROWS, _COMPARED_PAIRS = 1024, 1 << 25  # Each row is compared with about so many of the sample.
+_COMPARED_ROWS, _COMPARED_PAIRS = 1024, 1 << 25  # Each row is compared with about so many of the sample.
 _BULK_SHARE = 0.7  # Of the rows, those that distances are measured from.
 _REGRESSED_SHARE = 0.9  # Of the rows, those that the regressions learn from.
 _LARGEST_CLUSTER = 0.135  # Rows that lie apart are no part of the bulk, unless this share of all rows lies with them.
@@ -57,10 +57,6 @@ class Gaussian:
         pulls = self._times(self._precision, centred := rows - self._mean)
         return pulls * self.variances, abs((pulls * centred).sum(axis=1))
 
-    def whitener(self) -> Scale:
-        root = np.linalg.cholesky(self._precision).mT
-        return lambda rows: self._times(root, rows).copy()  # Native code takes them row by row.
-
     def imputed(self, rows: np.ndarray) -> np.ndarray:
         """The rows with their likeliest values in place of NaNs, so that a gap contradicts nothing."""
         if not (free := np.isnan(rows)).any():
@@ -80,45 +76,45 @@ class Gaussian:
         return rows
 
 
-def log_density(points: np.ndarray, gamma: float) -> Expansion:
-    """The logarithm of a Gaussian kernel's mean over the points. Far from them it is −gamma × the squared distance."""
-    shares, origin = np.full(len(points), 1 / len(points)), points.mean(axis=0, dtype=float)
-    return Expansion(points, shares, KernelFunction("rbf", gamma), origin, single=True, logarithmic=True)
-
-
 def _lowest(values: np.ndarray, share: float = _BULK_SHARE) -> np.ndarray:
     return values <= np.quantile(values, share)
 
 
 def _tails(sample: np.ndarray, steps: np.ndarray) -> Scale:
-    """It says how far values lie outside their columns' usual ranges, in lengths of the tail on that side.
+    """It says how far values lie out in their columns' tails, in lengths of the tail on that side.
 
     So at a hard edge, such as a total that always holds, a small step counts, and a long tail excuses a large one.
     """
     ordered, places = np.sort(sample, axis=0), np.ceil(_TAIL_SHARES * len(sample)).astype(int)
     (low, lower), (high, upper) = ordered[places], ordered[-1 - places]
     least = steps + 2 / len(sample)  # A short sample cannot show that a tail is shorter.
-    return lambda values: np.maximum((low - values) / (lower - low + least), (values - high) / (high - upper + least))
+    return lambda values: np.maximum(
+        np.maximum((lower - values) / (lower - low + least), (values - upper) / (high - upper + least)),
+        _TINY * abs(values),
+    )
 
 
 class Regressions:
-    """Predicts each number from the rest of its row, on a linear scale and on a logarithmic one."""
+    """Predicts each cell from the rest of its row, on a linear scale and on a logarithmic one."""
 
     def __init__(self, table: Table, sample: np.ndarray) -> None:
-        self._table, cells = table, table.cells(sample)
+        self._table, self._sample, self._cells = table, sample, table.cells(sample)
         self._gaussians = [
             Gaussian(points[_lowest(np.nansum(points * points, axis=1), _REGRESSED_SHARE)], _NOISE)
-            for points in self._points(cells)
+            for points in self._points(self._cells)
         ]
-        self._tails = [_tails(each, table.steps) for each in self._deviations(cells)[0]]
+        self._tails = [_tails(each, table.steps) for each in self._deviations(self._cells)[0]]
 
     def _points(self, cells: np.ndarray) -> list[np.ndarray]:
         table = self._table
         return [table.points(cells, scale).clip(-_FARTHEST, _FARTHEST) for scale in (table.linear, table.logarithmic)]
 
+    def _filled(self, cells: np.ndarray) -> list[np.ndarray]:
+        return list(map(Gaussian.imputed, self._gaussians, self._points(cells)))
+
     def _deviations(self, cells: np.ndarray) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
         """The numbers' deviations from each regression and from their medians, and what else ``judge`` returns."""
-        found, filled = [], list(map(Gaussian.imputed, self._gaussians, self._points(cells)))
+        found, filled = [], self._filled(cells)
         for gaussian, points in zip(self._gaussians, filled, strict=True):
             residuals, squares = gaussian.residuals(points)
             # What is left of the row's distance once the cell is corrected. As in a multivariate t distribution, a
@@ -127,18 +123,43 @@ class Regressions:
             found.append(residuals * np.sqrt(points.shape[1] / left.clip(1)))
         return [each[:, : self._table.width] for each in (*found, points)], filled[0], squares
 
-    def judge(self, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The evidence against each cell, which is next to 0 for most and seldom above 1 by chance.
+    def judge(self, cells: np.ndarray, rarities: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The evidence against each cell by itself, and given the rest of its row. By chance it is seldom above 2.
 
         Then come the rows as points for distances, and their squared Mahalanobis distances on the logarithmic scale.
         """
-        table = self._table
-        deviations, points, squares = self._deviations(cells := table.cells(rows))
-        evidence = table.rarities[rows] + _TINY
-        numbers, is_filled = evidence[:, : table.width], ~np.isnan(cells[:, : table.width])
-        for tails, values in zip(self._tails, deviations, strict=True):
-            np.maximum(numbers, tails(values) * is_filled, out=numbers)
-        return evidence, compressed(points).copy(), squares
+        width, (deviations, points, squares) = self._table.width, self._deviations(cells)
+        is_filled = ~np.isnan(cells[:, :width])
+        linear, logarithmic, own = (
+            tails(each) * is_filled for tails, each in zip(self._tails, deviations, strict=True)
+        )
+        alone, together = rarities + (rarities > 0), np.zeros_like(rarities)
+        alone[:, :width], together[:, :width] = np.maximum(alone[:, :width], own), np.maximum(linear, logarithmic)
+        return alone, together, compressed(points).copy(), squares
+
+    def expecting(self, cells: np.ndarray, own: np.ndarray, columns: np.ndarray) -> dict[int, np.ndarray]:
+        """For gaps in these columns, the sample's rows that hold the likeliest values, other than the cells' own.
+
+        So an expected value is one that its column has: it is in range, and whole where the others are.
+        """
+        table, filled, known, rows = self._table, self._filled(cells), self._points(self._cells), {}
+        for at in columns:
+            values, places = np.unique(self._cells[:, at], return_index=True)
+            if at < table.width:
+                scale = np.argmin([gaussian.variances[at] for gaussian in self._gaussians])
+                scaled, wanted = known[scale][places, at], filled[scale][:, at]
+                nearest = np.searchsorted(
+                    (scaled[1:] + scaled[:-1]) / 2, wanted
+                )  # A gap comes last, and is not reached.
+                nearest += (values[nearest] == own[:, at]) * np.where(wanted > scaled[nearest], 1, -1)
+                # A step past either end turns back.
+                rows[at] = self._sample[np.pad(places[: max(1, (values == values).sum())], 1, "reflect")[nearest + 1]]
+            else:
+                is_own = table.indicated == at
+                shares = filled[1][:, table.width :][:, is_own] + 9
+                shares *= (table.codes[is_own] != own[:, [at]]) * (table.codes[is_own] > 0)
+                rows[at] = table.holders[is_own][shares.argmax(axis=1)]
+        return rows
 
 
 def _bulk(points: np.ndarray) -> tuple[np.ndarray, float]:
@@ -152,19 +173,24 @@ def _bulk(points: np.ndarray) -> tuple[np.ndarray, float]:
     return is_bulk, _SHARPNESS / (np.median(reach) + _NOISE)
 
 
-def scores_of(table: Table, regressions: Regressions, sample: np.ndarray) -> tuple[np.ndarray, int]:
+def scores_of(table: Table, sample: np.ndarray) -> tuple[np.ndarray, int]:
     """The scores, which are about 1 for the median row, and how many rows are clearly wrong or clearly apart."""
+    regressions = Regressions(table, sample)
     # A short table has time for more rows, and so gets steadier distances.
-    sample = sample[: np.clip(_COMPARED_PAIRS // len(table), COMPARED_ROWS // 2, COMPARED_ROWS * 2)]
-    is_bulk, gamma = _bulk(points := regressions.judge(sample)[1])
-    density, own = log_density(points[is_bulk], gamma), np.zeros((len(table), 2), int)
+    sample = sample[: np.clip(_COMPARED_PAIRS // len(table), _COMPARED_ROWS // 2, _COMPARED_ROWS * 2)]
+    is_bulk, gamma = _bulk(points := regressions.judge(table.cells(sample), table.rarities[sample])[2])
+    bulk, own = points[is_bulk], np.zeros((len(table), 2), int)
+    # The logarithm of a Gaussian kernel's mean over the bulk. Far from it, that is −gamma × the squared distance.
+    shares, origin = np.full(len(bulk), 1 / len(bulk)), bulk.mean(axis=0, dtype=float)
+    density = Expansion(bulk, shares, KernelFunction("rbf", gamma), origin, single=True, logarithmic=True)
     own[sample[is_bulk]] = np.arange(is_bulk.sum())[:, None] + [0, 1]  # No row is compared with itself.
     size = 1 + CELLS_AT_ONCE // len(table.columns)
 
     def measure(first: int) -> list[np.ndarray]:
-        evidence, points, squares = regressions.judge(rows := slice(first, first + size))
+        rows = slice(first, first + size)
+        *evidence, points, squares = regressions.judge(table.cells(rows), table.rarities[rows])
         # This is the distance to the nearest row of the bulk, smoothed over those that are nearly as near.
-        return [np.sqrt(np.abs(density(points, own[rows])) / gamma), evidence.max(axis=1), squares]
+        return [np.sqrt(np.abs(density(points, own[rows])) / gamma), np.maximum(*evidence).max(axis=1), squares]
 
     # Each thread takes whole chunks, so its native calls need no others.
     with ThreadPoolExecutor(native.threads(), initializer=native.OWN_THREADS.set, initargs=(1,)) as threads:
