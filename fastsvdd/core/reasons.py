@@ -159,6 +159,7 @@ class Corrector:
             weights = abs(self._curvature.diagonal()) + 1 / LARGEST_VALUE
             predicted = np.nan_to_num(offsets) @ (self._curvature * (np.eye(len(weights)) - 1)) / weights
         guesses = (self._middle + predicted * self._reach).clip(self._low, self._high)
+        guesses = np.where(guesses == rows, self._middle, guesses)  # At an end of its range, that would change nothing.
         for cell, codes in self._choices.items():
             guesses[:, cell] = np.where(rows[:, cell] == codes[0], codes[1 % len(codes)], codes[0])
         # No score is quite quadratic, so a cell's distance from the middle counts too.
@@ -167,7 +168,7 @@ class Corrector:
     def _search(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The numbers that give the lowest scores: two steps of Newton's method from the guess, within the range."""
         best = guess = _pick(self._guesses(rows)[0], columns)
-        tried = []
+        own, tried = _pick(rows, columns), []
         for step in self._deviation[columns], self._deviation[columns] / 3:
             tried += [self._scores_with(rows, columns, best + side * step) for side in (0, -1, 1)]
             here, below, above = tried[-3:]
@@ -175,7 +176,7 @@ class Corrector:
             bend = np.maximum(above + below - 2 * here, abs(slope) + 1 / LARGEST_VALUE)  # It moves a step at most.
             best = (best - step * slope / bend).clip(self._low[columns], self._high[columns])
         # Scores differ much by chance below the threshold. If a deviation either way stays there, the guess will do.
-        return np.where(np.max(tried[:3], axis=0) < self._model.calibration.threshold, guess, best)
+        return np.where((np.max(tried[:3], axis=0) < self._model.calibration.threshold) | (best == own), guess, best)
 
 
 def _pick(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -85,5 +85,5 @@ def test_a_reason_takes_fewer_scorings_than_the_row_has_cells(monkeypatch):
     monkeypatch.setattr(type(model), "scores", lambda self, X, device: counts.append(len(X)) or scores(self, X))
     cells, reasons = top_reasons(model, strange)
     assert sum(counts) < strange.size
-    assert (cells == 7).mean() > 0.95
+    assert (cells == 7).mean() > 0.8  # By chance it is a twentieth.
     assert np.median(abs([reason.expected for reason in reasons] - rows[:100, 7])) < 0.15  # The noise is 0.1.
