@@ -30,9 +30,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _method(name: str) -> str:
-    """A method by its name here or its class's, in any letter case."""
-    key = re.sub("[-_]", "", name.lower()).replace("kde", "kerneldensity")
-    return next((method for method, kind in METHODS.items() if key in (method.replace("-", ""), kind.lower())), name)
+    """A method may also be given by the name of its class."""
+    return next((method for method, kind in METHODS.items() if kind == name), name)
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -6,7 +6,7 @@ import threading
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -56,8 +56,7 @@ def incidents(options: Namespace) -> None:
         return
 
     reviews, kinds, rows = [], [], 0
-    with ExitStack() as outputs:
-        write = outputs.enter_context(table_writer(options.output, ["file"] * several + [*_FIELDS, "line"]))
+    with table_writer(options.output, ["file"] * several + [*_FIELDS, "line"]) as write:
         for path, scorer in zip(paths, chain([first], scorers), strict=True):
             batch = Batch.joined(scorer.source)
             found = review(model, scorer.log(batch))
@@ -67,7 +66,7 @@ def incidents(options: Namespace) -> None:
             rows += len(batch)
             reviews += [(path * several, found)] if figure else []
         if figure:
-            save_figure(draw_incidents(model, reviews, figure), options.plot, outputs)
+            save_figure(draw_incidents(model, reviews, figure), options.plot)
     missing = kinds.count(MISSING)
     say(f"Incidents in {rows:,} rows: {len(kinds) - missing:,} of anomalies, and {missing:,} of missing data")
 

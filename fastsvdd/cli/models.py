@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections import Counter
 from contextlib import suppress
 from dataclasses import fields
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -20,63 +21,59 @@ from fastsvdd.data.images import ImageRows, Photographs
 from fastsvdd.data.reader import Read, sliding_windows
 from fastsvdd.data.rows import ArrayRows, Rows, read_array
 from fastsvdd.data.schema import Accepts, Schema, listed
-from fastsvdd.data.sources import joined_column
+from fastsvdd.data.sources import Batch, Source
 from fastsvdd.data.table_reader import keys_in, read_labels
 from fastsvdd.data.tables import Table
-from fastsvdd.methods.file_scoring import FileScorer, Timeline, obstacles_in, whole_windows
+from fastsvdd.methods.file_scoring import Timeline, obstacles_in, score_files
 from fastsvdd.methods.loading import read_model
+from fastsvdd.methods.series.steps import runs_of
 from fastsvdd.runtime.distributed import Group
 
 
 def fit(options: Namespace) -> None:
-    detector, start, is_series = _detector(options), time.perf_counter(), options.method == "series"
-    if is_series and (options.window is not None or options.group is not None):
-        raise ValueError("--method series takes neither --window nor --group. It judges windows of every length.")
-    if options.use_anomalies and not (options.label and options.method in ("fast-svdd", "deep-svdd")):
-        raise ValueError("--use-anomalies needs --label COLUMN, and the method fast-svdd or deep-svdd.")
+    detector, start, files = _detector(options), time.perf_counter(), files_of(options)
+    is_series, tally = options.method == "series", _Tally(options)
     blank = Schema(detector._owner, accepts=Accepts(gaps=detector.missing == "impute", logs=is_series))
-    files, tally, groups = files_of(options), _Tally(options), None
     is_whole = is_series or options.window is not None
-    table = Table.read([files], blank) if is_whole else next(later := Table.pieces([files], blank))
-    things = "windows" if options.window else f"{table.first.unit.replace('line', 'row')}s"
-    rows: Any
+    later = iter([Table.read([files], blank)]) if is_whole else Table.pieces([files], blank)
+    unit = "window" if options.window else "row"
     X: Any
-    if table.stack is not None and not is_series:
-        kept, stack = np.flatnonzero(is_normal := tally.normal(table)), _of_stack(table, options)
-        X = rows = stack.subset(kept)
-        known = stack.subset(np.flatnonzero(~is_normal))
-        groups, count = _groups(table, options.group, kept), len(kept)
-        report = [] if options.method == "defects" else [f"Shape of each: {'×'.join(map(str, rows.shape[1:]))}"]
+    if (table := next(later)).stack is not None and not is_series:
+        stack, is_anomaly, unit = _of_stack(table, options), tally.anomalies(table), table.first.unit
+        X, known = (stack.subset(np.flatnonzero(chosen)) for chosen in (~is_anomaly, is_anomaly))
+        count, groups = len(X), _groups(table, options.group, ~is_anomaly)
+        report = [f"Shape of each: {'×'.join(map(str, X.shape[1:]))}"] * (options.method != "defects")
     elif options.method == "defects":
         raise ValueError(f"--method defects takes photographs, but {table.first.path} is a table.")
     else:
-        # Unless a column has that name, --group file makes each file a group.
-        apart = [options.label, None if options.group == "file" and table.first.find("file") is None else options.group]
+        apart = options.label, None if _is_by_file(table.first, options.group) else options.group
         named = {"time": detector.time, "machine": detector.by, "channel": detector.channel} if is_series else {}
         schema = table.learn(blank, choices_of(options, apart)._replace(**named))
-        pieces = (tally.usable(*piece) for piece in table.continued(() if is_whole else later, schema))
+        pieces, report = starmap(tally.usable, table.continued(later, schema)), []
         if is_series:
-            rows, count = _runs(table, kept := tally.normal(table)).for_training(schema), kept.sum()
+            runs = _runs(table, ~tally.anomalies(table))
+            rows, count, groups = runs.for_training(schema), len(runs), None
         elif is_whole:
             _, rows, groups = next(pieces)
             count = len(rows)
         else:
             schema, rows = detector._reservoir.fill(schema, pieces, Group(), files.expected_rows())
-            groups, count = options.group and rows.tags, rows.seen
-        X, known, report = Read(schema, rows), ArrayRows(np.concatenate(tally.known or [[]])), columns_report(schema)
+            count, groups = rows.seen, options.group and rows.tags
+            if len(rows) < count:
+                report = [f"Sample: {len(rows):,} rows, of which {rows.is_extra.sum():,} are added for rare kinds"]
         if gaps := [f"{name} ({number:,})" for name, number in tally.gaps.items() if number]:
             report.append(f"Empty cells{' imputed' * schema.accepts.gaps}: {listed(gaps)}")
+        X, known = Read(schema, rows), ArrayRows(np.concatenate(tally.known or [[]]))
+        report = columns_report(schema) + report
     report += [f"Rows left out: {number:,} {why}" for why, number in tally.left_out.items() if number]
-    if not is_series and len(rows) < count:
-        report.append(f"Sample: {len(rows):,} rows, of which {rows.is_extra.sum():,} are added for rare kinds")
     if groups is not None:
         report.append(f"Groups: {len(set(groups)):,}, by {options.group}")
     more = {"anomalies": known} if options.use_anomalies else {}
     report += [f"Known anomalies learned from: {len(known):,}"] * len(more)
-    (detector.fit(X) if is_series else detector._fit(X, groups, None, **more)).model_.save(options.output)
+    model = (detector.fit(X) if is_series else detector._fit(X, groups, None, **more)).model_
     several = f" of {len(files.paths):,} files" if files.paths[1:] else ""
-    print(f"Fitted {blank.owner} on {count:,} {things}{several} in {time.perf_counter() - start:.2f} s")
-    say(*report, _threshold(detector.model_), f"Saved {options.output}", file=sys.stdout)
+    summary = f"Fitted {blank.owner} on {count:,} {unit}s{several} in {time.perf_counter() - start:.2f} s"
+    _save(model, options.output, [summary, *report])
 
 
 class _Tally:
@@ -88,50 +85,52 @@ class _Tally:
         self.gaps: Any = Counter()  # Empty cells, by their column.
         self.known: list[Any] = []  # With --use-anomalies: the labelled rows, or the windows that end in one.
 
-    def normal(self, table: Table) -> np.ndarray:
-        is_normal = np.concatenate([read_labels(*part, self._options.label) != 1 for part in table.parts])
-        self.left_out["labelled as anomalies"] += np.count_nonzero(~is_normal) * (not self._options.use_anomalies)
-        return is_normal
+    def anomalies(self, table: Table) -> np.ndarray:
+        is_anomaly = np.concatenate([read_labels(*part, self._options.label) for part in table.parts]) == 1
+        self.left_out["labelled as anomalies"] += is_anomaly.sum() * (not self._options.use_anomalies)
+        return is_anomaly
 
     def usable(self, table: Table, schema: Schema, values: np.ndarray) -> tuple[Schema, Any, Any]:
         """The schema, the rows or with --window the windows, and their groups."""
-        names, window = [field.name for field in schema.features], self._options.window
-        self.gaps.update(dict(zip(names, np.isnan(values).sum(axis=0), strict=True)))
-        is_empty = obstacles_in(values, False, schema.accepts.gaps, window is not None) > 0
+        window, is_anomaly = self._options.window, self.anomalies(table)
+        self.gaps.update({field.name: np.isnan(values[:, at]).sum() for at, field in enumerate(schema.features)})
+        is_empty = obstacles_in(values, schema.accepts.gaps, window is not None) > 0
         self.left_out["with empty cells"] += is_empty.sum()
-        kept = self.normal(table) & ~is_empty
-        if self._options.use_anomalies and window is None:
-            self.known.append(values[~kept & ~is_empty])
-        elif self._options.use_anomalies:
-            windows, lasts = _windows(table, values, is_empty, window)
-            self.known.append(windows.host(np.flatnonzero(~kept[lasts])))
-        rows, kept = (values[kept], kept) if window is None else _windows(table, values, ~kept, window)
-        return schema, rows, _groups(table, self._options.group, kept)
+        is_normal, lasts = ~is_anomaly, np.arange(len(values))
+        if window is not None:  # A window has its last row's label and group, and must lie in one file.
+            for source, batch in table.parts:
+                Timeline(source).check(batch)
+            values, lasts, files = sliding_windows(values, window), lasts[window - 1 :], table.part_numbers()
+            is_empty = sliding_windows(is_empty, window).any((1, 2)) | (files[lasts] != files[: len(lasts)])
+            is_normal = sliding_windows(is_normal, window).all((1, 2))
+        if self._options.use_anomalies:
+            self.known.append(values[is_anomaly[lasts] & ~is_empty])
+        rows = ArrayRows(values).subset(kept := np.flatnonzero(is_normal & ~is_empty))
+        return schema, rows if window else values[kept], _groups(table, self._options.group, lasts[kept])
 
 
 def calibrate(options: Namespace) -> None:
-    model, files = read_model(options.model), files_of(options)
+    model, rate, report = read_model(options.model), options.false_alarm_rate, []
     if options.data:
-        parts, digest, total = [], 0, 0
-        for path in files.paths:
-            scorer = FileScorer(model, files.open(path, model.schema, live=True), options.device, options.label)
-            for scored in scorer.scored(with_reasons=False):
-                is_scored = scored.obstacles == 0
-                normal = np.flatnonzero(scorer.labels(scored.batch)[is_scored] != 1)
-                parts.append(scored.scores[is_scored][normal])
-                digest += scored.rows.subset(normal).survey().digest
-                total += len(is_scored)
+        parts, digest, unused = [], 0, 0
+        for piece, verdicts in score_files(model, files_of(options), options.device, options.label, with_reasons=False):
+            is_used = (is_scored := piece.obstacles == 0) & (piece.labels != 1)
+            parts.append(verdicts.scores[is_used])
+            digest += piece.rows.subset(np.flatnonzero(is_used[is_scored])).survey().digest
+            unused += (~is_used).sum()
         scores, old = np.concatenate(parts), model.calibration.threshold
-        model = model.calibrated(scores, options.false_alarm_rate, digest % 2**64)
-        print(f"Calibrated on {len(scores):,} rows, of which the old threshold flagged {(scores > old).mean():.1%}")
-        if total > len(scores):
-            print(f"Rows left out: {total - len(scores):,} that are labelled as anomalies or cannot be scored")
-    elif options.false_alarm_rate is None:
+        model = model.calibrated(scores, rate, digest % 2**64)
+        report = [f"Calibrated on {len(scores):,} rows, of which the old threshold flagged {(scores > old).mean():.1%}"]
+        if unused:
+            report.append(f"Rows left out: {unused:,} that are labelled as anomalies or cannot be scored")
+    elif rate is None:
         raise ValueError("Give fresh normal rows as DATA, a new --false-alarm-rate, or both.")
-    else:
-        model = model.at_rate(options.false_alarm_rate)
-    model.save(options.output)
-    print(_threshold(model), f"Saved {options.output}", sep="\n")
+    _save(model if options.data else model.at_rate(rate), options.output, report)
+
+
+def _save(model: Model, path: str, report: list[str]) -> None:
+    model.save(path)
+    say(*report, _threshold(model), f"Saved {path}", file=sys.stdout)
 
 
 def export(options: Namespace) -> None:
@@ -145,7 +144,7 @@ def info(options: Namespace) -> None:
         return
     model = read_model(options.model)
     schema = model.schema
-    parameters = (f"{name}={value!r}" for name, value in model.parameters.items() if value is not None)
+    parameters = (f"{name}={value!r}" for name, value in sorted(model.parameters.items()) if value is not None)
     lines = [f"Detector: {schema.owner}({', '.join(parameters)})"]
     if len(schema.row_shape) == 3:
         lines.append(f"Images: {'of any size' if schema.accepts.any_size else '×'.join(map(str, schema.row_shape))}")
@@ -174,40 +173,47 @@ def _threshold(model: Model) -> str:
 
 
 def _detector(options: Namespace) -> Any:
-    if options.method == "fast-svdd":
-        from fastsvdd.methods.fast.method import Settings
-
-    kind: Any = Settings if options.method == "fast-svdd" else getattr(fastsvdd, METHODS[options.method])
-    if options.method != "series" and (options.by or options.time or options.channel):
-        raise ValueError("--by, --time and --channel are for --method series.")
-    named = ("false_alarm_rate", "nu", "backbone", "device", "time", "by", "channel")
-    settings = {name: value for name in named if (value := getattr(options, name)) is not None}
-    settings = {name: value[0] if type(value) is list and not value[1:] else value for name, value in settings.items()}
+    method, for_series = options.method, options.by or options.time or options.channel
+    if (options.window is not None or options.group) if method == "series" else for_series:
+        raise ValueError("--by, --time and --channel are for --method series. It takes neither --window nor --group.")
+    if options.use_anomalies and not (options.label and method in ("fast-svdd", "deep-svdd")):
+        raise ValueError("--use-anomalies needs --label COLUMN, and the method fast-svdd or deep-svdd.")
+    settings: dict[str, Any] = {"random_state": options.seed, "verbose": None}
+    for name in ("false_alarm_rate", "nu", "backbone", "device", "time", "by", "channel"):
+        if (value := getattr(options, name)) is not None:
+            settings[name] = value[0] if type(value) is list and not value[1:] else value
     for setting in options.set:
         name, _, value = setting.partition("=")
         with suppress(ValueError, SyntaxError):  # A bare word is text.
             value = ast.literal_eval(value)
         settings[name.replace("-", "_")] = value
-    known = {field.name for field in fields(kind)}
-    if unknown := sorted(settings.keys() - known):
-        raise ValueError(f"{options.method} has no parameter {unknown[0]!r}. It has {listed(sorted(known))}.")
-    defaults: dict[str, Any] = {"missing": "impute"} if "missing" in known else {}
-    if options.method == "one-class-svm":  # In Python it has scikit-learn's defaults.
-        defaults |= {"false_alarm_rate": DEFAULT_RATE, "standardize": "gamma" not in settings}
-    return kind(**{"random_state": options.seed, "verbose": None} | defaults | settings)
+    if method == "one-class-svm":  # In Python it has scikit-learn's defaults.
+        settings = {"false_alarm_rate": DEFAULT_RATE, "standardize": "gamma" not in settings} | settings
+    if method == "fast-svdd":  # Its detector's class would import scikit-learn.
+        from fastsvdd.methods.fast.method import Settings
+
+    kind: Any = Settings if method == "fast-svdd" else getattr(fastsvdd, METHODS[method])
+    known = sorted(field.name for field in fields(kind))
+    for name in settings.keys() - known:
+        raise ValueError(f"{method} has no parameter {name!r}. It has {listed(known)}.")
+    return kind(**({"missing": "impute"} if "missing" in known else {}) | settings)
 
 
-def _groups(table: Table, name: str | None, kept: np.ndarray) -> np.ndarray | None:
-    """The name of each kept row's group."""
-    if name is None:
-        return None
-    if name == "file" and table.first.find(name) is None:
-        keys, which = [source.path for source, _ in table.parts], table.part_numbers()
-    else:
-        keys, which = keys_in(
-            joined_column([source.column(batch, source.require(name)) for source, batch in table.parts])
-        )
-    return np.array(keys, object)[which[kept]]
+def _is_by_file(source: Source, group: str | None) -> bool:
+    """Unless a column has that name, --group file makes each file a group."""
+    return group == "file" and source.find(group) is None
+
+
+def _groups(table: Table, name: str | None, kept: np.ndarray) -> Any:
+    """The name of each kept row's group, if there are groups."""
+
+    def of(source: Source, batch: Batch) -> np.ndarray:
+        if _is_by_file(source, name):
+            return np.full(len(batch), source.path, object)
+        keys, which = keys_in(source.column(batch, source.require(name)))
+        return np.array(keys, object)[which]
+
+    return name and np.concatenate([*starmap(of, table.parts)])[kept]
 
 
 def _of_stack(table: Table, options: Namespace) -> Rows:
@@ -222,17 +228,7 @@ def _of_stack(table: Table, options: Namespace) -> Rows:
 def _runs(table: Table, is_normal: np.ndarray) -> Table:
     """Each file is a run, and rows that are labelled as anomalies cut it into several."""
     runs = []
-    for number, (source, batch) in enumerate(table.parts):
-        edges = np.flatnonzero(np.diff(is_normal[table.part_numbers() == number], prepend=False, append=False))
-        runs += [(source, batch[begin:end]) for begin, end in edges.reshape(-1, 2)]
-    return Table(runs)
-
-
-def _windows(table: Table, values: np.ndarray, spoiled: np.ndarray, length: int) -> tuple[Rows, np.ndarray]:
-    """The windows that lie in one file and hold no spoiled row, and the position of each one's last row."""
     for source, batch in table.parts:
-        Timeline(source, in_windows=True).read(batch)
-    sliding_windows(values, length)  # This refuses a length that does not fit.
-    windows, lasts = whole_windows(values, spoiled, length)
-    in_one_file = np.flatnonzero(table.part_numbers()[lasts] == table.part_numbers()[lasts - length + 1])
-    return windows.subset(in_one_file), lasts[in_one_file]
+        own, is_normal = np.split(is_normal, [len(batch)])
+        runs += [(source, batch[begin:end]) for begin, end in runs_of(own)]
+    return Table(runs)

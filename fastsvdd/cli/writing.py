@@ -6,7 +6,6 @@ import sys
 import zlib
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from fastsvdd.cli.arguments import CONTROL_CODES
 from fastsvdd.data.cells import NUMBER_LIKE, as_text, is_numeric, matches
 from fastsvdd.data.delimited import LONGEST_LINE
 from fastsvdd.data.formats import Files
+from fastsvdd.data.image_files import visible_files
 from fastsvdd.data.roles import RESULTS
 from fastsvdd.data.schema import Field, Schema, listed
 from fastsvdd.data.tables import Choices
@@ -26,9 +26,9 @@ from fastsvdd.runtime.reporting import require
 
 Write = Callable[[list[pa.Array]], None]
 
-_NEVER_DATA = (".svdd", "")  # A model may be saved in the folder that it was fitted on, and saved there again.
-# Of the commands' outputs. Those of `score` and `incidents` may be large, and are checked beside the first rows.
-_KINDS = {"fit": "model", "calibrate": "model", "export": "graph", "outliers": "table of results"}
+_TEXT = pa.large_string()
+_KINDS = {"fit": "model", "calibrate": "model", "export": "graph"}  # Any other command writes a table of results.
+_UNWRITTEN = (".xlsx", ".xls", ".ods", ".npy", ".npz", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst")
 # What an earlier output of each kind holds. Parquet has a few bytes between its columns' names.
 _SIGNATURES = {
     "model": rb'"format": ?"fastsvdd"',
@@ -40,28 +40,19 @@ _SIGNATURES = {
 
 
 def require_safe_outputs(options: Namespace) -> None:
-    """It is asked before any work. Only ``calibrate`` may replace the model that it reads."""
-    given, kind = vars(options).get, _KINDS.get(options.command)
-    inputs = [*given("data", ()), kind != "model" and given("model")]
-    for path, its_kind in (given("output"), kind), (given("plot"), "plot"):
-        if path not in (None, "-"):
-            _require_apart(path, inputs)
-            _require_replaceable(its_kind and path, its_kind)
-            inputs.append(path)
-
-
-def _require_apart(output: str, inputs: list[Any]) -> None:
-    """Refuses an output that is one of the inputs, under any name, or that cannot be written."""
-    target = Path(output)
-    for name in filter(None, inputs):
-        other = Path("/dev/stdin" if name == "-" else name).resolve()
-        if target.resolve() == other or (target.is_file() and other.exists() and target.samefile(other)):
-            raise ValueError(f"Writing {output} would replace {other.name}. Choose another name.")
-        is_inside = any(each.resolve().is_relative_to(other) for each in (target, *target.parents[:1]))
-        if is_inside and target.is_file() and target.suffix not in _NEVER_DATA:
-            raise ValueError(f"Writing {output} would replace a file of the input folder {name}. Choose another name.")
-    if target.is_dir() or not target.parent.is_dir():
-        raise ValueError(f"Cannot write {output}: it is a folder, or its folder does not exist.")
+    """It is asked before any work. A model is never DATA, and ``calibrate`` may replace the one that it reads."""
+    given = vars(options).get
+    inputs = ["/dev/stdin" if name == "-" else name for name in (*given("data", ()), given("model")) if name]
+    for path, kind in (given("output"), _KINDS.get(options.command, "table of results")), (given("plot"), "plot"):
+        if path in (None, "-"):
+            continue
+        if (target := Path(path)).is_dir() or not target.parent.is_dir() or given("output") == given("plot"):
+            raise ValueError(f"Cannot write {path}: it is a folder or another output, or its folder does not exist.")
+        read = (file for name in inputs for file in visible_files(Path(name), ()))
+        if kind != "model" and target.is_file() and any(map(target.samefile, filter(Path.exists, read))):
+            raise ValueError(f"This would replace {path}. Choose a name that no input and no input folder has.")
+        if not is_replaceable(target, kind):
+            raise ValueError(f"A {kind} would replace {path}, which is not one. Choose another name, or delete it.")
 
 
 def is_replaceable(path: Path, kind: str) -> bool:
@@ -72,12 +63,7 @@ def is_replaceable(path: Path, kind: str) -> bool:
         data = file.read_buffer()
         if data[:2] == b"\x1f\x8b":  # The start of a gzip file is enough.
             data = zlib.decompressobj(zlib.MAX_WBITS + 16).decompress(data, LONGEST_LINE)
-        return bool(re.search(_SIGNATURES[kind], data))
-
-
-def _require_replaceable(path: str | None, kind: Any) -> None:
-    if path and not is_replaceable(Path(path), kind):
-        raise ValueError(f"Writing a {kind} would replace {path}, which is not one. Choose another name, or delete it.")
+        return any(re.search(_SIGNATURES[kind], end) for end in (data[:LONGEST_LINE], data[-LONGEST_LINE:]))
 
 
 def beside(names: list[str], added: list[str]) -> list[str]:
@@ -90,45 +76,35 @@ def beside(names: list[str], added: list[str]) -> list[str]:
 
 
 def is_parquet(path: str | None) -> bool:
-    return Path(path or "").suffix.lower() in (".parquet", ".pq")
+    return str(path).lower().endswith((".parquet", ".pq"))
 
 
 @contextmanager
 def table_writer(path: str | None, names: list[str]) -> Iterator[Write]:
-    """Each batch is written in another thread, while the next is scored."""
-    suffix = Path(path or "").suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".npy", ".npz", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst"):
-        raise ValueError(f"Cannot write {suffix} files. Name the output .csv, .csv.gz, .tsv or .parquet.")
+    """Gives a function that writes columns. The header waits for the first of them, which may fail to come."""
+    lower = str(path).lower()
+    if lower.endswith(_UNWRITTEN):
+        raise ValueError(f"Cannot write {path}. Name the output .csv, .csv.gz, .tsv or .parquet.")
     with ExitStack() as stack:
         file: Any = sys.stdout.buffer if path in (None, "-") else stack.enter_context(replacing(str(path)))
-        if suffix == ".gz":
+        if lower.endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 3, file))
-        separator = "\t" if str(path).lower().endswith((".tsv", ".tsv.gz")) else ","
-        write = _parquet_writer(file, names, stack) if is_parquet(path) else _csv_writer(file, names, separator)
-        thread = stack.enter_context(ThreadPoolExecutor(1))
-        pending = [thread.submit(_require_replaceable, path, "table of results")]
-
-        def write_later(columns: list[pa.Array]) -> None:
-            pending.pop().result()
-            pending.append(thread.submit(write, columns))
-
-        yield write_later
-        pending.pop().result()
+        separator = "\t" if lower.endswith((".tsv", ".tsv.gz")) else ","
+        yield _parquet_writer(file, names, stack) if is_parquet(path) else _csv_writer(file, names, separator)
 
 
 def _parquet_writer(file: Any, names: list[str], stack: ExitStack) -> Write:
     import pyarrow.parquet
 
-    writers: list[Any] = []
+    writer = None
 
     def write(columns: list[pa.Array]) -> None:
-        table = pa.table(columns, names=names)
-        if not writers:
-            kinds = [field.with_type(pa.large_string()) if field.type == pa.null() else field for field in table.schema]
-            writers.append(stack.enter_context(pyarrow.parquet.ParquetWriter(file, pa.schema(kinds))))
+        nonlocal writer
+        table = pa.table([each.cast(_TEXT) if each.type == pa.null() else each for each in columns], names)
+        writer = writer or stack.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema))
         try:
-            writers[0].write_table(table.cast(writers[0].schema))
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            writer.write_table(table.cast(writer.schema))
+        except pa.ArrowException as error:
             raise ValueError(f"The rows' types do not fit one Parquet file: {error}. Write a .csv file.") from error
 
     return write
@@ -136,16 +112,15 @@ def _parquet_writer(file: Any, names: list[str], stack: ExitStack) -> Write:
 
 def _csv_writer(file: Any, names: list[str], separator: str) -> Write:
     """Arrow's own writer would put quotation marks around every cell that was read as text."""
-    pending = [[pa.array([name]) for name in names]]  # The header waits for the first rows, which may fail.
+    pending = [[pa.array([name]) for name in names]]
 
     def write(columns: list[pa.Array]) -> None:
         for part in [*pending, columns]:
-            cells = [_as_cells(column, separator) for column in part]
-            cells[-1] = _joined(cells[-1], "\n")
-            lines = pc.binary_join_element_wise(*cells, pa.scalar(separator, pa.large_string()))
+            *cells, last = (_as_cells(column, separator) for column in part)
+            lines = _joined(*cells, _joined(last, "\n"), by=separator)
             if file.isatty():
                 lines = pc.replace_substring_regex(lines, CONTROL_CODES, " ")
-            file.write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py() or 0])
+            file.write(lines.buffers()[2][: pc.sum(pc.binary_length(lines), min_count=0).as_py()])
         file.flush()
         pending.clear()
 
@@ -153,25 +128,22 @@ def _csv_writer(file: Any, names: list[str], separator: str) -> Write:
 
 
 def _as_cells(column: pa.Array, separator: str) -> pa.Array:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    cells = as_text(column).fill_null("")
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe. An empty cell stays null."""
+    cells = as_text(column)
     # Most columns have nothing but digits, and are spared the patterns.
-    characters = (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes().translate(None, b"0123456789.-")
-    if is_numeric(column) or not characters:
+    if is_numeric(column) or not bytes(cells.buffers()[2] or b"").translate(None, b"0123456789.-"):
         return cells
     if (is_formula := matches(cells, r"(?s)^(\s*[=+\-@].|[\t\r])")).any():
         cells = pc.if_else(is_formula & ~matches(cells, NUMBER_LIKE), _joined("'", cells), cells)
     # A semicolon is quoted too: a spreadsheet that splits there would find the start of a formula behind it.
-    special = f'{separator}"\n\r;'
-    if any(each in characters for each in special.encode()):
-        quoted = _joined('"', pc.replace_substring(cells, '"', '""'), '"')
-        cells = pc.if_else(matches(cells, f"[{special}]"), quoted, cells)
+    if (is_special := matches(cells, f'[{separator}"\n\r;]')).any():
+        cells = pc.if_else(is_special, _joined('"', pc.replace_substring(cells, '"', '""'), '"'), cells)
     return cells
 
 
-def _joined(*parts: pa.Array | str) -> pa.Array:
-    texts = (pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in (*parts, ""))
-    return pc.binary_join_element_wise(*texts)
+def _joined(*parts: pa.Array | str, by: str = "") -> pa.Array:
+    texts = (pa.scalar(each, _TEXT) if isinstance(each, str) else each for each in (*parts, by))
+    return pc.binary_join_element_wise(*texts, null_handling="replace")
 
 
 def files_of(options: Namespace) -> Files:
@@ -200,6 +172,6 @@ def new_figure(path: str | None) -> Any:
     return path and require("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
 
 
-def save_figure(figure: Any, path: str, outputs: ExitStack) -> None:
-    """The picture takes its place only when all other outputs are whole too."""
-    figure.savefig(outputs.enter_context(replacing(path)), format=Path(path).suffix[1:].lower() or "png")
+def save_figure(figure: Any, path: str) -> None:
+    with replacing(path) as file:
+        figure.savefig(file, format=Path(path).suffix[1:].lower() or "png")

@@ -2,20 +2,15 @@
 
 import math
 from collections import UserList
-from collections.abc import Callable
-from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastsvdd.core.model import Device, Model, choose_device
-from fastsvdd.data.image_files import UnreadableImageError
-from fastsvdd.data.images import ImageRows
+from fastsvdd.core.model import Device, Model
 from fastsvdd.data.rows import ArrayRows
 from fastsvdd.runtime.array_ops import LARGEST_VALUE
-from fastsvdd.runtime.reporting import warn
 
 
 class Reason(NamedTuple):
@@ -199,36 +194,3 @@ def top_reasons(model: Model, values: np.ndarray, device: Device = None) -> tupl
         channels = shares.sum(axis=1).argmax(axis=1)
         cells = _pick(shares.swapaxes(1, 2), channels).argmax(axis=1) * shares.shape[2] + channels
     return cells, corrector.reasons_at(values, cells)
-
-
-def inspect_photographs(
-    model: Model, rows: ImageRows, device: Device, on_picture: Callable[[int, Any], object] | None = None
-) -> tuple[np.ndarray, list[tuple[str, str]]]:
-    """The scores, and the top reason and the whole reason of each flagged photograph.
-
-    An unreadable one gets a warning and NaN. A model that draws defects calls ``on_picture`` with each flagged
-    photograph's position in ``rows`` and its Pillow image. Give it some tens at a time, so that none is decoded twice.
-    """
-    rows, device, threshold = replace(rows, cache={}), choose_device(device, rows), model.calibration.threshold
-    # A scorer that takes photographs of any size finds boxes itself.
-    locate = getattr(model.scorer, "locate_defects", None)
-    scores, places = np.full(len(rows), np.nan), []
-    for row in range(len(rows)):
-        try:
-            if locate:
-                scores[row], boxes = locate(rows, row, device, threshold, on_picture and partial(on_picture, row))
-                places.append(boxes)
-            else:
-                rows.host(slice(row, row + 1))
-                scores[row] = 0  # It is readable, and is scored below in one batch with the others.
-        except UnreadableImageError as error:
-            warn(str(error))
-    if not locate and len(readable := np.flatnonzero(scores == 0)):
-        scores[readable] = model.scores(rows.subset(readable), device)
-        if len(flagged := rows.subset(np.flatnonzero(scores > threshold))):
-            for row, shares in enumerate(model.explain(flagged, device).sum(1)):
-                # The pixel with the largest share in the score, in the photograph's own coordinates.
-                place = np.add(np.unravel_index(shares.argmax(), shares.shape), 0.5) / shares.shape
-                y, x = (place * flagged.read(row, least_area=1).size[::-1]).astype(int)
-                places.append([f"pixel x={x} y={y}"])
-    return scores, [(each[0], "; ".join(each)) for each in places if each]

@@ -51,6 +51,13 @@ def threads() -> int:
     return OWN_THREADS.get() or getattr(sys.modules.get("torch"), "get_num_threads", module.own_threads)()
 
 
+def workers(count: int) -> Any:
+    """A pool of that many threads, among which the threads of native calls are shared out."""
+    from concurrent.futures import ThreadPoolExecutor  # Its import would add to the time of `load_model`.
+
+    return ThreadPoolExecutor(count, initializer=OWN_THREADS.set, initargs=(max(1, threads() // count),))
+
+
 # A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them for ever.
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=lambda: getattr(loaded_torch(), "set_num_threads", module.set_own_threads)(1))

@@ -69,9 +69,9 @@ def test_a_stray_word_is_named_with_its_line_and_stops_only_a_fit(run, tmp_path,
 
 def test_a_column_of_words_where_numbers_were_is_an_error_that_replaces_nothing(run, tmp_path):
     WEEK.assign(température="warm").to_csv("bad.csv", index=False)
-    (tmp_path / "out.csv").write_text("kept")
+    (tmp_path / "out.csv").write_text("anomaly_score")
     assert "line 2: column 'température' holds numbers" in run("score model bad.csv -o out.csv", 1).err
-    assert (tmp_path / "out.csv").read_text() == "kept"
+    assert (tmp_path / "out.csv").read_text() == "anomaly_score"
     assert not list(tmp_path.glob(".*"))
 
 
@@ -311,6 +311,23 @@ def test_several_files_and_a_folder_of_them(run, tmp_path):
     assert "391 windows of 3 files" in run("fit logs -o other --window 4").out
     assert "Groups: 3" in run("fit logs -o other --group file").out
     assert "input folder" in run("score model logs -o logs/a.csv", 1).err
+
+
+@pytest.mark.parametrize("options", ["", "--window 3"])
+def test_small_files_that_are_scored_together_keep_their_own_spellings_faults_and_windows(run, tmp_path, options):
+    run(f"fit healthy.csv -o other --set width=64 {options}")
+    (tmp_path / "days").mkdir()
+    days = [readings(12, seed).astype({"oil pressure": object}) for seed in range(1, 6)]
+    days[1].loc[4, "oil pressure"], days[3].loc[6, "mode"], days[4].loc[7, "température"] = "ERR", "stuck", np.inf
+    for at, day in enumerate(days):
+        (tmp_path / f"days/{at}.csv").write_text(text(day) + "Total,,720,3600,,\n" * (at == 0))
+    days[2].infer_objects().to_csv("days/2.csv", index=False, sep=";", decimal=",")
+    written = dict.fromkeys([*HEALTHY, "is_anomaly"], str)
+    together = table(run("score other days"), dtype=written)
+    alone = [table(run(f"score other days/{at}.csv"), dtype=written) for at in range(5)]
+    pd.testing.assert_frame_equal(together.drop(columns="file"), pd.concat(alone, ignore_index=True), check_dtype=False)
+    assert together.file.str[-5].tolist() == [str(at) for at, day in enumerate(alone) for _ in range(len(day))]
+    assert together.reason.str.startswith("mode stuck").any()
 
 
 @pytest.mark.parametrize("case", ["numbers at one time", "names in turn", "names in any order"])

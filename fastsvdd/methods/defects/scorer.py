@@ -15,7 +15,7 @@ from fastsvdd.data.images import ImageRows, resized
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.rows import Rows
 from fastsvdd.methods.backbones import PatchNetwork
-from fastsvdd.methods.defects.findings import Finding, image_scores, picture
+from fastsvdd.methods.defects.findings import Finding, image_scores
 from fastsvdd.ops.bridge import unobserved
 from fastsvdd.ops.pairwise import all_distances, nearest_distance
 from fastsvdd.runtime.files import State
@@ -46,23 +46,15 @@ class DefectScorer(Scorer):
 
     threshold_floor = 0.0
 
-    def findings(self, rows: Rows, device: str, verbose: bool | None = False) -> Iterator[Finding]:
-        """Inspects one photograph after another."""
-        assert isinstance(rows, ImageRows)
+    def findings(self, rows: Any, device: str, verbose: bool | None) -> Iterator[Finding]:
+        """Inspects one of the ``ImageRows`` after another."""
         with progress("inspecting", len(rows), verbose) as advance:
             for row in range(len(rows)):
-                yield self.inspect(*read_pixels(rows, row, self.size, self.network.patch), device)
+                yield self.finding(rows, row, device)
                 advance(1)
 
-    def locate_defects(
-        self, rows: ImageRows, row: int, device: str, threshold: float, on_picture: Callable[[Any], object] | None
-    ) -> tuple[float, list[str]]:
-        """A photograph's score and its boxes in words, for ``inspect_photographs``."""
-        (finding,) = self.findings(rows.subset(np.array([row])), device)
-        defects = finding.defects(threshold)
-        if defects and on_picture:
-            on_picture(picture(rows, row, finding, threshold))
-        return finding.score, [f"box x={left}..{right} y={top}..{bottom}" for left, top, right, bottom, _ in defects]
+    def finding(self, rows: ImageRows, row: int, device: str) -> Finding:
+        return self.inspect(*read_pixels(rows, row, self.size, self.network.patch), device)
 
     def inspect(self, pixels: Tensor, own_size: tuple[int, int], device: str) -> Finding:
         with torch.no_grad(), cpu_by_default(), full_precision(device):

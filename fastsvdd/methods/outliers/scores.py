@@ -1,7 +1,5 @@
 """Scores a row by how far it lies from the bulk of the table, and by the evidence that one of its cells is wrong."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from fastsvdd.methods.outliers.columns import CELLS_AT_ONCE, Scale, Table, compressed
@@ -193,7 +191,7 @@ def scores_of(table: Table, sample: np.ndarray) -> tuple[np.ndarray, int]:
         return [np.sqrt(np.abs(density(points, own[rows])) / gamma), np.maximum(*evidence).max(axis=1), squares]
 
     # Each thread takes whole chunks, so its native calls need no others.
-    with ThreadPoolExecutor(native.threads(), initializer=native.OWN_THREADS.set, initargs=(1,)) as threads:
+    with native.workers(native.threads()) as threads:
         distances, evidence, squares = np.hstack(list(threads.map(measure, range(0, len(table), size))))
     strangeness = (distances + 0.5) * (squares + 1) ** _MAHALANOBIS_POWER  # Most rows may be at no distance.
 
