@@ -27,7 +27,7 @@ def test_scores_are_drawn_over_a_frames_dates(ax):
     assert threshold.get_ydata()[0] == model.threshold_
 
 
-def test_thinning_a_long_series_loses_no_alarm(ax):
+def test_a_long_series_loses_no_alarm(ax):
     values = np.zeros(1_000_003)
     values[[17, 999_999]] = 5, np.inf
     assert plot.draw_scores(values, 1, None, ax).lines[1].get_xdata().tolist() == [17, 999_999]

@@ -58,6 +58,8 @@ def score(options: Namespace) -> None:
             scores, labels = np.concatenate(scores), np.concatenate(labels)
         if figure:
             dates = TimeReader().dates(joined_column(*times)) if times else None
+            if times and np.isnat(dates[scores == scores]).any():  # A row without a time would not be drawn.
+                dates = None
             plot.draw_scores(scores, model.calibration.threshold, dates, figure.subplots(), options.label and labels)
             save_figure(figure, options.plot)
     _summarise(model, counts, blamed, digest, options.data)
