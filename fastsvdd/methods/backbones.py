@@ -1,15 +1,19 @@
 """Pretrained networks from the hub, a folder or a model file. No code that comes with a model runs."""
 
+import io
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
+from copy import deepcopy
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,39 +26,17 @@ from fastsvdd.runtime.reporting import require
 from fastsvdd.runtime.torch_settings import as_tensors, seeded, with_weights
 
 _VISION_TOWER = "vision_model."  # In the checkpoints of models that also read text.
-_OUTSIDE_CODE = ("_implementation", "auto_map", "quantization_config")  # Settings that can name code.
+_OUTSIDE_CODE = "_implementation|auto_map|quantization_config"  # Settings that can name code.
 _PLAIN_DINOV2 = {"model_type": "dinov2", "hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False}
-_PIXELS_AT_ONCE = 1 << 19
 
 # Shallow features show texture, and deep ones shape.
 _DEPTHS_USED = (0.5, 0.75, 1)  # As shares of a transformer's blocks.
 _STAGES_USED = (2, 3)  # Of a convolutional network.
 
-
-class Family(NamedTuple):
-    """An architecture that serves as a backbone. Each is tested against transformers' own preprocessing and outputs."""
-
-    name: str
-    patches: str | None = "tokens"  # Where the features of its patches are, or "stages". None takes one size only.
-    pooling: str = "class token"  # The output that was trained to describe a whole image, or "pooler".
-
-
-# By the configuration's model_type.
-FAMILIES = {
-    "dinov2": Family("DINOv2"),
-    "dinov2_with_registers": Family("DINOv2 with registers"),
-    "dinov3_vit": Family("DINOv3 ViT"),
-    "vit": Family("ViT"),
-    "deit": Family("DeiT"),
-    "clip_vision_model": Family("CLIP"),
-    "siglip_vision_model": Family("SigLIP", "tokens", "pooler"),
-    "resnet": Family("ResNet", "stages", "pooler"),
-    "regnet": Family("RegNet", "stages", "pooler"),
-    "convnext": Family("ConvNeXt", "stages", "pooler"),
-    "convnextv2": Family("ConvNeXt V2", "stages", "pooler"),
-    "beit": Family("BEiT", None, "pooler"),
-    "swin": Family("Swin", None, "pooler"),
-}
+# Architectures by their model_type. Each is tested against transformers' own preprocessing and outputs.
+_WITH_CLASS_TOKEN = ("dinov2", "dinov2_with_registers", "dinov3_vit", "vit", "deit", "clip_vision_model")
+_CONVOLUTIONAL = ("resnet", "regnet", "convnext", "convnextv2")
+_OF_ANY_SIZE = (*_WITH_CLASS_TOKEN, "siglip_vision_model", *_CONVOLUTIONAL)
 
 
 class Backbone(nn.Module):
@@ -64,7 +46,8 @@ class Backbone(nn.Module):
     and which of its outputs are used.
     """
 
-    families = FAMILIES
+    families: tuple[str, ...]
+    _read_network: Any  # From a name and settings, the network and which of its outputs are used.
 
     def __init__(self, model: Any, description: State) -> None:
         super().__init__()
@@ -75,12 +58,11 @@ class Backbone(nn.Module):
     def pretrained(cls, backbone: str | os.PathLike[str]) -> Self:
         """The model in that folder, or of that name in the cache, or else on the hub."""
         name, hub = os.fspath(backbone), require("transformers").utils.hub
+        is_folder = Path(name).is_dir()
         try:
             # The hub takes long to fail when it is down, and its client asks it even for "local files only".
             with suppress(OSError, ValueError):
-                if not Path(name).is_dir() and isinstance(
-                    config := hub.try_to_load_from_cache(name, "config.json"), str
-                ):
+                if not is_folder and isinstance(config := hub.try_to_load_from_cache(name, "config.json"), str):
                     return cls._read(str(Path(config).parent))
             return cls._read(name)
         except (ImportError, MemoryError):
@@ -88,7 +70,7 @@ class Backbone(nn.Module):
         except Exception as error:  # The hub's client, safetensors and transformers each have errors of their own.
             cure = (
                 " The folder needs config.json, preprocessor_config.json and the weights."
-                if Path(name).is_dir()
+                if is_folder
                 else " It is no folder, and could not be downloaded from huggingface.co. Check the name and the "
                 f"connection, or run `hf download {name} --local-dir FOLDER` elsewhere and give that folder."
             )
@@ -106,11 +88,12 @@ class Backbone(nn.Module):
         description = dict(state)
         settings, weights = json.loads(state["config"]), as_tensors(description.pop("weights"))
         if state.get("is_fused"):
-            return cls(Dinov2.restore(settings, weights), description)
-        config = _config_from(settings)
-        if hasattr(config, "vision_config") or config.model_type.endswith("_vision_model"):
-            weights = {_VISION_TOWER + name: tensor for name, tensor in weights.items()}
-        return cls(_load(None, config, state_dict=weights), description)
+            with torch.device("meta"):
+                network = Dinov2(settings)
+            return cls(with_weights(network, weights).requires_grad_(False), description)
+        tower = _VISION_TOWER * ("vision_config" in settings)  # Format 1 has the whole model's settings.
+        weights = {tower + name: tensor for name, tensor in weights.items()}
+        return cls(_load(None, settings, tower, state_dict=weights), description)
 
     def normalised(self, images: Tensor) -> Tensor:
         """Images in the network's units. A grey one spreads over the three channels."""
@@ -128,27 +111,20 @@ class Backbone(nn.Module):
         if (kind := settings["model_type"]) not in cls.families:
             raise ValueError(
                 f"it is a {kind!r} model, which is not supported by this detector. Use one of these families: "
-                f"{', '.join(family.name for family in cls.families.values())}"
+                f"{', '.join(cls.families)}"
             )
-        model, outputs = cls._read_network(name, settings, FAMILIES[kind])
-        description = {"config": model.config.to_json_string(use_diff=False), "preprocessing": _preprocessing(name)}
-        if outputs.get("is_fused"):
-            model = Dinov2.from_published(model.config.to_dict(), _published_weights(model))
-        return cls(model, description | outputs)
-
-    @staticmethod
-    def _read_network(name: str, settings: State, family: Family) -> tuple[Any, State]:
-        """The network, and the part of the description that says which of its outputs are used."""
-        raise NotImplementedError
+        model, description = cls._read_network(name, settings)
+        description |= {"config": model.config.to_json_string(use_diff=False), "preprocessing": _preprocessing(name)}
+        if description.get("is_fused"):
+            return cls.restore(description | {"weights": _fused(_published_weights(model), model.config)})
+        return cls(model, description)
 
 
 class VisionModel(Backbone):
     """Resizes images as the network's own processor does, and describes each as a whole."""
 
-    @property
-    def images_at_once(self) -> int:
-        height, width = self.preprocessing["crop"] or self.preprocessing["size"]
-        return max(1, _PIXELS_AT_ONCE // (height * width))
+    families = (*_OF_ANY_SIZE, "beit", "swin")
+    images_at_once = 10  # This bounds the memory of a forward pass.
 
     def forward(self, images: Tensor) -> Tensor:
         outputs = self.model(pixel_values=self.pixel_values(images))
@@ -172,9 +148,10 @@ class VisionModel(Backbone):
         return self.normalised(images)
 
     @staticmethod
-    def _read_network(name: str, settings: State, family: Family) -> tuple[Any, State]:
-        unused = () if family.pooling == "pooler" else ("pooler.",)
-        return _load(name, _config_from(settings), unused), {"pooling": family.pooling}
+    def _read_network(name: str, settings: State) -> tuple[Any, State]:
+        if settings["model_type"] in _WITH_CLASS_TOKEN:
+            return _load(name, settings, "(?!pooler)"), {"pooling": "class token"}
+        return _load(name, settings), {"pooling": "pooler"}
 
 
 class PatchNetwork(Backbone):
@@ -183,13 +160,13 @@ class PatchNetwork(Backbone):
     For each of its ``depths`` it returns N × rows × columns × features. A patch's features have unit length.
     """
 
-    families = {kind: family for kind, family in FAMILIES.items() if family.patches}  # noqa: RUF012
+    families = _OF_ANY_SIZE
 
     def __init__(self, model: Any, description: State) -> None:
         super().__init__(model, description)
         self.depths = description["depths"]
         # A convolutional network halves the image twice before its first stage, and once in each later one.
-        self.has_tokens = FAMILIES[self.settings["model_type"]].patches == "tokens"
+        self.has_tokens = self.settings["model_type"] not in _CONVOLUTIONAL
         self.patch = int(self.settings["patch_size"]) if self.has_tokens else 2 ** (1 + max(self.depths))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -212,15 +189,15 @@ class PatchNetwork(Backbone):
         return [functional.normalize(grid - grid.mean(-1, keepdim=True), dim=-1) for grid in grids]
 
     @staticmethod
-    def _read_network(name: str, settings: State, family: Family) -> tuple[Any, State]:
-        if family.patches == "tokens":
-            depths = sorted({max(1, int(settings["num_hidden_layers"] * share)) for share in _DEPTHS_USED})
-        else:  # The later stages are not loaded.
+    def _read_network(name: str, settings: State) -> tuple[Any, State]:
+        if settings["model_type"] in _CONVOLUTIONAL:  # The later stages are not loaded.
             depths = sorted({min(stage, len(settings["depths"])) for stage in _STAGES_USED})
             settings |= {key: settings[key][: depths[-1]] for key in ("depths", "hidden_sizes")}
-            settings |= {"num_stages": depths[-1], **dict.fromkeys(("out_features", "out_indices"))}
+            settings |= {"num_stages": depths[-1], "out_features": None, "out_indices": None}
             settings.pop("stage_names", None)
-        model = _load(name, _config_from(settings), ("pooler.", "layernorm.", "head."))
+        else:
+            depths = sorted({max(1, int(settings["num_hidden_layers"] * share)) for share in _DEPTHS_USED})
+        model = _load(name, settings, "(?!pooler|layernorm|head)")
         return model, {"depths": depths, "is_fused": _PLAIN_DINOV2.items() <= model.config.to_dict().items()}
 
 
@@ -240,42 +217,10 @@ class Dinov2(nn.Module):
         self.positions = nn.Buffer(torch.empty(1, side, side, width))
         self.blocks = nn.ModuleList(FusedBlock(*block) for _ in range(settings["num_hidden_layers"]))
 
-    @classmethod
-    def restore(cls, settings: State, weights: dict[str, Tensor]) -> "Dinov2":
-        """From its own ``state_dict``."""
-        with torch.device("meta"):
-            network = cls(settings)
-        return with_weights(network, weights).requires_grad_(False)
-
-    @classmethod
-    def from_published(cls, settings: State, given: dict[str, Tensor]) -> "Dinov2":
-        """From the weights of a published checkpoint. Each layer scale is folded into the layer before it."""
-        positions, side = given["embeddings.position_embeddings"], settings["image_size"] // settings["patch_size"]
-        weights = {
-            "embedding.weight": given["embeddings.patch_embeddings.projection.weight"].flatten(1),
-            "embedding.bias": given["embeddings.patch_embeddings.projection.bias"],
-            "class_token": given["embeddings.cls_token"] + positions[:, :1],
-            "positions": positions[:, 1:].unflatten(1, (side, side)),
-        }
-        for block, kind in product(range(settings["num_hidden_layers"]), ("weight", "bias")):
-            prefix, shape = f"encoder.layer.{block}.", (-1, 1) if kind == "weight" else (-1,)
-            own = {name.removeprefix(prefix).removesuffix(f".{kind}"): part for name, part in given.items()}
-            projections = [own[f"attention.attention.{name}"] for name in ("query", "key", "value")]
-            layers = {
-                "attention_norm": own["norm1"],
-                "queries_keys_values": torch.cat(projections),
-                "merge": own["attention.output.dense"] * own["layer_scale1.lambda1"].reshape(shape),
-                "dense_norm": own["norm2"],
-                "expand": own["mlp.fc1"],
-                "contract": own["mlp.fc2"] * own["layer_scale2.lambda1"].reshape(shape),
-            }
-            weights |= {f"blocks.{block}.{name}.{kind}": part for name, part in layers.items()}
-        return cls.restore(settings, {name: part.clone() for name, part in weights.items()})
-
     def forward(self, images: Tensor) -> list[Tensor]:
-        patches = images.unflatten(3, (-1, self.patch)).unflatten(2, (-1, self.patch)).permute(0, 2, 4, 1, 3, 5)
-        positions = functional.interpolate(self.positions.permute(0, 3, 1, 2), patches.shape[1:3], mode="bicubic")
-        tokens = (self.embedding(patches.flatten(3)) + positions.permute(0, 2, 3, 1)).flatten(1, 2)
+        patches = functional.pixel_unshuffle(images, self.patch)
+        positions = functional.interpolate(self.positions.movedim(-1, 1), patches.shape[2:], mode="bicubic")
+        tokens = self.embedding(patches.flatten(2).mT) + positions.flatten(2).mT
         states = [torch.cat([self.class_token.expand(images.shape[0], -1, -1), tokens], 1)]
         for block in self.blocks:
             states.append(block(states[-1]))
@@ -301,9 +246,7 @@ class FusedBlock(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         is_plain = unobserved((tokens,)) and tokens.is_cpu and not tokens.requires_grad
         if is_plain and native.module.instruction_set != "baseline":
-            return torch.stack(
-                [torch.from_numpy(self._packed.apply(image, native.threads())) for image in tokens.numpy()]
-            )
+            return torch.from_numpy(np.stack([self._packed.apply(image, native.threads()) for image in tokens.numpy()]))
         projected = self.queries_keys_values(self.attention_norm(tokens)).unflatten(2, (3, self.heads, -1))
         attended = functional.scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4).unbind())
         tokens = tokens + self.merge(attended.transpose(1, 2).flatten(2))
@@ -313,6 +256,31 @@ class FusedBlock(nn.Module):
     def _packed(self) -> Any:
         layers = [[part.numpy() for part in layer.parameters()] for layer in self.children()]
         return native.module.TransformerBlock(layers, self.heads, self.dense_norm.eps)
+
+
+def _fused(given: dict[str, Tensor], config: Any) -> dict[str, Tensor]:
+    """A ``Dinov2``'s weights from a published checkpoint's. Each layer scale is folded into the layer before it."""
+    positions = given["embeddings.position_embeddings"]
+    weights = {
+        "embedding.weight": given["embeddings.patch_embeddings.projection.weight"].flatten(1),
+        "embedding.bias": given["embeddings.patch_embeddings.projection.bias"],
+        "class_token": given["embeddings.cls_token"] + positions[:, :1],
+        "positions": positions[:, 1:].unflatten(1, (config.image_size // config.patch_size, -1)),
+    }
+    for block, (kind, shape) in product(range(config.num_hidden_layers), [("weight", (-1, 1)), ("bias", -1)]):
+        own = {name.removeprefix(f"encoder.layer.{block}.").removesuffix(f".{kind}"): given[name] for name in given}
+        layers = {
+            "attention_norm": own["norm1"],
+            "queries_keys_values": torch.cat(
+                [own[f"attention.attention.{name}"] for name in ("query", "key", "value")]
+            ),
+            "merge": own["attention.output.dense"] * own["layer_scale1.lambda1"].reshape(shape),
+            "dense_norm": own["norm2"],
+            "expand": own["mlp.fc1"],
+            "contract": own["mlp.fc2"] * own["layer_scale2.lambda1"].reshape(shape),
+        }
+        weights |= {f"blocks.{block}.{name}.{kind}": part for name, part in layers.items()}
+    return weights
 
 
 def _published_weights(network: nn.Module) -> dict[str, Tensor]:
@@ -340,8 +308,9 @@ def _preprocessing(name: str) -> State:
     }
 
 
-def _load(name: str | None, config: Any, unused: tuple[str, ...] = (), **options: Any) -> Any:
-    """A network that must have all its weights, except those whose names begin with one of ``unused``."""
+def _load(name: str | None, settings: State, needed: str = "", **options: Any) -> Any:
+    """A network that must have all the weights whose names begin with the pattern ``needed``."""
+    config = _config_from(settings)
     kind = require("transformers").MODEL_MAPPING[type(config)]  # Never a class that comes with the model.
     # Unused weights are drawn at random.
     with _quietly(shows_download=name is not None), seeded(0, CPU), torch.device(CPU), torch.inference_mode(False):
@@ -354,39 +323,28 @@ def _load(name: str | None, config: Any, unused: tuple[str, ...] = (), **options
             use_kernels=False,  # Otherwise transformers may download compiled layers from the hub, and run them.
             **options,
         )
-    network = getattr(model, "vision_model", model)
-    prefix = "" if network is model else _VISION_TOWER
-    untrained = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    needed = [key for key in untrained if key.startswith(prefix) and not key[len(prefix) :].startswith(unused)]
-    if needed:
-        raise ValueError(
-            f"{len(needed)} of the backbone's weights are missing or of another size, such as {min(needed)}"
-        )
-    return network.eval().requires_grad_(False)
+        untrained = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        if lacking := [key for key in untrained if re.match(needed, key)]:
+            raise ValueError(f"{len(lacking)} of its weights are missing or of another size, such as {min(lacking)}")
+        # The weights are still mapped from their file, which may change, and whose alignment would change the rounding.
+        return deepcopy(getattr(model, "vision_model", model)).eval().requires_grad_(False)
 
 
 def _config_from(settings: State) -> Any:
-    def plain(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        return {key: plain(value) for key, value in node.items() if not any(word in str(key) for word in _OUTSIDE_CODE)}
+    def without_code(node: State) -> State:
+        return {key: value for key, value in node.items() if not re.search(_OUTSIDE_CODE, key)}
 
-    return require("transformers").AutoConfig.for_model(**plain(settings))
+    return require("transformers").AutoConfig.for_model(**json.loads(json.dumps(settings), object_hook=without_code))
 
 
 @contextmanager
 def _quietly(shows_download: bool = False) -> Iterator[None]:
     """Holds back transformers' report of the weights that we leave out on purpose, and its progress bars."""
     logging = require("transformers").logging
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    level, hides_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    hides_bars &= not (shows_download and on_terminal) and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
+    level, is_shown = logging.get_verbosity(), shows_download and sys.stderr and sys.stderr.isatty()
     logging.set_verbosity_error()
-    if hides_bars:
-        logging.disable_progress_bar()
     try:
-        yield
+        with redirect_stderr(sys.stderr if is_shown else io.StringIO()):
+            yield
     finally:
         logging.set_verbosity(level)
-        if hides_bars:
-            logging.enable_progress_bar()

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 import fastsvdd
 from fastsvdd import DefectDetector, FastSVDD
-from fastsvdd.methods.backbones import FAMILIES, FusedBlock, PatchNetwork, VisionModel
+from fastsvdd.methods.backbones import FusedBlock, PatchNetwork, VisionModel
 from fastsvdd.runtime import native
 from tests.photographs import BACKBONES, part, write_backbone
 
@@ -41,12 +41,8 @@ def their_own(folder, images, size, **options):
         return pixels, getattr(model, "vision_model", model)(pixel_values=pixels, output_hidden_states=True, **options)
 
 
-def family(kind):
-    return FAMILIES.get(kind) or FAMILIES[f"{kind}_vision_model"]
-
-
 def test_every_family_is_tested():
-    assert {family(kind) for kind in BACKBONES} == set(FAMILIES.values())
+    assert BACKBONES.keys() == {kind.removesuffix("_vision_model") for kind in VisionModel.families}
 
 
 @heavy
@@ -65,7 +61,7 @@ def test_a_family_sees_the_whole_image_as_transformers_would(kind, tmp_path):
 
 
 @heavy
-@pytest.mark.parametrize("kind", [kind for kind in BACKBONES if family(kind).patches])
+@pytest.mark.parametrize("kind", [kind for kind in BACKBONES if kind not in ("beit", "swin")])
 def test_a_familys_patches_are_its_hidden_states(kind, tmp_path):
     folder = write_backbone(tmp_path, kind)
     options = {"interpolate_pos_encoding": True} if kind in ("vit", "deit", "clip", "siglip") else {}
@@ -93,6 +89,8 @@ def test_a_model_sees_the_edges_and_saves_whole_under_published_names(kind, tmp_
     prefix = "scorer/vision_model/weights/"
     saved = {name.removeprefix(prefix) for name in load_file(tmp_path / "model") if name.startswith(prefix)}
     assert saved == load_file(folder / "model.safetensors").keys()
+    with (folder / "model.safetensors").open("r+b") as weights:  # As a new download into the folder would.
+        weights.write(bytes((folder / "model.safetensors").stat().st_size))
     folder.rename(tmp_path / "gone")
     loaded = fastsvdd.load(tmp_path / "model")
     assert np.array_equal(loaded.anomaly_score(PHOTOGRAPHS), model.anomaly_score(PHOTOGRAPHS))
@@ -105,6 +103,8 @@ def test_weights_open_under_the_names_that_transformers_uses_inside(kind, tmp_pa
     model, images = VisionModel.pretrained(write_backbone(tmp_path, kind)), as_floats(PHOTOGRAPHS[:2])
     restored = VisionModel.restore(model.state() | {"weights": model.model.state_dict(), "pooling": None})
     assert torch.equal(restored(images), model(images))
+    whole = restored.state() | {"config": (tmp_path / "config.json").read_text()}  # As in format 1.
+    assert torch.equal(VisionModel.restore(whole)(images), model(images))
 
 
 @heavy
@@ -120,7 +120,7 @@ def test_a_backbone_that_cannot_serve_is_refused_with_the_cause(detector, tmp_pa
     refused(tmp_path / "absent", "cannot be loaded.*It is no folder, and could not be downloaded")
     for kind in ("vit_mae", "segformer", "mobilevit", "efficientnet", "bert"):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
-        refused(tmp_path, f"is a '{kind}' model, which is not supported.*DINOv2")
+        refused(tmp_path, f"is a '{kind}' model, which is not supported.*dinov2")
     weights = write_backbone(tmp_path) / "model.safetensors"
     save_file({name: values for name, values in load_file(weights).items() if "cls_token" not in name}, weights)
     refused(tmp_path, "weights are missing.*cls_token")
