@@ -16,7 +16,7 @@ from benchmarks.support.comparison import median_seconds, timed
 from benchmarks.support.remembering import remembering
 from benchmarks.support.tables import data_path
 from fastsvdd import DefectDetector
-from fastsvdd.data.image_files import image_paths
+from fastsvdd.data.images import image_paths
 from fastsvdd.methods.backbones import PatchNetwork
 
 pytestmark = pytest.mark.long

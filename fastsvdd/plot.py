@@ -95,7 +95,7 @@ def boundary(model: "Detector", X: Any, *, ax: Any = None) -> Any:
     ax.scatter(*rows[~flagged].T, marker=".", color=_NORMAL, label="normal")
     ax.scatter(*rows[flagged].T, marker=".", color=_ANOMALY, label="anomaly")
     ax.margins(_MARGIN)
-    grid = np.meshgrid(np.linspace(*ax.get_xlim(), _GRID_POINTS), np.linspace(*ax.get_ylim(), _GRID_POINTS))
+    grid = np.meshgrid(*(np.linspace(low, high, _GRID_POINTS) for low, high in ax.viewLim.get_points().T))
     heights = model.model_.scores(ArrayRows(np.reshape(grid, (2, -1)).T), model.device).reshape(_GRID_POINTS, -1)
     if heights.min() < model.threshold_:
         ax.contourf(*grid, heights, [heights.min(), model.threshold_], colors="aliceblue", zorder=0)

@@ -17,7 +17,7 @@ from fastsvdd.cli.arguments import METHODS, say
 from fastsvdd.cli.writing import choices_of, columns_report, files_of
 from fastsvdd.core.calibration import DEFAULT_RATE
 from fastsvdd.core.model import Model
-from fastsvdd.data.images import ImageRows, Photographs
+from fastsvdd.data.images import ImageRows
 from fastsvdd.data.reader import Read, sliding_windows
 from fastsvdd.data.rows import ArrayRows, Rows, read_array
 from fastsvdd.data.schema import Accepts, Schema, listed
@@ -221,8 +221,8 @@ def _of_stack(table: Table, options: Namespace) -> Rows:
         path = table.first.path
         raise ValueError(f"--window, --columns, --exclude and --categorical are for tables, and {path} is not one.")
     stack, any_size = table.stack, options.method == "defects"
-    are_photographs = any_size or isinstance(stack, Photographs)
-    return ImageRows.for_training(Photographs(stack), any_size) if are_photographs else read_array(stack)
+    are_photographs = any_size or isinstance(stack, list)
+    return ImageRows.for_training(stack, any_size) if are_photographs else read_array(stack)
 
 
 def _runs(table: Table, is_normal: np.ndarray) -> Table:

@@ -58,7 +58,9 @@ def score(options: Namespace) -> None:
             scores, labels = np.concatenate(scores), np.concatenate(labels)
         if figure:
             dates = TimeReader().dates(joined_column(*times)) if times else None
-            if times and np.isnat(dates[scores == scores]).any():  # A row without a time would not be drawn.
+            if (
+                dates is not None and np.isnat(dates[scores == scores]).any()
+            ):  # A row without a time would not be drawn.
                 dates = None
             plot.draw_scores(scores, model.calibration.threshold, dates, figure.subplots(), options.label and labels)
             save_figure(figure, options.plot)
@@ -142,7 +144,7 @@ def _draw_maps(piece: Piece, threshold: float, folder: Path, drawn: set[Path]) -
     """A flagged photograph's picture has its path below DATA, as a PNG. It is added to ``drawn``."""
     from PIL import PngImagePlugin
 
-    from fastsvdd.methods.defects.findings import picture
+    from fastsvdd.methods.defects.scorer import picture
 
     metadata = PngImagePlugin.PngInfo()
     metadata.add_text("Software", "fastsvdd")  # So that a later run may replace it.

@@ -17,7 +17,7 @@ from fastsvdd.cli.arguments import CONTROL_CODES
 from fastsvdd.data.cells import NUMBER_LIKE, as_text, is_numeric, matches
 from fastsvdd.data.delimited import LONGEST_LINE
 from fastsvdd.data.formats import Files
-from fastsvdd.data.image_files import visible_files
+from fastsvdd.data.images import visible_files
 from fastsvdd.data.roles import RESULTS
 from fastsvdd.data.schema import Field, Schema, listed
 from fastsvdd.data.tables import Choices
@@ -48,7 +48,7 @@ def require_safe_outputs(options: Namespace) -> None:
             continue
         if (target := Path(path)).is_dir() or not target.parent.is_dir() or given("output") == given("plot"):
             raise ValueError(f"Cannot write {path}: it is a folder or another output, or its folder does not exist.")
-        read = (file for name in inputs for file in visible_files(Path(name), ()))
+        read = (file for name in inputs for file in visible_files(Path(name)))
         if kind != "model" and target.is_file() and any(map(target.samefile, filter(Path.exists, read))):
             raise ValueError(f"This would replace {path}. Choose a name that no input and no input folder has.")
         if not is_replaceable(target, kind):

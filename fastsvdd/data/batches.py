@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastsvdd.data.image_files import is_pillow_image
+from fastsvdd.data.images import is_pillow_image
 from fastsvdd.data.rows import ArrayRows, Survey, as_array, joined_rows, read_array
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.training import Training, evenly_spread, require_room

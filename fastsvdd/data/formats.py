@@ -18,9 +18,8 @@ import pyarrow as pa
 
 from fastsvdd.data.cells import to_arrow
 from fastsvdd.data.delimited import LONGEST_LINE, read_delimited
-from fastsvdd.data.image_files import FOREIGN_SUFFIXES, printable, visible_files
-from fastsvdd.data.image_files import SUFFIXES as IMAGE_SUFFIXES
-from fastsvdd.data.images import Photographs
+from fastsvdd.data.images import FOREIGN_SUFFIXES, images_in, printable, visible_files
+from fastsvdd.data.images import SUFFIXES as IMAGE_SUFFIXES
 from fastsvdd.data.schema import Schema, listed, name_key
 from fastsvdd.data.sources import Batch, Source, source_of
 from fastsvdd.data.text import UNPACKERS, is_pipe, pieces_of
@@ -100,7 +99,7 @@ class Files:
 
 def _tables_in(folder: Path) -> list[str]:
     """The list is empty if there are more images, as there are beside a list of labels."""
-    files = sorted(visible_files(folder, ()))
+    files = sorted(visible_files(folder))
     # Writers keep their markers, logs and unfinished parts under such names.
     aside = {path for path in files if any(part.startswith(("_", "~$")) for part in path.relative_to(folder).parts)}
     tables = [str(path) for path in files if path.suffix.lower() in _TABLES and path not in aside]
@@ -223,7 +222,7 @@ def _read_arrays(path: str) -> Source:
 
 def _read_images(path: str) -> Source:
     """Each image is a row, whose one column is its path below the folder."""
-    photographs, folder = Photographs(path), Path(path) if Path(path).is_dir() else Path(path).parent
-    names = pa.array([printable(Path(each).relative_to(folder)) for each in photographs.items], pa.large_string())
+    photographs, folder = images_in(path), Path(path) if Path(path).is_dir() else Path(path).parent
+    names = pa.array([printable(Path(each).relative_to(folder)) for each in photographs], pa.large_string())
     parts = ([names[first : first + _IMAGES_AT_ONCE]] for first in range(0, len(names), _IMAGES_AT_ONCE))
     return Source(path, ["file"], _numbered(parts), "image", stack=photographs)

@@ -12,8 +12,7 @@ import numpy as np
 
 from fastsvdd.data.batches import Batches, Reservoir, gathered
 from fastsvdd.data.counters import counters_in
-from fastsvdd.data.image_files import SUFFIXES
-from fastsvdd.data.images import ImageRows, Photographs, names_photographs
+from fastsvdd.data.images import SUFFIXES, ImageRows, images_in, names_photographs
 from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, as_floats, is_frame, is_sparse, joined_rows, read_array
 from fastsvdd.data.schema import CLOCK, EMPTY, MACHINE, Accepts, Field, Schema, listed, name_key, require_known_layout
 from fastsvdd.runtime.distributed import Group
@@ -98,10 +97,10 @@ def learn_schema(
     if not isinstance(X, Rows) and (
         accepts.any_size or (accepts.sequences_and_images and table is None and names_photographs(X))
     ):
-        X = ImageRows.for_training(Photographs(X), accepts.any_size)
+        X = ImageRows.for_training(X, accepts.any_size)
     if isinstance(X, ImageRows):  # The first rank's photographs decide how all are read.
         row_shape, levels = ranks.gather((X.row_shape, X.levels))[0]
-        return replace(blank, row_shape=row_shape, levels=levels), X.read_as(row_shape, levels)
+        return replace(blank, row_shape=row_shape, levels=levels), replace(X, row_shape=row_shape, levels=levels)
 
     shape: tuple[int, ...]
     if table is not None:
@@ -152,7 +151,7 @@ def _own_share(X: Any, ranks: Group) -> Any:
     paths = []
     if isinstance(items := tables_in(X), list) and items and isinstance(items[0], str | os.PathLike):
         paths = Files(items).paths
-        paths = Photographs(X).items if Path(paths[0]).is_dir() else paths
+        paths = images_in(X) if Path(paths[0]).is_dir() else paths
     files = [(path, Path(path).stat().st_size) for path in paths]
     if ranks.gather(files) != [files] * ranks.size or not paths:
         return X
@@ -180,7 +179,7 @@ def read_rows(schema: Schema, X: Any) -> Rows:
         return X
     if type(X) is not np.ndarray or X.dtype.names or len(schema.row_shape) == 3:
         if len(schema.row_shape) == 3 and (schema.reads_photographs or names_photographs(X)):
-            return read_rows(schema, ImageRows.of(Photographs(X), schema.row_shape, schema.levels))
+            return read_rows(schema, ImageRows.of(X, schema.row_shape, schema.levels))
         if items := tables_in(X):
             return _rows_of_tables(schema, X, items)
         if type(X) is Batches:

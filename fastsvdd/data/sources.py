@@ -74,7 +74,7 @@ class Source:
     separator: str | None = None
     decimal: str | None = None  # The decimal mark, once the user or a cell has made it plain.
     beside: int = 0  # So many of the last columns came beside the data, as labels or an index do, and are no features.
-    stack: Any = None  # Images or sequences, one for each row. The columns then only describe them.
+    stack: Any = None  # An array, or a list of images' paths. The columns then only describe them.
     is_live: bool = False  # Whether a batch is whatever has come through a pipe so far.
     is_file: bool = True
     lengths: Mapping[str, int] = field(default_factory=dict)  # Of the lists in the training table's columns.

@@ -16,7 +16,6 @@ import pyarrow as pa
 from fastsvdd.data import cells, roles
 from fastsvdd.data.batches import in_pieces, sample_rows
 from fastsvdd.data.formats import Files
-from fastsvdd.data.images import Photographs
 from fastsvdd.data.rows import Log, joined_rows
 from fastsvdd.data.schema import (
     CATEGORY,
@@ -92,8 +91,8 @@ class Table:
     def stack(self) -> Any:
         """The images or sequences, if that is what the files hold."""
         stacks = [source.stack for source, _ in self.parts]
-        if all(isinstance(stack, Photographs) for stack in stacks):
-            return Photographs([path for stack in stacks for path in stack.items])
+        if all(isinstance(stack, list) for stack in stacks):
+            return [*chain(*stacks)]
         if len(stacks) > 1 and (holders := [source for source, _ in self.parts if source.stack is not None]):
             raise ValueError(f"{holders[0].path} holds images or sequences, so it must be the only DATA.")
         return stacks[0]

@@ -267,7 +267,7 @@ def _fused(given: dict[str, Tensor], config: Any) -> dict[str, Tensor]:
         "class_token": given["embeddings.cls_token"] + positions[:, :1],
         "positions": positions[:, 1:].unflatten(1, (config.image_size // config.patch_size, -1)),
     }
-    for block, (kind, shape) in product(range(config.num_hidden_layers), [("weight", (-1, 1)), ("bias", -1)]):
+    for block, (kind, shape) in product(range(config.num_hidden_layers), [("weight", [-1, 1]), ("bias", [-1])]):
         own = {name.removeprefix(f"encoder.layer.{block}.").removesuffix(f".{kind}"): given[name] for name in given}
         layers = {
             "attention_norm": own["norm1"],

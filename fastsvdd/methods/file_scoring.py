@@ -11,8 +11,7 @@ import numpy as np
 from fastsvdd.core.model import Device, Model, choose_device
 from fastsvdd.core.reasons import Reason, top_reasons
 from fastsvdd.data.formats import Files
-from fastsvdd.data.image_files import UnreadableImageError
-from fastsvdd.data.images import ImageRows, Photographs
+from fastsvdd.data.images import ImageRows, UnreadableImageError
 from fastsvdd.data.reader import sliding_windows
 from fastsvdd.data.rows import ArrayRows, Log, Rows, read_array
 from fastsvdd.data.sources import Batch, Source
@@ -154,7 +153,7 @@ class FileScorer:
 
     def pieces(self) -> Iterator[Piece]:
         schema, source, reader = self.model.schema, self.source, self.reader
-        if isinstance(source.stack, Photographs) or schema.reads_photographs:
+        if isinstance(source.stack, list) or schema.reads_photographs:
             yield from self._photographs()
             return
         timeline = Timeline(source) if reader and len(schema.row_shape) == 2 else None
@@ -227,7 +226,7 @@ class FileScorer:
     def _photographs(self) -> Iterator[Piece]:
         """Each is decoded once: a defect model inspects it here, and for any other the piece's cache keeps it."""
         schema = self.model.schema
-        images = ImageRows.of(Photographs(self.source.stack), schema.row_shape, schema.levels)
+        images = ImageRows.of(self.source.stack, schema.row_shape, schema.levels)
         inspect, device = getattr(self.model.scorer, "finding", None), choose_device(self._device, images)
         with progress("scoring", len(images), None) as advance:
             for batch in self.source:

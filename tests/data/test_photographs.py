@@ -15,8 +15,7 @@ from torch.utils.data import TensorDataset
 
 import fastsvdd
 from fastsvdd import DeepSVDD, FastSVDD
-from fastsvdd.data.image_files import UnreadableImageError
-from fastsvdd.data.images import ImageRows, Levels, Photographs
+from fastsvdd.data.images import ImageRows, Levels, UnreadableImageError
 from tests.photographs import part, write_folder
 
 GREY = part(0)
@@ -33,7 +32,7 @@ DEPTHS = {
 
 def pixels_in(X):
     """Each image's H×W×C values, but H×W for an 8-bit grey one."""
-    photographs = Photographs(X)
+    photographs = ImageRows.of(X)
     read = (photographs.read(index).pixels for index in range(len(photographs)))
     return [values.squeeze() if values.dtype == np.uint8 else values for values in read]
 
@@ -88,8 +87,8 @@ def test_a_folder_skips_no_photograph_in_silence(tmp_path):
     for name in ("notes.txt", "a.dng", "f.heic"):
         (tmp_path / name).write_text("not an image")
     with pytest.warns(UserWarning, match=r"not read as images \(2\): .*a\.dng, .*notes\.txt"):
-        photographs = Photographs(tmp_path)
-    assert photographs.items == [tmp_path / name for name in [*names, "f.heic"]]
+        photographs = ImageRows.of(tmp_path)
+    assert photographs.images == [tmp_path / name for name in [*names, "f.heic"]]
     assert all(photographs.read(index).size == (96, 64) for index in range(5))
     with pytest.raises(ValueError, match=r"f\.heic cannot be read as an image: its format is unknown"):
         photographs.read(5)
@@ -111,7 +110,7 @@ def test_a_jpeg_that_is_decoded_smaller_keeps_its_own_upright_size(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(part(0, 800, 400)).save(tmp_path / "large.jpg", exif=exif)
-    photograph = Photographs(tmp_path).read(0, least_area=100 * 200)
+    photograph = ImageRows.of(tmp_path).read(0, least_area=100 * 200)
     assert (photograph.size, photograph.pixels.shape[:2]) == ((400, 800), (200, 100))
 
 
@@ -132,13 +131,13 @@ def test_dead_pixels_and_a_dropped_frame_do_not_flatten_the_rest():
     for frame in frames:
         frame[0, :2] = 0, 65535
     frames[3][:] = 0
-    assert ImageRows.for_training(Photographs(frames), any_size=True).host(slice(1)).std() > 0.2
+    assert ImageRows.for_training(frames, any_size=True).host(slice(1)).std() > 0.2
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.integers(1, 300), st.integers(1, 300))
 def test_photographs_of_any_size_take_the_first_ones_shape(width, height):
-    rows = ImageRows.for_training(Photographs([COLOUR, np.full((height, width), 51, np.uint8)]), any_size=False)
+    rows = ImageRows.for_training([COLOUR, np.full((height, width), 51, np.uint8)], any_size=False)
     assert np.allclose(rows.subset(np.array([1])).host(), np.full((1, 3, 64, 96), 0.2))
 
 
@@ -152,8 +151,8 @@ def test_deep_svdd_reads_a_folder_as_it_would_the_array(tmp_path):
 
 def test_bad_input_is_refused_with_the_cause(tmp_path):
     def read(X, like=(GREY,)):
-        training = ImageRows.for_training(Photographs(like), any_size=True)
-        return ImageRows.of(Photographs(X), training.row_shape, training.levels).host()
+        training = ImageRows.for_training(like, any_size=True)
+        return ImageRows.of(X, training.row_shape, training.levels).host()
 
     (tmp_path / "empty").mkdir()
     cut = write_folder(tmp_path / "cut", [GREY]) / "000.png"
@@ -213,14 +212,14 @@ def test_signed_tiffs_are_read_as_their_arrays_are(tmp_path):
     frames[0][0, 0] = frames[4][0, 0] = -1
     for number, frame in enumerate(frames):
         (tmp_path / f"{number}.tif").write_bytes(tiff_of(frame))
-    files, arrays = (ImageRows.for_training(Photographs(X), any_size=True).host() for X in (tmp_path, frames))
+    files, arrays = (ImageRows.for_training(X, any_size=True).host() for X in (tmp_path, frames))
     np.testing.assert_allclose(files, arrays, atol=1e-5)  # Pillow gives 32 bits, which round otherwise.
     assert files.std(axis=(1, 2, 3)).min() > 0.2
 
 
 def test_levels_from_unsigned_images_also_serve_signed_ones():
     unsigned, levels = GREY.astype(np.uint16) + 7700, Levels(7700 / 65535, 7955 / 65535)
-    rows = ImageRows.of(Photographs([unsigned, unsigned.astype(np.int32)]), (1, 64, 96), levels)
+    rows = ImageRows.of([unsigned, unsigned.astype(np.int32)], (1, 64, 96), levels)
     np.testing.assert_allclose(rows.host()[:, 0], [GREY / 255] * 2, atol=1e-4)
 
 
@@ -238,7 +237,7 @@ def test_linked_folders_are_read_and_a_loop_of_links_ends(tmp_path):
     (first / "on").symlink_to(second)
     (first / "up").symlink_to(tmp_path)
     (second / "back").symlink_to(first)
-    assert Photographs(first).items == [first / "000.png", first / "on/000.png"]
+    assert ImageRows.of(first).images == [first / "000.png", first / "on/000.png"]
 
 
 def test_a_damaged_avif_is_named(tmp_path):
@@ -261,7 +260,7 @@ def test_a_huge_photograph_is_read_or_its_limit_is_named(tmp_path, monkeypatch):
 
 
 def levels_of(frames):
-    return ImageRows.for_training(Photographs(frames), any_size=True).levels
+    return ImageRows.for_training(frames, any_size=True).levels
 
 
 def test_a_small_hot_spot_and_a_rare_hot_part_stay_within_the_levels():
@@ -280,16 +279,16 @@ def test_training_images_fill_most_of_the_scale_and_a_dead_pixel_stays_near_it()
 
 
 def test_16_bit_images_with_a_fair_range_are_read_as_8_bit_ones_are():
-    deep = ImageRows.for_training(Photographs([GREY.astype(np.uint16) * 257]), any_size=True)
+    deep = ImageRows.for_training([GREY.astype(np.uint16) * 257], any_size=True)
     np.testing.assert_allclose(deep.host()[0, 0], GREY / 255, atol=1e-6)
 
 
 def test_8_bit_images_can_be_compared_with_dim_16_bit_ones():
     dim = GREY // 2
-    deep = ImageRows.for_training(Photographs([dim.astype(np.uint16) * 257]), any_size=True)
-    shallow = ImageRows.of(Photographs([dim]), deep.row_shape, deep.levels)
+    deep = ImageRows.for_training([dim.astype(np.uint16) * 257], any_size=True)
+    shallow = ImageRows.of([dim], deep.row_shape, deep.levels)
     np.testing.assert_allclose(shallow.host(), deep.host(), atol=1e-5)
 
 
 def test_a_large_photograph_shrinks_for_a_detector_that_needs_one_size():
-    assert ImageRows.for_training(Photographs([part(0, 600, 300)]), any_size=False).row_shape == (1, 128, 256)
+    assert ImageRows.for_training([part(0, 600, 300)], any_size=False).row_shape == (1, 128, 256)

@@ -21,13 +21,16 @@ from fastsvdd.data.scaling import LinearScaling
 from fastsvdd.data.schema import Accepts, listed
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones import PatchNetwork
-from fastsvdd.methods.defects.findings import Defect, Finding, image_scores, picture
 from fastsvdd.methods.defects.scorer import (
     LARGEST_SIZE,
+    Defect,
     DefectScorer,
+    Finding,
     Memory,
     describe,
+    image_scores,
     joined,
+    picture,
     read_pixels,
 )
 from fastsvdd.ops import nearest_distance
@@ -53,9 +56,9 @@ _SUPPORT = 4
 _SUSPECT_MADS = 4.45  # Median absolute deviations of the logarithm of that score: three standard ones of a Gaussian.
 _LEAST_SUSPECT_GAP = 0.24  # Among photographs that are nearly the same, a speck of noise makes no suspect.
 
-# Where one photograph is all that there is, a copy of it is turned by this angle in radians, and enlarged.
-_TURN, _ZOOM = 0.05, 1.08
-_ANOTHER_PART = 1.9  # Other good bottles and commutators scored 1.3 to 2.1 times as much as such a copy.
+# Where one photograph is all that there is, an enlarged copy of it is scored. Other good bottles, commutators and
+# magnetic tiles scored 1.3 to 2.1 times as much as such a copy, in the median.
+_ANOTHER_PART = 2
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -115,11 +118,11 @@ class DefectDetector(Detector):
         with self._training(X, **options) as training:
             model, unseen_scores = _model_of(training, self, scores_all=True)
         self._adopt(model, training)
-        return like(X, np.where(unseen_scores > model.calibration.threshold, -1, 1))
+        return like(X, np.where(unseen_scores > self.threshold_, -1, 1))
 
     def defect_maps(self, X: Any) -> list[np.ndarray]:
         """Returns, for each photograph of ``X``, a float32 H×W array of its own size. Higher is stranger."""
-        return [finding.heat_map() for finding in self._findings(self._fitted(), X)]
+        return [finding.heat_map() for finding in self._findings(X)]
 
     def defects(self, X: Any) -> list[list[Defect]]:
         """Returns, for each photograph of ``X``, its defects as (left, top, right, bottom, score), the strangest first.
@@ -127,16 +130,12 @@ class DefectDetector(Detector):
         Boxes are in the photograph's own pixels, and end before ``right`` and ``bottom``. A photograph has at least one
         if ``is_anomaly`` flags it, and otherwise none.
         """
-        model = self._fitted()
-        return [finding.defects(model.calibration.threshold) for finding in self._findings(model, X)]
+        return [finding.defects(self.threshold_) for finding in self._findings(X)]
 
     def defect_pictures(self, X: Any) -> list[Image.Image]:
         """Returns, for each photograph of ``X``, a Pillow image with its boxes and, beside them, its heat map."""
-        model = self._fitted()
-        rows, threshold = model.read(X), model.calibration.threshold
-        assert isinstance(rows, ImageRows)
-        findings = enumerate(self._findings(model, rows))
-        return [picture(rows, row, finding, threshold) for row, finding in findings]
+        rows: Any = self._fitted().read(X)
+        return [picture(rows, row, finding, self.threshold_) for row, finding in enumerate(self._findings(rows))]
 
     def explain(self, X: Any) -> Any:
         """Returns ``defect_maps(X)``, with each map scaled to a sum of 1."""
@@ -162,10 +161,9 @@ class DefectDetector(Detector):
     def _learn(self, training: Training) -> Model:
         return _model_of(training, self)[0]
 
-    def _findings(self, model: Model, X: Any) -> Iterator[Finding]:
-        assert isinstance(model.scorer, DefectScorer)
-        rows = model.read(X)
-        return model.scorer.findings(rows, choose_device(self.device, rows), self.verbose)
+    def _findings(self, X: Any) -> Iterator[Finding]:
+        rows = self._fitted().read(X)
+        return self._scorer.findings(rows, choose_device(self.device, rows), self.verbose)
 
 
 class MemoryLearner:
@@ -227,20 +225,21 @@ def _model_of(training: Training, settings: DefectDetector, scores_all: bool = F
     if np.ptp(groups[order]):
         scored = np.union1d(order if scores_all else order[: scores_needed(rate, _CALIBRATION_ALARMS)], suspects)
         with progress("calibrating", len(scored), training.verbose) as count:
-            for row, score in _held_out_scores(learners, features_of, groups, scored):
-                unseen[row] = score
-                count(1)
+            for fold in set(folds := groups[scored] % _FOLDS):
+                memories = [learner.memory(fold) for learner in learners]  # The fold has no say in their directions.
+                for row in scored[folds == fold]:
+                    depths = zip(memories, features_of(row), learners, strict=True)
+                    distances = [memory(patches, each.owners != groups[row]) for memory, patches, each in depths]
+                    unseen[row] = image_scores(joined(distances))
+                    count(1)
         # Suspects that the other photographs' threshold flags would raise it, and so hide their like.
         threshold = scorer.calibration(unseen[np.setdiff1d(scored, suspects)], rate).threshold
         suspects = suspects[unseen[suspects] > threshold]
         known = unseen[np.setdiff1d(scored, suspects)]
-    else:  # With no other photograph to leave out, a slightly turned one stands in for the next part.
+    else:  # With no other photograph to leave out, this one stands in for the next part, cut into other patches.
         pixels, own_size = read_pixels(rows, order[0], size, network.patch)
-        aspect = pixels.shape[-2] / pixels.shape[-1]
-        turn = torch.tensor([[[1, -_TURN * aspect, 0], [_TURN / aspect, 1, 0]]]) / _ZOOM
-        grid = functional.affine_grid(turn, list(pixels.shape), align_corners=False)
-        turned = functional.grid_sample(pixels, grid, "bicubic", "border", align_corners=False)
-        known = np.array([_ANOTHER_PART * scorer.inspect(turned, own_size, device).score])
+        enlarged = functional.interpolate(pixels, [side + network.patch for side in pixels.shape[2:]], mode="bicubic")
+        known = np.array([_ANOTHER_PART * scorer.inspect(enlarged, own_size, device).score])
 
     if set_aside := np.flatnonzero(np.isin(originals, suspects)).tolist():
         warn(
@@ -289,18 +288,3 @@ def _outliers(values: np.ndarray, nu: float) -> np.ndarray:
     gaps = values - np.median(values)
     largest = np.argsort(-gaps)[: min(math.ceil(nu * len(gaps)), (len(gaps) - 1) // 2)]
     return largest[gaps[largest] > max(_LEAST_SUSPECT_GAP, _SUSPECT_MADS * np.median(abs(gaps)))]
-
-
-def _held_out_scores(
-    learners: list[MemoryLearner], features_of: FeaturesOf, groups: np.ndarray, rows: np.ndarray
-) -> Iterator[tuple[int, Tensor]]:
-    """These photographs with their scores, each without its group's centres and its fold's say in the directions."""
-    folds = groups[rows] % _FOLDS
-    for fold in set(folds):
-        memories = [learner.memory(fold) for learner in learners]
-        for row in rows[folds == fold]:
-            distances = []
-            for learner, memory, features in zip(learners, memories, features_of(row), strict=True):
-                points, remainders = memory.projected(features)
-                distances.append(nearest_distance(points, memory.centers[learner.owners != groups[row]]) + remainders)
-            yield row, image_scores(joined(distances))

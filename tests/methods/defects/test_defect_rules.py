@@ -5,9 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
-from fastsvdd.data.images import ImageRows, Photographs
+from fastsvdd.data.images import ImageRows
 from fastsvdd.methods.defects import detector
-from fastsvdd.methods.defects.findings import Finding, picture
+from fastsvdd.methods.defects.scorer import Finding, picture
 from tests.photographs import part
 
 
@@ -59,7 +59,7 @@ def test_a_defect_among_six_photographs_is_suspected():
 @pytest.mark.parametrize(("side", "drawn"), [(200, 640), (800, 800), (2500, 2048)])
 def test_a_picture_is_legible_and_colours_only_the_defect_without_hiding_it(side, drawn):
     size = side, side // 10
-    rows = ImageRows.for_training(Photographs([part(0, *size)]), any_size=True)
+    rows = ImageRows.for_training([part(0, *size)], any_size=True)
     sheet = np.asarray(picture(rows, 0, finding_with(4, size=size), 0.95))
     height = round(drawn / 10)
     overlay = sheet[-height:].astype(int)

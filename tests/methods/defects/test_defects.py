@@ -16,8 +16,7 @@ import fastsvdd
 from fastsvdd import DefectDetector
 from fastsvdd.methods.backbones import PatchNetwork
 from fastsvdd.methods.defects import detector
-from fastsvdd.methods.defects.findings import Finding
-from fastsvdd.methods.defects.scorer import describe, seen_size
+from fastsvdd.methods.defects.scorer import Finding, describe, seen_size
 from fastsvdd.runtime import native
 from fastsvdd.runtime.array_ops import cover
 from tests.photographs import part, write_backbone, write_folder
