@@ -27,10 +27,9 @@ _RESULTS = ["anomaly_score", "p_value", "reasons"]
 
 
 def outliers(options: Namespace) -> None:
-    table = Table.read([files_of(options)], BLANK).without_summaries()
-    schema = table.learn(BLANK, choices_of(options))
+    table, schema, read, roles = Table.read([files_of(options)], BLANK).judged(BLANK, choices_of(options))
     rate = DEFAULT_RATE if options.false_alarm_rate is None else options.false_alarm_rate
-    found = outliers_in(columns := judged.Table(*table.judged_columns(schema)), options.top, rate, options.seed)
+    found = outliers_in(columns := judged.Table(read, roles), options.top, rate, options.seed)
 
     # No detector uses dates, so the schema alone would report them as left out.
     dates = {column.name for column in columns.columns if column.role == TIME}

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,8 @@ from fastsvdd.data.rows import FEW, as_array
 from fastsvdd.data.schema import GAP_WORDS, label_of
 from fastsvdd.runtime.native import is_tensor
 
-GAPS = (*sorted(GAP_WORDS), "nat", "-", "?")  # These stand for an empty cell among numbers or times.
+GAPS = (*sorted(GAP_WORDS), "nat", "-nan", "-", "?")  # These stand for an empty cell among numbers or times.
+TEXT = pa.large_string()
 SAMPLE_CELLS = 2000  # So many cells of a column show how it is spelled.
 
 _FLOAT = pa.float64()
@@ -57,8 +58,7 @@ def to_arrow(values: Any, mark: str | None = None) -> pa.Array:
     elif hasattr(getattr(values, "array", None), "to_timestamp"):  # pandas' periods.
         values = values.array.to_timestamp()
     elif hasattr(values, "cat") and values.cat.categories.dtype.kind == "O":  # They may be intervals, or of two types.
-        labels = pa.array(map(label_of, values.cat.categories), pa.large_string())
-        values = pa.DictionaryArray.from_arrays(codes := values.cat.codes.to_numpy(), labels, mask=codes < 0)
+        values = pa.array(values.map(label_of, "ignore"), from_pandas=True).dictionary_encode()
     elif getattr(values, "ndim", 1) > 1:  # A vector for each row.
         values = list(values)
     if not isinstance(values, pa.Array | pa.ChunkedArray):
@@ -69,10 +69,10 @@ def to_arrow(values: Any, mark: str | None = None) -> pa.Array:
                 return to_arrow(list(map(without_torch, values)))
             mark = mark or decimal_mark([text_among(values)]) or "."
             spelled = (label_of(cell).replace(".", mark) if isinstance(cell, float) else cell for cell in values)
-            values = pa.array([None if str(cell) in _NULLS else str(cell) for cell in spelled], pa.large_string())
+            values = pa.array([None if str(cell) in _NULLS else str(cell) for cell in spelled], TEXT)
     if isinstance(values, pa.ChunkedArray):
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-    return values.cast(pa.large_string()) if values.type == pa.string_view() else values
+    return values.cast(TEXT) if values.type == pa.string_view() else values
 
 
 def without_torch(value: Any) -> Any:
@@ -81,7 +81,7 @@ def without_torch(value: Any) -> Any:
 
 
 def text_among(values: Iterable[Any]) -> pa.Array:
-    return pa.array([cell for cell in values if isinstance(cell, str)], pa.large_string())
+    return pa.array([cell for cell in values if isinstance(cell, str)], TEXT)
 
 
 def distinct(column: pa.Array) -> tuple[list[Any], np.ndarray]:
@@ -94,9 +94,15 @@ def distinct(column: pa.Array) -> tuple[list[Any], np.ndarray]:
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
+def mapped(column: pa.Array, number_of: Callable[[Any], float]) -> np.ndarray:
+    """A number for each cell. Each different value is asked for once."""
+    found, which = distinct(column)
+    return np.array(list(map(number_of, found)), np.float64)[which]
+
+
 def is_text(column: pa.Array) -> bool:
     kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+    return kind in (pa.string(), TEXT, pa.string_view())
 
 
 def is_numeric(column: pa.Array) -> bool:
@@ -111,12 +117,12 @@ def as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_duration(column.type):
         column = pc.divide(column.cast(pa.duration("us"), safe=False).cast(pa.int64(), safe=False), 1e6)
     if is_text(column) or is_numeric(column) or pa.types.is_temporal(column.type):
-        return column.cast(pa.large_string())
-    return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.large_string())
+        return column.cast(TEXT)
+    return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], TEXT)
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+    return np.asarray(pc.match_substring_regex(cells, pattern).fill_null(False))
 
 
 def without_gaps(column: pa.Array) -> pa.Array:
@@ -125,11 +131,11 @@ def without_gaps(column: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(GAPS, cells.type)), None, cells)
 
 
-def sample_of(column: pa.Array) -> pa.Array:
+def sample_of(column: pa.Array, most: int = SAMPLE_CELLS) -> pa.Array:
     """Filled cells from all over the column, as trimmed text."""
-    if len(column) > SAMPLE_CELLS:
-        column = as_text(column).drop_null() if is_text(column) else column.drop_null()
-        column = column.take(np.arange(0, len(column), 1 + len(column) // SAMPLE_CELLS))
+    if len(column) > most:
+        column = (as_text(column) if is_text(column) else column).drop_null()
+        column = column.take(np.arange(0, len(column), 1 + len(column) // most))
     return without_gaps(column).drop_null()
 
 
@@ -142,13 +148,19 @@ def are_plain_numbers(sample: pa.Array) -> bool:
     return True
 
 
+def sample_across(columns: Iterable[pa.Array]) -> pa.Array:
+    """One sample of all the columns that hold text."""
+    return sample_of(
+        pa.chunked_array(map(as_text, filter(is_text, columns)), TEXT).combine_chunks(), FEW * SAMPLE_CELLS
+    )
+
+
 def decimal_mark(columns: Iterable[pa.Array], few: int = FEW) -> str | None:
     """The mark that the text among these columns plainly has. Cells such as 1.500 and 1,500 show nothing.
 
     One cell alone may be a faulty one, so it decides how no more than ``few`` of those are read.
     """
-    samples = [sample_of(column) for column in columns if is_text(column)]
-    cells = pa.concat_arrays([*samples, pa.array([], pa.large_string())])
+    cells = sample_across(columns)
     if not are_plain_numbers(cells):
         cells = pc.replace_substring_regex(cells.filter(matches(cells, NUMBER_LIKE)), r"^\D*?([.,]?\d.*?)\D*$", r"\1")
     cells = cells.filter(matches(cells, "[.,]"))
@@ -157,6 +169,12 @@ def decimal_mark(columns: Iterable[pa.Array], few: int = FEW) -> str | None:
     if points + commas <= ((with_point & with_comma).sum() > few):
         return None
     return "," if commas > points else "."
+
+
+def unclear(columns: Iterable[pa.Array], mark: str) -> str | None:
+    """A cell in which this pattern of a mark may stand before decimals or between thousands."""
+    sample = sample_across(columns)
+    return next(map(str, sample.filter(matches(sample, rf"^[+-]?[1-9]\d{{0,2}}{mark}\d{{3}}([^\d.,]|$)"))), None)
 
 
 def units_in(cells: pa.Array) -> list[str]:
@@ -168,8 +186,8 @@ def units_in(cells: pa.Array) -> list[str]:
     return [unit for key, unit in spellings.items() if counts[key] > max(len(cells) // FEW, len(cells) > 2)]
 
 
-def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> tuple[np.ndarray, np.ndarray]:
-    """The values in float64, with NaN for a gap or a word, and where the words are. The unit may be left off."""
+def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> np.ndarray:
+    """The values in float64, with NaN for a gap or a word. The unit may be left off."""
     if not is_numeric(column):
         mark = mark if is_text(column) else "."
         column = as_text(column)
@@ -177,9 +195,7 @@ def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> tuple[np.
         quick = column
         if mark == "," and is_text(column):
             quick = pc.replace_substring(pc.replace_substring(column, ".", "!"), ",", ".")
-        if quick.type != _FLOAT:
-            quick = quick.cast(_FLOAT, safe=False)
-        return quick.to_numpy(zero_copy_only=False), np.zeros(len(column), bool)
+        return np.asarray(quick if quick.type == _FLOAT else quick.cast(_FLOAT, safe=False))
 
     encoded = without_gaps(column).dictionary_encode(null_encoding="encode")  # Each spelling is read once.
     cells = pc.utf8_lower(encoded.dictionary)
@@ -193,8 +209,13 @@ def read_numbers(column: pa.Array, mark: str = ".", unit: str = "") -> tuple[np.
     numbers = pc.if_else(matches(cells, _spelling(mark) + "|^[+-]?inf(inity)?$"), digits, None)
     values = numbers.cast(_FLOAT).to_numpy(zero_copy_only=False, writable=True)
     values[matches(cells, "^true$")], values[matches(cells, "^false$")] = 1, 0
-    words, indices = np.isnan(values) & cells.is_valid().to_numpy(zero_copy_only=False), encoded.indices.to_numpy()
-    return values[indices], words[indices]
+    return values[encoded.indices]
+
+
+def words_in(column: pa.Array, is_unread: np.ndarray) -> np.ndarray:
+    """The positions of those unread cells that are not empty."""
+    rows = np.flatnonzero(is_unread)
+    return rows[without_gaps(column.take(rows)).is_valid()] if len(rows) else rows
 
 
 def _grouping(mark: str) -> str:

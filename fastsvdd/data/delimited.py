@@ -3,22 +3,26 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow import csv
 
-from fastsvdd.data.cells import matches, to_arrow
+from fastsvdd.data.cells import TEXT, decimal_mark, matches, to_arrow
 from fastsvdd.data.header import TOP_ROWS, find_header, without_empty_rows
+from fastsvdd.data.rows import FEW
 from fastsvdd.data.schema import Schema
-from fastsvdd.data.sources import Batch, Source
+from fastsvdd.data.sources import Batch, Source, doubts_points
 
 LONGEST_LINE = 1 << 24
 _SEPARATORS = ",;\t|"
 _QUOTED = re.compile(r'(?<![^\n,;\t|])"(?:[^"]|"")*+"')  # A quotation mark counts only at the start of a cell.
+# In these two, a comma stands for the separator. Only spaces may follow a quoted cell of several lines, or a stray
+# quotation mark would swallow the rows up to the next one.
+_CELL = r'(?>"(?:[^"\n]++|"")*+"[^\n,]*+|"(?:[^"]++|"")*+" *?(?![^\n,])|(?!")[^\n,]*+)'
+_ONE_LINE_EACH = r'(?:[^"]*+(?<![^\n,"])"[^"\n]*+")*+[^"]*+'
 _TOP_CHARACTERS = 1 << 16
 
 
@@ -30,13 +34,14 @@ def read_delimited(
         raise ValueError(f"--separator must be one ASCII character, but is {separator!r}.")
     text, top = "", None
     for piece in chain(filter(None, pieces), [""]):
-        text += piece
+        earlier, text = text, text + piece
         if lines := _top_lines(text):
             chosen = separator or _separator_in(lines, usual)
-            splitter = _Splitter(name, chosen, lines, live)
-            top = without_empty_rows(splitter.split(text))
+            top = (splitter := _Splitter(name, chosen, lines, live, earlier)).split(piece)
             names, start = find_header(name, top, header, usual, more_to_come=bool(piece))
-            if start < len(top):
+            # A pipe waits for a few rows to show its decimal mark, as a file's would.
+            is_open = piece and len(top) < FEW and doubts_points(top.columns, chosen, usual)
+            if start < len(top) and not (is_open and not decimal_mark(top.columns)):
                 break
     else:
         if top is not None:
@@ -48,7 +53,7 @@ def read_delimited(
     def batches(first: Batch) -> Iterator[Batch]:
         yield first
         later = (piece for piece in chain(pieces, [""] * live) if piece or splitter.unfinished)
-        yield from filter(len, map(without_empty_rows, map(splitter.split, later)))
+        yield from filter(len, map(splitter.split, later))
         splitter.finish()
 
     return Source(name, names, batches(top[start:]), "line", chosen)
@@ -95,110 +100,69 @@ def _separator_in(lines: list[str], usual: Schema) -> str:
     return max(fits, key=fits.__getitem__, default=";")
 
 
-def _whole_row(separator: str, closing: str = '"') -> str:
-    """The pattern of a row whose quotation marks are all in their places."""
-    cell = rf'(?:"(?:[^"]|"")*+{closing} *|(?!")[^\n{re.escape(separator)}]*+)'
-    return f"{cell}(?:{re.escape(separator)}{cell})*+"
-
-
 class _Splitter:
     """Splits one piece of text after another into rows, and counts their lines."""
 
-    def __init__(self, name: str, separator: str, top_lines: list[str], is_live: bool) -> None:
+    def __init__(self, name: str, separator: str, top_lines: list[str], is_live: bool, unfinished: str) -> None:
         self._name, self._separator, self._before, self._is_live = name, separator, 0, is_live
-        self.unfinished = b""  # A row that a piece has cut off inside a quoted cell.
+        self.unfinished = unfinished  # From a row that a piece may have cut off inside a quoted cell.
         self._width = _usual_count(top_lines, separator)[1] + 1
         # Lines may end in a separator that the header lacks, or the other way round.
         full = [line for line in top_lines if line.count(separator) + 1 == self._width]
         self._fewest = max(self._width - 1, *(line.rstrip(separator + " ").count(separator) + 1 for line in full))
 
-    def split(self, text: str) -> Batch:
-        if self._is_live:
-            text, self.unfinished = self._mended(self.unfinished.decode() + text), b""
-        data, self.unfinished = self.unfinished + text.encode(), b""
-        if b'"' not in data:
-            batch = self._rows(data)
-            batch.lines += self._before
-            self._before += len(batch)
-            return batch
-        # This ending is a row of its own, or else it closes an open quotation. Either way the last row is left out.
-        batch = self._rows(data + b'x"' + self._separator.encode() * (self._width - 1) + b"\n")
-        if len(batch) != data.count(b"\n") + 1:
-            spans = 1 + np.sum(
-                [pc.count_substring(column, "\n").fill_null(0).to_numpy() for column in batch.columns], 0
-            )
-            batch.lines, lines = np.cumsum(spans) - spans + 1, data.split(b"\n")
-            for row in np.flatnonzero(spans[:-1] > 1):
-                self._require_closed(lines[batch.lines[row] - 1 : batch.lines[row + 1] - 1], batch.lines[row])
-            self.unfinished = b"\n".join(lines[batch.lines[-1] - 1 :])
-        batch.lines += self._before
-        self._before = batch.lines[-1] - 1
+        between = re.escape(separator)
+        cell = _CELL.replace(",", between)
+        sound = "(?!.*\ufffd)" * is_live  # A live pipe's bad byte has become this character.
+        self._cell, self._one_line_each = f"{between}({cell})", _ONE_LINE_EACH.replace(",", between)
+        # A row with the usual number of cells, one with another number, or a line with a stray quotation mark.
+        self._row = rf"{sound}(?:({cell}(?:{between}{cell}){{{self._width - 1}}})|({cell}(?:{between}{cell})*+))\n|.*\n"
+
+    def split(self, piece: str) -> Batch:
+        """The rows that the piece completes. An empty piece says that the pipe has paused."""
+        waited, text, self.unfinished = len(self.unfinished), self.unfinished + piece, ""
+        if "\ufffd" not in text and ('"' not in text or re.fullmatch(self._one_line_each, text)):
+            with suppress(pa.ArrowInvalid):  # Most text needs no mending.
+                batch = Batch.numbered(self._columns(text), self._before)
+                self._before += len(batch)
+                return without_empty_rows(batch)
+        rows = [(0, *self._evened(""))]  # Arrow needs at least one.
+        for found in re.finditer(self._row, text):
+            if found[1] is not None:
+                row = found[1], False
+            elif found[2] is not None:
+                row = self._evened(found[2])
+            elif self._is_live and found.start() < waited:  # It has had one more piece to be closed in.
+                row = self._evened(found[0].replace('"', ""))[0], True
+            else:
+                self.unfinished = text[found.start() :]
+                break
+            rows.append((self._before + 1, *row))
+            self._before += found[0].count("\n")
         if len(self.unfinished) > LONGEST_LINE:
             self.finish()
-        return batch[:-1]
+        lines, texts, broken = zip(*rows, strict=True)
+        return without_empty_rows(Batch(self._columns("\n".join(texts) + "\n"), np.array(lines), np.array(broken)))
 
     def finish(self) -> None:
         if self.unfinished:
-            raise ValueError(f"{self._name}, line {self._before + 1}: a quotation mark is never closed.")
+            raise ValueError(f"{self._name}, line {self._before + 1}: a quotation mark is stray, or never closed.")
 
-    def _mended(self, text: str) -> str:
-        """Gives each line with a stray quotation mark or a bad byte too many cells, so that it stops no pipe.
+    def _evened(self, row: str) -> tuple[str, bool]:
+        """The row with the usual number of cells, of which the last keeps any others. Also whether it is broken."""
+        cells, width = re.findall(self._cell, self._separator + row), self._width
+        if is_long := bool("".join(cells[width:]).strip(' "')):
+            cells[width - 1] = '"{}"'.format(" | ".join(cells[width - 1 :]).replace('"', ""))
+        return self._separator.join((cells + [""] * width)[:width]), is_long or len(cells) < self._fewest
 
-        A quotation that is open at the end waits for one more piece, which is empty if the pipe has paused.
-        """
-
-        def spoiled(line: str) -> str:
-            return line and line.replace('"', "") + self._separator * self._width + "?"
-
-        if "\ufffd" in text:
-            text = re.sub("(?m)^.*\ufffd.*", lambda line: spoiled(line[0]), text)
-        if '"' not in text:
-            return text
-        waiting = "(?!^)" * bool(self.unfinished) + _whole_row(self._separator, r'(?:"|\Z)')
-        pattern = rf"((?:{_whole_row(self._separator)}\n)*+(?:{waiting}\Z)?)(.*)"
-        return re.sub(pattern, lambda found: found[1] + spoiled(found[2]), text)
-
-    def _require_closed(self, lines: list[bytes], first: int) -> None:
-        """A stray quotation mark would swallow the rows up to the next one."""
-        if not re.fullmatch(_whole_row(self._separator), b"\n".join(lines).decode()):
-            raise ValueError(f"{self._name}, line {self._before + first}: a quotation mark is out of place.")
-
-    def _rows(self, data: bytes) -> Batch:
-        """All rows, numbered from 1. Cells beyond the usual number are kept in the last one."""
-        uneven: dict[int, str] = {}
-
-        def set_aside(row: Any) -> str:
-            uneven[row.number] = row.text
-            return "skip"
-
-        names = [str(at) for at in range(self._width)]
-        table = pyarrow.csv.read_csv(
+    def _columns(self, text: str) -> list[pa.Array]:
+        names, data = [str(at) for at in range(self._width)], text.encode()
+        table = csv.read_csv(
             pa.py_buffer(data),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._separator, ignore_empty_lines=False, invalid_row_handler=set_aside
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(names, pa.large_string()),
-                null_values=[""],
-                strings_can_be_null=True,
+            csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+            csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
+            csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(names, TEXT), null_values=[""], strings_can_be_null=True
             ),
         )
-        even = Batch.numbered(list(map(to_arrow, table.columns)))
-        if not uneven:
-            return even
-        *columns, broken = zip(*map(self._evened, uneven.values()), strict=True)
-        odd = Batch([pa.array(each, pa.large_string()) for each in columns], np.array([*uneven]), np.array(broken))
-        even.lines = np.delete(np.arange(len(even) + len(odd)), odd.lines - 1) + 1
-        batch = Batch.joined([even, odd])
-        return batch[batch.lines.argsort()]
-
-    def _evened(self, text: str) -> list[Any]:
-        """The usual number of cells, and after them whether the row is broken."""
-        pattern = '{0}(?:"((?:[^"]|"")*+)"?)?([^{0}]*)'.format(re.escape(self._separator))
-        cells = [quoted.replace('""', '"') + rest for quoted, rest in re.findall(pattern, self._separator + text)]
-        if is_long := bool("".join(cells[self._width :]).strip()):
-            cells[self._width - 1] = " | ".join(cells[self._width - 1 :])
-        kept = [cell or None for cell in cells + [""] * self._width][: self._width]
-        return [*kept, is_long or len(cells) < self._fewest]
+        return list(map(to_arrow, table.columns))

@@ -105,7 +105,7 @@ def _two_levels(upper: np.ndarray, lower: np.ndarray) -> list[str]:
 def _is_scale(top: Batch, typed: np.ndarray) -> bool:
     """Whether a first row of numbers is a header: pandas' 0, 1, 2, …, or years or wavelengths unlike those below."""
     mark = cells.decimal_mark(top.columns) or "."
-    values = np.array([cells.read_numbers(top.columns[at], mark)[0] for at in np.flatnonzero(typed).tolist()])
+    values = np.array([cells.read_numbers(top.columns[at], mark) for at in np.flatnonzero(typed).tolist()])
     values = values[np.isfinite(values[:, 0])]
     first, others = values[:, 0], values[:, 1:]
     if len(first) < 2 or not others.size:

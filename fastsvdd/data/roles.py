@@ -43,7 +43,7 @@ def role_of(name: str | None, column: pa.Array, mark: str | None = None) -> tupl
     if not ((is_numeric := cells.is_numeric(column)) or cells.is_text(column)):
         return NESTED if pa.types.is_nested(kind) else "binary", ""
     if _TIME_WORDS.isdisjoint(words or ()) and (is_numeric or _are_plain(column, mark)):
-        values = cells.read_numbers(column[:_MOST_ROWS])[0]
+        values = cells.read_numbers(column[:_MOST_ROWS])
         if np.fmax.reduce(values) < _LEAST_DATE:  # No spelling could say otherwise, and patterns are slow.
             return _role_of_numbers(words, column, values), ""
     return _role_by_spelling(words, column, mark)
@@ -53,7 +53,7 @@ def is_clock(name: str, column: pa.Array, role: str) -> bool:
     """Whether the column could be a log's times: dates, or rising numbers under a name such as "time"."""
     if role not in (NUMBER, COUNTER) or name_key(name) not in _NAMES_OF_A_CLOCK:
         return role == TIME
-    steps = np.diff(cells.read_numbers(column, cells.decimal_mark([column]) or ".")[0])
+    steps = np.diff(cells.read_numbers(column, cells.decimal_mark([column]) or "."))
     return bool((steps > 0).sum() > NEARLY_ALL * (np.abs(steps) > 0).sum())
 
 
@@ -89,7 +89,7 @@ def _role_by_spelling(words: list[str] | None, column: pa.Array, mark: str | Non
         return role if role != FREE_TEXT else "numbers with several units" if units else IDENTIFIER, ""
     if units:
         return NUMBER, units[0]
-    values = cells.read_numbers(column[:_MOST_ROWS], mark or cells.decimal_mark([sample]) or ".")[0]
+    values = cells.read_numbers(column[:_MOST_ROWS], mark or cells.decimal_mark([sample]) or ".")
     return _role_of_numbers(words, column, values), ""
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ def key_of(text: str) -> str:
     return _WHOLE_NUMBER.sub(r"\1\2", " ".join(plain.casefold().replace("_", " ").lstrip("'").split()))
 
 
+@lru_cache(1 << 16)
 def name_key(name: str) -> str:
     """A name may also end in a full stop, as an abbreviation does."""
     return key_of(name).rstrip(".")
@@ -166,9 +167,7 @@ class Schema:
     @cached_property
     def list_lengths(self) -> dict[str, int]:
         """Of each column of vectors that the model uses."""
-        wholes = tuple(
-            field.name for field in self.fields if field.role == NESTED and field.name in (self.column_names or ())
-        )
+        wholes = tuple({*(self.column_names or ())} - {*(self.names or ())})
         parts = (field.name for field in self.fields if field.name.startswith(wholes) and field.name.endswith("]"))
         return dict(Counter(name.rpartition("[")[0] for name in parts))
 
@@ -209,11 +208,8 @@ class Schema:
 
     def with_later_columns(self, names: Iterable[str], part: str = "file") -> "Schema":
         """The schema that also has these columns. Those that are new are left out."""
-        own = [field.name for field in self.fields]
-        if not (others := dict.fromkeys(names).keys() - own):  # Nearly always, and keys are slow.
-            return self
-        known = set(map(name_key, own))
-        new = (Field(name, f"not in the first {part}") for name in sorted(others) if name_key(name) not in known)
+        known = {name_key(field.name) for field in self.fields}
+        new = (Field(name, f"not in the first {part}") for name in sorted({*names}) if name_key(name) not in known)
         return replace(self, fields=(*self.fields, *new))
 
     def describe(self, column: int) -> str:

@@ -1,7 +1,7 @@
 """A table that is open for reading, whether it is a file, a frame or dicts: named columns of Arrow cells."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import UserList, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
@@ -36,8 +36,8 @@ class Batch:
         columns = [column[chosen] if isinstance(chosen, slice) else column.take(chosen) for column in self.columns]
         return Batch(columns, self.lines[chosen], self.broken[chosen])
 
-    def emptied(self, is_spoiled: np.ndarray) -> "Batch":
-        kept = pa.array(np.arange(len(self)), mask=is_spoiled)
+    def emptied(self, rows: np.ndarray) -> "Batch":
+        kept = pa.array(np.arange(len(self)), mask=np.isin(self.lines, self.lines[rows]))
         return Batch([column.take(kept) for column in self.columns], self.lines, self.broken)
 
     @classmethod
@@ -79,6 +79,7 @@ class Source:
     is_file: bool = True
     lengths: Mapping[str, int] = field(default_factory=dict)  # Of the lists in the training table's columns.
     last_line: int | None = None  # Of the last row, once its batch is handed out. A live pipe never tells.
+    above: Any = 0, 0  # Each column's sum and largest size, in the rows that were searched for totals.
 
     def __post_init__(self) -> None:
         self.first = next(self.batches)
@@ -153,21 +154,16 @@ class Source:
             return self.decimal
         # Against the mark of training, one cell speaks only for as many cells as its own row has.
         self.decimal = cells.decimal_mark(texts, len(texts) - 1) if usual.decimal else cells.decimal_mark(texts)
-        may_be_commas = not self.decimal and self.separator == ";" != usual.separator and usual.decimal != ","
-        if may_be_commas and any(cells.matches(each, r"^[+-]?[1-9]\d{0,2}\.\d{3}$").any() for each in texts):
+        if not self.decimal and doubts_points(texts, self.separator, usual):
             warn(f"In {self.path}, a point as in 1.500 is read as a decimal mark. If it is none, pass --decimal ','.")
         # A file whose commas separate its cells plainly differs from a training file with decimal commas.
         differs = self.separator == "," == usual.decimal != usual.separator and len(self.header) > 1
         if mark := self.decimal or (None if differs else usual.decimal):
             return mark
-        for sample in map(cells.sample_of, texts):
-            if (unclear := cells.matches(sample, r"^[+-]?[1-9]\d{0,2},\d{3}(\D|$)")).any():
-                if self.separator == ";":
-                    return ","
-                cure = "Pass --decimal , or --decimal ." if self.is_file else "Convert its column to numbers."
-                cell = sample[int(unclear.argmax())]
-                raise ValueError(f"In {self.path}, the comma of {cell} may mark decimals or thousands. {cure}")
-        return None
+        if (cell := cells.unclear(texts, ",")) and self.separator != ";":
+            cure = "Pass --decimal , or --decimal ." if self.is_file else "Convert its column to numbers."
+            raise ValueError(f"In {self.path}, the comma of {cell} may mark decimals or thousands. {cure}")
+        return cell and ","
 
     @cached_property
     def _by_name(self) -> dict[str, list[int]]:
@@ -181,6 +177,11 @@ class Source:
         if whole not in batch.parts:
             batch.parts[whole] = dict(_spread(self.own_names[whole], batch.columns[whole], self.lengths))
         return batch.parts[whole]
+
+
+def doubts_points(columns: Iterable[pa.Array], separator: str | None, usual: Schema) -> Any:
+    """Beside semicolons that training lacked, 1.500 may well be 1500."""
+    return separator == ";" != usual.separator and usual.decimal != "," and cells.unclear(columns, r"\.")
 
 
 def _positions(keys: Iterable[str]) -> dict[str, list[int]]:
@@ -212,20 +213,12 @@ def _spread(name: str, column: pa.Array, known: Mapping[str, int]) -> list[tuple
     return [(name, column)]
 
 
-class _Converted(Sequence[pa.Array]):
+class _Converted(UserList[Any]):
     """Columns that become Arrow arrays only when they are asked for."""
 
-    def __init__(self, count: int, column_at: Callable[[int], Any]) -> None:
-        self._column_at = column_at
-        self._arrays: list[Any] = [None] * count
-
-    def __len__(self) -> int:
-        return len(self._arrays)
-
     def __getitem__(self, at: Any) -> Any:
-        if self._arrays[at] is None:
-            self._arrays[at] = cells.to_arrow(self._column_at(at % len(self)))
-        return self._arrays[at]
+        self.data[at] = cells.to_arrow(self.data[at])
+        return self.data[at]
 
 
 def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Source:
@@ -234,47 +227,48 @@ def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Sou
     For a log, a pandas index is a column too if it holds times or has one of the ``index_names``.
     """
     index: list[Any] = []
-    if isinstance(table, Mapping):
-        table = {name: cells.without_torch(values) for name, values in table.items()}
-        if all(isinstance(each, Mapping) for each in table.values()):
-            keys = dict.fromkeys(chain(*table.values()))
-            # These are the labels of rows, as in pandas' `to_dict()`, unless they can name the fields of structs.
-            if not all(isinstance(key, str) for key in keys) or table.keys() & (usual.names or ()):
-                table = {name: list(map(each.get, keys)) for name, each in table.items()}
-        are_columns = all(
-            hasattr(values, "__len__")
-            and not isinstance(values, str | Mapping)
-            and np.ndim([*islice(values, 1)]) > (name in usual.list_lengths)
-            for name, values in table.items()
-        )
-        table = table if are_columns else [table]
-    if isinstance(table, list | tuple):
-        table = {name: [row.get(name) for row in table] for name in dict.fromkeys(chain(*table))}
-    if isinstance(table, np.ndarray):
-        table = {name: table[name] for name in table.dtype.names or ()} or dict(enumerate(table.T))
-    if isinstance(table, Mapping):
-        header, columns = list(table), list(table.values())
-        if len(counts := set(map(len, columns))) != 1:
-            raise ValueError("A dict must hold one row, or columns of one length.")
-        count, column_at = counts.pop(), columns.__getitem__
-        row = [cell for column in columns if count == 1 for cell in column]
-    elif hasattr(table, "iloc"):
+    if hasattr(table, "iloc"):
         if usual.accepts.logs and table.index.nlevels > 1:
             table = table.reset_index()
-        elif usual.accepts.logs and (
-            table.index.dtype.kind in "Mm"
-            or hasattr(table.index, "to_timestamp")
-            or (table.index.name or ()) in index_names
-        ):
-            index = [name for name in [table.index.name or "index"] if name not in table.columns]
-        header, count = table.columns.tolist() + index, len(table)
-        column_at = lambda at: table.iloc[:, at] if at < table.shape[1] else table.index  # noqa: E731
-        row = table.to_numpy(object)[0].tolist() if count == 1 else []
-        if not (row or index) and {*table.dtypes} in _FLOATS:  # pandas takes far longer to hand out a column.
-            column_at = table.to_numpy().T.__getitem__
+        name, is_lone = table.index.name or "index", len(table) == 1 and usual.row_shape
+        if usual.accepts.logs and name not in table.columns:
+            has_times = table.index.dtype.kind in "Mm" or hasattr(table.index, "to_timestamp")
+            index = [name] * (has_times or name in index_names)
+        if is_lone or {*table.dtypes} in _FLOATS:  # pandas takes far longer to hand out each column.
+            columns = [*table.to_numpy(object if is_lone else None).T]
+        else:
+            columns = [column for _, column in table.items()]
+        header, columns = table.columns.tolist() + index, columns + [table.index] * len(index)
+    elif isinstance(table, pa.Table | pa.RecordBatch):
+        header, columns = table.column_names, table.columns
     else:
-        is_arrow = isinstance(table, pa.Table | pa.RecordBatch)
-        header, count = table.column_names if is_arrow else table.columns, len(table)
-        column_at, row = table.column if is_arrow else table.to_series, []
-    batch = Batch(_Converted(len(header), column_at), np.arange(count), np.zeros(count, bool), row)
+        table = _by_name(table, usual)
+        header, columns = list(table), list(table.values())
+    if len(counts := set(map(len, columns or [table]))) != 1:
+        raise ValueError("A dict must hold one row, or columns of one length.")
+    count = counts.pop()
+    batch = Batch(_Converted(columns), np.arange(count), np.zeros(count, bool), [*chain(*columns * (count == 1))])
     return Source("X", header, iter([batch]), beside=len(index), is_file=False, lengths=usual.list_lengths)
+
+
+def _by_name(table: Any, usual: Schema) -> Mapping[Any, Any]:
+    """The columns of a table that is neither pandas' nor Arrow's."""
+    if isinstance(table, list | tuple):
+        return {name: [row.get(name) for row in table] for name in dict.fromkeys(chain(*table))}
+    if isinstance(table, np.ndarray):
+        return {name: table[name] for name in table.dtype.names or ()} or dict(enumerate(table.T))
+    if not isinstance(table, Mapping):
+        return table.to_dict()
+    table = {name: cells.without_torch(values) for name, values in table.items()}
+    if all(isinstance(each, Mapping) for each in table.values()):
+        keys = dict.fromkeys(chain(*table.values()))
+        # These are the labels of rows, as in pandas' `to_dict()`, unless they can name the fields of structs.
+        if not all(isinstance(key, str) for key in keys) or table.keys() & (usual.names or ()):
+            return {name: list(map(each.get, keys)) for name, each in table.items()}
+    are_columns = all(
+        hasattr(values, "__len__")
+        and not isinstance(values, str | Mapping)
+        and np.ndim([*islice(values, 1)]) > (name in usual.list_lengths)
+        for name, values in table.items()
+    )
+    return table if are_columns else _by_name([table], usual)

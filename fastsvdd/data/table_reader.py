@@ -1,14 +1,14 @@
 """Turns the cells of a file, a frame or dicts into a model's rows, by the model's schema."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from operator import getitem
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastsvdd.data import cells, roles
 from fastsvdd.data.rows import Log, Times
@@ -23,172 +23,179 @@ from fastsvdd.data.schema import (
     label_of,
     listed,
     machine_key,
-    name_key,
 )
 from fastsvdd.data.sources import Batch, Source
 from fastsvdd.data.times import TimeReader, joined, lone_time
+from fastsvdd.runtime.array_ops import LARGEST_VALUE
 from fastsvdd.runtime.reporting import warn
 
-_LABELS = {"1": 1, "true": 1, "yes": 1, "anomaly": 1, "0": 0, "false": 0, "no": 0, "normal": 0}
-_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
+_LABELS: dict[str, float] = {"1": 1, "true": 1, "yes": 1, "anomaly": 1, "0": 0, "false": 0, "no": 0, "normal": 0}
+_LABELS |= dict.fromkeys(cells.GAPS, np.nan)
+_SUMMARY = re.compile(r"(?i)\s*((grand |sub-? ?)?totals?|sum|average|mean)\W*(\(.*\))?")
+_ROUNDING = 1e-3  # A total may be so far from the sum of rounded cells, as a share of it.
+# Among small whole numbers, a row may be the sum of a few others by chance. It is then not far above the largest of
+# them. This is the least logarithm of that ratio, added over the columns.
+_CLEAR_TOTAL = 2
 _FEW_WORDS = 10  # More words than this, if they also outnumber the first numbers, show another kind of column.
 _ROWS_READ, _FEWEST_ROWS = 5000, 30  # Of a table, to learn whether it mixes series.
+_BETWEEN = pa.scalar("\0", cells.TEXT)
 _CALENDAR = re.compile(r"(?i)day|dow|hour|month|quarter|season|shift|phase|step")  # These take turns in one series.
 
 
+@dataclass
 class TableReader:
     """Reads the batches of one source.
 
     A word among numbers is an error if the reader is ``strict``. Otherwise it is a gap, and the first gets a warning.
-    ``label`` names a column that is no data.
     """
 
-    def __init__(
-        self, schema: Schema, source: Source, strict: bool = False, needs_all: bool = True, label: str | None = None
-    ) -> None:
-        self._schema, self._source, self._strict, self._label = schema, source, strict, label
-        self._fields = schema.features or [Field("")] * schema.channels
-        self.positions: list[Any] = positions_in(source, schema, self._fields, label)
-        if needs_all and None in self.positions:
+    schema: Schema
+    source: Source
+    strict: bool = False
+    needs_all: bool = True  # Otherwise a column that the source lacks is empty.
+    label: str | None = None  # The name of a column that is no data.
+    _has_warned = False
+
+    def __post_init__(self) -> None:
+        source = self.source
+        self._fields = [*self.schema.features] or [Field("")] * self.schema.channels
+        self.positions: list[Any] = positions_in(source, self.schema, self._fields, self.label)
+        if self.needs_all and None in self.positions:
             missing = [field.name for field, at in zip(self._fields, self.positions, strict=True) if at is None]
             raise ValueError(
                 f"{source.path} lacks the model's columns {listed(missing)}. It has {listed(source.names)}."
             )
-        self._units = [field.unit for field in self._fields]
-        self._has_warned = False
 
     def name(self, at: int) -> str:
         """That of a feature: the model's, or if it has none the source's."""
-        return self._fields[at].name or self._source.names[self.positions[at]]
+        return self._fields[at].name or self.source.names[self.positions[at]]
+
+    def written(self, batch: Batch, at: int) -> pa.Array:
+        """A feature's cells."""
+        return self.source.column(batch, self.positions[at])
 
     def values(self, batch: Batch) -> np.ndarray:
         """The features in float64, with NaN for a gap and a code for a category."""
         if max(self.positions) < len(batch.row):  # A lone row of plain values needs no Arrow.
             row = [batch.row[position] for position in self.positions]
-            for at, labels in self._schema.categories.items():
-                row[at] = labels.code(row[at], self._schema.accepts.gaps) if type(row[at]) is str else None
+            for at, labels in self.schema.categories.items():
+                row[at] = labels.code(row[at], self.schema.accepts.gaps) if type(row[at]) is str else None
             if {float, int}.issuperset(map(type, row)):
                 return np.array([row], np.float64)
-        values = np.empty((len(batch), len(self._fields)), order="F")
-        for at, (column, words) in enumerate(self.features(batch)):
-            values[:, at] = column
-            if (words := words & ~batch.broken).any():
-                self._report_words(batch, at, words, column)
-            if self._strict and self._source.is_file and len(lines := batch.lines[np.isinf(column)]):
-                raise ValueError(f"{self._source.place(lines[0])}: column {self.name(at)!r} is infinite.")
+        values = self.features(batch)
+        for at in np.flatnonzero(~np.isfinite(values).all(axis=0)).tolist():
+            if at not in self.schema.categories:
+                self._report_words(batch, at, values[:, at])
         return values
 
     def mark(self, batch: Batch) -> str | None:
         """The decimal mark, if anything shows it. All columns of numbers have a say."""
-        numeric = (position for at, position in enumerate(self.positions) if at not in self._schema.categories)
-        return self._source.mark_for((self._source.column(batch, position) for position in numeric), self._schema)
+        numbers = (self.written(batch, at) for at, field in enumerate(self._fields) if field.role != CATEGORY)
+        return self.source.mark_for(numbers, self.schema)
 
-    def features(self, batch: Batch) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each feature's values, and where it has words among numbers."""
-        mark = self.mark(batch) or "."
-        for at, field in enumerate(self._fields):
-            column = self._source.column(batch, self.positions[at])
+    def features(self, batch: Batch) -> np.ndarray:
+        """As ``values``, but it says nothing of words."""
+        mark, values = self.mark(batch) or ".", np.empty((len(batch), len(self._fields)), order="F")
+        for at, (field, own) in enumerate(zip(self._fields, values.T, strict=True)):
+            column = self.written(batch, at)
             if field.role == CATEGORY:
-                found, which = cells.distinct(column)
-                codes = np.array([field.labels.code(value, self._schema.accepts.gaps) for value in found], np.float64)
-                yield codes[which], np.zeros(len(batch), bool)
+                own[:] = cells.mapped(column, partial(field.labels.code, gaps_allowed=self.schema.accepts.gaps))
                 continue
-            values, words = cells.read_numbers(column, mark, self._units[at])
-            if not field.unit and self._begins_with_words(batch, words, values) and np.isnan(values).all():
-                self._units[at] = units[0] if len(units := cells.units_in(cells.sample_of(column))) == 1 else ""
-                values, words = cells.read_numbers(column, mark, self._units[at])
-            yield values, words
+            own[:] = cells.read_numbers(column, mark, field.unit)
+            if not field.unit and np.isnan(own).all() and self._begins_with_words(batch, column, own):
+                unit = units[0] if len(units := cells.units_in(cells.sample_of(column))) == 1 else ""
+                self._fields[at], own[:] = field._replace(unit=unit), cells.read_numbers(column, mark, unit)
+        return values
 
     def log(self, batch: Batch, clock: TimeReader) -> Log:
         """The features with their times and machines. A row with the wrong number of cells is empty."""
-        schema, source = self._schema, self._source
-        if np.count_nonzero(batch.broken):
-            place = source.place(batch.lines[batch.broken.argmax()])
+        if len(broken := batch.broken.nonzero()[0]):
+            place = self.source.place(batch.lines[broken[0]])
             warn(f"{place} is garbled, or has another number of cells than the rest. Such rows count as empty.")
-            batch = batch.emptied(batch.broken)
-        times, unread = self._times(batch, clock) if schema.time else (None, batch.broken)
-        if np.count_nonzero(unread):
-            batch = batch.emptied(unread)
+            batch = batch.emptied(broken)
+        batch, times = self._timed(batch, clock) if self.schema.time else (batch, None)
         log = Log(self.values(batch), times)
-        if not schema.machine:
+        if not (names := self.schema.machine):
             return log
-        found, which = combinations([source.column(batch, self._position_of(name)) for name in schema.machine])
-        places: dict[str, tuple[int, Any]] = {}  # By the key that all spellings of a machine's name share.
-        machine_of = [places.setdefault(machine_key(label), (len(places), label))[0] for label in found]
-        machines = [label for _, label in places.values()]
-        return log._replace(machines=machines, machine_of=np.take(machine_of, which) if machines[1:] else None)
+        columns = [self.source.column(batch, self._position_of(name)) for name in names]
+        which = keys_in(*columns)[1]
+        rows = np.unique(which, return_index=True)[1]
+        firsts = [
+            [cell.strip() if isinstance(cell, str) else cell for cell in column.take(rows).to_pylist()]
+            for column in columns
+        ]
+        machines = [*zip(*firsts, strict=True)] if names[1:] else firsts[0]
+        return log._replace(machines=machines, machine_of=which if machines[1:] else None)
 
     def _position_of(self, name: str) -> int:
-        at = positions_in(self._source, self._schema, [Field(name)], self._label)[0]
+        at = positions_in(self.source, self.schema, [Field(name)], self.label)[0]
         # The times may have moved between a column and the index since the fit.
-        found = clocks_in(self._source) if at is None and [name] == self._schema.time else [at]
-        return found[0] if len(found) == 1 and found[0] is not None else self._source.require(name)
+        found = clocks_in(self.source) if at is None and [name] == self.schema.time else [at]
+        return found[0] if len(found) == 1 and found[0] is not None else self.source.require(name)
 
-    def _times(self, batch: Batch, clock: TimeReader) -> tuple[Times, Any]:
-        """Also where a file has something else, such as its header once more."""
-        source, positions = self._source, list(map(self._position_of, self._schema.time))
-        if positions[0] < len(batch.row) and not positions[1:] and (lone := lone_time(batch.row[positions[0]])):
-            return lone, False
+    def _timed(self, batch: Batch, clock: TimeReader) -> tuple[Batch, Times]:
+        """The batch and its times. A row that has something else there, such as the header once more, is emptied."""
+        source, positions = self.source, list(map(self._position_of, self.schema.time))
+        if batch.row and not positions[1:] and (lone := lone_time(batch.row[positions[0]])):
+            return batch, lone
         column = joined(columns := [source.column(batch, at) for at in positions]) or columns[0]
-        times, unread = clock.read(column)
-        if np.count_nonzero(unread):
-            row = int(unread.argmax())
-            fault = (
-                f"{source.place(batch.lines[row])}: column {self._schema.time[0]!r} has {column[row].as_py()!r}, which "
-                "cannot be read as a time."
-            )
-            if self._strict or not source.is_file or (unread.all() and not source.is_live):
-                raise ValueError(f"{fault} Correct it, or convert the column to times or numbers.")
-            warn(f"{fault} Such rows count as empty.")
-        return times, unread
-
-    def _begins_with_words(self, batch: Batch, words: np.ndarray, values: np.ndarray) -> bool:
-        """Whether the column is written otherwise than in training. A few words, or later ones, are only faults."""
-        count = int(np.count_nonzero(words))
-        return count > _FEW_WORDS and batch.lines[0] == self._source.first.lines[0] and count > (values == values).sum()
-
-    def _report_words(self, batch: Batch, at: int, words: np.ndarray, values: np.ndarray) -> None:
-        source, row, unit = self._source, int(words.argmax()), self._units[at] and f" in {self._units[at]}"
-        cell = str(source.column(batch, self.positions[at])[row])[:80]
+        times = clock.read(column)
+        if not len(words := cells.words_in(column, ~np.isfinite(times.ticks))):
+            return batch, times
         fault = (
-            f"{source.place(batch.lines[row])}: column {self.name(at)!r} holds numbers{unit}, but here has {cell!r}."
+            f"{source.place(batch.lines[words[0]])}: column {self.schema.time[0]!r} has {column[words[0]].as_py()!r}, "
+            "which cannot be read as a time."
         )
-        if self._strict or (self._begins_with_words(batch, words, values) and not source.is_live):
-            raise ValueError(
-                f"{fault} Correct or empty the cell, fit without the column (--exclude, columns=), or fit with it as "
-                "a category (--categorical, or a frame's categorical type)."
+        if self.strict or not source.is_file or (len(words) == len(batch) and not source.is_live):
+            raise ValueError(f"{fault} Correct it, or convert the column to times or numbers.")
+        warn(f"{fault} Such rows count as empty.")
+        return batch.emptied(words), times
+
+    def _begins_with_words(self, batch: Batch, column: pa.Array, values: np.ndarray) -> bool:
+        """Whether the column is written otherwise than in training. A few words, or later ones, are only faults."""
+        words = cells.words_in(column, np.isnan(values) & ~batch.broken)
+        return len(words) > max(_FEW_WORDS, (values == values).sum()) and batch.lines[0] == self.source.first.lines[0]
+
+    def _report_words(self, batch: Batch, at: int, values: np.ndarray) -> None:
+        source, column, unit = self.source, self.written(batch, at), self._fields[at].unit
+        is_unread = ~np.isfinite(values) if self.strict and source.is_file else np.isnan(values)
+        for row in cells.words_in(column, is_unread & ~batch.broken)[:1]:
+            fault = (
+                f"{source.place(batch.lines[row])}: column {self.name(at)!r} holds numbers{unit and ' in '}{unit}, "
+                f"but here has {str(column[row])[:80]!r}."
             )
-        if not self._has_warned:
-            warn(f"{fault} Such cells count as empty.")
-        self._has_warned = True
+            if self.strict or (self._begins_with_words(batch, column, values) and not source.is_live):
+                raise ValueError(
+                    f"{fault} Correct or empty the cell, fit without the column (--exclude, columns=), or fit with it "
+                    "as a category (--categorical, or a frame's categorical type)."
+                )
+            if not self._has_warned:
+                warn(f"{fault} Such cells count as empty.")
+            self._has_warned = True
 
 
 def read_log(schema: Schema, source: Source, batch: Batch, clock: TimeReader, strict: bool = False) -> Log:
     """As ``TableReader.log``, but the table may be a long one."""
-    group_ends = None
-    if schema.long_columns:
-        source, group_ends = widened(schema, source, batch, [field.name for field in schema.features])
-        batch = source.first
-    log = TableReader(schema, source, strict).log(batch, clock)
-    return log if group_ends is None else log._replace(group_ends=group_ends)
+    if not schema.long_columns:
+        return TableReader(schema, source, strict).log(batch, clock)
+    source, group_ends = widened(schema, source, batch, Labels(field.name for field in schema.features))
+    return TableReader(schema, source, strict).log(source.first, clock)._replace(group_ends=group_ends)
 
 
-def widened(schema: Schema, source: Source, batch: Batch, channels: list[str]) -> tuple[Source, np.ndarray]:
+def widened(schema: Schema, source: Source, batch: Batch, channels: Labels) -> tuple[Source, np.ndarray]:
     """A long table's rows as one for each time and machine, with a column for each channel. Also ``Log.group_ends``."""
     keys, rows = schema.time + schema.machine, np.arange(len(batch))
     named, values, *shared = (source.column(batch, source.require(name)) for name in [*schema.long_columns, *keys])
-    group = np.unique([batch.broken, *(cells.distinct(each)[1] for each in shared)], axis=1, return_inverse=True)[1]
-    np.maximum.at(ends := np.zeros_like(rows), group := group.ravel(), rows)
+    np.maximum.at(ends := np.zeros_like(rows), group := keys_in(pa.array(batch.broken), *shared)[1], rows)
     last, wide_row = np.unique(ends[group], return_inverse=True)
-    found, which = cells.distinct(named)
-    codes = np.nan_to_num([*map(partial(Labels(channels).code, gaps_allowed=True), found)], nan=UNSEEN).astype(int)
-    if unknown := [str(name) for name, code in zip(found, codes, strict=True) if name and code == UNSEEN]:
+    codes = cells.mapped(named, partial(channels.code, gaps_allowed=True))
+    if unknown := list(map(str, named.filter(codes == UNSEEN).unique())):
         warn(f"The model does not watch these channels of {source.path}: {listed(unknown)}.")
     row_of = np.full((len(channels) + 1, len(last)), -1)  # The last row takes the unknown channels.
-    row_of[codes[which], wide_row] = rows
+    row_of[np.fmax(codes, UNSEEN).astype(int), wide_row] = rows
     columns = [*(each.take(last) for each in shared), *(values.take(pa.array(at, mask=at < 0)) for at in row_of[:-1])]
     wide = Batch(columns, batch.lines[last], batch.broken[last])
-    return replace(source, header=keys + channels, batches=iter([wide]), beside=0), ends[group]
+    return replace(source, header=[*keys, *channels], batches=iter([wide]), beside=0), ends[group]
 
 
 def positions_in(source: Source, schema: Schema, fields: Sequence[Field], label: str | None = None) -> list[int | None]:
@@ -215,23 +222,6 @@ def positions_in(source: Source, schema: Schema, fields: Sequence[Field], label:
     return order if names in (wanted, []) else list(map(dict(zip(names, order, strict=True)).get, wanted))
 
 
-def summary_in(source: Source, batch: Batch, schema: Schema) -> str | None:
-    """Says so if the last row sums up the others: it alone has a word such as "Total", which is no known category."""
-    is_end = len(batch) and source.first.lines[0] < batch.lines[-1] == source.last_line
-    for at, column in enumerate(batch.columns if is_end else ()):
-        last = (cells.is_text(column) and column[-1].as_py()) or ""
-        if (
-            name_key(last).rstrip(":") in _SUMMARIES
-            and all(
-                cells.as_text(each.columns[at]).index(last).as_py() in (-1, len(each) - 1)
-                for each in (source.first, batch)
-            )
-            and all(labels.code(last, False) == UNSEEN for labels in schema.categories.values())
-        ):
-            return f"{source.place(batch.lines[-1])} is a summary ({last!r}), and not data."
-    return None
-
-
 def role_in(source: Source, at: int, column: pa.Array) -> tuple[str, str]:
     """The role and the unit of one of the source's columns."""
     written = source.header[at] if at < len(source.header) else source.names[at]
@@ -244,31 +234,45 @@ def clocks_in(source: Source) -> list[int]:
     return [at for at, each in columns if roles.is_clock(source.names[at], each, role_in(source, at, each)[0])]
 
 
-def combinations(columns: list[pa.Array]) -> tuple[list[Any], np.ndarray]:
-    """The different values of one column, or tuples of those of several, and which of them each row has."""
-    found, codes = zip(*map(cells.distinct, columns), strict=True)
-    labels = [[each.strip() if isinstance(each, str) else each for each in own] for own in found]
-    if len(columns) == 1:
-        return labels[0], codes[0]
-    rows, which = np.unique(codes, axis=1, return_inverse=True)
-    return [tuple(map(getitem, labels, row)) for row in rows.T], which.ravel()
+def keys_in(*columns: pa.Array) -> tuple[list[str], np.ndarray]:
+    """The different keys that the rows have in these columns, and which of them each has. See ``machine_key``."""
+    places: dict[str, int] = {}
+    text = pc.binary_join_element_wise(*map(cells.as_text, columns), _BETWEEN, null_handling="replace")
+    which = cells.mapped(text, lambda row: places.setdefault(machine_key(tuple(row.split("\0"))), len(places)))
+    return list(places), which.astype(int)
 
 
-def keys_in(column: pa.Array) -> tuple[list[str], np.ndarray]:
-    """The column's different keys, with "" for a gap, and which of them each row has."""
-    found, which = cells.distinct(column)
-    keys, places = np.unique(["" if value is None else key_of(label_of(value)) for value in found], return_inverse=True)
-    return keys.tolist(), places[which]
+def summary_in(source: Source, batch: Batch, values: np.ndarray, known: Iterable[Labels] = ()) -> str | None:
+    """Says so if the batch's last row sums up the source's others. ``values`` has its numbers.
+
+    Half of them must add up. At the end of a file, a word such as "Total" will do too, if no other row has it and it
+    is no ``known`` category.
+    """
+    if not len(batch):
+        return None
+    numbers, (sums, largest) = np.where(np.abs(values) < LARGEST_VALUE, values, 0), source.above
+    last, largest = np.abs(numbers[-1]), np.fmax(largest, np.abs(numbers[:-1]).max(0, initial=0))
+    source.above = (sums := sums + numbers.sum(0)), np.fmax(largest, last)
+    is_sum = np.abs(sums - 2 * numbers[-1]) < _ROUNDING * last
+    adds_up = 2 * is_sum.sum() >= (last > 0).sum() and np.log(last[is_sum] / largest[is_sum]).sum() > _CLEAR_TOTAL
+    is_named = source.first.lines[0] < batch.lines[-1] == source.last_line and any(
+        _SUMMARY.fullmatch(word := str(column[-1]))
+        and all(word not in each.columns[at][:-1].to_pylist() for each in (source.first, batch))
+        and all(labels.code(word, False) == UNSEEN for labels in known)
+        for at, column in enumerate(batch.columns)
+        if cells.is_text(column)
+    )
+    return f"{source.place(batch.lines[-1])} is a summary of other rows, and not data." if adds_up or is_named else None
 
 
 def read_labels(source: Source, batch: Batch, name: str | None) -> np.ndarray:
     """1 for an anomaly, 0 for a normal row, and NaN where it is not known, as it never is without a column's name."""
     if name is None:
         return np.full(len(batch), np.nan)
-    labels, which = keys_in(source.column(batch, source.require(name)))
-    values = np.array([_LABELS.get(label, np.nan if label in cells.GAPS else -1) for label in labels], float)[which]
+    column = source.column(batch, source.require(name))
+    values = cells.mapped(column, lambda value: _LABELS.get(key_of(label_of(value)), -1))
     for row in np.flatnonzero((values < 0) & ~batch.broken):
-        place, label = source.place(batch.lines[row]), labels[which[row]]
+        place, label = source.place(batch.lines[row]), str(column[row])
         raise ValueError(f"{place}: a label must be 1 or 0, true or false, or anomaly or normal, but is {label!r}.")
     return values
 
@@ -280,7 +284,7 @@ def machine_column(source: Source, batch: Batch, ticks: np.ndarray | None) -> st
     share_a_time = np.diff(np.arange(len(top)) if ticks is None else ticks[: len(top)]) == 0
     has_shared_times, mark = share_a_time.mean() >= 0.3, cells.decimal_mark(top.columns) or "."
     kinds = [role_in(source, at, column)[0] for at, column in enumerate(top.columns)]
-    numbers = [cells.read_numbers(top.columns[at], mark)[0] for at, kind in enumerate(kinds) if kind == NUMBER]
+    numbers = [cells.read_numbers(top.columns[at], mark) for at, kind in enumerate(kinds) if kind == NUMBER]
     for name, column, kind in zip(source.own_names, top.columns, kinds, strict=True):
         if kind != CATEGORY and not (kind == NUMBER and has_shared_times):
             continue
@@ -292,13 +296,12 @@ def machine_column(source: Source, batch: Batch, ticks: np.ndarray | None) -> st
             return name
         # The values come in a fixed order, or some number moves far more smoothly within each of them.
         in_turn, order = (codes[len(keys) :] == codes[: -len(keys)]).mean() > 0.9, codes.argsort(kind="stable")
-        is_smoother = any(2 * _path(each[order]) < _path(each) for each in numbers)
+        is_smoother = any(2 * _usual_step(each[order]) < _usual_step(each) for each in numbers)
         if kind == CATEGORY and not _CALENDAR.search(name) and (in_turn or is_smoother):
             return name
     return None
 
 
-def _path(values: np.ndarray) -> float:
-    """How far the values travel. The outer ones are clipped, so that no wild cell decides."""
-    filled = values[np.isfinite(values)]
-    return abs(np.diff(filled.clip(*np.percentile(filled, [5, 95], method="nearest")))).sum() if len(filled) else 0
+def _usual_step(values: np.ndarray) -> Any:
+    """That of rows whose machine changes, as it does in at least 40% of them. No wild cell decides it."""
+    return np.quantile(np.nan_to_num(np.abs(np.diff(values))), 0.75)

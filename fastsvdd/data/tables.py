@@ -2,11 +2,10 @@
 
 import os
 import sys
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import chain, compress, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -32,7 +31,15 @@ from fastsvdd.data.schema import (
     listed,
 )
 from fastsvdd.data.sources import Batch, Source, joined_column, source_of
-from fastsvdd.data.table_reader import TableReader, machine_column, positions_in, read_log, role_in, summary_in, widened
+from fastsvdd.data.table_reader import (
+    TableReader,
+    machine_column,
+    positions_in,
+    read_log,
+    role_in,
+    summary_in,
+    widened,
+)
 from fastsvdd.data.times import PLAIN_NUMBERS, TimeReader, joined
 from fastsvdd.runtime.reporting import warn
 
@@ -101,11 +108,7 @@ class Table:
     def columns(self) -> list[pa.Array]:
         """The first file's columns as they were written, each continued by those of the other files."""
         written = _as_written(self.first, Schema())
-        by_part = (
-            [source.column(batch, at) for at in positions_in(source, written, written.fields)]
-            for source, batch in self.parts
-        )
-        return list(map(joined_column, zip(*by_part, strict=True)))
+        return self._columns_of(written, written.fields)
 
     def learn(self, blank: Schema, choices: Choices) -> Schema:
         """Adds this table's fields and spellings to a schema that so far has only an owner and what it accepts."""
@@ -123,22 +126,25 @@ class Table:
         for source, batch in self.parts:
             if schema.features and not schema.decimal:
                 schema = replace(schema, decimal=TableReader(schema, source, needs_all=False).mark(batch))
-        return self.extended(schema, np.inf)
+        return self.extended(schema, most=np.inf)
 
-    def extended(self, schema: Schema, most: float = _MOST_LATER_LABELS) -> Schema:
+    def extended(self, schema: Schema, empty: Container[Field] = (), most: float = _MOST_LATER_LABELS) -> Schema:
         """The schema with this table's categories after the known ones, in each column that has fewer than ``most``.
 
-        Columns that it lacks are added too, as left out.
+        The ``empty`` fields have counted as numbers so far. Their first cells may show a category or a unit. Columns
+        that the schema lacks are added too, as left out.
         """
-        growing = [field for field in schema.features if field.role == CATEGORY and len(field.labels) < most]
-        found = defaultdict[str, list[Any]](list)
-        for source, batch in self.parts:
-            for field, at in zip(growing, positions_in(source, schema, growing), strict=True):
-                found[field.name] += cells.distinct(source.column(batch, at))[0]
-        gaps = schema.accepts.gaps
-        fields = (field._replace(labels=field.labels.extended(found[field.name], gaps)) for field in schema.fields)
+        changed = {}
+        growing = [
+            each for each in schema.features if each in empty or (each.role == CATEGORY and len(each.labels) < most)
+        ]
+        for field, column in zip(growing, self._columns_of(schema, growing), strict=True):
+            role, unit = roles.role_of(field.name, column) if field in empty else (CATEGORY, "")
+            found = cells.distinct(column)[0] if role == CATEGORY else ()
+            if schema.uses(role):
+                changed[field] = Field(field.name, role, unit, field.labels.extended(found, schema.accepts.gaps))
         named = (name for source, _ in self.parts if source.has_header and schema.has_header for name in source.names)
-        return replace(schema, fields=tuple(fields)).with_later_columns(
+        return replace(schema, fields=tuple(map(changed.get, schema.fields, schema.fields))).with_later_columns(
             named, "file" if self.first.is_file else "batch"
         )
 
@@ -147,40 +153,27 @@ class Table:
 
         This one is emptied when the next is asked for.
         """
-        empty = set(schema.features)
+        is_empty = np.array([field.role == NUMBER for field in schema.features], bool)
         for table in chain([self], later):
             if table is not self and schema.accepts.categories:
-                schema = table.extended(table._with_roles_of(empty, schema) if empty else schema)
+                schema = table.extended(schema, {*compress(schema.features, is_empty)})
             values = joined_rows([log.values for log in table.for_training(schema)])
-            empty = {
-                field
-                for field, column in zip(schema.features, values.T, strict=True)
-                if np.isnan(column[0]) and field in empty and field.role == NUMBER and np.isnan(column).all()
-            }
+            is_empty &= np.isnan(values).all(0)
             yield table, schema, values
             vars(self).clear()  # It is large, and the caller still has it.
         pa.default_memory_pool().release_unused()
-
-    def _with_roles_of(self, empty: set[Field], schema: Schema) -> Schema:
-        """Chosen columns count as numbers while they are empty. Their first cells may show a category or a unit."""
-        found = {}
-        for source, batch in self.parts:
-            for field, at in zip(empty, positions_in(source, schema, [*empty]), strict=True):
-                if at is not None and schema.uses((shown := role_in(source, at, source.column(batch, at)))[0]):
-                    found[field] = Field(field.name, *shown)
-        return schema.with_fields(found.get(field, field) for field in schema.fields)
 
     def for_training(self, schema: Schema) -> list[Log]:
         """Each file's rows. Every cell must be sound."""
         if not schema.features:
             raise ValueError(f"{self.first.path} has no column to learn from: {listed(schema.left_out)}.")
         self.require_whole_rows()
+        clock, logs = TimeReader(schema.date_spellings, schema.zone), []
         for source, batch in self.parts:
-            if summary := summary_in(source, batch, Schema()):
+            logs.append(log := read_log(schema, source, batch, clock, strict=True))
+            # A log may well have a machine that is the sum of the others.
+            if not schema.machine and (summary := summary_in(source, batch, log.values)):
                 raise ValueError(f"{summary} Remove it.")
-        clock = TimeReader(schema.date_spellings, schema.zone)
-        logs = [read_log(schema, source, batch, clock, strict=True) for source, batch in self.parts]
-        for (source, batch), log in zip(self.parts, logs, strict=True):
             if log.times and not schema.long_columns:
                 _require_one_series(schema, source, batch, log)
         return logs
@@ -192,34 +185,34 @@ class Table:
         if len(broken := self.broken_rows()):
             raise ValueError(f"{self.place(broken[0])} has another number of cells than the rest.")
 
-    def without_summaries(self) -> "Table":
-        parts = []
+    def judged(self, blank: Schema, choices: Choices) -> tuple["Table", Schema, list[Column], dict[Any, str]]:
+        """For ``find_outliers``: the table without summaries, its schema, the columns to judge, and all roles."""
+        schema, values, parts = self.learn(blank, choices), [], []
         for source, batch in self.parts:
-            if summary := summary_in(source, batch, Schema()):
+            values.append(TableReader(schema, source, needs_all=False).features(batch))
+            if summary := summary_in(source, batch, values[-1]):
                 warn(f"{summary} It is left out.")
             parts.append((source, batch[:-1] if summary else batch))
-        return Table(parts)
+            source.above = 0, 0
+        if len(table := Table(parts)) < len(self):  # A summary's words may have changed a role.
+            return table.judged(blank, choices)
 
-    def judged_columns(self, schema: Schema) -> tuple[list[Column], dict[Any, str]]:
-        """For ``find_outliers``: the numbers, categories and times, whatever their cells hold, and all roles."""
-        source = self.first
+        source, columns, features = self.first, [], iter(joined_rows(values).T)
         names = source.names if source.is_file else [*source.header, *source.parts]
-        readers = (TableReader(schema, source, needs_all=False).features(batch) for source, batch in self.parts)
-        columns, features = [], zip(*readers, strict=True)
         for name, field, written in zip(names, schema.fields, self.columns, strict=False):
-            if field.role == TIME:
-                dates = TimeReader().dates(written)
-                unread = np.flatnonzero(np.isnat(dates))
-                found = zip(unread.tolist(), cells.without_gaps(written.take(unread)).to_pylist(), strict=True)
-                columns.append(Column(name, TIME, dates, words={row: text for row, text in found if text}))
-            elif schema.uses(field.role):
-                values, words = map(joined_rows, zip(*next(features), strict=True))
-                texts = {row: written[row].as_py() for row in np.flatnonzero(words).tolist()}
-                columns.append(
-                    Column(name, field.role, values, field.labels, texts, pa.types.is_duration(written.type))
-                )
+            if field.role == TIME or schema.uses(field.role):
+                own = TimeReader().dates(written) if field.role == TIME else next(features)
+                words = {row: written[row].as_py() for row in cells.words_in(written, np.isnan(own)).tolist()}
+                columns.append(Column(name, field.role, own, field.labels, words, pa.types.is_duration(written.type)))
         wholes = set(source.parts.values())
-        return columns, {name: schema.fields[at].role for at, name in enumerate(names) if at not in wholes}
+        found = {name: schema.fields[at].role for at, name in enumerate(names) if at not in wholes}
+        return self, schema, columns, found
+
+    def _columns_of(self, schema: Schema, fields: Sequence[Field]) -> list[pa.Array]:
+        by_part = (
+            [source.column(batch, at) for at in positions_in(source, schema, fields)] for source, batch in self.parts
+        )
+        return list(map(joined_column, zip(*by_part, strict=True)))
 
     def _fields(self, blank: Schema, choices: Choices) -> Iterator[Field]:
         source = self.first
@@ -238,7 +231,7 @@ class Table:
             elif at not in only | categorical and (only or source.is_beside(at)):
                 role = "not chosen"
             elif at in only and not blank.uses(role) and role != NESTED:
-                are_numbers = not cells.read_numbers(column)[1].all()
+                are_numbers = len(cells.words_in(column, np.isnan(cells.read_numbers(column)))) < len(column)
                 if not are_numbers and role != roles.IDENTIFIER:
                     cure = "pass --categorical" if source.is_file else "give it a categorical type"
                     raise ValueError(f"Column {name!r} cannot be a feature ({role}). If it has few values, {cure}.")
@@ -257,7 +250,7 @@ class Table:
                 f"{len(long.time)} and {len(values)}. Name them with time= and columns=, or --time and --columns."
             )
         long = replace(long, long_columns=[self.first.names[at], *values])
-        channels = list(Labels().extended(cells.distinct(self.columns[at])[0], gaps_allowed=True))
+        channels = Labels().extended(cells.distinct(self.columns[at])[0], gaps_allowed=True)
         sources = (widened(long, *part, channels)[0] for part in self.parts)
         wide = Table([(each, each.first) for each in sources])
         return replace(wide.learn(blank, Choices(time=long.time, machine=long.machine)), long_columns=long.long_columns)
@@ -279,7 +272,7 @@ class Table:
         schema = replace(schema, machine_order=[fields[at].name for at in machines])
         if not times:
             return fields, schema
-        are_dates = (reader := TimeReader()).read(column or columns[0])[0].local is not None
+        are_dates = (reader := TimeReader()).read(column or columns[0]).local is not None
         spellings = reader.date_spellings if are_dates else PLAIN_NUMBERS
         return fields, replace(schema, date_spellings=spellings, zone=getattr(columns[0].type, "tz", None))
 
@@ -298,7 +291,7 @@ class LogTables:
         self._schema, self._clock = schema, TimeReader(schema.date_spellings, schema.zone)
 
     def tick_of(self, time: Any) -> float:
-        if np.isnan(tick := self._clock.read(cells.to_arrow([time]))[0].ticks[0]):
+        if np.isnan(tick := self._clock.read(cells.to_arrow([time])).ticks[0]):
             raise ValueError(f"{time!r} cannot be read as a time.")
         return float(tick)
 

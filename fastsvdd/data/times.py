@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,15 @@ _DATE_SPELLINGS = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
     *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y", "%d-%b", "%Y-%m", ""),
 )
-_CLOCK_SPELLINGS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "")
 # In place of spellings: the times count from a start of their own, and stay numbers even if they look like dates.
 PLAIN_NUMBERS = ("numbers",)
+_MINUTE = 6e7  # In ticks.
 _EPOCH = datetime(1970, 1, 1)
-_FRACTION = r"(:\d\d:\d\d)[.,](\d+)"
-_OFFSET = r"(:\d\d(?:[.,]\d+)?) ?(Z|UTC|[+-]\d\d(?::?\d\d)?)$"
+_PARTS = (
+    r"^(?P<date>.*?)(?:(?:^|T|,? +)(?P<hours>[01]?\d|2[0-3]):(?P<minutes>[0-5]?\d)"
+    r"(?::(?P<seconds>[0-6]?\d(?:[.,]\d+)?))? ?(?P<half>[AaPp][Mm])?"
+    r" ?(?P<zone>Z|UTC|(?P<hours_ahead>[+-]\d\d):?(?P<minutes_ahead>\d\d)?)?)?$"
+)
 
 
 class TimeReader:
@@ -36,39 +40,38 @@ class TimeReader:
         self.date_spellings, self._zone = tuple(date_spellings), zone
         self._has_read_dates = False  # From then on, a batch without any is garbled.
 
-    def read(self, column: pa.Array) -> tuple[Times, np.ndarray]:
-        """The times, and where the cells are that hold something else."""
-        kind, unread = column.type, np.zeros(len(column), bool)
-        if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-            return self._of_timestamps(column), unread
-        if pa.types.is_duration(kind):
+    def read(self, column: pa.Array) -> Times:
+        """A cell that holds something else has no tick."""
+        if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+            return self._of_timestamps(column)
+        if pa.types.is_duration(column.type):
             exact = column.cast(pa.duration("us"), safe=False)
-            return Times(_ticks(exact), None, False, exact), unread
+            return Times(_ticks(exact), None, False, exact)
 
         text = cells.without_gaps(column)
-        sample = cells.sample_of(text)
-        if self.date_spellings == PLAIN_NUMBERS:
-            sample = sample[:0]
+        sample = text[:0] if self.date_spellings == PLAIN_NUMBERS else cells.sample_of(text)
         if cells.matches(sample, cells.UNIX_TIME).sum() > len(sample) / 2:
-            times = self._of_timestamps(_from_unix(text))
-            times = times._replace(shown=column) if cells.is_numeric(column) else times
+            times = self._of_ticks(_from_unix(text), "UTC")
         elif (
             self._has_read_dates
             or cells.matches(sample, cells.TIME_LIKE).any()
             or cells.matches(sample, cells.DATE_DIGITS).sum() > len(sample) / 2
         ):
-            times = self._of_text(text, cells.matches(sample, _OFFSET).any())
+            self._has_read_dates = True
+            return self._of_text(text)
         else:
-            numbers = cells.read_numbers(column, cells.decimal_mark([sample]) or ".")[0]
-            shown = column if cells.is_numeric(column) else pa.array(numbers, from_pandas=True)
-            times = Times(numbers, None, False, shown)
+            numbers = cells.read_numbers(column, cells.decimal_mark([sample]) or ".")
+            times = Times(numbers, None, False, pa.array(numbers, from_pandas=True))
         self._has_read_dates = times.local is not None
-        return times, ~np.isfinite(times.ticks) & np.asarray(text.is_valid())
+        return times._replace(shown=column) if cells.is_numeric(column) else times
 
     def dates(self, column: pa.Array) -> np.ndarray:
         """The times as ``datetime64[us]``, with NaT for any other cell. Those with a zone are in UTC."""
-        times = self.read(column)[0]
+        times = self.read(column)
         return (times.ticks + (np.nan if times.local is None else 0)).astype("datetime64[us]")
+
+    def _of_ticks(self, ticks: np.ndarray, zone: str | None = None) -> Times:
+        return self._of_timestamps(pa.array(ticks.astype("datetime64[us]"), pa.timestamp("us", zone)))
 
     def _of_timestamps(self, column: pa.Array) -> Times:
         """Times with a zone get their local time from the zone of training, if that had one."""
@@ -78,39 +81,28 @@ class TimeReader:
         local = _ticks(pc.local_timestamp(exact.cast(pa.timestamp("us", self._zone or zone)))) if zone else ticks
         return Times(ticks, local, zone is None, column if pa.types.is_date(column.type) else exact)
 
-    def _of_text(self, text: pa.Array, has_offsets: np.bool_) -> Times:
-        if not has_offsets:
-            return self._of_timestamps(self._on_the_wall(text))
-        local = self._on_the_wall(pc.replace_substring_regex(text, _OFFSET, r"\1"))
-        offsets, which = cells.distinct(pc.replace_substring_regex(text, f"^.*{_OFFSET}|.*", r"\2"))
-        ahead = np.array([_minutes_in(offset or "") for offset in offsets], "timedelta64[m]")[which]
-        times = self._of_timestamps(pc.subtract(local, ahead.astype("timedelta64[us]")).cast(pa.timestamp("us", "UTC")))
-        return times if self._zone else times._replace(local=_ticks(local))
-
-    def _on_the_wall(self, text: pa.Array) -> pa.Array:
+    def _of_text(self, text: pa.Array) -> Times:
         with suppress(pa.ArrowInvalid):  # Most are in ISO's form.
-            return text.cast(pa.timestamp("ns")).cast(pa.timestamp("us"), safe=False)
-        whole = pc.replace_substring_regex(text, _FRACTION, r"\1")
-        whole = pc.replace_substring_regex(whole, r"(\d)(T|, )(\d\d?:)", r"\1 \3")
-        readings = (_real_days(whole, *spelling) for spelling in self._spellings_of(cells.sample_of(whole))[:3])
-        smoothest = min(
-            readings, key=lambda times: (times.null_count, np.abs(np.diff(_ticks(times.drop_null()))).sum())
-        )
-        fractions = pc.replace_substring_regex(text, f"^.*{_FRACTION}.*|.*", r"0.\2").cast(pa.float64())
-        return pc.add(smoothest, pc.round(pc.multiply(fractions, 1e6)).cast(pa.int64()).cast(pa.duration("us")))
+            return self._of_timestamps(text.cast(pa.timestamp("ns")))
+        date, *clock, half, zone, hours_ahead, minutes_ahead = pc.extract_regex(text, _PARTS).flatten()
+        hours, minutes, seconds, hours_ahead, minutes_ahead = map(_number, [*clock, hours_ahead, minutes_ahead])
+        hours = np.where(cells.matches(half, "."), hours % 12 + 12 * cells.matches(half, "[Pp]"), hours)
+        local = self._days(date) + np.round(_MINUTE * (60 * hours + minutes + seconds / 60))
+        if not cells.matches(zone, ".").any():
+            return self._of_ticks(local)
+        times = self._of_ticks(local - _MINUTE * (60 * hours_ahead + np.copysign(minutes_ahead, hours_ahead)), "UTC")
+        return times if self._zone else times._replace(local=local)
 
-    def _spellings_of(self, sample: pa.Array) -> list[tuple[str, str]]:
-        """The spellings of the date and the clock that read the most cells. Those in force win a tie."""
-        best = len(sample), [("%Y", "")]
-        for dates in (self.date_spellings, _DATE_SPELLINGS):
-            spellings = [(date, clock) for date in dates for clock in _CLOCK_SPELLINGS if date or clock]
-            unread = [_parsed(sample, *spelling).null_count for spelling in spellings]
-            if (fewest := min(unread, default=len(sample))) < best[0]:
-                best = fewest, [spelling for spelling, count in zip(spellings, unread, strict=True) if count == fewest]
-                self.date_spellings = tuple(dict(best[1]))
-            if not fewest:
-                break
-        return best[1]
+    def _days(self, dates: pa.Array) -> np.ndarray:
+        """Their ticks, in the spellings that read the most cells. Those in force win a tie."""
+        encoded, readings = dates.dictionary_encode(), [pa.nulls(len(dates), pa.int64())]
+        for spellings in (self.date_spellings, _DATE_SPELLINGS):
+            if readings[0].null_count > dates.null_count and spellings:
+                tried = {each: _real_days(encoded.dictionary, each).take(encoded.indices) for each in spellings}
+                if (fewest := min(days.null_count for days in tried.values())) < readings[0].null_count:
+                    self.date_spellings = tuple(each for each in spellings if tried[each].null_count == fewest)
+                    readings = list(map(tried.get, self.date_spellings))
+        return _ticks(min(readings, key=lambda days: np.abs(np.diff(_ticks(days.drop_null()))).sum()))
 
 
 def joined(columns: Sequence[pa.Array]) -> pa.Array | None:
@@ -121,7 +113,7 @@ def joined(columns: Sequence[pa.Array]) -> pa.Array | None:
     by_kind = {2 * cells.matches(text, r"^\d\d?:").sum() > len(text): text for text in texts}
     if len(by_kind) < 2 or cells.matches(by_kind[False], ":").all():
         return None
-    return pc.binary_join_element_wise(by_kind[False], by_kind[True], pa.scalar(" ", pa.large_string()))
+    return pc.binary_join_element_wise(by_kind[False], by_kind[True], pa.scalar(" ", cells.TEXT))
 
 
 def lone_time(cell: Any) -> Times | None:
@@ -132,30 +124,26 @@ def lone_time(cell: Any) -> Times | None:
     return Times(ticks, ticks, True, [cell])
 
 
-def _parsed(text: pa.Array, date: str, clock: str) -> pa.Array:
-    return pc.strptime(text, (date + clock).strip(), "us", error_is_null=True)
+def _number(part: pa.Array) -> np.ndarray:
+    """A part of a time that is left off is 0."""
+    digits = pc.if_else(pc.equal(part, ""), "0", pc.replace_substring(part, ",", "."))
+    return np.asarray(digits.cast(pa.float64()))
 
 
-def _real_days(text: pa.Array, date: str, clock: str) -> pa.Array:
-    """As ``_parsed``, but null for 30 February, which pyarrow before version 27 takes for a day in March."""
-    in_january = _parsed(pc.replace_substring_regex(text, "[A-Za-z]{3,}", "Jan"), date.replace("%m", "%M"), clock)
-    times = _parsed(text, date, clock)
-    return pc.if_else(pc.equal(pc.day(times), pc.day(in_january)), times, None)
+def _real_days(dates: pa.Array, spelling: str) -> pa.Array:
+    """Null for another spelling, and for 30 February, which pyarrow before version 27 takes for a day in March."""
+    parsed = partial(pc.strptime, unit="us", error_is_null=True)
+    in_january = parsed(pc.replace_substring_regex(dates, "[A-Za-z]{3,}", "Jan"), spelling.replace("%m", "%M"))
+    days = parsed(dates, spelling)
+    return pc.if_else(pc.equal(pc.day(days), pc.day(in_january)), days, None)
 
 
-def _minutes_in(offset: str) -> int:
-    """Of an offset such as +05:30, -0200 or +01. Any other has none."""
-    digits = offset.replace(":", "").ljust(len("+0000"), "0")
-    return int(digits[:3]) * 60 + int(digits[0] + digits[3:]) if offset.startswith(("+", "-")) else 0
-
-
-def _from_unix(text: pa.Array) -> pa.Array:
+def _from_unix(text: pa.Array) -> np.ndarray:
     """Seconds, milliseconds, microseconds or nanoseconds, which the number of digits tells apart."""
-    values = cells.read_numbers(pc.replace_substring(text, ",", "."))[0]
+    values = cells.read_numbers(pc.replace_substring(text, ",", "."))
     values = np.where((values >= 1e9) & (values < 2e18), values, np.nan)
-    exact = (values * 1000 ** (5 - np.log10(values) // 3)).astype("datetime64[us]")
-    return pa.array(exact, pa.timestamp("us", "UTC"), from_pandas=True)
+    return values * 1000 ** (5 - np.log10(values) // 3)
 
 
 def _ticks(times: pa.Array) -> np.ndarray:
-    return times.view(pa.int64()).to_numpy(zero_copy_only=False).astype(np.float64)
+    return np.array(times.view(pa.int64()), np.float64)

@@ -136,7 +136,7 @@ class Timeline:
                 warn(f"{place}: the times in {name!r} are out of order. Windows follow the rows as they stand.")
 
     def _ticks(self, batch: Batch) -> np.ndarray | None:
-        return self._clock.read(batch.columns[self._positions[0]])[0].ticks if self._positions else None
+        return self._clock.read(batch.columns[self._positions[0]]).ticks if self._positions else None
 
 
 class FileScorer:
@@ -162,7 +162,7 @@ class FileScorer:
         for batch in source:
             given = values = reader.values(batch) if reader else source.stack[batch.lines - 1]
             obstacles = np.where(batch.broken, _BROKEN, obstacles_in(values, schema.accepts.gaps, bool(timeline)))
-            if summary_in(source, batch, schema):
+            if reader and summary_in(source, batch, values, schema.categories.values()):
                 obstacles[-1] = _SUMMARY
             if timeline:
                 timeline.check(batch)

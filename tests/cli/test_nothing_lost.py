@@ -12,6 +12,7 @@ from PIL import Image
 
 import fastsvdd
 from tests.command_line import HEALTHY, WEEK, table, text
+from tests.laws.judges import piped
 
 
 def test_a_row_of_totals_is_named_and_not_judged(run):
@@ -22,9 +23,36 @@ def test_a_row_of_totals_is_named_and_not_judged(run):
     assert "1 with a summary" in printed.err
     printed = run("outliers summed.csv --top 99")
     assert printed.out == run("outliers week.csv --top 99").out
-    assert "line 62 is a summary ('Total'), and not data. It is left out." in printed.err
+    assert "line 62 is a summary of other rows, and not data. It is left out." in printed.err
     with pytest.warns(UserWarning, match="is a summary"):
         assert len(fastsvdd.find_outliers(pd.read_csv("summed.csv"), top=99)) == 60
+
+
+@pytest.mark.parametrize("label", ["All", "Gesamt", ""])
+def test_a_row_that_adds_up_is_a_summary_under_any_name(run, monkeypatch, label):
+    totals = f"{label},,{WEEK.température.sum():.1f},{WEEK['oil pressure'].sum():.0f},,\n"
+    Path("summed.csv").write_text(text(WEEK) + totals)
+    assert "line 62 is a summary" in run("fit summed.csv -o other", 1).err
+    assert run("outliers summed.csv --top 99").out == run("outliers week.csv --top 99").out
+    monkeypatch.setattr("fastsvdd.data.text._PIECE_BYTES", 500)
+    assert table(run("score model summed.csv")).anomaly_score.isna().tolist() == [False] * 60 + [True]
+    with piped((text(WEEK) + totals).encode()):
+        assert "1 with a summary" in run("score model -").err
+
+
+@pytest.mark.parametrize(
+    ("values", "is_summary"),
+    [([1, 2, 2, 5], False), ([1] * 10 + [10], True), ([1] * 10 + [10.015], False), ([1] * 10 + [10.005], True)],
+)
+def test_a_sum_of_few_rows_or_a_near_one_may_be_chance(run, values, is_summary):
+    Path("counts.csv").write_text(text(pd.DataFrame({"a": values})))
+    assert ("is a summary" in run("fit counts.csv -o other --set width=64", int(is_summary)).err) == is_summary
+
+
+@pytest.mark.parametrize("label", ["Subtotal", "Total (60 rows)", "Average:"])
+def test_a_summarys_name_needs_no_sums(run, label):
+    Path("summed.csv").write_text(f"{text(WEEK)}{label},,60.1,299,,\n")
+    assert "1 with a summary" in run("score model summed.csv").err
 
 
 def test_a_known_category_in_the_last_row_is_no_summary(run):

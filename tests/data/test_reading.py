@@ -348,6 +348,11 @@ def test_a_point_that_may_group_thousands_beside_new_semicolons_is_named(run, tm
         assert ("--decimal" in run("score other new.csv").err) == is_open
 
 
+def test_a_slow_pipe_waits_for_its_decimal_mark_as_a_file_would():
+    lines = ["a;b\n", "2.500;60\n", "2.400;61,5\n", "2.300;62,5\n"]
+    assert len(read_delimited("pipe", iter(lines), None, None, Schema(), live=True).first) == 2
+
+
 def test_a_cell_too_many_in_a_slow_pipes_first_row_spoils_only_that_row():
     source = read_delimited("pipe", iter(["a,b\n", "1,2,oops\n", "3,4\n", "5,6\n"]), None, None, Schema(), live=True)
     assert source.header == ["a", "b"]

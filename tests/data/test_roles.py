@@ -63,9 +63,9 @@ def test_an_amount_is_read_however_it_is_spelled(cents, marks, form):
     digits = form.format(f"{abs(cents) / 100:,.2f}".translate(str.maketrans(",.", marks)))
     column = pa.array([f"-{digits}", f"({digits})", f" {digits} ", "n/a", "broken"])
     assert cells.decimal_mark([column]) == marks[1]
-    values, words = cells.read_numbers(column, marks[1], "".join(cells.units_in(cells.sample_of(column))))
+    values = cells.read_numbers(column, marks[1], "".join(cells.units_in(cells.sample_of(column))))
     np.testing.assert_array_equal(values, np.array([-1, -1, 1, np.nan, np.nan]) * (abs(cents) / 100))
-    assert words.tolist() == [False, False, False, False, True]
+    assert cells.words_in(column, np.isnan(values)).tolist() == [4]
 
 
 @pytest.mark.parametrize("spelling", ["%Y-%m-%dT%H:%M:%SZ", "%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p", "%d.%m.%Y %H:%M:%S"])

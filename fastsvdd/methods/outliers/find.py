@@ -78,8 +78,8 @@ def find_outliers(
     from fastsvdd.data.tables import Choices
     from fastsvdd.data.tables import Table as Input
 
-    given = Input.read(tables_in(X) or [_as_matrix(X)], BLANK).without_summaries()
-    return outliers_in(Table(*given.judged_columns(given.learn(BLANK, Choices()))), top, false_alarm_rate, random_state)
+    *_, columns, roles = Input.read(tables_in(X) or [_as_matrix(X)], BLANK).judged(BLANK, Choices())
+    return outliers_in(Table(columns, roles), top, false_alarm_rate, random_state)
 
 
 def outliers_in(table: Table, top: int | None, rate: float, seed: int | None) -> Outliers:
