@@ -33,6 +33,15 @@ struct Baseline {
     return std::min(std::abs(ratio) - scale.slack, std::abs(from_center));
   }
 
+  // How far the centre has followed a change from which no value of the latest block has come back. The oldest block
+  // is from before it.
+  float absorbed(bool is_new_machine) const {
+    const float oldest = middles[count(is_new_machine) - 1];
+    return std::min({std::abs(center), std::abs(center - oldest), std::max(lowest - oldest, oldest - highest)});
+  }
+
+  int count(bool is_new_machine) const { return is_new_machine ? std::clamp<int>(blocks, 1, kBlocks) : kBlocks; }
+
   void add(float ratio) {
     lowest = has_values ? std::min(lowest, ratio) : ratio;
     highest = has_values ? std::max(highest, ratio) : ratio;
@@ -47,7 +56,7 @@ struct Baseline {
     middles[0] = (highest + lowest) / 2, half_ranges[0] = (highest - lowest) / 2;
     has_values = 0, blocks = std::min<float>(blocks + 1, kBlocks);
 
-    const int count = is_new_machine ? std::clamp<int>(blocks, 1, kBlocks) : kBlocks;
+    const int count = this->count(is_new_machine);
     center = cautious_median(middles, count);
     std::array<float, kBlocks> deviations;
     std::ranges::transform(middles, deviations.begin(), [&](float middle) { return std::abs(middle - center); });
@@ -100,11 +109,20 @@ class Channel {
   };
 
   Channel(std::vector<Part> parts, ChannelState& state, bool is_new_machine, float threshold, Rules rules)
-      : parts_(std::move(parts)), state_(state), is_new_machine_(is_new_machine), threshold_(threshold), rules_(rules) {
-    measure_baselines();
-  }
+      : parts_(std::move(parts)),
+        state_(state),
+        is_new_machine_(is_new_machine),
+        threshold_(threshold),
+        rules_(rules) {}
 
-  float absorbed() const { return absorbed_; }
+  float absorbed() const {
+    float most = 0;
+    for (const Part& part : parts_) {
+      if (part.scale->reach >= rules_.block_steps) break;  // It can move its baseline after a fault has gone.
+      most = std::max(most, part.state->baseline.absorbed(is_new_machine_));
+    }
+    return most;
+  }
 
   // The channel's evidence at its `count`-th step, and its blame, in which the evidence that is its own counts more.
   std::pair<float, float> step(int64_t count) {
@@ -160,21 +178,12 @@ class Channel {
     state_.alarmed_steps *= rules_.fading;
     if (moved > threshold_) state_.has_drifted = 1;
     if (moved < threshold_ / 4) state_.has_drifted = 0;
-    measure_baselines();
-  }
-
-  void measure_baselines() {
-    absorbed_ = 0;
-    for (const Part& part : parts_) {
-      if (part.scale->reach >= rules_.block_steps) break;  // It can move its baseline after a fault has gone.
-      absorbed_ = std::max(absorbed_, std::abs(part.state->baseline.center));
-    }
   }
 
   std::vector<Part> parts_;
   ChannelState& state_;
   bool is_new_machine_;
-  float threshold_, absorbed_;
+  float threshold_;
   Rules rules_;
 };
 

@@ -44,7 +44,7 @@ struct Rules {
 
 struct Outputs {
   float* scores;        // A step is in alarm if this exceeds the threshold.
-  float* absorbed;      // How far the baseline that has moved most lies from training.
+  float* absorbed;      // How far a baseline has moved of late, to where the values still are.
   Matrix<float> blame;  // A row for each channel, and a column for each step.
 };
 

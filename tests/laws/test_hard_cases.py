@@ -55,5 +55,5 @@ def test_a_wild_cell_does_not_make_a_category_look_like_machines():
 
 def test_an_infinite_cell_of_a_log_is_named_by_its_line(tmp_path):
     (tmp_path / "log.csv").write_text("level\n1.5\ninf\n" + "2.5\n3.5\n" * 200)
-    with pytest.raises(ValueError, match="line 3: column 'level' is infinite"):
+    with pytest.raises(ValueError, match="line 3: column 'level' holds numbers, but here has 'inf'"):
         fastsvdd.SeriesDetector().fit(tmp_path / "log.csv")

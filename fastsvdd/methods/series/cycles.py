@@ -38,31 +38,30 @@ class Season(NamedTuple):
         return earlier + np.nan_to_num(later - earlier) * (positions - whole)
 
 
+@np.errstate(all="ignore")
 def learn_season(
     column: int, values: np.ndarray, local_times: np.ndarray, step: float
 ) -> tuple[Season, np.ndarray] | None:
     """The season that predicts the values best, if any does well, and each row's departure from the other days."""
     known = np.isfinite(values + local_times)
-    times, bins = local_times[known], round(DAY / np.clip(step, SLOT, DAY))
-    if not len(times) or np.ptp(times) < DAY:
+    times, seen, bins = local_times[known], values[known], round(DAY / np.clip(step, SLOT, DAY))
+    if not len(times):
         return None
-    start, seen = np.median(times % (DAY / bins)), values[known]
+    start, best, least_error = np.median(times % (DAY / bins)), None, _MOST_UNEXPLAINED
     cells = np.rint((times - start) / DAY * bins).astype(np.int64)
-    own, best, least_error = np.unique(cells, return_inverse=True)[1], None, np.inf
+    own = np.unique(cells, return_inverse=True)[1]
     for timetable in _timetables(bins):
         shared = timetable[cells % len(timetable)]
-        total, counts = partial(np.bincount, shared, minlength=len(timetable)), np.bincount(shared)[shared]
+        total = partial(np.bincount, shared, minlength=len(timetable))
         # A trend is no part of the season. It is measured between the rows that share a bin.
-        elapsed = times - total(times)[shared] / counts
+        elapsed = times - (total(times) / total())[shared]
         level = seen - (times - times.mean()) * np.sum(elapsed * seen) / np.sum(elapsed**2 + 1)
-        others = np.ma.divide(total(level)[shared] - np.bincount(own, level)[own], counts - np.bincount(own)[own])
-        error = np.mean((level - others) ** 2)
-        if others.count() > _LEAST_COVERED * len(level) and error < min(least_error, _MOST_UNEXPLAINED * level.var()):
-            means = np.ma.divide(total(level), total()).filled(np.nan)
-            season = Season(column, WEEK, means[timetable], start)
-            departures = values - season.expected(local_times)
-            departures[known] += means[shared] - others.filled(np.nan)
-            best, least_error = (season, departures), error
+        others = np.divide(*(total(each)[shared] - np.bincount(own, each)[own] for each in (level, None)))
+        errors = (level - others)[np.isfinite(others)]
+        if len(errors) > _LEAST_COVERED * len(level) and (error := np.mean(errors**2) / level.var()) < least_error:
+            departures = values.copy()
+            departures[known] -= others
+            best, least_error = (Season(column, WEEK, (total(level) / total())[timetable], start), departures), error
     return best
 
 

@@ -18,11 +18,11 @@ from fastsvdd.data.schema import Accepts, Schema, listed
 from fastsvdd.data.training import Training
 from fastsvdd.methods.series.cycles import DAY, Job, learn_season
 from fastsvdd.methods.series.incidents import inside_scores
-from fastsvdd.methods.series.learning import OFTEN, PATTERN_WINDOWS, TrainingSeries, relations
+from fastsvdd.methods.series.learning import OFTEN, SHORTEST_PATTERN, TrainingSeries, relations
 from fastsvdd.methods.series.logs import FEWEST_ROWS, Stretch, all_stretches, learn_logs, places_in
 from fastsvdd.methods.series.scorer import Paging, SeriesScorer
 from fastsvdd.methods.series.steps import SHORT_GAP, USUAL_GAPS, Aligner, Clock, Signals, runs_of
-from fastsvdd.methods.series.views import Bridging, Views
+from fastsvdd.methods.series.views import Views
 from fastsvdd.methods.series.watch import SeriesMethods, review
 from fastsvdd.runtime import native
 from fastsvdd.runtime.parameters import require_number
@@ -100,6 +100,7 @@ class SeriesDetector(SeriesMethods, Detector):
 
     missing = "impute"  # Not a parameter: empty cells are always accepted.
     _fewest_rows = FEWEST_ROWS
+    _accepts = Accepts(gaps=True, logs=True)
 
     def fit(self, X: Any, y: Any = None, *, columns: Any = None) -> Self:  # type: ignore[override]
         """Learns from healthy logs ``X``, of at least 100 rows. ``y`` is ignored.
@@ -121,10 +122,6 @@ class SeriesDetector(SeriesMethods, Detector):
     def score_samples(self, X: Any) -> Values:
         """Returns minus ``alarm_score``, to which ``offset_`` refers."""
         return -self.alarm_score(X)
-
-    @property
-    def _accepts(self) -> Accepts:
-        return Accepts(gaps=True, logs=True)
 
     def _check(self) -> None:
         if self.false_alarm_rate != AUTO:
@@ -162,9 +159,7 @@ def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesSc
     # Counters become rates, and then each machine's jobs and wild values become empty cells.
     numbers = [at for at in range(schema.channels) if at not in schema.categories]
     counters = [at for at in numbers if _only_counts([run[:, at] for run in runs], schema.names and schema.names[at])]
-    values = np.concatenate(runs)
-    for run, own in zip(np.split(values, ends), times, strict=False):
-        run[:, counters] = Aligner().rates(run[:, counters], own, clock)
+    values = np.concatenate([Aligner().with_rates(each.values, counters, each.times, clock) for each in stretches])
     machine_ends, jobs, sentinels = dict(zip(names, ends, strict=True)), [], set()
     machines, hours = (
         dict(zip(machine_ends, np.split(each, [*machine_ends.values()]), strict=False)) for each in (values, local)
@@ -196,24 +191,23 @@ def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesSc
         step_of_row.append(total + of_row)
         total += len(parts[-1])
     steps = np.concatenate(parts)
-    bridging = [*map(Bridging, bridges, _BRIDGED_SHARE + 2 * np.isnan(steps).mean(axis=0))]
+    bridging = [*zip(bridges, _BRIDGED_SHARE + 2 * np.isnan(steps).mean(axis=0), strict=True)]
 
     # In a slow log an incident closes after a quiet day, and a change is the baseline after 8 days or 64 rows.
     rules = native.module.default_series_rules()
     quiet_rows = round(np.clip(DAY / max(step, 1), 2, rules["block_steps"]))
     if quiet_rows < rules["block_steps"]:  # Even the shortest windows would hold a fault for days.
-        rules |= {"block_steps": max(quiet_rows, PATTERN_WINDOWS[0]), "short_reach": 2}
+        rules |= {"block_steps": max(quiet_rows, SHORTEST_PATTERN), "short_reach": 2}
     is_daily = quiet_rows == 2
 
+    # A fault spoils the predictions that it enters. With so few lags, that is over before its incident closes.
     series = TrainingSeries(
-        steps, bridging, count, np.isfinite(steps).any(axis=1).sum(), max(map(len, runs)), training.seed
+        steps, bridging, count, max(map(len, runs)), min(quiet_rows, SHORTEST_PATTERN), training.seed
     )
     related, learned = relations(steps[:, :count]), list[Any]()
     with progress("fitting", len(channel_of), training.verbose) as advance:
         for column, channel in enumerate(channel_of):
-            # In a daily log, a prediction from the same weekday would make each fault echo a week later.
-            is_predicted = column not in seasonal if is_daily else column < count
-            learned += series.learn_views(column, channel, related.get(column, []), is_predicted)
+            learned += series.learn_views(column, channel, related.get(column, []))
             advance(1)
     chosen, held_out = zip(*learned, strict=True)
     views, paging = Views(chosen, bridging, schema.channels, rules), _DAILY_PAGING if is_daily else Paging(quiet_rows)

@@ -17,8 +17,7 @@ RECOVERED = "recovered"
 _NORMAL_EDGE = 1.0  # The score, and the blame, at the edge of normal data.
 _ONSET = 8  # For this fraction of the quiet rows a fault is still coming into the windows, and nothing replaces it.
 _CLEARLY = 1.5  # A lesser fault must be this many times the threshold to replace an incident.
-_BURST = 8  # A burst lies this many times as far from the old level as the median of the rows around it.
-_BLOCKS_TO_ADAPT = 4  # No baseline has taken in an incident that was shorter.
+_BURST = 8  # A burst lies this many times as far from the old level as the median of the rows around it, or as noise.
 
 
 class Incident(NamedTuple):
@@ -71,62 +70,62 @@ class OpenIncident:
     first: Position
     raised: int
     blame: dict[int, float]  # By channel.
+    age: int = 0  # The number of the machine's row at which a silence was raised, or an anomaly was last in alarm.
+    opened: int = 0  # That at which an anomaly was raised.
     peak: float = 0.0
     waits_for: set[int] = field(default_factory=set)  # The channels that are still silent.
-    age: int = 0  # The number of the machine's row at which a silence was raised, or an anomaly was last in alarm.
     last_alarm: Position | None = None
-    opened: int = 0  # The number of the machine's row at which an anomaly was raised.
-    leader: int | None = None  # The channel that was most to blame at its onset.
     levels: Any = 0.0  # Each column's median before it.
     worst: tuple[Any, ...] = (None, 0.0, None, None)  # A channel, its ratio there, its value and the expected one.
-    recurs: bool = False  # Whether bursts have held it open.
+    size: float = np.inf  # The distance between those two, in the signal's scale.
 
-    def report(self, model: Model, series: Any, last: Position | None = None, ending: str | None = None) -> Incident:
-        paging, most, names = model.scorer.paging, max(self.blame.values()), model.schema.names  # type: ignore[attr-defined]
+    @property
+    def channels(self) -> list[int]:
+        """The most to blame first."""
+        return sorted(self.blame, key=self.blame.__getitem__, reverse=True)
+
+    def report(self, model: Any, series: Any, last: Any = (None, None), ending: str | None = None) -> Incident:
+        paging, most, names = model.scorer.paging, max(self.blame.values()), model.schema.names
         clear = min(paging.blamed_share * most, paging.clear_blame * model.calibration.threshold)
-        named = [at for at, blame in self.blame.items() if blame >= min(most, max(_NORMAL_EDGE, clear))]
-        channels = [names[at] if names else at for at in sorted(named, key=lambda at: -self.blame[at])]
-        (first, start), (last_row, end), (value, expected) = self.first, last or (None, None), self.worst[2:]
-        return Incident(
-            first, last_row, self.raised, start, end, series, channels, self.peak, self.kind, value, expected, ending
-        )
+        least = min(most, max(_NORMAL_EDGE, clear))
+        channels = [names[at] if names else at for at in self.channels if self.blame[at] >= least]
+        rows, times = zip(self.first, last, strict=True)
+        fields = *rows, self.raised, *times, series, channels, self.peak, self.kind, *self.worst[2:], ending
+        return Incident._make(fields)
 
     def error(self, scored: ScoredStretch, row: int, channel: int) -> tuple[float, float]:
         """How far the channel is from what was expected at this row: as a ratio, and in its signal's scale.
 
         The view that finds it strangest decides. A prediction from the rows just before counts only until those are
-        part of the incident, and goes first if it clearly failed.
+        part of the incident.
         """
         steps, errors = scored.steps_until(row) - self.levels, [(0.0, 0.0)]
         for view in scored.scorer.step_views(channel):
             if view.kind != "surprise" or not self.last_alarm:
                 error = sum(weight * steps[lag, column] for column, lag, _, weight in view.terms)
                 errors.append((abs(error) / view.spread, error))
-                if view.kind == "surprise" and errors[-1][0] > 2 * _NORMAL_EDGE:
-                    return errors[-1]
         return max(errors)  # NaN is never the greater.
 
-    def gives_way(self, blames: np.ndarray, age: int, scored: ScoredStretch) -> bool:
+    def gives_way(self, blames: dict[int, float], age: int, scored: ScoredStretch) -> bool:
         """Whether a later row with this blame is another fault.
 
-        It is if it is far worse than the leader has been, or far above the threshold in a channel that had no blame. So
-        is a much lesser one in another channel, unless it is merely the fading end of this incident.
+        It is if a channel is far worse than it has been. So is a much lesser fault in another channel than the leader,
+        unless it is merely the fading end of this incident.
         """
-        paging, top = scored.scorer.paging, int(blames.argmax())
-        most, led = blames[top], self.blame.get(self.leader, np.inf)  # type: ignore[arg-type]
-        is_rising = blames[self.leader or 0] < scored.threshold and most > self.blame.get(top, 0)
-        return (
-            most > paging.worse * max(scored.threshold, led)
-            or np.delete(blames, [*self.blame]).max(initial=0) > paging.worse * scored.threshold
+        paging, leader = scored.scorer.paging, self.channels[0]
+        onset = paging.quiet_rows // _ONSET
+        return age - self.opened > onset and any(
+            blame > paging.worse * max(scored.threshold, had := self.blame.get(channel, 0))
             or (
-                top != self.leader
-                and _CLEARLY * scored.threshold < most < led / paging.worse
-                and (is_rising or age - self.age > paging.quiet_rows // _ONSET)
+                channel != leader
+                and _CLEARLY * scored.threshold < blame < self.blame[leader] / paging.worse
+                and (age - self.age > onset or (blame > had and blames.get(leader, 0) < scored.threshold))
             )
+            for channel, blame in blames.items()
         )
 
 
-Change = tuple[Any, ...]  # An incident, and if it is closed its last row and its ending.
+Changes = Iterator[tuple[Any, ...]]  # Incidents that close, each with its last row and its ending.
 
 
 @dataclass
@@ -144,53 +143,41 @@ class IncidentTracker:
     anomaly: OpenIncident | None = None
     silences: list[OpenIncident] = field(default_factory=list)
     silent_since: dict[int, Position] = field(default_factory=dict)
-    absence: OpenIncident | None = None  # Of all rows. A tick has raised it, and the next row closes it.
+    absence: OpenIncident | None = None  # Of all rows. The next one closes it.
 
     def update(self, model: Model, scored: ScoredStretch) -> list[Incident]:
         """Returns the incidents that these rows close or open."""
-        known, rows = self.open_incidents, len(scored.values)
-        changes = [*self._anomalies(model, scored)]
-        if self._has_a_name(model):
-            changes += self._silences(scored)
-        # A frozen clock, or empty rows, have already been reported when the hole behind them shows.
-        reported = changes and [last for each, last, _ in changes if self._misses_all(each)]
-        for row in sorted({0, *scored.holes}) if self.absence else scored.holes:
-            before, after = self._position(scored, row - 1), self._position(scored, row)
-            if self.absence or before not in reported:
-                changes.append((self.absence or self._gap(before, after[0]), after, RECOVERED))
-            self.absence = None
+        known, rows, changes = self.open_incidents, len(scored.values), [*self._anomalies(model, scored)]
+        has_gaps = scored.holes or scored.repeats or np.count_nonzero(np.isnan(scored.values))
+        if (has_gaps or self.absence or self.silent_since) and self.has_a_name(model):
+            changes += self._gaps(scored)
         self.previous, self.rows_seen = self._position(scored, rows - 1), self.rows_seen + rows
         changes += [(ongoing,) for ongoing in self.open_incidents if ongoing not in known]
         return [ongoing.report(model, self.label, *closing) for ongoing, *closing in changes]
 
-    def overdue(self, model: Model, raised: int) -> Iterator[Incident]:
-        """Opens an incident for the rows that have not come, unless there is one."""
-        if self._has_a_name(model) and not any(map(self._misses_all, self.open_incidents)):
-            self.absence = self._gap(self.previous, raised)
-            yield self.absence.report(model, self.label)
+    def miss_rows(self, after: Position, raised: int) -> OpenIncident | None:
+        """Opens and returns an incident for rows that have not come, unless all channels are missing already."""
+        blame = dict.fromkeys(range(len(self.silent_rows)), 1.0)
+        if self.absence or any(each.waits_for == {*blame} for each in self.silences):
+            return None
+        self.absence = OpenIncident(MISSING, after, raised, blame)
+        return self.absence
 
     @property
     def open_incidents(self) -> list[OpenIncident]:
         return [*filter(None, (self.anomaly, *self.silences, self.absence))]
 
-    def _has_a_name(self, model: Model) -> Any:
+    def has_a_name(self, model: Model) -> Any:
         """Empty lines of a log name no machine, so they cannot show that one has fallen silent."""
         return not model.schema.machine or machine_key(self.label)
-
-    def _gap(self, first: Position, raised: int) -> OpenIncident:
-        """The incident of a time without rows."""
-        return OpenIncident(MISSING, first, raised, dict.fromkeys(range(len(self.silent_rows)), 1.0))
-
-    def _misses_all(self, ongoing: OpenIncident) -> bool:
-        return ongoing.kind == MISSING and len(ongoing.waits_for or ongoing.blame) == len(self.silent_rows)
 
     def _position(self, scored: ScoredStretch, row: int) -> Position:
         _, _, rows, _, times = scored.stretch
         return self.previous if row < 0 else (rows.item(row), times and times.at(row))
 
-    def _anomalies(self, model: Model, scored: ScoredStretch) -> Iterator[Change]:
+    def _anomalies(self, model: Model, scored: ScoredStretch) -> Changes:
         """An incident is raised at the threshold, and dated from where the score rose halfway to it."""
-        scores, threshold, paging = scored.outputs[0].astype(np.float64), scored.threshold, scored.scorer.paging
+        scores, threshold = scored.outputs[0].astype(np.float64), scored.threshold
         is_high = scores > min(threshold, (threshold + _NORMAL_EDGE) / 2)
         for row in is_high.nonzero()[0].tolist():
             yield from self._closed_by(scored, row)
@@ -198,82 +185,76 @@ class IncidentTracker:
             self.rise = here if not self.rise or (row and not is_high[row - 1]) else self.rise
             if scores[row] <= threshold:
                 continue
-            blames, ongoing = scored.outputs[BLAME, row], self.anomaly
-            most, top = blames.max(), int(blames.argmax())
-            if ongoing and age - ongoing.opened <= paging.quiet_rows // _ONSET:
-                ongoing.leader = ongoing.worst[0]
-            elif ongoing and ongoing.gives_way(blames, age, scored):
+            own, ongoing = scored.outputs[BLAME, row], self.anomaly
+            most, top = own.max(), int(own.argmax())
+            blames = {at: own.item(at) for at in np.flatnonzero(own >= min(most, _NORMAL_EDGE)).tolist()}
+            if ongoing and ongoing.gives_way(blames, age, scored):
                 yield ongoing, ongoing.last_alarm, "replaced"
                 ongoing = None
             if not ongoing:
                 levels = with_medians(scored.steps_until(row)[1:], 0.0)[-1]
-                ongoing = OpenIncident(ANOMALY, self.rise, here[0], {top: 0.0}, opened=age, leader=top, levels=levels)
+                ongoing = OpenIncident(ANOMALY, self.rise, here[0], blames, opened=age, levels=levels)
             if most >= max(ongoing.blame.values()):
                 ratio, error = ongoing.error(scored, row, top)
                 if top != ongoing.worst[0] or ratio > ongoing.worst[1]:
                     ongoing.worst = top, ratio, *_value_and_expected(model, scored, row, top, error)
-            for channel in np.flatnonzero(blames >= min(most, _NORMAL_EDGE)).tolist():
-                ongoing.blame[channel] = max(blames.item(channel), ongoing.blame.get(channel, 0.0))
+                    ongoing.size = abs(error)
+            ongoing.blame |= {at: max(blame, ongoing.blame.get(at, 0)) for at, blame in blames.items()}
             ongoing.age, ongoing.last_alarm, ongoing.peak = age, here, max(ongoing.peak, scores.item(row))
             self.anomaly, self.rise = ongoing, None
         self.rise = self.rise if is_high[-1] else None
         yield from self._closed_by(scored, len(scores))
 
-    def _closed_by(self, scored: ScoredStretch, rows: int) -> Iterator[Change]:
+    def _closed_by(self, scored: ScoredStretch, rows: int) -> Changes:
         """The open anomaly, if it has been quiet for long enough after the first ``rows`` of this stretch.
 
-        It has not recovered if its channel is still far from where it was, or if it lasted and a baseline has moved.
-        Bursts that keep coming, as in a crash loop, are no baseline: they hold it open.
+        It has not recovered if its channel is still far from where it was, or if it lasted and a baseline has followed
+        it. Bursts that keep coming, as in a crash loop, are no baseline: they hold it open.
         """
-        scorer = scored.scorer
-        while (ongoing := self.anomaly) and (row := ongoing.age + scorer.paging.quiet_rows - self.rows_seen) < rows:
-            channel = max(ongoing.blame, key=ongoing.blame.__getitem__)
-            has_lasted = ongoing.age - ongoing.opened > _BLOCKS_TO_ADAPT * scorer.views.rules["block_steps"]
-            has_moved = 2 * has_lasted * scored.outputs[1, row] > scored.threshold
-            since_alarm = (scored.steps_until(row) - ongoing.levels)[: scorer.paging.quiet_rows]
-            away = np.abs(since_alarm[:, scorer.column_of(channel)])
-            if has_moved and away.max() > _BURST * np.median(away):
+        quiet_rows = scored.scorer.paging.quiet_rows
+        while (ongoing := self.anomaly) and (row := ongoing.age + quiet_rows - self.rows_seen) < rows:
+            channel, has_lasted = ongoing.channels[0], ongoing.age - ongoing.opened > quiet_rows
+            away = np.abs(scored.steps_until(row) - ongoing.levels)[:quiet_rows, scored.scorer.column_of(channel)]
+            if has_lasted and 2 * away.max() > ongoing.size > _BURST * np.median(away):
                 ongoing.age, ongoing.last_alarm = self.rows_seen + row, self._position(scored, row)
-                ongoing.recurs = True
             else:
                 self.anomaly = None
-                is_still_far = ongoing.error(scored, row, channel)[0] > scored.threshold
-                has_stayed = (has_moved and not ongoing.recurs) or is_still_far
-                yield ongoing, ongoing.last_alarm, "new baseline" if has_stayed else RECOVERED
+                change = max(2 * has_lasted * scored.outputs[1, row], ongoing.error(scored, row, channel)[0])
+                yield ongoing, ongoing.last_alarm, "new baseline" if change > scored.threshold else RECOVERED
 
-    def _silences(self, scored: ScoredStretch) -> Iterator[Change]:
+    def _gaps(self, scored: ScoredStretch) -> Changes:
         """Channels that fall silent at about the same time share an incident, which lasts until all are back."""
-        is_empty = np.isnan(scored.values)
-        if not (self.silent_since or scored.repeats or np.count_nonzero(is_empty)):
-            return
+        is_empty, rows = np.isnan(scored.values), np.arange(len(scored.values))[:, None]
         is_empty[[*scored.repeats]] = True
         longest = scored.scorer.longest_silence[scored.scorer.signals.row_of.get(scored.stretch.machine, -1)]
-        rows = np.arange(len(is_empty))[:, None]
         # For each cell, the row after its channel's last value. It is negative if that was in an earlier stretch.
         begins = np.maximum.accumulate(np.where(is_empty, -self.silent_rows, rows + 1))
-        lengths = rows + 1 - begins
-        is_silent = lengths > longest
+        is_silent = rows + 1 - begins > longest
 
         def since(row: int, channel: int) -> Position:
-            begin = int(begins[row, channel])
+            begin = begins[row, channel]
             return self.silent_since[channel] if begin < 0 else self._position(scored, begin)
 
-        for row, channel in np.argwhere(np.diff(is_silent, axis=0, prepend=[self.silent_rows > longest])).tolist():
-            age = self.rows_seen + row
-            if is_silent[row, channel]:
+        for row in sorted({0, *scored.holes, *np.diff(is_silent, axis=0).nonzero()[0] + 1}):
+            before, here = self._position(scored, row - 1), self._position(scored, row)
+            if row in scored.holes:
+                self.miss_rows(before, here[0])
+            if self.absence:
+                yield self.absence, here, RECOVERED
+            silent, age = set(np.flatnonzero(is_silent[row]).tolist()), self.rows_seen + row
+            for ongoing in self.silences:
+                ongoing.waits_for &= silent
+                silent -= ongoing.waits_for
+                if not ongoing.waits_for:
+                    yield ongoing, before, RECOVERED
+            self.absence, self.silences = None, [each for each in self.silences if each.waits_for]
+            for channel in sorted(silent):
                 if not self.silences or age - self.silences[-1].age > longest[channel]:
-                    opened = OpenIncident(MISSING, since(row, channel), scored.stretch.rows.item(row), {}, age=age)
-                    self.silences = [*self.silences, opened]
+                    self.silences.append(OpenIncident(MISSING, since(row, channel), here[0], {}, age))
                 self.silences[-1].blame[channel] = 1.0
                 self.silences[-1].waits_for.add(channel)
-                continue
-            ongoing = next(each for each in self.silences if channel in each.waits_for)
-            ongoing.waits_for.remove(channel)
-            if not ongoing.waits_for:
-                self.silences.remove(ongoing)
-                yield ongoing, self._position(scored, row - 1), RECOVERED
         self.silent_since = {channel: since(-1, channel) for channel in np.flatnonzero(is_empty[-1]).tolist()}
-        self.silent_rows = lengths[-1].copy()
+        self.silent_rows = len(rows) - begins[-1]
 
 
 def _value_and_expected(model: Model, scored: ScoredStretch, row: int, channel: int, error: float) -> tuple[Any, Any]:

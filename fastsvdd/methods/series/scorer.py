@@ -55,16 +55,13 @@ class SeriesScorer(Scorer):
         local: Any = times and times.local
         if (self.seasons or self.jobs) and local is None:
             raise ValueError("The model knows the time of day, so the log's times must be dates.")
-        values = values.copy() if self.counters or self.sentinels else values
-        if self.counters:
-            values[:, self.counters] = aligner.rates(values[:, self.counters], times, self.clock, self.lowest_count)
+        values = aligner.with_rates(values, self.counters, times, self.clock, self.lowest_count)
         for channel, sentinel in self.sentinels:
             values[values[:, channel] == sentinel, channel] = np.nan
-        rows = values.copy() if self.jobs else values
-        for job in self.jobs:
-            if job.machine == machine:
-                state = job.hide(rows, local, aligner.waiting.get(job.channel))
-                aligner.waiting = aligner.waiting | {job.channel: state}
+        rows, waiting = values.copy(), aligner.waiting.get
+        aligner.waiting = {
+            job.channel: job.hide(rows, local, waiting(job.channel)) for job in self.jobs if job.machine == machine
+        }
         rows = self.signals.of(rows, machine)
         if self.seasons:
             rows = np.column_stack([rows, *(rows[:, each.column] - each.expected(local) for each in self.seasons)])

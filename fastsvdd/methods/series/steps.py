@@ -1,5 +1,6 @@
 """Turns a machine's rows into the steps of a series: scaled signals, on a clock."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -31,13 +32,11 @@ class Signals(Value):
     @classmethod
     def learn(cls, values: dict[str, np.ndarray], categories: Categories) -> "Signals":
         """From each machine's rows."""
-        pairs: list[Any] = []
-        for channel, column in enumerate(np.concatenate([*values.values()]).T):
-            states: Any = [np.nan]
-            if channel in categories:
-                codes, counts = np.unique(column[np.isfinite(column)], return_counts=True)
-                states = *codes[np.argsort(-counts, kind="stable")][: 1 if len(codes) == 2 else _MOST_STATES], UNSEEN
-            pairs += [(channel, float(state)) for state in states]
+        pairs = [
+            (channel, state)
+            for channel, column in enumerate(np.concatenate([*values.values()]).T)
+            for state in (_watched_states(column) if channel in categories else [np.nan])
+        ]
         channel_of, state_of = map(np.array, zip(*pairs, strict=True))
         scales = [[*map(_scale, _signals(rows, channel_of, state_of).T)] for rows in values.values()]
         mean, inverse_scale, varies = np.array(scales).transpose(2, 0, 1)
@@ -59,6 +58,12 @@ class Signals(Value):
     @cached_property
     def row_of(self) -> dict[str, int]:
         return {key_of(machine): row for row, machine in enumerate(self.machines)}
+
+
+def _watched_states(codes: np.ndarray) -> list[float]:
+    """The commonest first. Of two states, one says all."""
+    counts = Counter(codes[codes >= 0].tolist())
+    return [*dict(counts.most_common(1 if len(counts) == 2 else _MOST_STATES)), float(UNSEEN)]
 
 
 def _signals(values: np.ndarray, channel_of: np.ndarray, state_of: np.ndarray) -> np.ndarray:
@@ -84,7 +89,7 @@ SHORT_GAP = 6  # This many steps can always be missing without an incident.
 USUAL_GAPS = 3  # Data is missing after this many times the length of training's long gaps.
 _RATE_TOLERANCE = 1.8  # Just short of a rate that is doubled or halved.
 _SECOND = 1e6  # Of ticks.
-_SUMMER_TIME_MONTHS = (3, 4, 9, 10, 11)
+_YEAR = 365.2425 * DAY
 _DATELESS_TICK = DATELESS.astype("datetime64[us]").astype(float)
 _LONGEST_FALL = 2 * HOUR  # Late rows, and the end of summer time, set a clock back by less.
 _SEARCHED = 8 * WEEK  # For hours without rows, either side of the middle of a run.
@@ -177,13 +182,10 @@ def clock_changes(before: np.ndarray, after: np.ndarray, step: float) -> np.ndar
     That is a jump of one hour, early on a Sunday in spring or autumn.
     """
     jumps = after - before - step
-    changes = np.sign(jumps) * (np.abs(np.abs(jumps) - HOUR) <= max(step / 2, _SECOND)) * (step <= HOUR)
-    at = np.abs(changes) > 0
-    months = after[at].astype("datetime64[us]").astype("datetime64[M]").astype(np.int64) % 12 + 1
-    is_early_on_sunday = (after[at] - 3 * DAY) % WEEK < 5 * HOUR  # Times count from a Thursday.
-    is_on_the_hour = after[at] % HOUR <= max(1.5 * step, _SECOND)
-    changes[at] *= is_early_on_sunday & is_on_the_hour & np.isin(months, _SUMMER_TIME_MONTHS)
-    return changes
+    is_an_hour = (np.abs(np.abs(jumps) - HOUR) <= max(step / 2, _SECOND)) & (step <= HOUR)
+    is_early_on_sunday = (after - 3 * DAY) % WEEK < 5 * HOUR  # Times count from a Thursday.
+    is_spring_or_autumn = after % (_YEAR / 2) > 9 * WEEK  # From March to June, and from September to December.
+    return np.sign(jumps) * (is_an_hour & is_early_on_sunday & is_spring_or_autumn)
 
 
 _MOST_OF_A_YEAR = 50 * WEEK
@@ -211,21 +213,27 @@ class Aligner:
     waiting: dict[int, Any] = field(default_factory=dict)  # The state of `Job.hide`, by channel.
     has_leapt: bool = False  # Whether the last row's time was most of a year from the clock.
 
-    @np.errstate(all="ignore")
-    def rates(self, counts: np.ndarray, times: Times | None, clock: Any, lowest: float = 0) -> np.ndarray:
-        """Each counter's rise for one step. A row after a hole has none, nor has a reset to ``lowest`` or more."""
-        known = np.empty((2, 1 + len(counts), counts.shape[1]))  # Counts, and their times in steps.
-        rows = np.arange(1 + len(counts))[:, None]
+    def with_rates(
+        self, values: np.ndarray, counters: list[int], times: Any, clock: Any, lowest: float = 0
+    ) -> np.ndarray:
+        """A copy with each counter's rise for a step. There is none after a hole, or a reset to ``lowest`` or more."""
+        values = values.copy()
+        if not counters:
+            return values
+        counts, rows = values[:, counters], np.arange(1 + len(values))[:, None]
+        known = np.empty((2, len(rows), len(counters)))  # Counts, and their times in steps.
         known[:, 0], known[0, 1:] = self.counts, counts
         known[1, 1:] = (
             times.ticks[:, None] / clock.step if times and clock.step else np.nan_to_num(known[1, 0]) + rows[1:]
         )
         known = np.take_along_axis(known, np.maximum.accumulate(np.isfinite(known[0]) * rows)[None], 1)
         self.counts = known[:, -1]
-        rates = np.divide(*np.diff(known, axis=1))
+        with np.errstate(all="ignore"):
+            rates = np.divide(*np.diff(known, axis=1))
         if times:
             rates[np.diff(times.ticks, prepend=self.latest) > clock.longest_interval] = np.nan
-        return np.where(np.isinf(rates) | (rates < 0) & (counts >= lowest), np.nan, rates)
+        values[:, counters] = np.where(np.isinf(rates) | (rates < 0) & (counts >= lowest), np.nan, rates)
+        return values
 
     def align(self, rows: np.ndarray, times: Times | None, clock: Any, longest_bridge: int) -> Aligned:
         """A hole becomes more steps of NaN than the longest bridge, so that no window crosses it."""

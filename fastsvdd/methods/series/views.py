@@ -35,11 +35,8 @@ class Term(NamedTuple):
     weight: float = 1.0
 
 
-class Bridging(NamedTuple):
-    """A column's gaps of up to ``longest`` steps are bridged. Windows with more than ``share`` bridged are skipped."""
-
-    longest: int
-    share: float
+# For each column, the longest gap that is bridged, and the share of a window that may be bridged if it is to be judged.
+Bridging = Sequence[tuple[int, float]]
 
 
 class View(NamedTuple):
@@ -66,11 +63,7 @@ class View(NamedTuple):
         """The steps on which the value depends, as a power of two."""
         return self.window if self.kind != "change" else self.terms[-1].lag + self.terms[-1].width
 
-    def ends(self, steps: int) -> np.ndarray:
-        """The steps at which the view is due."""
-        return np.arange(self.stride - 1, steps, self.stride)
-
-    def describe(self, steps: np.ndarray, bridging: Sequence[Bridging], ends: np.ndarray) -> np.ndarray:
+    def describe(self, steps: np.ndarray, bridging: Bridging, ends: np.ndarray) -> np.ndarray:
         """A row of coordinates for the window at each of the ends, or of NaN where data is missing."""
         return native.module.describe_windows(steps, bridging, self.native_view(), ends)
 
@@ -87,7 +80,7 @@ class Views(Value):
     """All views of a fitted model."""
 
     views: Sequence[View]
-    bridging: list[Bridging]  # For each column.
+    bridging: Bridging
     channels: int
     rules: dict[str, float]  # See csrc/core/series_alarms.h, as for the next.
     lasting_gain: float = 0.0
@@ -139,15 +132,15 @@ class Views(Value):
 
     @classmethod
     def restore(cls, state: State) -> "Views":
-        views, rest = [], np.asarray(state["centers"])
+        views, rest = [], np.asarray(state.pop("centers"))
         for view in starmap(View, state["views"]):
             shape: Any = view.centers
             own, rest = np.split(rest, [math.prod(shape or [0])])
             views.append(
                 view._replace(terms=[*starmap(Term, view.terms)], centers=own.reshape(shape) if shape else None)
             )
-        bridging = [*starmap(Bridging, state["bridging"])]
-        restored = cls(views, bridging, state["channels"], state["rules"], state["lasting_gain"])
+        state["views"] = views
+        restored = cls(**state)
         if not all(0 < view.window <= restored.history < _FURTHEST for view in views):  # Native code checks the rest.
             raise ValueError("its windows are longer than any that a fit chooses")
         return restored
@@ -226,9 +219,6 @@ def _mean_of_known(values: np.ndarray, total: Any) -> np.ndarray:
     return total(np.where(known, values, 0)) / total(known.astype(np.float32))
 
 
-def running_maximum(values: np.ndarray, width: int) -> np.ndarray:
-    """The maximum of each window of ``width`` values. Each pass joins two windows into one of up to twice the width."""
-    covered = 1
-    while shift := min(covered, width - covered):
-        values, covered = np.maximum(values[:-shift], values[shift:]), covered + shift
-    return values
+def running_maximum(values: np.ndarray, width: int) -> Any:
+    """The maximum of each window of ``width`` values. It takes that many shifted copies, which is the quick way."""
+    return np.lib.stride_tricks.sliding_window_view(values, len(values) - width + 1).max(axis=0)

@@ -129,8 +129,10 @@ class Watch:
         for machine, (online, tracker) in self._machines.items() if clock else ():
             latest = online.stepper.latest
             silence = max(now - latest, waited.get(machine, 0))
-            if clock.open_time(silence, latest + silence + online.stepper.offset) > clock.longest_interval:
-                incidents += tracker.overdue(self._model, self.rows_seen - 1)
+            is_overdue = clock.open_time(silence, latest + silence + online.stepper.offset) > clock.longest_interval
+            if is_overdue and tracker.has_a_name(self._model):
+                opened = tracker.miss_rows(tracker.previous, self.rows_seen - 1)
+                incidents += [opened.report(self._model, tracker.label)] if opened else []
         return in_order_of_raising(incidents)
 
     @property
@@ -219,6 +221,7 @@ def in_order_of_raising(incidents: Iterable[Incident]) -> list[Incident]:
 
 # A file names each kind of record by its key here.
 _RECORDS = {"Follower": OnlineScorer, "Stepper": Aligner, "Pager": IncidentTracker, "Case": OpenIncident}
+_FORMER_FIELDS = ("leader", "recurs")  # Older files have these too. Both follow from the other fields.
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 _READERS: Any = {"list": list, "tuple": tuple, "set": set, "dict": dict, "Stretch": Stretch._make, "Times": Times._make}
 
@@ -239,7 +242,7 @@ def _encoded(value: Any) -> Any:
 def _decoded(node: Any) -> Any:
     match node:
         case {"is": kind, "parts": encoded}:
-            parts = {name: _decoded(part) for name, part in encoded.items()}
+            parts = {name: _decoded(part) for name, part in encoded.items() if name not in _FORMER_FIELDS}
             return _RECORDS[kind](**parts) if kind in _RECORDS else _READERS[kind](parts.values())
         case {"is": kind, "text": text}:
             return (date if kind == "date" else datetime).fromisoformat(text)

@@ -12,7 +12,7 @@ from sklearn.base import clone
 
 import fastsvdd
 from fastsvdd.methods.series.incidents import inside_scores
-from fastsvdd.methods.series.views import Bridging, Term, View, running_maximum
+from fastsvdd.methods.series.views import Term, View, running_maximum
 from tests.series_logs import machine, monitor, overlapping
 
 AT, ROWS = 700, 1500
@@ -206,7 +206,7 @@ def test_it_saves_clones_and_has_no_onnx_form(tmp_path):
 @given(st.sampled_from([8, 32, 128]), st.integers(0, 99), st.integers(130, 199))
 def test_windows_are_described_as_their_formulas_say(window, seed, end):
     steps = np.random.default_rng(seed).normal(1e6, 1, (200, 2))
-    own, ends, bridging = steps[end + 1 - window : end + 1, 1], np.array([end, 3]), [Bridging(0, 0)] * 2
+    own, ends, bridging = steps[end + 1 - window : end + 1, 1], np.array([end, 3]), [(0, 0)] * 2
     changes = np.abs(np.diff(steps[end - window : end + 1, 1]))
     whole, earlier = Term(1, 0, window), Term(0, 2, 1, -1.0)
     expected = {

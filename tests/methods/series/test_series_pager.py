@@ -119,6 +119,7 @@ def test_a_worse_fault_replaces_an_open_incident(at_once):
         (lambda values: 0.3, 2000, "new baseline"),
         (lambda values: 5 * values, 2000, "new baseline"),
         (lambda values: -999, 400, "recovered"),
+        (lambda values: -999, 540, "recovered"),  # A baseline has just taken it in.
         (lambda values: values + 8, 1, "recovered"),
     ],
 )
@@ -126,6 +127,29 @@ def test_an_incident_says_whether_the_fault_has_gone(fault, rows, ending):
     values = machine(2300, 1)
     values[300 : 300 + rows, 1] = fault(values[300 : 300 + rows, 1])
     assert monitor().incidents(values)[0].ending == ending
+
+
+def test_a_new_machine_that_stays_at_a_wild_value_has_not_recovered():
+    frame = fleet(1500, 5, "a").assign(host="z")
+    frame.loc[50:, "noise"] = 9999
+    with pytest.warns(UserWarning, match="never saw 'z'"):
+        assert [each.ending for each in monitor("fleet").incidents(frame)] == ["new baseline"]
+
+
+def test_a_few_refills_at_even_intervals_are_normal_and_a_leak_is_not():
+    level = 100 - np.arange(7300) % 700 / 10 + 0.3 * noise(7300)
+    level[6500:6900] -= 30
+    first, *_ = incidents = fastsvdd.SeriesDetector().fit(level[:3650]).incidents(level[3650:])
+    assert 6500 <= first.raised + 3650 < 6508
+    assert all(each.raised + 3650 < 6908 for each in incidents)
+
+
+def test_a_bad_month_does_not_echo_in_the_predictions_of_later_ones():
+    sales = 100 + 20 * np.sin(np.arange(300) * np.pi / 6) + 2 * noise(300)
+    sales[240] -= 60
+    model, later = split(timed(sales, "MS"), 200)
+    (incident,) = model.incidents(later)
+    assert 40 == incident.first <= incident.last < 45
 
 
 def test_an_incident_has_no_ending_while_it_is_open_and_the_log_may_end_first():

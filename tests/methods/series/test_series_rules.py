@@ -93,7 +93,7 @@ def test_a_surprise_is_the_error_of_an_autoregression_on_seven_changes():
     changes = noise(5000)
     for step in range(7, len(changes)):
         changes[step] += 0.8 * changes[step - 7]
-    weights = [term.weight for term in surprise(np.cumsum(changes), 0)]
+    weights = [term.weight for term in surprise(np.cumsum(changes), 0, 8)]
     assert weights == pytest.approx([1, -1, 0, 0, 0, 0, 0, -0.8, 0.8], abs=0.05)
 
 
