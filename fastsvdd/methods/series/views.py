@@ -219,6 +219,9 @@ def _mean_of_known(values: np.ndarray, total: Any) -> np.ndarray:
     return total(np.where(known, values, 0)) / total(known.astype(np.float32))
 
 
-def running_maximum(values: np.ndarray, width: int) -> Any:
-    """The maximum of each window of ``width`` values. It takes that many shifted copies, which is the quick way."""
-    return np.lib.stride_tricks.sliding_window_view(values, len(values) - width + 1).max(axis=0)
+def running_maximum(values: np.ndarray, width: int) -> np.ndarray:
+    """The maximum of each window of ``width`` values. Each pass joins two windows into one of up to twice the width."""
+    covered = 1
+    while shift := min(covered, width - covered):
+        values, covered = np.maximum(values[:-shift], values[shift:]), covered + shift
+    return values
