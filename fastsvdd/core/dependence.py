@@ -152,25 +152,16 @@ def _near_copies(rows: Rows, rng: np.random.Generator, most_anchors: int) -> int
     near, lag = _NEAR * distances(farthest).sum(), 0
     while lag + 1 < farthest and distances(lag + 1).sum() < near:
         lag += 1 + (lag + 1) // 4
-    if not lag:
-        return 0
-
-    def growth(later: int) -> tuple[float, float]:
-        """How much farther a later row is than the next one, and the margin of error.
-
-        The tighter half of the triangles (row, next row, later row) lies within classes, and choosing them by their
-        perimeter favours no side.
-        """
-        sides = np.array([to_next, distances(later), distances(later, read(1))])
-        perimeters = sides.sum(axis=0)
-        gains = (sides[1] - sides[0])[perimeters <= np.median(perimeters)]
-        return gains.sum(), _STANDARD_ERRORS * float(np.linalg.norm(gains))
+    if not lag or most_anchors == _ANCHORS:  # So few can show that rows are unlike, but not why they are alike.
+        return lag
+    lag, to_next = min(lag, farthest - 1), distances(1)
 
     # Neighbours are alike in a table that is sorted by class too, but there the next row is no nearer than a later row
-    # of the class.
-    to_next, later = distances(1), max(_FEW_PLACES, lag // 2)
-    gain, margin = growth(later)
-    # A small class ends before that row, but has no growth at first. A series' is quadratic at the slowest.
-    are_copies = np.quantile(to_next, 0.25) < _COPY * near / count
-    is_in_time = gain > margin and (are_copies or sum(growth(3)) > gain * (3 / later) ** 2)
-    return min(lag, farthest - 1) if is_in_time else 0
+    # of the class. The tighter half of the triangles (row, next row, later row) lies within classes, and choosing them
+    # by their perimeter favours no side. Three equal rows tell nothing.
+    are_copies = np.quantile(to_next, 0.25) < _COPY * near / count  # Their run must have ended at the later row.
+    later = max(_FEW_PLACES if are_copies else 2, lag // 2)
+    to_later = distances(later)
+    perimeters = to_next + to_later + distances(later, read(1))
+    gains = (to_later - to_next)[perimeters <= np.quantile(perimeters, (1 + (perimeters == 0).mean()) / 2)]
+    return lag if gains.sum() > _STANDARD_ERRORS * np.linalg.norm(gains) else 0

@@ -56,3 +56,8 @@ def test_a_short_noisy_series_is_in_time():
 def test_small_sorted_topics_are_not_in_time(sizes):
     topics = gaussian(300, 192, 1).repeat(sizes, axis=0)
     assert lag_of(topics + 0.7 * gaussian(*topics.shape)) == 0
+
+
+def test_a_slow_cycle_under_noise_of_its_own_size_is_in_time():
+    values = np.sin(np.arange(20_000) * 2 * np.pi / 1440) + 0.3 * np.random.default_rng(0).standard_t(3, 20_000)
+    assert lag_of(values[:, None]) > 100
