@@ -60,23 +60,21 @@ Array<float> train_dense(std::vector<Array<float>> layers, const Array<float>& r
 std::unique_ptr<cpu::DenseScorer> make_scorer(float constant, const std::vector<Array<float>>& layers,
                                               const std::vector<Array<float>>& frozen, float slope,
                                               const std::optional<Array<float>>& shift,
-                                              const std::optional<Array<float>>& direction, const Array<float>& center,
+                                              const std::optional<Array<float>>& direction, const Array<float>& centers,
                                               double gain, double start) {
-  cpu::DenseModel model{constant, {}, {}, slope, nullptr, nullptr, nullptr, gain, start};
+  cpu::DenseModel model{constant, {}, {}, slope, nullptr, nullptr, matrix_of(centers), gain, start};
   for (const Array<float>& layer : layers) model.layers.push_back(matrix_of(layer));
   require(!layers.empty() && model.layers[0].columns > 1, "a network needs a layer with inputs");
-  model.center = vector_of(center, require_chain(model.layers, model.layers[0].columns));
+  const int64_t outputs = require_chain(model.layers, model.layers[0].columns);
+  require(model.centers.rows > 0 && model.centers.columns == outputs, "the centres do not fit the network");
   for (const Array<float>& layer : frozen) model.frozen.push_back(matrix_of(layer));
-  require(frozen.empty() || require_chain(model.frozen, model.layers[0].columns) == center.size(),
+  require(frozen.empty() || require_chain(model.frozen, model.layers[0].columns) == outputs,
           "the two branches must have the same outputs");
   if (shift) {
     require(layers.size() > 1 && frozen.empty(), "a shift needs a hidden layer, and no second branch");
     model.shift = vector_of(*shift, model.layers.back().columns);
   }
-  if (direction) {
-    require(shift.has_value(), "a direction needs a shift");
-    model.direction = vector_of(*direction, model.layers.back().columns);
-  }
+  if (direction) model.direction = vector_of(*direction, shift ? shift->size() : model.layers[0].columns - 1);
   return with_isa([&](auto isa) { return cpu::make_dense_scorer<isa>(model); });
 }
 

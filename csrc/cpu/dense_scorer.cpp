@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cpu/dense_layers.h"
+#include "cpu/nearest.h"
 
 namespace fastsvdd::cpu {
 namespace {
@@ -15,44 +16,43 @@ class PackedScorer final : public DenseScorer {
  public:
   explicit PackedScorer(const DenseModel& model)
       : columns_(model.layers[0].columns - 1),
-        center_(model.center, model.center + model.layers.back().rows),
+        outputs_(model.centers.columns),
+        centers_(model.centers[0], model.centers[model.centers.rows]),
         slope_(model.slope),
         gain_(model.gain),
         start_(model.start) {
     pack(model, model.layers, layers_);
     pack(model, model.frozen, frozen_);
+    if (model.centers.rows > 1) nearest_ = Nearest<kIsa>::pack(model.centers), weights_ += std::ssize(centers_);
     if (model.direction) {
-      direction_.resize(round_up(model.layers.back().columns, kLanes<float>));
-      shift_ = direction_;
-      std::copy_n(model.direction, model.layers.back().columns, direction_.data());
-      std::copy_n(model.shift, model.layers.back().columns, shift_.data());
+      direction_.assign(model.direction, model.direction + (model.shift ? model.layers.back().columns : columns_));
+      shift_.resize(direction_.size());
+      if (model.shift) std::copy_n(model.shift, shift_.size(), shift_.data());
     }
   }
 
   int64_t columns() const override { return columns_; }
-  int64_t coordinates() const override { return std::ssize(center_) + 1; }
+  int64_t coordinates() const override { return outputs_ + 1; }
 
   void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
              Context context) const override {
-    each_output(rows, context, [&](int64_t row, const float* output, const float* hidden) {
-      const double coordinate = gain_ * excess[row], growth = factor(hidden);
-      const float distance = squared_difference(output, center_.data(), center_.size());
+    each_output(rows, context, [&](int64_t row, const float* output, const float* hidden, const float* center) {
+      const double coordinate = gain_ * excess[row], growth = factor(shifted_ ? hidden : rows[row]);
+      const float distance = squared_difference(output, center, outputs_);
       // A finite row gives NaN only by overflowing.
       scores[row] = coordinate * coordinate +
                     (distance == distance ? distance * growth : std::numeric_limits<double>::infinity());
       if (!points) return;
-      // With a direction, a point is measured from the centre, and stretched to match its score.
-      const auto place = [&, stretch = std::sqrt(growth)](float value, float center) -> double {
-        return direction_.empty() ? value : stretch * (value - center);
+      const auto place = [stretch = std::sqrt(growth)](double value, double origin) {
+        return stretch * (value - origin);
       };
-      *std::transform(output, output + center_.size(), center_.data(), points + row * coordinates(), place) =
-          coordinate;
+      *std::transform(output, output + outputs_, center, points + row * coordinates(), place) = coordinate;
     });
   }
 
   void map(Matrix<const float> rows, Matrix<float> outputs, Context context) const override {
-    each_output(rows, context, [&](int64_t row, const float* output, const float*) {
-      std::copy_n(output, center_.size(), outputs[row]);
+    each_output(rows, context, [&](int64_t row, const float* output, const float*, const float* center) {
+      std::transform(output, output + outputs_, center, outputs[row], std::minus());
     });
   }
 
@@ -71,17 +71,17 @@ class PackedScorer final : public DenseScorer {
 
   double factor(const float* hidden) const {
     if (direction_.empty()) return 1;
-    Vector<float> along{}, squares{};
-    for (size_t at = 0; at < direction_.size(); at += kLanes<float>) {
-      const Vector<float> centred = load(hidden + at) - load(&shift_[at]);
-      along += centred * load(&direction_[at]);
-      squares += centred * centred;
-    }
-    const double projection = sum<float>(along) / std::sqrt(double{sum<float>(squares)});
+    const int64_t count = std::ssize(direction_), whole = count / kLanes<float> * kLanes<float>;
+    Vector<float> along{};
+    for (int64_t at = 0; at < whole; at += kLanes<float>)
+      along += (load(hidden + at) - load(&shift_[at])) * load(&direction_[at]);
+    double projection = sum<float>(along);
+    for (int64_t at = whole; at < count; ++at) projection += (hidden[at] - shift_[at]) * direction_[at];
+    projection /= std::sqrt(double{squared_difference(hidden, shift_.data(), count)});
     return std::exp(std::max(0.0, (std::isfinite(projection) ? projection : 0) - start_));
   }
 
-  // Calls body(row, its output, the last layer's input) for every row, a tile of rows at a time.
+  // Calls body(row, its output, the last layer's input, its centre) for every row, a tile of rows at a time.
   void each_output(Matrix<const float> rows, Context context, auto body) const {
     const int64_t tile = std::min(rows.rows, kRowsAtOnce), buffers = frozen_.empty() ? 2 : 3;
     const int threads = threads_for(rows.rows * weights_, kProductsPerThread, context);
@@ -99,10 +99,16 @@ class PackedScorer final : public DenseScorer {
         Matrix<float> less = buffer(2);
         pass_through(frozen_, mine, less, spare);
         for (int64_t row = 0; row < mine.rows; ++row) {
-          std::transform(outputs[row], outputs[row] + center_.size(), less[row], outputs[row], std::minus());
+          std::transform(outputs[row], outputs[row] + outputs_, less[row], outputs[row], std::minus());
         }
       }
-      for (int64_t row = 0; row < mine.rows; ++row) body(part.begin + row, outputs[row], spare[row]);
+      double distances[kRowsAtOnce];
+      int64_t nearest[kRowsAtOnce] = {};  // −1 for an output that has overflowed.
+      if (nearest_)
+        nearest_->search(Matrix<const float>(outputs.column_range(0, outputs_)), {}, {distances, nearest}, {1});
+      for (int64_t row = 0; row < mine.rows; ++row) {
+        body(part.begin + row, outputs[row], spare[row], &centers_[std::max<int64_t>(nearest[row], 0) * outputs_]);
+      }
     });
   }
 
@@ -120,10 +126,11 @@ class PackedScorer final : public DenseScorer {
     }
   }
 
-  int64_t columns_, widest_ = 0, weights_ = 0;
+  int64_t columns_, outputs_, widest_ = 0, weights_ = 0;
   std::vector<DenseLayer> layers_, frozen_;
   std::optional<SparseInputLayer> shifted_;  // The last layer, if it has a shift.
-  std::vector<float> center_, shift_, direction_;
+  std::unique_ptr<NearestCenter> nearest_;   // If there are several centres.
+  std::vector<float> centers_, shift_, direction_;
   float slope_;
   double gain_, start_;
 };

@@ -9,17 +9,17 @@
 
 namespace fastsvdd::cpu {
 
-// The score of a scaled row: ‖layers(row, constant) − frozen(row, constant) − center‖² + (gain × excess)².
-// With a direction, the first term is multiplied by exp(max(0, ⟨direction, v⟩ / ‖v‖ − start)), where v is the last
-// layer's shifted input.
+// The score of a scaled row: ‖layers(row, constant) − frozen(row, constant) − c‖² + (gain × excess)², for the nearest
+// centre c. With a direction, the first term is multiplied by exp(max(0, ⟨direction, v⟩ / ‖v‖ − start)), where v is the
+// last layer's shifted input, or without a shift the row itself.
 struct DenseModel {
   float constant;                           // The network's last input.
   std::vector<Matrix<const float>> layers;  // Each outputs × inputs. Zeros outside a band cost nothing.
   std::vector<Matrix<const float>> frozen;  // A second network with the same inputs and outputs. May be empty.
   float slope;                              // Of the leaky ReLU after every layer but the last.
   const float* shift;      // Subtracted from the last layer's input, whose zeros are skipped. May be null.
-  const float* direction;  // Beside a shift. May be null.
-  const float* center;
+  const float* direction;  // May be null.
+  Matrix<const float> centers;
   double gain, start;
 };
 
@@ -28,9 +28,9 @@ class DenseScorer {
  public:
   virtual ~DenseScorer() = default;
   virtual int64_t columns() const = 0;
-  virtual int64_t coordinates() const = 0;  // Of a point: the network's outputs, and gain × excess.
+  virtual int64_t coordinates() const = 0;  // Of a point: the network's outputs less their centre, and gain × excess.
 
-  // `points` may be null.
+  // `points` may be null. Each is stretched so that its squared length is its score.
   virtual void score(Matrix<const float> rows, const double* excess, double* scores, double* points,
                      Context context) const = 0;
 

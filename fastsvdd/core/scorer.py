@@ -176,7 +176,7 @@ class Sphere(Scorer):
     def points(self, values: Any, out_of_range: Any) -> Any:
         """φ of prepared rows, as an array or a tensor."""
         if type(values) is np.ndarray and self._packed is not None:
-            return self._packed.points(values, out_of_range)
+            return self._packed.points(values, out_of_range) + self.center
         return self.through_torch("points", values, out_of_range)
 
     def margin(self, distances: Number) -> Number:

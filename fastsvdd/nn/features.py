@@ -2,7 +2,8 @@
 
 import math
 import sys
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastsvdd.nn.layers import BranchedNetwork, BuiltInNetwork, Rescaling, trained_branch
-from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter
-from fastsvdd.runtime.array_ops import Centers, DenseScorer, fingerprints
+from fastsvdd.ops.scatter import inverse_cholesky, mean_and_scatter, relu_features
+from fastsvdd.runtime.array_ops import Centers, DenseScorer, fingerprints, product
 from fastsvdd.runtime.torch_settings import outputs_of, private_copy
 
 _BIAS = 0.33  # The deviation of a unit's bias, beside the deviation of 1 of its input.
@@ -106,6 +107,10 @@ class TableFeatures(Features):
     def forward(self, rows: Tensor) -> Tensor:
         return torch.addmm(self.weight[:, -1], rows, self.weight[:, :-1].T).relu_()
 
+    def packed(self) -> Callable[[Tensor], Tensor]:
+        """The same map in native code, for many calls on the CPU."""
+        return partial(relu_features, units=self.weight)
+
 
 class ClusterFeatures(TableFeatures):
     """For a wide table: a linear map of the row, less the nearest of many cluster ``centers``.
@@ -113,97 +118,89 @@ class ClusterFeatures(TableFeatures):
     Embeddings lie in many small clusters, and a few hundred random units in so many dimensions see only their outline.
     """
 
-    centers: Tensor
-    evenness: float  # After `drawn`: the geometric mean of the variances along the principal axes, over their mean.
-    share_distinct = 1.0  # Of the rows, without the near copies in their groups.
+    sizes: tuple[int, ...] = _ROWS_PER_SEED, _ROWS_PER_SEED * _FEWER  # Of the clusters. `drawn` keeps one of them.
+    evenness: float  # The geometric mean of the variances along the principal axes, over their mean.
+    freedom: int  # The number of different rows, less one for each centre.
+
+    def __init__(self, weight: np.ndarray, centers: np.ndarray) -> None:
+        super().__init__(0, len(weight))
+        self.weight, self.centers = torch.from_numpy(weight), nn.Buffer(torch.from_numpy(centers))
 
     @classmethod
-    def drawn(cls, sample: Tensor, width: int, rescale: bool, seed: int, groups: np.ndarray | None = None) -> Self:
+    def drawn(
+        cls, sample: Tensor, width: int, rescale: bool, seed: int, groups: np.ndarray | None = None, like: Any = None
+    ) -> Self:
         """The map keeps up to ``width`` columns as they are, and otherwise projects them at random.
 
         To ``rescale`` is to divide each column by the root of its fourth moment. A column that is set in a share p of
         the rows then jumps by p^(−1/4), where standardised it would jump by p^(−1/2) and drown the others.
+
+        A refit passes the first fit's features as ``like``, and gets clusters of the same size.
         """
         count, columns = sample.shape
         # As if one more row lay two deviations out, for a column that is constant here.
-        sizes = (sample.square().square_().mean(0) + 2**4 / count) ** 0.25 if rescale else 1
-        units = cls.of(functional.pad(_projection(columns, width, seed) / sizes, (0, 1)).contiguous().numpy())
-        if groups is not None:
-            sample = sample[_unlike_own_group(units._points(sample), torch.from_numpy(groups))]
-            units.share_distinct = len(sample) / count
-        points, choices, variance = units.distinct_points(sample), [], 0.0
-        for rows_per_seed in _ROWS_PER_SEED, _ROWS_PER_SEED * _FEWER:
-            centers = k_means(points, seed, rows_per_seed)
-            offsets = points - centers[_nearest(points, centers)]
-            scatter = mean_and_scatter([(offsets, np.ones(len(points)))], units.width)[2]
-            covariance = torch.from_numpy(scatter) / max(1, len(points) - len(centers))
+        scales = (sample.square().square_().mean(0) + 2**4 / count) ** 0.25 if rescale else 1
+        weight = (
+            functional.pad(_projection(columns, width := min(width, columns), seed) / scales, (0, 1))
+            .contiguous()
+            .numpy()
+        )
+        points, choices, variance = distinct_points(sample, weight, groups), [], 0.0
+        for rows_per_seed in getattr(like, "sizes", cls.sizes):
+            units = cls(weight, centers := k_means(points, seed, rows_per_seed))
+            offsets = torch.from_numpy(points - centers[Centers(centers).nearest(points)[1]])
+            units.sizes, units.freedom = (rows_per_seed,), max(1, len(points) - len(centers))
+            covariance = torch.from_numpy(mean_and_scatter([(offsets, np.ones(len(points)))], width)[2]) / units.freedom
             variance = variance or float(covariance.diagonal().mean()) or 1
             whitening = inverse_cholesky(covariance / variance, 0.01, torch.float32)
-            choices.append((centers, float((-2 * whitening.diagonal().log().mean()).exp())))
-        many, few = choices
+            units.evenness = float((-2 * whitening.diagonal().log().mean()).exp())
+            choices.append(units)
+        many, few = choices[0], choices[-1]
         # Rows that vary along a few directions need no small clusters, because whitening describes them as well.
-        centers, units.evenness = many if few[1] > _WORTHWHILE * many[1] else few
-        return units.around(centers.numpy())
-
-    def around(self, centers: np.ndarray) -> Self:
-        self.centers = nn.Buffer(torch.from_numpy(centers))
-        return self
-
-    def distinct_points(self, rows: Tensor) -> Tensor:
-        """The linear map of the rows without their copies, which differ in the last bits if a network made them."""
-        coarse = (rows * (_LEVELS / (rows.amax(0) - rows.amin(0)))).nan_to_num_().round_()
-        return self._points(rows[np.sort(np.unique(fingerprints(coarse.numpy()), return_index=True)[1])])
+        return many if few.evenness > _WORTHWHILE * many.evenness else few
 
     def forward(self, rows: Tensor) -> Tensor:
-        points = self._points(rows)
-        return (
-            points - self.centers[_nearest(points, self.centers)] if rows.is_cpu else from_nearest(points, self.centers)
-        )
+        return from_nearest(rows @ self.weight[:, :-1].T, self.centers)
 
-    def _points(self, rows: Tensor) -> Tensor:
-        if not rows.is_cpu:
-            return rows @ self.weight[:, :-1].T
-        return torch.from_numpy(DenseScorer(0, [self.weight.numpy()], 0, np.zeros(self.width), 0).outputs(rows.numpy()))
-
-
-def _unlike_own_group(points: Tensor, groups: Tensor) -> Tensor:
-    """Whether each point's nearest earlier one is of another group. Near copies must not make a centre of their own."""
-    points, nearest = points - points.mean(0), []
-    half_squares = points.square().sum(1) / 2
-    for part in torch.arange(len(points)).split(_PLACES):
-        end = int(part[-1]) + 1
-        distances = half_squares[:end] - points[part] @ points[:end].T
-        nearest.append(distances.masked_fill_(torch.arange(end) >= part[:, None], torch.inf).argmin(1))
-    is_unlike = groups[torch.cat(nearest)] != groups
-    is_unlike[0] = True
-    return is_unlike
+    def packed(self) -> Callable[[Tensor], Tensor]:
+        scorer = DenseScorer(0, [self.weight.numpy()], 0, self.centers.numpy(), 0)
+        return lambda rows: torch.from_numpy(scorer.outputs(rows.numpy()))
 
 
 @lru_cache(1)  # The refits that calibrate a model all ask for the same one.
-def _projection(columns: int, width: int, seed: int) -> Tensor:
-    """At most ``width`` orthonormal rows."""
-    if columns <= width:
+def _projection(columns: int, width: int, seed: int) -> Any:
+    """So many orthonormal rows."""
+    if columns == width:
         return torch.eye(columns, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
-    projection: Tensor = torch.linalg.qr(torch.randn(columns, width, generator=generator, dtype=torch.float32)).Q.T
-    return projection
+    return torch.linalg.qr(torch.randn(columns, width, generator=generator, dtype=torch.float32)).Q.T
 
 
-def k_means(points: Tensor, seed: int, rows_per_seed: int = _ROWS_PER_SEED) -> Tensor:
+def distinct_points(rows: Tensor, weight: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """The linear map of the rows without their copies, which must not make a centre of their own.
+
+    Copies differ in their last bits if a network made them. With ``groups``, a row is also taken for a copy if the
+    nearest earlier one is of its own group.
+    """
+    coarse = (rows * (_LEVELS / (rows.amax(0) - rows.amin(0)))).nan_to_num_().round_()
+    kept = np.sort(np.unique(fingerprints(coarse.numpy()), return_index=True)[1])
+    points = product(rows.numpy(), weight[:, :-1])
+    if groups is not None:
+        nearest = Centers(points).nearest(points[kept], kept[:, None] + [0, len(rows)])[1]
+        kept = kept[(groups[nearest] != groups[kept]) | (nearest < 0)]
+    return points[kept]
+
+
+def k_means(points: np.ndarray, seed: int, rows_per_seed: int = _ROWS_PER_SEED) -> np.ndarray:
     """Cluster centres, of which each is the mean of several points."""
-    points = points - (middle := points.mean(0))
+    centred = torch.from_numpy(points - (middle := points.mean(0)))
     # By distance, the few seeds near the middle would take most rows. At one length, they compete by angle.
-    centers = functional.normalize(points[np.random.default_rng(seed).permutation(len(points))[::rows_per_seed]])
+    centers = functional.normalize(centred[np.random.default_rng(seed).permutation(len(points))[::rows_per_seed]])
     for _ in range(2):  # More rounds find no more anomalies.
-        nearest = _nearest(points, centers)
-        sizes, sums = nearest.bincount(minlength=len(centers)), centers.zero_().index_add_(0, nearest, points)
+        nearest = torch.from_numpy(Centers(centers.numpy()).nearest(centred.numpy())[1])
+        sizes, sums = nearest.bincount(minlength=len(centers)), centers.zero_().index_add_(0, nearest, centred)
         centers = (sums / sizes[:, None])[sizes >= min(_FEWEST_AVERAGED, len(points))]
-    return centers + middle
-
-
-def _nearest(points: Tensor, centers: Tensor) -> Tensor:
-    """The position of each point's nearest centre, on the CPU, where native code is quicker than torch."""
-    return torch.from_numpy(Centers(centers.numpy()).nearest(points.numpy())[1])
+    return centers.numpy() + middle
 
 
 def from_nearest(points: Tensor, centers: Tensor) -> Tensor:

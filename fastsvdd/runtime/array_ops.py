@@ -207,18 +207,25 @@ class DenseScorer:
         start: float = 0,
     ) -> None:
         self._scorer = native.module.DenseScorer(
-            constant, weights, frozen, slope, shift, direction, center.astype(np.float32), gain, start
+            constant, weights, frozen, slope, shift, direction, np.array(center, np.float32, ndmin=2), gain, start
         )
 
     def scores(self, rows: np.ndarray, out_of_range: np.ndarray) -> np.ndarray:
         return self._scorer.scores(rows, out_of_range, native.threads())
 
     def outputs(self, rows: np.ndarray) -> np.ndarray:
-        """The points in float32, without the out-of-range coordinate."""
+        """The network's outputs less their nearest centre, in float32."""
         return self._scorer.outputs(rows, native.threads())
 
     def points(self, rows: np.ndarray, out_of_range: np.ndarray) -> np.ndarray:
         return self._scorer.points(rows, out_of_range, native.threads())
+
+
+def product(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """``rows @ matrix.T`` in float32. It skips bands of zeros, and its bits do not depend on the threads."""
+    return DenseScorer(0, [np.pad(matrix, ((0, 0), (0, 1)))], 0, np.zeros(len(matrix)), 0).outputs(
+        np.asarray(rows, np.float32)
+    )
 
 
 def curve_parts(curves: Any) -> tuple[Any, ...]:

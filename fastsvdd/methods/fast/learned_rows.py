@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from fastsvdd.data.rows import Selection
 from fastsvdd.data.training import Training
 from fastsvdd.methods.fast.scorer import FastSphere, Moments
 from fastsvdd.nn.features import Features, TableFeatures
-from fastsvdd.ops.scatter import ROWS_SUMMED, inverse_cholesky, mean_and_scatter, relu_features
+from fastsvdd.ops.scatter import ROWS_SUMMED, inverse_cholesky, mean_and_scatter
 from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE
 from fastsvdd.runtime.native import CPU
 from fastsvdd.runtime.reporting import progress
@@ -84,7 +84,8 @@ class LearnedRows:
         ranks, index = self.training.ranks, self.training.spread(count)
         read = self._hidden if sphere.centers is None else self.rows.inputs
         seen = ranks.total([read(part).numpy(force=True) for part in self._parts(index)])
-        distances = sphere.moments.left_out(self.measure(index, sphere)[0], self.weights[index])
+        distances = self.measure(index, sphere)[0]
+        distances *= sphere.moments.growth_if_left_out(distances, self.weights[index])
         return np.concatenate(seen), np.log(ranks.join(distances).clip(1 / LARGEST_VALUE, LARGEST_VALUE))
 
     @cached_property
@@ -101,8 +102,8 @@ class LearnedRows:
 
     @cached_property
     def _features(self) -> Callable[[Tensor], Tensor]:
-        if self.rows.device == CPU and type(self.features) is TableFeatures:
-            return partial(relu_features, units=self.features.weight)
+        if self.rows.device == CPU and isinstance(self.features, TableFeatures):
+            return self.features.packed()
         return on_device(self.features, self.rows.device)
 
     def _parts(self, index: np.ndarray | None, task: str = "") -> Iterator[Selection]:

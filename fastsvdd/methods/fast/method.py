@@ -179,13 +179,12 @@ def _solve(learned: LearnedRows, settings: Settings, anomalies: Training | None)
     sphere = FastSphere(np.zeros(width + 1), 0, units, whole, np.empty(0), Stream.after_fit(training))
     if isinstance(hidden, features.ClusterFeatures):
         sphere = replace(sphere, centers=hidden.centers.numpy(), ridge=_RIDGE_OF_EVEN_ROWS * hidden.evenness**2)
-        distinct = math.ceil(distinct * hidden.share_distinct)
+        distinct = hidden.freedom
     elif training.rows.shape[1:] == (1,):
         sphere = replace(sphere, ridge=_RIDGE_OF_ONE_COLUMN / training.total + _TABLE_RIDGE)
     ridge = ridge_for(settings, sphere)
-    # Random units that are fewer than the columns single out no row. Each centre takes up one row's freedom.
-    centers = 0 if sphere.centers is None else len(sphere.centers)
-    if (training.rows.width < width or centers) and distinct - centers < ROWS_PER_FEATURE * width:
+    # Random units that are fewer than the columns single out no row.
+    if (training.rows.width < width or sphere.centers is not None) and distinct < ROWS_PER_FEATURE * width:
         whole, kept = blurred(whole, distinct, ridge, training.seed)
     sphere = solved(sphere, kept, ridge, training.device)
     exact = sphere if kept is whole else solved(sphere, whole, ridge, training.device)
@@ -235,7 +234,7 @@ def _checked_by_refits(
         return unseen_scores
 
     def refitted_scores(rest: Training, held: Training) -> np.ndarray:
-        others = _choose_features(rest, settings)
+        others = _choose_features(rest, settings, None, learned.features)
         other, its_unseen_scores = _solve(others, settings, anomalies)
         # Scores grow or shrink with the number of rows, by about as much as those from the formula do.
         growth = (np.median(unseen_scores) + 1e-12) / (np.median(its_unseen_scores) + 1e-12)
@@ -316,7 +315,8 @@ def _through_new_features(
     hidden: features.Features
     if is_wide and not _has_few_numbers(sample[:, : preparation.encoded_shape[0]].numpy()):
         groups = None if basis.groups is None else basis.ranks.join(basis.groups[basis.sample_positions(count)])
-        hidden = features.ClusterFeatures.drawn(sample, settings.width, bool(settings.standardize), basis.seed, groups)
+        rescale = bool(settings.standardize)
+        hidden = features.ClusterFeatures.drawn(sample, settings.width, rescale, basis.seed, groups, earlier)
     elif settings.backbone is None:
         copies = len(preparation.scaling.ranked) if isinstance(preparation.scaling, TableScaling) else 0
         hidden = features.built_in(preparation.row_shape, settings.width, copies)

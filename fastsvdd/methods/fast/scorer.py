@@ -9,7 +9,7 @@ import numpy as np
 from fastsvdd.core.scorer import Sphere
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.training import Training
-from fastsvdd.runtime.array_ops import Centers, DenseScorer
+from fastsvdd.runtime.array_ops import DenseScorer, product
 from fastsvdd.runtime.files import State, require_array
 from fastsvdd.runtime.values import Value
 
@@ -48,14 +48,11 @@ class Moments(Value):
         """The features' mean variance."""
         return float(self.scatter.diagonal().mean()) / self.weight
 
-    def left_out(self, distances: np.ndarray | float, weights: np.ndarray | float) -> np.ndarray:
-        """The squared distances that learned rows would have had, if so much weight of each had been left out.
-
-        By Sherman and Morrison, with q = d/n and r = n/(n − k), that is (n − k) r² q/(1 − k r q).
-        """
-        return distances * self.growth_if_left_out(distances, weights)
-
     def growth_if_left_out(self, distances: np.ndarray | float, weights: np.ndarray | float) -> np.ndarray:
+        """The factors by which learned rows' squared distances would grow, if so much weight of each were left out.
+
+        By Sherman and Morrison, with r = n/(n − k), that is r/(1 − (r − 1) d).
+        """
         ratio = self.weight / np.maximum(self.weight - weights, 1e-3 * self.weight)
         return ratio / np.maximum(1 - (ratio - 1) * distances, 1e-6)
 
@@ -115,12 +112,6 @@ class KnownAnomalies(Value):
     direction: np.ndarray
     start: float
 
-    def factors(self, rows: np.ndarray) -> np.ndarray:
-        """For a wide table. Any other table's come from its ``DenseScorer``."""
-        with np.errstate(over="ignore"):
-            projections = np.vecdot(rows, self.direction) / np.sqrt(np.vecdot(rows, rows)).clip(1e-12)
-        return np.exp(np.maximum(projections.astype(float) - self.start, 0))
-
 
 @dataclass(frozen=True, eq=False)
 class FastSphere(Sphere):
@@ -144,7 +135,7 @@ class FastSphere(Sphere):
         from fastsvdd.nn.features import ClusterFeatures, TableFeatures
 
         if self.centers is not None:
-            return ClusterFeatures.of(self.hidden).around(self.centers)
+            return ClusterFeatures(self.hidden, self.centers)
         return TableFeatures.of(self.hidden) if isinstance(self.hidden, np.ndarray) else self.hidden
 
     def mapping(self) -> "nn.Module":
@@ -154,32 +145,24 @@ class FastSphere(Sphere):
 
         if self.centers is None:
             return Whitened(self.features, self.moments.mean, self.whitening, known=self.known)
-        matrix, centers, _, _ = self._whitened_clusters
+        matrix, centers = self._whitened_clusters()
         return Whitened(nn.Identity(), np.zeros(1), matrix[:, :-1].copy(), centers, self.known)
 
-    def scores(self, values: Any, out_of_range: Any) -> np.ndarray:
-        if self.centers is None or type(values) is not np.ndarray:
-            return super().scores(values, out_of_range)
-        _, _, linear, centers = self._whitened_clusters
-        distances: np.ndarray = centers.distances(linear.outputs(values))
-        return distances * (self.known.factors(values) if self.known else 1) + (self.gain * out_of_range) ** 2
-
     def pack(self) -> DenseScorer | None:
-        if not isinstance(self.hidden, np.ndarray) or self.centers is not None:
+        if not isinstance(self.hidden, np.ndarray):
             return None
-        layers, mean = [self.hidden, self.whitening], self.moments.mean.astype(np.float32)
-        if (known := self.known) is None:
-            return DenseScorer(1, layers, 0, self.center[:-1], self.gain, mean)
-        center = np.vecdot(self.whitening, mean - known.origin)  # A stream moves the mean away from that origin.
-        return DenseScorer(1, layers, 0, center, self.gain, known.origin, (), known.direction, known.start)
+        known, mean = self.known, self.moments.mean.astype(np.float32)
+        odds: Any = (known.direction, known.start) if known else ()
+        if self.centers is not None:
+            matrix, centers = self._whitened_clusters()
+            return DenseScorer(0, [matrix], 0, centers, self.gain, None, (), *odds)
+        origin = known.origin if known else mean  # A stream moves the mean away from that of the known anomalies.
+        center = np.vecdot(self.whitening, mean - origin)
+        return DenseScorer(1, [self.hidden, self.whitening], 0, center, self.gain, origin, (), *odds)
 
-    @cached_property
-    def _whitened_clusters(self) -> tuple[np.ndarray, np.ndarray, DenseScorer, Centers]:
-        """A wide table's whole linear map and the centres after it, as arrays and in their native forms."""
-        whiten = DenseScorer(0, [np.pad(self.whitening, ((0, 0), (0, 1)))], 0, self.center[:-1], 0).outputs
-        matrix = whiten(self.hidden.T.copy()).T.copy()
-        centers = whiten(np.asarray(self.centers + self.moments.mean, np.float32))
-        return matrix, centers, DenseScorer(0, [matrix], 0, self.center[:-1], 0), Centers(centers)
+    def _whitened_clusters(self) -> tuple[np.ndarray, np.ndarray]:
+        """A wide table's whole linear map, and the centres after it."""
+        return product(self.hidden.T, self.whitening).T, product(self.centers + self.moments.mean, self.whitening)
 
     @cached_property
     def rounding_length(self) -> float:

@@ -22,7 +22,7 @@ from fastsvdd.methods.fast import method
 from fastsvdd.methods.fast.learned_rows import LearnedRows, solved
 from fastsvdd.methods.fast.method import Settings
 from fastsvdd.methods.fast.scorer import FastSphere, Moments, Sample
-from fastsvdd.nn.features import ClusterFeatures, k_means
+from fastsvdd.nn.features import distinct_points, k_means
 from fastsvdd.runtime.reporting import warn
 
 # Rows are judged in blocks of this size, and the threshold is set anew once one part in as many of the model is new.
@@ -210,11 +210,11 @@ class _Update:
 
     def _after_new_centers(self, sample: Sample) -> Sample:
         """Gives wide rows new centres from most of the sample, beside a fit's. Returns the others, to calibrate."""
-        if not isinstance(features := self.sphere.features, ClusterFeatures):
+        if self.sphere.centers is None:
             return sample
         rest, held = splits.hold_out(self._training(sample.rows), self.rate)
-        points = features.distinct_points(PreparedRows(rest, self.preparation).inputs().cpu())
-        centers = k_means(points, self.stream.seed).numpy()
+        points = distinct_points(PreparedRows(rest, self.preparation).inputs().cpu(), self.sphere.hidden)
+        centers = k_means(points, self.stream.seed)
         kept = centers[:0] if self.stream.fit_centers is None else self.stream.fit_centers
         self.sphere = replace(self.sphere, centers=np.concatenate([kept, centers]))
         return sample[held.positions]
@@ -314,7 +314,8 @@ class _Update:
 
     def _unseen_mean_score(self, fit: Moments) -> np.ndarray:
         """Of fresh rows like the fit's."""
-        return self.sphere.moments.left_out(self._mean_score(fit), fit.weight / self.stream.fit_rows)
+        score = self._mean_score(fit)
+        return score * self.sphere.moments.growth_if_left_out(score, fit.weight / self.stream.fit_rows)
 
     def _training(self, rows: np.ndarray) -> Training:
         return replace(self.new, rows=ArrayRows(rows), total=len(rows))

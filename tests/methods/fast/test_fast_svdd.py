@@ -80,7 +80,7 @@ def test_left_out_distances_are_those_of_a_refit(copies):
     inside = (row - whole.mean) @ np.linalg.solve(whole.scatter / whole.weight, row[0] - whole.mean)
     offset = (row - rest.mean(axis=0))[0]
     expected = offset @ np.linalg.solve(np.cov(rest.T, bias=True), offset)
-    assert whole.left_out(inside, np.array([copies])) == pytest.approx(expected, rel=1e-4)
+    assert inside * whole.growth_if_left_out(inside, np.array([copies])) == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_score_is_the_mahalanobis_distance_among_the_features(device):
