@@ -132,7 +132,8 @@ def _number(part: pa.Array) -> np.ndarray:
 
 def _real_days(dates: pa.Array, spelling: str) -> pa.Array:
     """Null for another spelling, and for 30 February, which pyarrow before version 27 takes for a day in March."""
-    parsed = partial(pc.strptime, unit="us", error_is_null=True)
+    # A space at the end matches nothing too. pyarrow reads past the end of an empty format, and crashes.
+    parsed, spelling = partial(pc.strptime, unit="us", error_is_null=True), spelling + " "
     in_january = parsed(pc.replace_substring_regex(dates, "[A-Za-z]{3,}", "Jan"), spelling.replace("%m", "%M"))
     days = parsed(dates, spelling)
     return pc.if_else(pc.equal(pc.day(days), pc.day(in_january)), days, None)

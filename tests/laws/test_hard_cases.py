@@ -2,11 +2,13 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import fastsvdd
 from fastsvdd.core.dependence import neighbour_lag
 from fastsvdd.data.rows import ArrayRows
+from fastsvdd.data.times import TimeReader
 from tests.support import gaussian
 
 DETECTORS = pytest.mark.parametrize("make", [fastsvdd.FastSVDD, fastsvdd.KernelDensity])
@@ -57,3 +59,10 @@ def test_an_infinite_cell_of_a_log_is_named_by_its_line(tmp_path):
     (tmp_path / "log.csv").write_text("level\n1.5\ninf\n" + "2.5\n3.5\n" * 200)
     with pytest.raises(ValueError, match="line 3: column 'level' holds numbers, but here has 'inf'"):
         fastsvdd.SeriesDetector().fit(tmp_path / "log.csv")
+
+
+def test_a_garbled_time_does_not_crash_the_interpreter():
+    """Every spelling is tried on it, and that of a time without a date is empty."""
+    times = ["2025-01-06 10:00", "garbage", "2025-01-06 10:02"]
+    for _ in range(100):
+        assert np.isnan(TimeReader().read(pa.array(times)).ticks).tolist() == [False, True, False]
