@@ -177,8 +177,8 @@ def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesSc
     step = clock.step if clock and np.isfinite(local).any() else 0
     found = [*filter(None, (learn_season(column, rows[:, column], local, step) for column in range(count)))]
     seasons, rows = [season for season, _ in found], np.column_stack([rows, *(departures for _, departures in found)])
-    seasonal = [season.column for season in seasons]
-    channel_of = signals.channel_of[[*range(count), *seasonal]]
+    channel_of = signals.channel_of[[*range(count), *(season.column for season in seasons)]]
+    clock = clock and clock._replace(is_local=bool(seasons or jobs) and step < DAY / 2)
 
     # The steps of all runs are joined, with gaps that no window crosses. Nor is a job's gap bridged: a line across the
     # start of a shift would be a shape of its own.
@@ -212,7 +212,7 @@ def learn_series(training: Training, stretches: list[Stretch]) -> tuple[SeriesSc
     chosen, held_out = zip(*learned, strict=True)
     views, paging = Views(chosen, bridging, schema.channels, rules), _DAILY_PAGING if is_daily else Paging(quiet_rows)
     scores = views.alarms.score(np.concatenate(held_out), 0, total, False, np.inf, views.new_memory())[0]
-    scorer = SeriesScorer(counters, jobs, signals, seasons, clock, views, silence, paging, sorted(sentinels), 0)
+    scorer = SeriesScorer(counters, jobs, signals, seasons, clock, views, silence, paging, sorted(sentinels))
     return scorer, scores[np.concatenate(step_of_row)]
 
 

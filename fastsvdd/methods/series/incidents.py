@@ -264,8 +264,9 @@ def _value_and_expected(model: Model, scored: ScoredStretch, row: int, channel: 
         return None, None
     if states := model.schema.categories.get(channel):
         return (*states, "a new state")[int(value)], states[int(signals.state_of[column])]
-    machine = scored.stretch.machine
-    return value, signals.in_units(signals.of(scored.values[[row]], machine)[0, column] - error, machine, column).item()
+    own = signals.of(scored.values[[row]], machine := scored.stretch.machine)[0, column]
+    skipped = np.nan_to_num(scored.steps_until(row)[0, column] - own)  # The step has lost the size of a skipped job.
+    return value, signals.in_units(own - (skipped or error), machine, column).item()
 
 
 def inside_scores(scores: np.ndarray, quiet_rows: int) -> np.ndarray:

@@ -98,7 +98,7 @@ class TrainingSeries:
                 add(kind, window, floor=_FLOOR * changes.mean() + _LEAST + resolution)
 
         random = np.random.default_rng(self.seed)  # Alike for every column.
-        traits = _Traits(wanders, resolution, _has_heavy_tails(seen), _has_regular_jumps(changes))
+        traits = _Traits(wanders, resolution, _has_heavy_tails(seen), _has_regular_jumps(seen))
         for view in views:
             view, values = self._measured(view, random)
             if len(known := values[np.isfinite(values)]) * view.stride >= 2 * view.reach:
@@ -157,7 +157,9 @@ def _scaled(view: View, values: np.ndarray, traits: _Traits) -> View:
         uncertainty *= 2
     weight = _MEAN_WEIGHT if view.kind in ("level", "change") and view.window > 1 else 1
     excess = peaks[-1] / _HIGHEST_HABIT if is_habit else extreme / _HIGHEST_EXTREME
-    weight /= max(uncertainty, excess, traits.resolution / spread)
+    # A coarse sensor may flicker by a step, but it is news if it stays at a value that it only touched in training.
+    step = traits.resolution / (math.sqrt(view.window) if view.centers is None else 1)
+    weight /= max(uncertainty, excess, step / spread)
     can_alarm = view.window <= max(SHORTEST_PATTERN, length / _WINDOWS_TO_ALARM)
     return view._replace(middle=middle, spread=spread, extreme=extreme, weight=weight * can_alarm)
 
@@ -181,10 +183,11 @@ def _has_heavy_tails(values: np.ndarray) -> bool:
     return is_even and large > _HEAVY_TAIL * usual > 0
 
 
-def _has_regular_jumps(changes: np.ndarray) -> bool:
-    """Whether the largest changes are alike and come at about even intervals, as a tank's refills do."""
-    jumps = _by_block(np.maximum, np.append(changes, 0), _STEPS_APART)
-    largest = np.flatnonzero(jumps > max(_SAME_HEIGHT * jumps.max(), 2 * np.median(jumps)))
+def _has_regular_jumps(values: np.ndarray) -> bool:
+    """Whether the largest changes in one direction come at about even intervals, as refills and weekly jobs do."""
+    changes = np.diff(values, prepend=values[0])
+    jumps = _by_block(np.maximum, changes * np.sign(changes.max() + changes.min() or 1), _STEPS_APART)
+    largest = np.flatnonzero(jumps > max(jumps.max() / 2, 2 * np.median(jumps)))
     intervals = np.diff(largest, prepend=-1, append=len(jumps))
     return len(largest) > 2 and intervals.max() < 2 * intervals[1:-1].min()
 

@@ -47,7 +47,6 @@ class SeriesScorer(Scorer):
     longest_silence: np.ndarray  # The most empty cells in a row that are no incident. Its rows are those of `signals`.
     paging: Paging
     sentinels: Any = ()  # Pairs of a channel and a value that stands for an empty cell.
-    lowest_count: float = -np.inf  # A counter that falls below it has not been reset.
 
     def steps(self, stretch: Stretch, aligner: Aligner) -> tuple[np.ndarray, Aligned]:
         """The rows with rates for counters and without sentinels, and their steps."""
@@ -55,7 +54,7 @@ class SeriesScorer(Scorer):
         local: Any = times and times.local
         if (self.seasons or self.jobs) and local is None:
             raise ValueError("The model knows the time of day, so the log's times must be dates.")
-        values = aligner.with_rates(values, self.counters, times, self.clock, self.lowest_count)
+        values = aligner.with_rates(values, self.counters, times, self.clock)
         for channel, sentinel in self.sentinels:
             values[values[:, channel] == sentinel, channel] = np.nan
         rows, waiting = values.copy(), aligner.waiting.get
@@ -116,7 +115,8 @@ class SeriesScorer(Scorer):
             "paging": Paging(*np.array(state["paging"], float).tolist())._replace(quiet_rows=int(state["paging"][0])),
             "longest_silence": np.broadcast_to(state["longest_silence"], (len(signals.mean), views.channels)),
         }
-        state.pop("log_format", None)
+        for former in "log_format", "lowest_count":
+            state.pop(former, None)
         restored, zero = cls(**state | parts), np.zeros(1)
         # A trial row shows that the parts fit together.
         row = Stretch(

@@ -39,10 +39,14 @@ class Signals(Value):
         ]
         channel_of, state_of = map(np.array, zip(*pairs, strict=True))
         scales = [[*map(_scale, _signals(rows, channel_of, state_of).T)] for rows in values.values()]
-        mean, inverse_scale, varies = np.array(scales).transpose(2, 0, 1)
-        # A signal that is constant or empty on one machine takes its scale from the others.
-        inverse_scale[varies < varies.any(axis=0)] = np.nan
-        return cls(channel_of, state_of, list(values), with_medians(mean, 0.0), with_medians(inverse_scale, 1.0))
+        mean, inverse_scale, step = np.array(scales).transpose(2, 0, 1)
+        # A signal that is empty on one machine takes its scale from the others. So does one that is constant there,
+        # unless their least step is smaller: a busy machine's noise must not hide a quiet one's first errors.
+        least = np.fmin.reduce(step)
+        is_constant = np.isinf(step) & np.isfinite(least)
+        inverse_scale = with_medians(np.where(is_constant, np.nan, inverse_scale), 1.0)
+        np.maximum(inverse_scale[:-1], 1 / least, out=inverse_scale[:-1], where=is_constant)
+        return cls(channel_of, state_of, list(values), with_medians(mean, 0.0), inverse_scale)
 
     @np.errstate(over="ignore")
     def of(self, values: np.ndarray, machine: str) -> np.ndarray:
@@ -72,11 +76,11 @@ def _signals(values: np.ndarray, channel_of: np.ndarray, state_of: np.ndarray) -
 
 
 def _scale(signal: np.ndarray) -> tuple[float, ...]:
-    """The mean, the inverse of the scale, and whether the signal varies."""
+    """The mean, the inverse of the scale, and the least step between two values, which is infinite for a constant."""
     if not len(seen := signal[np.isfinite(signal), None]):
-        return np.nan, np.nan, False
+        return np.nan, np.nan, np.nan
     measured = measure(seen)
-    return measured.mean[0], inverse_scale_of(measured)[0], measured.deviation[0] > 0
+    return measured.mean[0], inverse_scale_of(measured)[0], np.diff(np.unique(seen)).min(initial=np.inf)
 
 
 def with_medians(by_machine: np.ndarray, default: float) -> np.ndarray:
@@ -100,6 +104,7 @@ class Clock(NamedTuple):
     is_regular: bool  # Whether a longer interval means that rows were lost.
     longest_interval: float  # A longer one is a hole.
     closed: Sequence[float] = ()  # The slots of the week in which training had no rows, such as nights.
+    is_local: bool = False  # Whether the log follows the time of day, so that no window may span a change of the clock.
 
     @classmethod
     def learn(cls, runs: Sequence[Any]) -> "Clock":
@@ -171,21 +176,22 @@ def in_order(times: Times) -> tuple[np.ndarray, np.ndarray]:
             warn(f"The time {times.at(row)} is far from those of the rows around it, so it counts as empty.")
             rows[row] = abs(row - 1)
         ticks = ticks[rows]
-        turns_back[1:] = np.cumsum(clock_changes(ticks[:-1], ticks[1:], step) < 0) * times.is_naive
+    if times.is_naive and np.sum(intervals < 0) <= 1 + len(intervals) / 4:  # A few rows do not show their step.
+        turns_back[1:] = np.cumsum((np.abs(intervals + HOUR) <= HOUR / 2) & _may_change_clocks(ticks[1:]))
     order = np.lexsort((ticks, turns_back))
     return order, rows[order]
 
 
 def clock_changes(before: np.ndarray, after: np.ndarray, step: float) -> np.ndarray:
-    """1 where summer time seems to begin between two local times, −1 where it seems to end, and 0 elsewhere.
-
-    That is a jump of one hour, early on a Sunday in spring or autumn.
-    """
+    """1 where summer time seems to begin between two local times, −1 where it seems to end, and 0 elsewhere."""
     jumps = after - before - step
     is_an_hour = (np.abs(np.abs(jumps) - HOUR) <= max(step / 2, _SECOND)) & (step <= HOUR)
-    is_early_on_sunday = (after - 3 * DAY) % WEEK < 5 * HOUR  # Times count from a Thursday.
-    is_spring_or_autumn = after % (_YEAR / 2) > 9 * WEEK  # From March to June, and from September to December.
-    return np.sign(jumps) * (is_an_hour & is_early_on_sunday & is_spring_or_autumn)
+    return np.sign(jumps) * (is_an_hour & _may_change_clocks(after))
+
+
+def _may_change_clocks(local_times: np.ndarray) -> Any:
+    """Whether they are early on a Sunday, from March to June or from September to December."""
+    return ((local_times - 3 * DAY) % WEEK < 5 * HOUR) & (local_times % (_YEAR / 2) > 9 * WEEK)  # From a Thursday.
 
 
 _MOST_OF_A_YEAR = 50 * WEEK
@@ -213,10 +219,11 @@ class Aligner:
     waiting: dict[int, Any] = field(default_factory=dict)  # The state of `Job.hide`, by channel.
     has_leapt: bool = False  # Whether the last row's time was most of a year from the clock.
 
-    def with_rates(
-        self, values: np.ndarray, counters: list[int], times: Any, clock: Any, lowest: float = 0
-    ) -> np.ndarray:
-        """A copy with each counter's rise for a step. There is none after a hole, or a reset to ``lowest`` or more."""
+    def with_rates(self, values: np.ndarray, counters: list[int], times: Any, clock: Any) -> np.ndarray:
+        """A copy with each counter's rise for one step. It has none after a hole, a change of the clock or a reset.
+
+        A reset is a fall by more than is left.
+        """
         values = values.copy()
         if not counters:
             return values
@@ -229,10 +236,14 @@ class Aligner:
         known = np.take_along_axis(known, np.maximum.accumulate(np.isfinite(known[0]) * rows)[None], 1)
         self.counts = known[:, -1]
         with np.errstate(all="ignore"):
-            rates = np.divide(*np.diff(known, axis=1))
+            rises, elapsed = np.diff(known, axis=1)
+            rates = rises / elapsed
         if times:
-            rates[np.diff(times.ticks, prepend=self.latest) > clock.longest_interval] = np.nan
-        values[:, counters] = np.where(np.isinf(rates) | (rates < 0) & (counts >= lowest), np.nan, rates)
+            before = np.append(self.latest, times.ticks[:-1])
+            has_jumped = times.is_naive * np.abs(clock_changes(before, times.ticks, clock.step)) > 0
+            rates[has_jumped | (times.ticks - before > clock.longest_interval)] = np.nan
+        is_reset = (counts >= 0) & (counts < -rises)
+        values[:, counters] = np.where(np.isinf(rates) | (elapsed < 0) | is_reset, np.nan, rates)
         return values
 
     def align(self, rows: np.ndarray, times: Times | None, clock: Any, longest_bridge: int) -> Aligned:
@@ -242,7 +253,8 @@ class Aligner:
         earlier, self.last_row, ticks = self.last_row, rows[-1:].copy(), times.ticks
         # A row that comes alone has no neighbours to show a wrong year. So its time needs the next row to confirm it.
         is_doubted, self.has_leapt = not self.has_leapt and len(rows) == 1, False
-        if len(rows) == 1 and 0 < ticks[0] - self.latest < 1.5 * clock.step:
+        local, offset = ticks if times.local is None else times.local, self.offset
+        if len(rows) == 1 and 0 < ticks[0] - self.latest < 1.5 * clock.step and local[0] - ticks[0] == offset:
             self.latest = ticks[0]  # The next row of a live log has come on time.
             return Aligned(rows, np.arange(1))
         self.has_leapt = is_doubted and bool(abs(ticks[0] - self.latest) > _MOST_OF_A_YEAR)
@@ -250,8 +262,9 @@ class Aligner:
         ticks = np.where(np.isnan(ticks) | self.has_leapt, self.latest, ticks)
         before = np.append(self.latest, ticks[:-1])
         intervals = ticks - before
+        shifts = np.diff(local - times.ticks, prepend=offset) + 0 * intervals  # A series' first row has none.
         if times.is_naive:
-            intervals -= HOUR * clock_changes(before, ticks, clock.step)
+            intervals -= (shifts := HOUR * clock_changes(before, ticks, clock.step))
         # Windows are counted in steps, so another rate of rows makes every shape anomalous.
         can_tell = clock.step and len(forward := intervals[intervals > 0]) >= ROWS_TO_SEE_A_RATE
         if can_tell and not 1 / _RATE_TOLERANCE < (ratio := np.median(forward) / clock.step) < _RATE_TOLERANCE:
@@ -260,13 +273,14 @@ class Aligner:
         if is_late := -clock.longest_interval <= intervals[0] < 0:
             ticks = np.maximum(ticks, self.latest)
             intervals = np.diff(ticks, prepend=self.latest)
-        self.latest, local = ticks[-1], times.ticks if times.local is None else times.local
-        self.offset = local[-1] - times.ticks[-1]
+        self.latest, self.offset = ticks[-1], local[-1] - times.ticks[-1]
 
         skipped = np.zeros(len(rows), np.int64)  # The steps without a row, before each row.
         if clock.step and clock.is_regular:
             skipped[:] = np.fmin(np.fmax(intervals / clock.step - 0.75, 0), SHORT_GAP)
-        skipped[np.abs(intervals) > clock.longest_interval] = longest_bridge + 1
+        skipped[(np.abs(intervals) > clock.longest_interval) | (np.abs(shifts) > 0) & clock.is_local] = (
+            longest_bridge + 1
+        )
         is_repeat = (intervals == 0) & bool(clock.step or is_late)
         changes = np.diff(rows, axis=0, prepend=rows[:1] if earlier is None else earlier)
         is_step = ~is_repeat | (np.abs(changes) > _SAME_READING).any(axis=1)

@@ -178,3 +178,58 @@ def test_a_channel_that_one_machine_never_had_is_missing_only_on_the_others():
     train, later = fleet(600), fleet(100, 5)
     model = fastsvdd.SeriesDetector(by="host").fit(train.assign(load=train.load.mask(train.host == "c")))
     assert [each.series for each in model.incidents(later.assign(load=later.load.mask(later.host != "a")))] == ["b"]
+
+
+@pytest.mark.parametrize("blip", [1, 4, 10])
+def test_a_short_outage_in_training_hides_no_long_one(blip):
+    up = np.ones(8000)
+    up[2222 : 2222 + blip] = up[6700:] = 0
+    (outage,) = fastsvdd.SeriesDetector().fit(up[:6000]).incidents(up[6000:])
+    assert 700 <= outage.raised < 740
+
+
+def test_a_total_that_halves_has_not_been_reset():
+    frame = timed(noise(900)).assign(memory_total=np.where(np.arange(900) < 800, 16e9, 8e9))
+    model, later = split(frame, 600)
+    assert raised(model.incidents(later)) == [200]
+
+
+def test_a_busy_host_does_not_hide_a_quiet_ones_first_errors():
+    quiet, busy = timed(np.zeros(3000)), timed(np.random.default_rng(0).poisson(500, 3000))
+    quiet.loc[2500:2560, "load"] = 5
+    both = pd.concat([quiet.assign(host="a"), busy.assign(host="b")])
+    model = fastsvdd.SeriesDetector(by="host").fit(both[both.index < 2000])
+    assert [each.series for each in model.incidents(both[both.index >= 2000])] == ["a"]
+
+
+def test_a_weekly_job_of_two_hours_is_normal_after_three_weeks():
+    frame = timed(20 + 2 * noise(5 * 2016), "5min")
+    frame.loc[(frame.time.dt.day_of_week == 6) & frame.time.dt.hour.between(4, 5), "load"] += 30
+    model, later = split(frame, 3 * 2016)
+    assert model.incidents(later) == []
+
+
+def test_a_missed_shift_was_expected_at_its_usual_level():
+    frame = timed(5 + noise(4 * 2016), "5min")
+    times = frame.time.dt
+    frame.loc[(times.day_of_week < 5) & times.hour.between(6, 21) & (times.day != 29), "load"] += 80
+    model, later = split(frame, 3 * 2016)
+    assert model.incidents(later)[0].expected == pytest.approx(85, abs=5)
+
+
+@pytest.mark.parametrize("has_zone", [True, False])
+@pytest.mark.parametrize("start", ["2025-03-06", "2025-10-02"])
+def test_summer_time_pages_neither_a_daily_pattern_nor_a_counter(start, has_zone):
+    times = pd.date_range(start, periods=672, freq="h", tz="Europe/Berlin")
+    frame = pd.DataFrame({"time": times if has_zone else times.tz_localize(None)})
+    frame["load"] = 20 + noise(672) + 50 * frame.time.dt.hour.between(8, 16)
+    frame["requests_total"] = np.random.default_rng(0).poisson(1000, 672).cumsum()
+    model, later = split(frame, 504)
+    assert model.incidents(later) == watched(model.watch(), in_parts(later, 1)) == []
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_the_repeated_hour_of_autumn_may_come_in_any_cuts(size):
+    frame = log(900, start="2025-10-23 06:00", freq="5min", tz="Europe/Berlin")[["timestamp", "noise"]]
+    model, later = split(frame.assign(timestamp=frame.timestamp.dt.tz_localize(None)), 781)
+    assert watched(model.watch(), in_parts(later, size)) == []
