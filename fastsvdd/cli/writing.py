@@ -29,10 +29,14 @@ Write = Callable[[list[pa.Array]], None]
 _TEXT = pa.large_string()
 _KINDS = {"fit": "model", "calibrate": "model", "export": "graph"}  # Any other command writes a table of results.
 _UNWRITTEN = (".xlsx", ".xls", ".ods", ".npy", ".npz", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst")
-# What an earlier output of each kind holds. Parquet has a few bytes between its columns' names.
+# What an earlier output of each kind holds. A header that someone has added to is theirs. Parquet has a few bytes
+# between its columns' names.
 _SIGNATURES = {
     "model": rb'"format": ?"fastsvdd"',
-    "table of results": rb"(?s)anomaly_score|kind.{1,40}series.{1,40}start",
+    "table of results": (
+        rb"(anomaly_score.p_value.(is_anomaly.top_reason.reason|reasons)|kind.series.start.*(raised|line))\r?\n"
+        rb"|(?s:^(?=.*PAR1$).*(anomaly_score.{1,40}p_value|kind.{1,40}series.{1,40}start))"
+    ),
     "graph": rb"(?s)^.{4}pytorch",
     "plot": rb"[Mm]atplotlib",
     "map": rb"Software\0fastsvdd",

@@ -51,7 +51,8 @@ def gathered(X: Any, dimensions: int = 1, lazily: bool = False) -> Any:
     An iterable of images becomes a list, and any other ``X`` is returned as it is. Unless it is read ``lazily``, the
     result can be read again.
     """
-    if isinstance(X, Sequence | Mapping) or hasattr(X, "shape"):
+    is_arrows = type(X) is list and X and type(X[0]).__name__ == "RecordBatch"  # As Arrow's `to_batches` gives them.
+    if (isinstance(X, Sequence | Mapping) and not is_arrows) or hasattr(X, "shape"):
         return X
     if hasattr(X, "collect_schema"):  # polars' lazy frame.
         return gathered(getattr(X, "collect_batches", X.collect)(), dimensions, lazily)

@@ -27,6 +27,7 @@ _DIGITS = rf"(\d{{1,3}}([.,{_GROUPING}]\d\d)*([.,{_GROUPING}]\d{{3}})+|\d+|[.,]\
 _MONEY = r"([A-Z]{0,2}\p{Sc}|USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|NZD|INR|BRL|MXN|SEK|NOK|DKK|PLN|ZAR|SGD|HKD|Rs\.?|kr\.?)"
 LETTER = r"A-Za-z\x{a1}-\x{10ffff}"  # Or a sign such as € or °. A pattern with \p{L} takes milliseconds to compile.
 _UNIT = rf"[{LETTER}$%][{LETTER}/]{{0,7}}"
+_FACTORS = {"k", "m", "b", "bn", "cr", "dr"}  # Where only some cells have these, the others are in another unit.
 _SIGN = rf"[(+\-−]?[{_SPACES}]*"
 NUMBER_LIKE = rf"^\s*{_SIGN}({_MONEY}[{_SPACES}]*{_SIGN})?{_DIGITS}[{_SPACES}]*({_UNIT})?[)\-]?\s*$"
 
@@ -68,11 +69,16 @@ def to_arrow(values: Any, mark: str | None = None) -> pa.Array:
             if any(map(is_tensor, values)):
                 return to_arrow(list(map(without_torch, values)))
             mark = mark or decimal_mark([text_among(values)]) or "."
-            spelled = (label_of(cell).replace(".", mark) if isinstance(cell, float) else cell for cell in values)
+            spelled = (_spelled(cell, mark) if isinstance(cell, float) else cell for cell in values)
             values = pa.array([None if str(cell) in _NULLS else str(cell) for cell in spelled], TEXT)
     if isinstance(values, pa.ChunkedArray):
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     return values.cast(TEXT) if values.type == pa.string_view() else values
+
+
+def _spelled(number: float, mark: str) -> str:
+    """Three decimals get a fourth, so that nothing takes their mark for one between thousands."""
+    return re.sub(r"\.\d{3}$", r"\g<0>0", label_of(number)).replace(".", mark)
 
 
 def without_torch(value: Any) -> Any:
@@ -182,7 +188,7 @@ def units_in(cells: pa.Array) -> list[str]:
     units = pc.replace_substring_regex(cells.filter(matches(cells, NUMBER_LIKE)), rf"{_DIGITS}\)?-?|[(+\-−)]", "")
     written = Counter(pc.utf8_trim_whitespace(units).to_pylist())
     counts = Counter(unit.lower() for unit in written.elements())
-    spellings = {unit.lower(): unit for unit, _ in reversed(written.most_common()) if unit}
+    spellings = {unit.lower(): unit for unit, _ in reversed(written.most_common()) if unit or counts.keys() & _FACTORS}
     return [unit for key, unit in spellings.items() if counts[key] > max(len(cells) // FEW, len(cells) > 2)]
 
 

@@ -15,6 +15,7 @@ from fastsvdd.data.header import TOP_ROWS, find_header, without_empty_rows
 from fastsvdd.data.rows import FEW
 from fastsvdd.data.schema import Schema
 from fastsvdd.data.sources import Batch, Source, doubts_points
+from fastsvdd.runtime.reporting import warn
 
 LONGEST_LINE = 1 << 24
 _SEPARATORS = ",;\t|"
@@ -138,11 +139,13 @@ class _Splitter:
                 self.unfinished = text[found.start() :]
                 break
             rows.append((self._before + 1, *row))
-            self._before += found[0].count("\n")
+            self._before += (lines := found[0].count("\n"))
+            if found[0].count(self._separator) >= lines * (self._width - 1) > 2 * (self._width - 1):
+                warn(f"{self._name}, line {rows[-1][0]}: one quoted cell holds {lines} lines that look like rows.")
         if len(self.unfinished) > LONGEST_LINE:
             self.finish()
-        lines, texts, broken = zip(*rows, strict=True)
-        return without_empty_rows(Batch(self._columns("\n".join(texts) + "\n"), np.array(lines), np.array(broken)))
+        numbers, texts, broken = zip(*rows, strict=True)
+        return without_empty_rows(Batch(self._columns("\n".join(texts) + "\n"), np.array(numbers), np.array(broken)))
 
     def finish(self) -> None:
         if self.unfinished:

@@ -128,7 +128,9 @@ def _read_json(name: str, text: str) -> Source:
         table = parsed([])
         if times := [column.name for column in table.schema if pa.types.is_timestamp(column.type)]:
             table = parsed(times).select(table.column_names)
-    except pa.ArrowInvalid:  # Arrow takes neither a list nor a column of several types.
+        if len({*map(name_key, table.column_names)}) < table.num_columns:
+            raise pa.ArrowInvalid
+    except pa.ArrowInvalid:  # Arrow takes no list, no column of several types, and no name in several spellings.
         try:
             lines = [text] if text.lstrip().startswith("[") else filter(str.strip, text.split("\n"))
             table = [

@@ -85,7 +85,7 @@ def _role_by_spelling(words: list[str] | None, column: pa.Array, mark: str | Non
             return _role_of_labels(words, column), ""
     units = [] if is_plain else cells.units_in(sample)
     if len(units) > 1 or _are_codes(sample):
-        role = _role_of_labels(words, column)
+        role = FREE_TEXT if "" in units else _role_of_labels(words, column)
         return role if role != FREE_TEXT else "numbers with several units" if units else IDENTIFIER, ""
     if units:
         return NUMBER, units[0]

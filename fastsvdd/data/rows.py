@@ -289,6 +289,10 @@ def read_array(X: Any) -> Rows:
             return ArrayRows(np.asarray(X), not isinstance(X, np.memmap))
         if X.dtype.kind in "mM":
             raise TypeError(f"X holds dates or durations ({X.dtype}). Turn them into numbers, such as the hour of day.")
+    elif type(X) is list and X and is_frame(X[0]) and len({*map(len, X)}) > 1:
+        raise ValueError(
+            "A list of tables stands for sequences, which must have one length. For batches, pass iter(X)."
+        )
     from sklearn.utils import check_array  # Only here, because importing it takes most of a second.
 
     checks = {"ensure_all_finite": False, "ensure_2d": False, "ensure_min_samples": 0, "ensure_min_features": 0}

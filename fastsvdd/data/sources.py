@@ -180,8 +180,9 @@ class Source:
 
 
 def doubts_points(columns: Iterable[pa.Array], separator: str | None, usual: Schema) -> Any:
-    """Beside semicolons that training lacked, 1.500 may well be 1500."""
-    return separator == ";" != usual.separator and usual.decimal != "," and cells.unclear(columns, r"\.")
+    """Beside semicolons, 1.500 may well be 1500, unless training has settled it."""
+    is_settled = usual.decimal == "," or (usual.decimal and usual.separator == ";")
+    return separator == ";" and not is_settled and cells.unclear(columns, r"\.")
 
 
 def _positions(keys: Iterable[str]) -> dict[str, list[int]]:
@@ -254,7 +255,12 @@ def source_of(table: Any, usual: Schema, index_names: Sequence[Any] = ()) -> Sou
 def _by_name(table: Any, usual: Schema) -> Mapping[Any, Any]:
     """The columns of a table that is neither pandas' nor Arrow's."""
     if isinstance(table, list | tuple):
-        return {name: [row.get(name) for row in table] for name in dict.fromkeys(chain(*table))}
+        names = dict.fromkeys(chain(*table))
+        if len(spellings := {name_key(str(name)): name for name in reversed(names)}) < len(names):
+            alike = [{spellings[name_key(str(name))]: cell for name, cell in row.items()} for row in table]
+            if [*map(len, alike)] == [*map(len, table)]:  # No row has two spellings, so they mean one column.
+                return _by_name(alike, usual)
+        return {name: [row.get(name) for row in table] for name in names}
     if isinstance(table, np.ndarray):
         return {name: table[name] for name in table.dtype.names or ()} or dict(enumerate(table.T))
     if not isinstance(table, Mapping):

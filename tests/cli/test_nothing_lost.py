@@ -106,6 +106,15 @@ def test_an_output_replaces_only_one_of_its_kind(run):
         run(line)
 
 
+def test_results_that_someone_has_added_notes_to_are_not_replaced(run):
+    HEALTHY.to_csv("week.csv", index=False)
+    run("fit week.csv -o model")
+    for name in "scored.parquet", "scored.parquet", "scored.csv", "scored.csv":
+        run(f"score model week.csv -o {name}")
+    pd.read_csv("scored.csv").assign(notes="checked").to_csv("scored.csv", index=False)
+    assert "which is not one" in run("score model week.csv -o scored.csv", 1).err
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
 def test_a_folders_files_are_read_or_named(run):
     for name in ("logs", "elsewhere"):

@@ -1,5 +1,7 @@
 """Cases of the laws that generated tables seldom reach."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -66,3 +68,51 @@ def test_a_garbled_time_does_not_crash_the_interpreter():
     times = ["2025-01-06 10:00", "garbage", "2025-01-06 10:02"]
     for _ in range(100):
         assert np.isnan(TimeReader().read(pa.array(times)).ticks).tolist() == [False, True, False]
+
+
+@pytest.fixture
+def german(tmp_path):
+    """A model of a file with decimal commas, whose weights are about 5 and whose temperatures are about 60."""
+    table = pd.DataFrame(gaussian(300, 2) * [0.5, 2] + [5, 60], columns=["weight", "heat"])
+    table.round(2).to_csv(tmp_path / "german.csv", sep=";", decimal=",", index=False)
+    return fastsvdd.FastSVDD(random_state=0, missing="impute").fit(tmp_path / "german.csv")
+
+
+def test_a_word_among_python_numbers_leaves_the_others_as_they_are(german):
+    sound = {"weight": 5.123, "heat": 60.125}
+    assert german.anomaly_score([sound, sound | {"weight": "N/A"}])[0] == german.anomaly_score(sound)[0]
+
+
+def test_a_key_may_change_its_letter_case_between_rows(german, tmp_path):
+    rows = [{"weight": 5, "heat": 60}, {"Weight": 5, "HEAT": 60}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for X in rows, tmp_path / "rows.jsonl":
+        assert (german.anomaly_score(X) == german.anomaly_score(rows[0])).all()
+
+
+def test_rows_between_two_stray_quotation_marks_are_named(german, tmp_path):
+    lines = ["weight;heat;note", *["5;60;fine"] * 30]
+    lines[5], lines[20] = '5;60;"check the valve', '5;60;pipe 3"'
+    (tmp_path / "notes.csv").write_text("\n".join(lines))
+    with pytest.warns(UserWarning, match="line 6: one quoted cell holds 16 lines"):
+        german.anomaly_score(tmp_path / "notes.csv")
+
+
+def test_a_factor_on_some_cells_is_no_unit():
+    views = [f"{count / 1000:.1f}K" if count >= 1000 else str(count) for count in range(500, 2000, 5)]
+    with pytest.warns(UserWarning, match=r"views \(numbers with several units\)"):
+        fastsvdd.FastSVDD().fit(pd.DataFrame({"views": views, "heat": gaussian(300, 1)[:, 0]}))
+
+
+def test_points_that_may_group_thousands_are_doubted_in_training_too(tmp_path):
+    (tmp_path / "counts.csv").write_text("count;heat\n" + "987;61\n1.200;60\n1.045;58\n" * 30)
+    with pytest.warns(UserWarning, match="as in 1.500"):
+        fastsvdd.FastSVDD().fit(tmp_path / "counts.csv")
+
+
+def test_a_list_of_arrows_batches_is_one_table_and_one_of_uneven_frames_is_refused():
+    frame = pd.DataFrame(gaussian(600, 2), columns=["flow", "heat"])
+    whole, parts = (fastsvdd.FastSVDD(random_state=0).fit(X) for X in (frame, pa.table(frame).to_batches(100)))
+    assert parts.threshold_ == pytest.approx(whole.threshold_)
+    with pytest.raises(ValueError, match=r"pass iter\(X\)"):
+        fastsvdd.FastSVDD().fit([frame[:100], frame[100:]])

@@ -278,9 +278,8 @@ class Aligner:
         skipped = np.zeros(len(rows), np.int64)  # The steps without a row, before each row.
         if clock.step and clock.is_regular:
             skipped[:] = np.fmin(np.fmax(intervals / clock.step - 0.75, 0), SHORT_GAP)
-        skipped[(np.abs(intervals) > clock.longest_interval) | (np.abs(shifts) > 0) & clock.is_local] = (
-            longest_bridge + 1
-        )
+        is_break = (np.abs(intervals) > clock.longest_interval) | (clock.is_local * np.abs(shifts) > 0)
+        skipped[is_break] = longest_bridge + 1
         is_repeat = (intervals == 0) & bool(clock.step or is_late)
         changes = np.diff(rows, axis=0, prepend=rows[:1] if earlier is None else earlier)
         is_step = ~is_repeat | (np.abs(changes) > _SAME_READING).any(axis=1)
