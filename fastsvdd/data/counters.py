@@ -30,7 +30,7 @@ def is_counter(values: np.ndarray) -> bool:
     steps = np.diff(values if rises > falls else values[::-1])
     if (steps > 0).mean() < 0.9:  # Only a counter gives each of many values the same number of rows.
         runs = np.diff(np.flatnonzero(steps))
-        return len(runs) >= FEW and bool((runs == np.median(runs)).mean() > 0.9)
+        return len(runs) >= FEW and bool((runs == max(2, np.median(runs))).mean() > 0.9)
     forward = steps[steps > 0]
     usual = np.minimum(forward, np.quantile(forward, 0.95))  # A pause or a new series of numbers does not count.
     ties_expected = len(steps) / (2 * usual.mean())

@@ -116,3 +116,10 @@ def test_a_list_of_arrows_batches_is_one_table_and_one_of_uneven_frames_is_refus
     assert parts.threshold_ == pytest.approx(whole.threshold_)
     with pytest.raises(ValueError, match=r"pass iter\(X\)"):
         fastsvdd.FastSVDD().fit([frame[:100], frame[100:]])
+
+
+def test_a_sorted_measurement_with_some_ties_is_no_counter():
+    costs = np.sort(np.r_[(distinct := gaussian(350, 1)[:, 0]), distinct[:40]])
+    assert (
+        fastsvdd.find_outliers(pd.DataFrame({"cost": costs, "size": gaussian(390, 1)[:, 0]})).roles["cost"] == "number"
+    )

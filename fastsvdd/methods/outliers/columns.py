@@ -24,6 +24,9 @@ _RARE_SHARE = 0.03  # Of the rows. A commoner category gets an indicator, and a 
 _WILD_FACTOR, _USUAL_SHARE = 3, 0.85  # For a column's unit, deviations are cut off at this multiple of that quantile.
 _LEAST_SHARE = 0.01  # A logarithmic scale turns linear among this share of a column's values, the nearest to 0.
 _COMPARED_COLUMNS = 3  # Of those with the next lower medians, that may be a column's lower bound.
+_COMPARED_CATEGORIES = 8  # Of the columns before it by name, with which a category's values are paired.
+_COMMON = 35  # More than the categories that one column can have above `_RARE_SHARE`.
+_DECIMALS = np.arange(5)
 _SPELLED_ALIKE = 0.75  # The share of their letters that two words have in common, as "crad" and "card" do.
 _SECOND, _DAY = np.timedelta64(1, "s"), np.timedelta64(1, "D")
 
@@ -35,12 +38,19 @@ def compressed(units: np.ndarray) -> np.ndarray:
     return np.copysign(2 * np.log(halves + np.sqrt(halves * halves + 1)), units)
 
 
-def _rarity(count: Any, expected: float) -> Any:
+def _rarity(count: Any, expected: Any) -> Any:
     """The evidence against each of ``count`` exceptions, where ``expected`` would be no surprise.
 
     Errors seldom repeat, so it falls quickly with their count.
     """
     return np.log(np.maximum(expected / count, 1)) / np.sqrt(count)
+
+
+@np.errstate(all="ignore")
+def _are_finer(values: np.ndarray, decimals: Any) -> np.ndarray:
+    """Whether they have more than so many decimals, beyond float32's rounding. A slipped point often leaves one."""
+    shifted = values * 10.0**decimals
+    return np.abs(shifted - np.rint(shifted)) > np.finfo(np.float32).eps * (1 + np.abs(shifted))
 
 
 def _quantiles(sample: np.ndarray, share: float) -> np.ndarray:
@@ -99,30 +109,41 @@ class Table:
         self.steps = _quantiles(_sizes(np.diff(self.linear(sample), axis=0)), 0)  # The least between two of its values.
 
         self._common: list[tuple[int, ...]] = []
+        self._numbered: list[np.ndarray] = []  # For each category so far, its common values from 1, and 0 for the rest.
         # The evidence against each cell from the rules that it breaks.
         self.rarities = np.zeros((count, len(self.columns)), np.float32, order="F")
-        for at in range(len(self.columns)):
-            self._find_exceptions(at, sample)
+        for at in range(self.width):
+            self._find_odd_numbers(at, sample)
+        for at in range(self.width, len(self.columns)):
+            self._find_odd_categories(at)
         # Of each indicator: its column, its category, and a row that has it.
         self.indicated, self.codes, self.holders = np.array(self._common, int).reshape(-1, 3).T
 
     def __len__(self) -> int:
         return len(self.rarities)
 
-    def _find_exceptions(self, at: int, ordered: np.ndarray) -> None:
-        """Gives a rarity to a rare category, gap, word or fraction, and to two numbers in a rare order."""
-        values, most = self._values[at], _RARE_SHARE * len(self)
-        if at >= self.width:
-            counts = np.bincount(values)
-            is_common = counts >= min(most, counts[1:].max(initial=0))
-            self._common += [(at, code, (values == code).argmax()) for code in np.flatnonzero(is_common)[:34]]
-            self.rarities[:, at] = _rarity(rows_as_rare(counts, counts).clip(1), most)[values]
-            return
+    def _find_odd_categories(self, at: int) -> None:
+        """Gives a rarity to a rare category, and to a common one that hardly ever goes with that of another column."""
+        counts, most = np.bincount(values := self._values[at]), _RARE_SHARE * len(self)
+        common = np.flatnonzero(counts >= min(most, counts[1:].max(initial=0)))[: _COMMON - 1]
+        self._common += [(at, code, (values == code).argmax()) for code in common]
+        rarities = _rarity(rows_as_rare(counts, counts).clip(1), most)[values]
+        own = np.bincount(common, 1 + np.arange(len(common)), len(counts)).astype(np.int16)[values]
+        for other in self._numbered[-_COMPARED_CATEGORIES:]:
+            table = np.bincount(pairs := own * _COMMON + other, minlength=_COMMON**2).reshape(_COMMON, -1)
+            expected = np.minimum(np.outer(table.sum(1), table.sum(0)) / len(self), most)
+            expected[0] = expected[:, 0] = 0
+            rarities = np.maximum(rarities, _rarity(table.clip(1), expected).take(pairs))
+        self.rarities[:, at] = rarities
+        self._numbered.append(own)
 
-        words = list(self.columns[at].words)
+    def _find_odd_numbers(self, at: int, ordered: np.ndarray) -> None:
+        """Gives a rarity to a rare gap, word or further decimal, and to two numbers in a rare order."""
+        values, most, words = self._values[at], _RARE_SHARE * len(self), list(self.columns[at].words)
         self.rarities[words, at] = _rarity(len(words) or 1, most)
         # Each rule has a second column, which may be the same, and the rows that break it.
-        rules = [(at, np.isnan(values)), (at, np.floor(values) < values)]
+        decimals = (_are_finer(ordered[:, [at]], _DECIMALS).mean(axis=0) < _RARE_SHARE).argmax()
+        rules = [(at, np.isnan(values)), (at, _are_finer(values, decimals))]
         rules += [(low, self._values[low] > values) for low in range(at)[-_COMPARED_COLUMNS:]]
         for other, is_broken in rules:
             if 0 < (count := np.count_nonzero(is_broken)) < most:

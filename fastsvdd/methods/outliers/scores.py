@@ -13,8 +13,12 @@ _REGRESSED_SHARE = 0.9  # Of the rows, those that the regressions learn from.
 _LARGEST_CLUSTER = 0.135  # Rows that lie apart are no part of the bulk, unless this share of all rows lies with them.
 _SHARPNESS = 10  # The kernel falls by a factor of e so many times within a usual row's reach for such a share.
 _MAHALANOBIS_POWER = 0.1  # The distance is multiplied by this power of the squared one from the logarithms' middle.
-# On each side, a usual range leaves out the first of these shares, and the tail reaches in to the second.
-_TAIL_SHARES = np.array([0.004, 0.1])
+# On each side, the outer and the inner tail end at the first two of these shares, and both begin at the third.
+_TAIL_SHARES = np.array([0.004, 0.03, 0.1])
+_REPEATED_EVIDENCE, _HALF_REPEATED = (
+    2.5,
+    6,
+)  # The most that the inner tail gives, and at how many lengths it gives half.
 _SUSPECT_SHARE = 0.04  # Evidence raises only so many of the rows. Weaker evidence says less than the distance does.
 _EVIDENCE_WEIGHT = 32  # Evidence of 1 then counts for more than nearly any distance.
 _CLEAR_EVIDENCE, _CLEAR_UNITS = 3, 2  # A row is clearly wrong, or lies clearly apart.
@@ -84,12 +88,19 @@ def _tails(sample: np.ndarray, steps: np.ndarray) -> Scale:
     So at a hard edge, such as a total that always holds, a small step counts, and a long tail excuses a large one.
     """
     ordered, places = np.sort(sample, axis=0), np.ceil(_TAIL_SHARES * len(sample)).astype(int)
-    (low, lower), (high, upper) = ordered[places], ordered[-1 - places]
+    (*lows, lower), (*highs, upper) = ordered[places], ordered[-1 - places]
     least = steps + 2 / len(sample)  # A short sample cannot show that a tail is shorter.
-    return lambda values: np.maximum(
-        np.maximum((lower - values) / (lower - low + least), (values - upper) / (high - upper + least)),
-        _TINY * abs(values),
-    )
+
+    def evidence(values: np.ndarray) -> np.ndarray:
+        below, above, faint = lower - values, values - upper, _TINY * abs(values)
+        outer, inner = (
+            np.maximum(np.maximum(below / (lower - low + least), above / (high - upper + least)), faint)
+            for low, high in zip(lows, highs, strict=True)
+        )
+        # An error that repeats lengthens the outer tail. The inner one shows it, but so it does a sound minority.
+        return np.maximum(outer, _REPEATED_EVIDENCE * inner / (inner + _HALF_REPEATED))
+
+    return evidence
 
 
 class Regressions:

@@ -385,3 +385,29 @@ def test_rows_that_are_scattered_far_out_lengthen_the_list():
     found = rows_of(find_outliers(rows, false_alarm_rate=0))
     assert 50 <= len(found) <= 100
     assert set(range(80, 100)) <= set(found)
+
+
+@pytest.mark.parametrize("count", [5, 20, 40])
+def test_an_error_that_repeats_does_not_hide_itself(count):
+    rng = np.random.default_rng(0)
+    net = rng.lognormal(4, 1, 2000).round(2)
+    orders = pd.DataFrame({"net": net, "tax": (net / 5).round(2), "age": rng.integers(21, 65, 2000)})
+    orders["total"] = orders.net + orders.tax
+    for name, wrong in ("total", orders.total * 10), ("age", 0):
+        found = find_outliers(orders.assign(**{name: orders[name].mask(orders.index < count, wrong)}), top=count + 10)
+        assert {outlier.row for outlier in found} >= {*range(count)}
+
+
+def test_two_categories_that_never_go_together_are_found():
+    rng = np.random.default_rng(0)
+    staff = pd.DataFrame({"country": rng.choice(["UK", "US", "DE"], 2000), "age": rng.normal(40, 8, 2000)})
+    staff["currency"] = staff.country.map({"UK": "GBP", "US": "USD", "DE": "EUR"})
+    staff.loc[7, ["country", "currency"]] = "US", "GBP"
+    first = find_outliers(staff)[0]
+    assert (first.row, str(first.reasons)) == (7, "currency GBP, expected USD")
+
+
+def test_a_slipped_point_shows_in_a_further_decimal():
+    amounts = np.random.default_rng(0).lognormal(3, 1.5, (2000, 3)).round(2)
+    amounts[7, 1] = 12.345
+    assert find_outliers(amounts, top=1)[0].row == 7
