@@ -3,6 +3,7 @@
 import math
 from collections import UserList
 from datetime import datetime, timedelta
+from difflib import get_close_matches
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ import numpy as np
 from fastsvdd.core.model import Device, Model
 from fastsvdd.data.rows import ArrayRows
 from fastsvdd.runtime.array_ops import LARGEST_VALUE
+
+_SPELLED_ALIKE = 0.75  # The share of their letters that two words have in common, as "crad" and "card" do.
 
 
 class Reason(NamedTuple):
@@ -38,6 +41,12 @@ class Reasons(UserList[Reason]):
         return "; ".join(map(str, self))
 
 
+@lru_cache(1 << 10)
+def meant(word: str, known: tuple[str, ...]) -> str | None:
+    """The known category of which the word looks like a misspelling."""
+    return next(iter(get_close_matches(word, known, 1, _SPELLED_ALIKE)), None)
+
+
 def _text(value: Any) -> str:
     """A time at midnight is written as its date, and a long duration in whole seconds."""
     if not isinstance(value, timedelta):
@@ -58,6 +67,7 @@ def _rounded(expected: float, value: Any) -> str:
 
 _MOST_CHOICES = 32  # Only this many of a column's commonest values are tried.
 _MOST_RELATED = 80  # Columns. To learn how they are related takes four scorings for each pair of them.
+_MOST_HALVINGS, _MUCH = 8, 1.2  # Of a search, and the factor between scores that makes it go on.
 _SUSPECTS = 10  # Of a row's numbers, the fewest that are tried. Each try scores the whole row.
 
 
@@ -161,17 +171,24 @@ class Corrector:
         return guesses, weights * ((offsets - predicted) ** 2 + offsets**2 / 4)
 
     def _search(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The numbers that give the lowest scores: two steps of Newton's method from the guess, within the range."""
-        best = guess = _pick(self._guesses(rows)[0], columns)
-        own, tried = _pick(rows, columns), []
-        for step in self._deviation[columns], self._deviation[columns] / 3:
-            tried += [self._scores_with(rows, columns, best + side * step) for side in (0, -1, 1)]
-            here, below, above = tried[-3:]
+        """The numbers that give the lowest scores: Newton's method from the guess, within the range.
+
+        Its step halves for as long as one changes the score much, because the other cells may fix a number exactly.
+        """
+        guess, own = _pick(self._guesses(rows)[0], columns), _pick(rows, columns)
+        best, left = guess.copy(), np.arange(len(rows))
+        for turn in range(_MOST_HALVINGS):
+            some, step = columns[left], self._deviation[columns[left]] / 2**turn
+            tried = np.array([self._scores_with(rows[left], some, best[left] + side * step) for side in (0, -1, 1)])
+            (here, below, above), highest = tried, tried.max(axis=0)
             slope = (above - below) / 2
             bend = np.maximum(above + below - 2 * here, abs(slope) + 1 / LARGEST_VALUE)  # It moves a step at most.
-            best = (best - step * slope / bend).clip(self._low[columns], self._high[columns])
-        # Scores differ much by chance below the threshold. If a deviation either way stays there, the guess will do.
-        return np.where((np.max(tried[:3], axis=0) < self._model.calibration.threshold) | (best == own), guess, best)
+            # Scores differ much by chance below the threshold. If a step either way stays there, the guess will do.
+            is_strange = highest > self._model.calibration.threshold
+            best[left] -= step * slope / bend * (is_strange | (turn > 0))
+            best = best.clip(self._low[columns], self._high[columns])
+            left = left[is_strange & (highest > _MUCH * tried.min(axis=0))]
+        return np.where(best == own, guess, best)
 
 
 def _pick(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -21,6 +21,8 @@ _CALMEST = 0.25  # No sparse column is scaled as if more rows than this were set
 _TOLERATED = 0.002  # The share of normal rows that may lie outside the widened range.
 _FLOAT64_NOISE = 1e-12  # Relative. Arithmetic that should leave a constant alone moves it by less.
 ROUNDING = 2.0**-50  # Relative. A column that varies by less is constant.
+WIDE = 128  # A table with so many columns is most likely one of embeddings, pixels or words.
+_DEAD = 1e-4  # Relative to an embedding's other columns.
 _LARGEST_SPREAD = 1e150  # Its square, and the square of its inverse, still fit a float64.
 
 
@@ -63,7 +65,8 @@ def measure(sample: np.ndarray, whole: Training | None = None) -> Columns:
         raise ValueError("X's values are too large to standardise: their squares overflow. Scale them down.")
 
     centred = ordered - middle[:, None]  # Sums about the median do not cancel.
-    shift, constant = centred.mean(axis=1), spread <= np.maximum(ROUNDING * np.abs(middle), 1 / _LARGEST_SPREAD)
+    shift, negligible = centred.mean(axis=1), _negligible(spread)
+    constant = spread <= np.maximum(ROUNDING * np.abs(middle), negligible)
     # A sample that holds both ends of the range has at least this variance. One that missed them gets it too.
     variance = np.maximum(np.einsum("ij,ij->i", centred, centred) / count - shift**2, spread**2 / (2 * count))
     deviation, unit, sparse = np.sqrt(variance), spread.copy(), np.count_nonzero(centred, axis=1) < _SPARSE * count + 1
@@ -73,9 +76,20 @@ def measure(sample: np.ndarray, whole: Training | None = None) -> Columns:
         unit[constant] = np.median(spread[lone])
         deviation[sparse] = deviation[sparse].clip(np.median(deviation[lone]))  # A value or two say little of a scale.
     elif constant.any():
-        unit[constant], deviation[constant] = _least_change(middle[constant], spread[~constant]), 0
+        unit[constant], deviation[constant] = _least_change(middle[constant], spread[~constant]).clip(negligible), 0
     low, high = least - widening * unit, most + widening * unit
     return Columns(middle + shift, deviation, low, high, unit, clip_low, clip_high, ordered)
+
+
+def _negligible(spreads: np.ndarray) -> Any:
+    """The change that means nothing in any column.
+
+    Nearly all of an embedding's many columns are of one size. A dead one among them holds only rounding errors, which
+    differ once the vectors are stored in float16.
+    """
+    if len(spreads) >= WIDE and (ends := np.quantile(spreads, [1 / FEW, 1 - 1 / FEW]))[1] < FEW * ends[0]:
+        return _DEAD * ends[0]
+    return 1 / _LARGEST_SPREAD
 
 
 def _extremes(training: Training, columns: int) -> np.ndarray:
@@ -130,7 +144,7 @@ def _least_change(values: np.ndarray, other_spreads: np.ndarray) -> np.ndarray:
         moved = np.nan_to_num(np.abs(values - values.astype(np.float32)), posinf=0)
     in_float32 = np.where(values == values.round(), moved, np.abs(values) * 2.0**-23)
     size = np.where(values == 0, min(1, np.median(other_spreads)) if len(other_spreads) else 1, np.abs(values))
-    return np.maximum(2 * in_float32, _FLOAT64_NOISE * size).clip(1 / _LARGEST_SPREAD)
+    return np.maximum(2 * in_float32, _FLOAT64_NOISE * size)
 
 
 _SURPRISE_SCALE = 4.0  # A surprise of 1 counts as this number of deviations.

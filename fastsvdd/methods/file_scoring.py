@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastsvdd.core.model import Device, Model, choose_device
-from fastsvdd.core.reasons import Reason, top_reasons
+from fastsvdd.core.reasons import Reason, meant, top_reasons
+from fastsvdd.data.encoding import MOST_INDICATORS
 from fastsvdd.data.formats import Files
 from fastsvdd.data.images import ImageRows, UnreadableImageError
 from fastsvdd.data.reader import sliding_windows
@@ -256,6 +257,10 @@ class FileScorer:
             name = reader.name(column) if reader else f"channel {column}"
             if reason.value is None and reader and row >= back:  # It may be a word or a new category.
                 written = self.source.column(batch, reader.positions[column])[row - back].as_py()
-                reason = reason._replace(value=None if written is None else str(written).strip() or None)
+                word, known = (
+                    "" if written is None else str(written).strip(),
+                    self.model.schema.categories.get(column, ()),
+                )
+                reason = Reason(name, word or None, meant(word, known[:MOST_INDICATORS]) or reason.expected)
             when = f" ({back} row{'s' * (back > 1)} earlier)" if back else ""
             yield name, f"{name} {reason.comparison()}{when}"

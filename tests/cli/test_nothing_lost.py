@@ -181,3 +181,11 @@ def test_a_files_last_rows_are_read_alike_wherever_a_piece_ends(run, monkeypatch
     for more in (0, ending.index("\n") + 1):
         monkeypatch.setattr("fastsvdd.data.text._PIECE_BYTES", len(text(WEEK).encode()) + more)
         pd.testing.assert_frame_equal(table(run("score model long.csv")), expected, rtol=1e-3)
+
+
+def test_a_misspelt_category_is_expected_as_it_was_meant(run):
+    regions = HEALTHY.assign(region=np.resize(["East", "East", "North", "South"], len(HEALTHY)))
+    regions.to_csv("healthy.csv", index=False)
+    regions[:8].assign(region="Nroth").to_csv("week.csv", index=False)
+    run("fit healthy.csv -o model")
+    assert run("score model week.csv").out.count("region Nroth, expected North") == 8

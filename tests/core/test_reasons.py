@@ -87,3 +87,11 @@ def test_a_reason_takes_fewer_scorings_than_the_row_has_cells(monkeypatch):
     assert sum(counts) < strange.size
     assert (cells == 7).mean() > 0.8  # By chance it is a twentieth.
     assert np.median(abs([reason.expected for reason in reasons] - rows[:100, 7])) < 0.15  # The noise is 0.1.
+
+
+def test_a_total_is_expected_where_its_parts_put_it_however_wide_its_column_is():
+    net = np.random.default_rng(0).lognormal(4, 1.2, 4100)
+    rows = np.column_stack([net, net / 5, 1.2 * net, gaussian(4100, 2)])
+    reasons = reasons_for(FastSVDD, rows[100:], rows[:100] * [1, 1, 10, 1, 1])
+    errors = [reason.expected / total - 1 for reason, total in zip(reasons, rows[:, 2], strict=False)]
+    assert np.median(np.abs(errors)) < 0.1

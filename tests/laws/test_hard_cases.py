@@ -119,7 +119,7 @@ def test_a_list_of_arrows_batches_is_one_table_and_one_of_uneven_frames_is_refus
 
 
 def test_a_sorted_measurement_with_some_ties_is_no_counter():
-    costs = np.sort(np.r_[(distinct := gaussian(350, 1)[:, 0]), distinct[:40]])
+    costs = np.sort(np.r_[(distinct := gaussian(350, 1)[:, 0]), distinct[:20].repeat(2)])
     assert (
         fastsvdd.find_outliers(pd.DataFrame({"cost": costs, "size": gaussian(390, 1)[:, 0]})).roles["cost"] == "number"
     )

@@ -24,7 +24,7 @@ from fastsvdd.data.batches import Reservoir
 from fastsvdd.data.channels import ChannelScaling
 from fastsvdd.data.images import ImageRows
 from fastsvdd.data.preparation import Preparation
-from fastsvdd.data.scaling import TableScaling
+from fastsvdd.data.scaling import WIDE, TableScaling
 from fastsvdd.data.training import Training
 from fastsvdd.methods.backbones import VisionModel
 from fastsvdd.methods.fast.known_anomalies import regression
@@ -53,7 +53,6 @@ _TABLE_RIDGE = 1e-4
 # values that are rare by chance.
 _RIDGE_OF_ONE_COLUMN = 5
 
-_WIDE = 128  # A table with so many columns gets cluster centres in place of random units.
 _ROWS_FOR_CENTERS = 8192  # With more, the search for the nearest centre would take most of the time to score.
 # Embeddings vary about their centres alike in all directions, and the faint ones are noise. Where some directions
 # hardly vary, columns follow from each other, and a small ridge shows the rows that break such a relation.
@@ -309,7 +308,7 @@ def _through_new_features(
     preparation = prepare(basis, settings)
     # A backbone's rows are not clipped, because unit length already bounds what one wild row can do.
     prepared = PreparedRows(basis, preparation, clipped=settings.backbone is None)
-    is_wide = settings.backbone is None and len(basis.rows.shape) == 2 and basis.rows.width >= _WIDE
+    is_wide = settings.backbone is None and len(basis.rows.shape) == 2 and basis.rows.width >= WIDE
     count = min(_ROWS_FOR_CENTERS, _MOST_EMBEDDED_VALUES // basis.rows.width) if is_wide else 0
     sample = prepared.sample(count).cpu()
     hidden: features.Features
@@ -338,7 +337,7 @@ def _has_few_numbers(sample: np.ndarray) -> bool:
     A table of words has no column that is a number in most rows.
     """
     between_ends = ((sample > sample.min(axis=0)) & (sample < sample.max(axis=0))).mean(axis=0)
-    return bool(np.count_nonzero(between_ends) < _WIDE and between_ends.max() > 0.5)
+    return bool(np.count_nonzero(between_ends) < WIDE and between_ends.max() > 0.5)
 
 
 def _age_of_first(training: Training) -> int:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from difflib import get_close_matches
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from fastsvdd.core.reasons import Reason
+from fastsvdd.core.reasons import Reason, meant
 from fastsvdd.data.encoding import rows_as_rare
 from fastsvdd.data.rows import DATELESS
 from fastsvdd.data.schema import CATEGORY, NUMBER, TIME, Column
@@ -27,7 +26,6 @@ _COMPARED_COLUMNS = 3  # Of those with the next lower medians, that may be a col
 _COMPARED_CATEGORIES = 8  # Of the columns before it by name, with which a category's values are paired.
 _COMMON = 35  # More than the categories that one column can have above `_RARE_SHARE`.
 _DECIMALS = np.arange(5)
-_SPELLED_ALIKE = 0.75  # The share of their letters that two words have in common, as "crad" and "card" do.
 _SECOND, _DAY = np.timedelta64(1, "s"), np.timedelta64(1, "D")
 
 
@@ -149,7 +147,8 @@ class Table:
             if 0 < (count := np.count_nonzero(is_broken)) < most:
                 # An order is no rule if the two columns' ranges alone would keep it.
                 by_chance = 1 if other == at else ordered[:, at].searchsorted(ordered[:, other]).mean() / len(ordered)
-                self.rarities[np.ix_(is_broken, [other, at])] += _rarity(count, min(most, by_chance * len(self)))
+                rarity = _rarity(count, min(most, by_chance * len(self)))
+                self.rarities[np.flatnonzero(is_broken)[:, None], [other, at]] += rarity
 
     def cells(self, rows: np.ndarray | slice) -> np.ndarray:
         """The numbers, with NaN for a gap, and the categories' codes."""
@@ -166,7 +165,7 @@ class Table:
         value, expected = _written(column, row), _written(column, alike)
         if at >= self.width:
             common = {_written(column, holder) for holder in self.holders[self.indicated == at]} - {value, None}
-            expected = [*get_close_matches(str(value), common, 1, _SPELLED_ALIKE), expected][0]
+            expected = meant(str(value), (*common,)) or expected
         return Reason(column.name, value, expected)
 
 

@@ -149,3 +149,12 @@ def test_the_rate_holds_without_a_ridge_on_hardly_more_rows_than_columns():
 def test_only_a_few_numbers_among_indicators_get_no_centres():
     tables = words(200), words(200) * (1 + words(200, 1)), np.hstack([gaussian(200, 10), words(200)])
     assert [FastSVDD(64).fit(rows).model_.scorer.centers is None for rows in tables] == [False, False, True]
+
+
+@pytest.mark.parametrize("stored", [np.float16, np.float32])
+def test_an_embeddings_dead_column_may_be_rounded_away(stored):
+    rows, fresh = (embeddings(900, seed) * np.r_[1e-9, np.ones(159)] for seed in (0, 1))
+    model = FastSVDD(random_state=0).fit(rows.astype(stored))
+    assert model.is_anomaly(fresh + 1e-7).mean() < 0.075
+    fresh[:, 0] = 0.1
+    assert model.is_anomaly(fresh).all()
