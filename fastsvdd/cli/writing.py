@@ -133,7 +133,9 @@ def _csv_writer(file: Any, names: list[str], separator: str) -> Write:
 
 def _as_cells(column: pa.Array, separator: str) -> pa.Array:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe. An empty cell stays null."""
-    cells = as_text(column)
+    if 2 * (cells := as_text(column)).null_count > len(cells):  # A pattern takes as long for an empty cell.
+        filled = cells.dictionary_encode()
+        return _as_cells(filled.dictionary, separator).take(filled.indices)
     # Most columns have nothing but digits, and are spared the patterns.
     if is_numeric(column) or not bytes(cells.buffers()[2] or b"").translate(None, b"0123456789.-"):
         return cells

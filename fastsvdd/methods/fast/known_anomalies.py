@@ -11,7 +11,7 @@ from fastsvdd.core.prepared import PreparedRows
 from fastsvdd.data.training import Training
 from fastsvdd.methods.fast.learned_rows import LearnedRows, solved
 from fastsvdd.methods.fast.scorer import FastSphere, KnownAnomalies
-from fastsvdd.runtime.array_ops import LARGEST_VALUE
+from fastsvdd.runtime.array_ops import LARGEST_VALUE, product
 
 _ROWS_COMPARED = 1024  # Of the normal rows, and of the known anomalies.
 _RIDGE_FOR_FEW_LABELS = 3  # Whitened further, the direction to a few anomalies would be mostly noise.
@@ -41,7 +41,8 @@ def regression(
         for sign, logs in ((-1, usual), (1, unusual))
     ]
     rough: Any = solved(sphere, sphere.moments, _RIDGE_FOR_FEW_LABELS, anomalies.device).mapping()
-    points = functional.normalize(torch.from_numpy(np.concatenate([normal, known])) - rough.mean) @ rough.matrix.T
+    bearings = functional.normalize(torch.from_numpy(np.concatenate([normal, known])) - rough.mean)
+    points = torch.from_numpy(product(bearings.numpy(), rough.matrix.numpy()))
     trust = 1 / (1 / (_TRUST_IN_A_LABEL * len(known)) + 2 / min(independent, len(normal)))
     centred = points - points[: len(normal)].mean(0)
     scale = float(centred[: len(normal)].norm()) / math.sqrt(len(normal)) or 1
