@@ -11,10 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastsvdd.data.batches import Batches, Reservoir, gathered
-from fastsvdd.data.counters import counters_in
 from fastsvdd.data.images import SUFFIXES, ImageRows, images_in, names_photographs
-from fastsvdd.data.rows import ArrayRows, Rows, SparseRows, as_floats, is_frame, is_sparse, joined_rows, read_array
-from fastsvdd.data.schema import CLOCK, EMPTY, MACHINE, Accepts, Field, Schema, listed, name_key, require_known_layout
+from fastsvdd.data.rows import FEW, ArrayRows, Rows, SparseRows, as_floats, is_frame, is_sparse, joined_rows, read_array
+from fastsvdd.data.schema import (
+    CLOCK,
+    EMPTY,
+    MACHINE,
+    Accepts,
+    Field,
+    Schema,
+    is_counter,
+    listed,
+    name_key,
+    require_known_layout,
+)
+from fastsvdd.runtime.array_ops import CHUNK_VALUES
 from fastsvdd.runtime.distributed import Group
 from fastsvdd.runtime.native import is_tensor
 from fastsvdd.runtime.parameters import require_integer
@@ -306,12 +317,15 @@ def _merged(schemas: list[Schema]) -> Schema:
 
 def _warn_of_counters(schema: Schema, rows: Rows) -> None:
     """An array's columns get no roles, so a counter among them is learned."""
-    is_matrix = len(rows.shape) == 2 and not isinstance(rows, SparseRows)
-    for column in counters_in(rows) if is_matrix and schema.accepts.categories else ():
-        warn(
-            f"X's {schema.describe(column)} only counts upward, like an identifier or a time. Later rows will lie "
-            "beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted by it."
-        )
+    if len(rows.shape) != 2 or isinstance(rows, SparseRows) or not schema.accepts.categories:
+        return
+    glance = rows.host(np.arange(FEW) * (len(rows) - 1) // (FEW - 1))
+    for column in np.flatnonzero((glance[1:] > glance[:-1]).sum(axis=0) > FEW * 3 // 4).tolist():
+        if is_counter(rows.host(slice(CHUNK_VALUES // rows.width + FEW))[:, column].astype(np.float64)):
+            warn(
+                f"X's {schema.describe(column)} only counts upward, like an identifier or a time. Later rows will lie "
+                "beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted by it."
+            )
 
 
 def _compare_names(schema: Schema, names: list[str] | None, must_match: bool) -> None:

@@ -7,9 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastsvdd.data import cells
-from fastsvdd.data.counters import is_counter
 from fastsvdd.data.rows import FEW, NEARLY_ALL
-from fastsvdd.data.schema import CATEGORY, COUNTER, EMPTY, NESTED, NUMBER, TIME, name_key
+from fastsvdd.data.schema import CATEGORY, COUNTER, EMPTY, NESTED, NUMBER, TIME, is_counter, name_key
 
 IDENTIFIER, FREE_TEXT, RESULT = "identifier", "free text", "a result"
 RESULTS = ("anomaly_score", "p_value", "is_anomaly", "top_reason")  # Columns that an earlier run has added.

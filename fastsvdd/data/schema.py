@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastsvdd.data.images import Levels
-from fastsvdd.data.rows import Rows, channel_axis, is_finite, is_sparse, library_of
-from fastsvdd.runtime.array_ops import CHUNK_VALUES
+from fastsvdd.data.rows import FEW, NEARLY_ALL, Rows, channel_axis, is_finite, is_sparse, library_of
+from fastsvdd.runtime.array_ops import CHUNK_VALUES, LARGEST_VALUE
 
 # The roles that the code asks about. Any other role only says why its column is left out.
 NUMBER, CATEGORY, COUNTER, TIME, EMPTY = "number", "category", "counter", "time", "empty"
@@ -21,6 +21,7 @@ CLOCK, MACHINE = "the time", "the machine"  # Of a log.
 
 UNSEEN = -1  # The code of a value that training never saw.
 GAP_WORDS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"))  # As keys. pandas reads them as NaN.
+_UNIX_TIME = 1e9  # From 2001 to 2033, its seconds, milliseconds and so on begin with a 1.
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _WHOLE_NUMBER = re.compile(r"^(-?)0*(\d+)(?:[.,]0+)?$")
 
@@ -54,6 +55,28 @@ def machine_key(label: Any) -> str:
 
 def listed(names: Sequence[str], most: int = 30) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def is_counter(values: np.ndarray) -> bool:
+    """Whether the values count, as against being a measurement by which the rows were sorted.
+
+    The steps between sorted measurements are uneven: their deviation is at least their mean, and whole ones often tie.
+    """
+    rises, falls = np.count_nonzero(values[1:] > values[:-1]), np.count_nonzero(values[1:] < values[:-1])
+    if FEW * min(rises, falls) > len(values) or len(values := values[np.abs(values) < LARGEST_VALUE]) < FEW:
+        return False
+    steps = np.diff(values if rises > falls else values[::-1])
+    if (steps > 0).mean() < NEARLY_ALL:  # Only a counter gives each of many values the same number of rows.
+        runs = np.diff(np.flatnonzero(steps))
+        return len(runs) >= FEW and bool((runs == max(2, np.median(runs))).mean() > NEARLY_ALL)
+    forward = steps[steps > 0]
+    usual = np.minimum(forward, np.quantile(forward, 0.95))  # A pause or a new series of numbers does not count.
+    ties_expected = len(steps) / (2 * usual.mean())
+    return bool(
+        usual.std() < 0.6 * usual.mean()
+        or (np.median(values) > _UNIX_TIME and np.log10(np.median(values) / 2) % 3 > np.log10(500))  # At any pace.
+        or (not np.median(steps % 1) and ties_expected > 10 * max(1, (steps == 0).sum()))
+    )
 
 
 class Labels(tuple[str, ...]):

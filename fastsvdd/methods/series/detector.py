@@ -9,10 +9,9 @@ import numpy as np
 from fastsvdd.core.calibration import AUTO
 from fastsvdd.core.detector import Detector
 from fastsvdd.core.model import Model, Values, like
-from fastsvdd.data.counters import FEW
 from fastsvdd.data.preparation import Preparation
 from fastsvdd.data.reader import Read
-from fastsvdd.data.rows import ArrayRows
+from fastsvdd.data.rows import FEW, ArrayRows
 from fastsvdd.data.scaling import LinearScaling
 from fastsvdd.data.schema import Accepts, Schema, listed
 from fastsvdd.data.training import Training
