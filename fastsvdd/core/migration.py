@@ -27,6 +27,8 @@ _SURPRISE = 1000.0  # In format 1, of every unseen value and of every gap in a c
 def migrated(state: State, version: int) -> State:
     for step in (_from_version_1, _from_version_2)[version - 1 :]:
         state = step(state)
+    for former in ("log_format", "lowest_count") * (version < 5):  # Of a series. The later formats only added fields.
+        state["scorer"].pop(former, None)
     return state
 
 

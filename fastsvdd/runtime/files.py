@@ -15,7 +15,7 @@ import numpy as np
 from fastsvdd.runtime.native import is_tensor
 
 FORMAT = "fastsvdd"
-VERSION = 4
+VERSION = 5
 
 State = dict[str, Any]  # JSON values, arrays, and further states under string keys. A tensor is saved as an array.
 

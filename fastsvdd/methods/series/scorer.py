@@ -115,8 +115,6 @@ class SeriesScorer(Scorer):
             "paging": Paging(*np.array(state["paging"], float).tolist())._replace(quiet_rows=int(state["paging"][0])),
             "longest_silence": np.broadcast_to(state["longest_silence"], (len(signals.mean), views.channels)),
         }
-        for former in "log_format", "lowest_count":
-            state.pop(former, None)
         restored, zero = cls(**state | parts), np.zeros(1)
         # A trial row shows that the parts fit together.
         row = Stretch(

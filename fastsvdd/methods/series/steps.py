@@ -93,7 +93,7 @@ SHORT_GAP = 6  # This many steps can always be missing without an incident.
 USUAL_GAPS = 3  # Data is missing after this many times the length of training's long gaps.
 _RATE_TOLERANCE = 1.8  # Just short of a rate that is doubled or halved.
 _SECOND = 1e6  # Of ticks.
-_YEAR = 365.2425 * DAY
+_SUMMER_TIME_MONTHS = (3, 4, 9, 10, 11)
 _DATELESS_TICK = DATELESS.astype("datetime64[us]").astype(float)
 _LONGEST_FALL = 2 * HOUR  # Late rows, and the end of summer time, set a clock back by less.
 _SEARCHED = 8 * WEEK  # For hours without rows, either side of the middle of a run.
@@ -177,7 +177,7 @@ def in_order(times: Times) -> tuple[np.ndarray, np.ndarray]:
             rows[row] = abs(row - 1)
         ticks = ticks[rows]
     if times.is_naive and np.sum(intervals < 0) <= 1 + len(intervals) / 4:  # A few rows do not show their step.
-        turns_back[1:] = np.cumsum((np.abs(intervals + HOUR) <= HOUR / 2) & _may_change_clocks(ticks[1:]))
+        turns_back[1:] = _early_on_a_sunday(ticks[1:], np.abs(intervals + HOUR) <= HOUR / 2).cumsum()
     order = np.lexsort((ticks, turns_back))
     return order, rows[order]
 
@@ -186,12 +186,15 @@ def clock_changes(before: np.ndarray, after: np.ndarray, step: float) -> np.ndar
     """1 where summer time seems to begin between two local times, −1 where it seems to end, and 0 elsewhere."""
     jumps = after - before - step
     is_an_hour = (np.abs(np.abs(jumps) - HOUR) <= max(step / 2, _SECOND)) & (step <= HOUR)
-    return np.sign(jumps) * (is_an_hour & _may_change_clocks(after))
+    is_on_the_hour = after % HOUR <= max(1.5 * step, _SECOND)
+    return np.sign(jumps) * _early_on_a_sunday(after, is_an_hour & is_on_the_hour)
 
 
-def _may_change_clocks(local_times: np.ndarray) -> Any:
-    """Whether they are early on a Sunday, from March to June or from September to December."""
-    return ((local_times - 3 * DAY) % WEEK < 5 * HOUR) & (local_times % (_YEAR / 2) > 9 * WEEK)  # From a Thursday.
+def _early_on_a_sunday(local_times: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Narrows the chosen times down to those at which clocks may change. Times count from a Thursday."""
+    months = (times := local_times[chosen]).astype("datetime64[us]").astype("datetime64[M]").astype(np.int64) % 12 + 1
+    chosen[chosen] = ((times - 3 * DAY) % WEEK < 5 * HOUR) & np.isin(months, _SUMMER_TIME_MONTHS)
+    return chosen
 
 
 _MOST_OF_A_YEAR = 50 * WEEK

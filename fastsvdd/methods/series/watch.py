@@ -221,7 +221,7 @@ def in_order_of_raising(incidents: Iterable[Incident]) -> list[Incident]:
 
 # A file names each kind of record by its key here.
 _RECORDS = {"Follower": OnlineScorer, "Stepper": Aligner, "Pager": IncidentTracker, "Case": OpenIncident}
-_FORMER_FIELDS = ("leader", "recurs")  # Older files have these too. Both follow from the other fields.
+_FORMER_FIELDS = ("leader", "recurs")  # Files before format 5 have these too. Both follow from the other fields.
 _TAGS = {kind: tag for tag, kind in _RECORDS.items()}
 _READERS: Any = {"list": list, "tuple": tuple, "set": set, "dict": dict, "Stretch": Stretch._make, "Times": Times._make}
 
