@@ -257,7 +257,7 @@ def _rows_of_tables(schema: Schema, X: Any, items: list[Any]) -> Rows:
             schema.require_shape(X.shape)
         if names == schema.names and (values := _plain_numbers(schema, X)) is not None:
             return ArrayRows(values)
-    from fastsvdd.data.table_reader import TableReader
+    from fastsvdd.data.table_reader import TableReader, summary_in
     from fastsvdd.data.tables import Table
 
     table = Table.read(items, schema)
@@ -265,9 +265,12 @@ def _rows_of_tables(schema: Schema, X: Any, items: list[Any]) -> Rows:
         return read_rows(schema, table.stack)
     readers = [TableReader(schema, source, strict=not schema.accepts.gaps) for source, _ in table.parts]
     table.require_whole_rows()
-    rows = ArrayRows(
-        joined_rows([reader.values(batch) for reader, (_, batch) in zip(readers, table.parts, strict=True)])
-    )
+    parts = []
+    for reader, (source, batch) in zip(readers, table.parts, strict=True):
+        parts.append(reader.values(batch))
+        if source.is_file and (summary := summary_in(source, batch, parts[-1], schema.categories.values())):
+            warn(f"{summary} It gets a score all the same.")
+    rows = ArrayRows(joined_rows(parts))
     rows.origin = table.first.header, list(map(table.first.whole_of, readers[0].positions))
     schema.require_shape(rows.shape)
     return rows

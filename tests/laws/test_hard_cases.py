@@ -123,3 +123,9 @@ def test_a_sorted_measurement_with_some_ties_is_no_counter():
     assert (
         fastsvdd.find_outliers(pd.DataFrame({"cost": costs, "size": gaussian(390, 1)[:, 0]})).roles["cost"] == "number"
     )
+
+
+def test_a_files_row_of_totals_is_named_in_python_too(german, tmp_path):
+    (tmp_path / "week.csv").write_text("day;weight;heat\n" + "Monday;5;60\n" * 7 + "Total;35;420\n")
+    with pytest.warns(UserWarning, match="line 9 is a summary"):
+        assert len(german.anomaly_score(tmp_path / "week.csv")) == 8
