@@ -11,9 +11,9 @@ import fastsvdd
 from fastsvdd.core.calibration import Calibration
 from fastsvdd.data.rows import Times
 from fastsvdd.data.schema import Field, Schema
-from fastsvdd.methods.series.cycles import DAY, HOUR, learn_season
+from fastsvdd.methods.series.cycles import DAY, HOUR, Job, learn_season
 from fastsvdd.methods.series.incidents import ANOMALY, OpenIncident, inside_scores
-from fastsvdd.methods.series.learning import relations, surprise
+from fastsvdd.methods.series.learning import _has_heavy_tails, relations, surprise
 from fastsvdd.methods.series.steps import Clock, Signals
 from tests.series_logs import log, missing, noise
 
@@ -120,3 +120,52 @@ def test_a_season_must_explain_much_of_the_days_that_it_has_not_seen(unexplained
 def test_only_the_sixteen_commonest_states_get_signals():
     codes = np.arange(40.0).repeat(np.arange(40, 0, -1))[:, None]
     assert Signals.learn({"": codes}, {0: [str(code) for code in range(40)]}).state_of[:-1].tolist() == [*range(16)]
+
+
+@pytest.mark.parametrize("rows", [900, 1100])
+def test_after_a_thousand_rows_a_record_pages_about_a_third_of_the_range_beyond_it(rows):
+    model = fastsvdd.SeriesDetector().fit(noise(rows))
+    records = [view for view in model.model_.scorer.views.views if view.kind == "record"]
+    assert [model.threshold_ / (2 * view.slack) for view in records] == [pytest.approx(1 / 3, abs=0.1)] * (rows > 1000)
+
+
+def test_tails_are_heavy_only_if_large_errors_are_spread_evenly():
+    heavy = np.random.default_rng(0).standard_t(3, 20_000)
+    bursts = noise(20_000) * np.where(np.arange(20_000) % 2000 < 100, 10, 1)
+    assert [*map(_has_heavy_tails, (heavy, noise(20_000), bursts))] == [True, False, False]
+
+
+def test_among_more_signals_each_gets_fewer_centres():
+    def most_centers(channels):
+        views = fastsvdd.SeriesDetector().fit(noise(600, channels)).model_.scorer.views.views
+        return max(len(view.centers) for view in views if view.kind == "texture")
+
+    assert most_centers(5) <= 256 < most_centers(4)
+
+
+def test_no_gap_of_over_64_steps_is_bridged():
+    values = np.where(np.arange(3000) % 300 < 200, noise(3000), np.nan)
+    assert fastsvdd.SeriesDetector().fit(values).model_.scorer.views.longest_bridge == 64
+
+
+@pytest.mark.parametrize(("value", "is_sentinel"), [(-20, False), (-50, True)])
+def test_a_sentinel_lies_ten_times_as_far_out_as_any_other_value(value, is_sentinel):
+    values = noise(3000).clip(-3, 3)
+    values[::300] = value
+    assert bool(fastsvdd.SeriesDetector().fit(values).model_.scorer.sentinels) == is_sentinel
+
+
+@pytest.mark.parametrize(("days", "is_found"), [(1.5, False), (2, True)])
+def test_a_season_needs_another_day_for_nearly_all_rows(days, is_found):
+    times = np.arange(24 * days) * HOUR
+    assert (learn_season(0, np.sin(2 * np.pi * times / DAY), times, HOUR) is not None) == is_found
+
+
+@pytest.mark.parametrize(("size", "is_hidden"), [(80, True), (120, False)])
+def test_a_job_may_run_half_as_large_again_as_in_training(size, is_hidden):
+    minutes = np.arange(8 * 1440)
+    runs = minutes % 1440 == 360
+    job = Job.learn("", 0, noise(len(minutes)) + 60 * runs, minutes * HOUR / 60)
+    rows = (noise(len(minutes), seed=1) + size * runs)[:, None]
+    job.hide(rows, minutes * HOUR / 60)
+    assert np.isnan(rows[runs]).all() == is_hidden
