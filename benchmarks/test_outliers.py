@@ -64,7 +64,7 @@ def planted_errors(half):
                     name in deviations and abs(value - original.at[row, name]) <= deviations[name]
                     for name, value in cells.items()
                 )
-                blamed = {*str(ours[row][0].column).split(" - ")} & {*to_blame} if row in ours else None
+                blamed = {*str(ours[row][0].column).split(" - ")} & {*to_blame} if ours.get(row) else None
                 found = {"ours": row in ours, "forest": row in forest, "z": row in z}
                 yield {"collection": collection, "kind": kind, "slight": is_slight, "blamed": bool(blamed), **found}
 

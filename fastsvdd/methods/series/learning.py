@@ -74,7 +74,10 @@ class TrainingSeries:
             views.append(View(kind, channel, window, terms or [Term(column, 0, window)], **fields))
 
         changes, extent, resolution = np.abs(np.diff(seen)), np.ptp(seen), 0.0
+        # A column that wanders has no normal level. One that drifts has, but averaging does not steady it.
         wanders = _share_between_blocks(seen, max(self.longest_run // 4, _STEPS_APART)) > _WANDERING_SHARE
+        long, short = (_share_between_blocks(seen, windows[-1]) for windows in (_PATTERN_WINDOWS, _LEVEL_WINDOWS))
+        drifts = wanders or 2 * long > short
         if extent <= _LEAST:
             add("level", 1, is_steady=True)
         else:
@@ -82,8 +85,8 @@ class TrainingSeries:
             resolution = 0.0 if np.median(changes) else np.median(changes[changes > 0])
             for window in _LEVEL_WINDOWS:
                 if not wanders:
-                    add("level", window, is_steady=True)
-                elif window > 1:  # It has no normal level, so a window's mean is compared with that before it.
+                    add("level", window, is_steady=not drifts)
+                if drifts and window > 1:  # A window's mean is compared with that before it.
                     earlier = min(SHORTEST_PATTERN * window, _PATTERN_WINDOWS[-1]) - window
                     add("change", window, Term(column, 0, window), Term(column, window, earlier, -1.0))
                 if relation:
