@@ -250,8 +250,11 @@ def summary_in(source: Source, batch: Batch, values: np.ndarray, known: Iterable
     """
     if not len(batch):
         return None
-    numbers, (sums, largest) = np.where(np.abs(values) < LARGEST_VALUE, values, 0), source.above
-    last, largest = np.abs(numbers[-1]), np.fmax(largest, np.abs(numbers[:-1]).max(0, initial=0))
+    sums, largest = source.above
+    is_tame = -LARGEST_VALUE < values.min(initial=0) <= values.max(initial=0) < LARGEST_VALUE
+    numbers = values if is_tame else np.where(np.abs(values) < LARGEST_VALUE, values, 0)  # A copy takes thrice as long.
+    last, others = np.abs(numbers[-1]), numbers[:-1]
+    largest = np.fmax(largest, np.fmax(others.max(0, initial=0), -others.min(0, initial=0)))
     source.above = (sums := sums + numbers.sum(0)), np.fmax(largest, last)
     is_sum = np.abs(sums - 2 * numbers[-1]) < _ROUNDING * last
     adds_up = 2 * is_sum.sum() >= (last > 0).sum() and np.log(last[is_sum] / largest[is_sum]).sum() > _CLEAR_TOTAL
