@@ -133,12 +133,13 @@ def _csv_writer(file: Any, names: list[str], separator: str) -> Write:
 
 def _as_cells(column: pa.Array, separator: str) -> pa.Array:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe. An empty cell stays null."""
-    if 2 * (cells := as_text(column)).null_count > len(cells):  # A pattern takes as long for an empty cell.
-        filled = cells.dictionary_encode()
-        return _as_cells(filled.dictionary, separator).take(filled.indices)
+    cells = as_text(column)
     # Most columns have nothing but digits, and are spared the patterns.
     if is_numeric(column) or not bytes(cells.buffers()[2] or b"").translate(None, b"0123456789.-"):
         return cells
+    if 2 * cells.null_count > len(cells):  # A pattern takes as long for an empty cell.
+        filled = cells.dictionary_encode()
+        return _as_cells(filled.dictionary, separator).take(filled.indices)
     if (is_formula := matches(cells, r"(?s)^(\s*[=+\-@].|[\t\r])")).any():
         cells = pc.if_else(is_formula & ~matches(cells, NUMBER_LIKE), _joined("'", cells), cells)
     # A semicolon is quoted too: a spreadsheet that splits there would find the start of a formula behind it.

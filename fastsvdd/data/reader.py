@@ -323,8 +323,10 @@ def _warn_of_counters(schema: Schema, rows: Rows) -> None:
     if len(rows.shape) != 2 or isinstance(rows, SparseRows) or not schema.accepts.categories:
         return
     glance = rows.host(np.arange(FEW) * (len(rows) - 1) // (FEW - 1))
-    for column in np.flatnonzero((glance[1:] > glance[:-1]).sum(axis=0) > FEW * 3 // 4).tolist():
-        if is_counter(rows.host(slice(CHUNK_VALUES // rows.width + FEW))[:, column].astype(np.float64)):
+    rising = np.flatnonzero((glance[1:] > glance[:-1]).sum(axis=0) > FEW * 3 // 4).tolist()
+    first_rows = rows.host(slice(CHUNK_VALUES // rows.width + FEW)) if rising else glance
+    for column in rising:
+        if is_counter(first_rows[:, column].astype(np.float64)):
             warn(
                 f"X's {schema.describe(column)} only counts upward, like an identifier or a time. Later rows will lie "
                 "beyond its training range and raise false alarms. Drop it, unless the rows are merely sorted by it."

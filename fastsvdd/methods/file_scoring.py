@@ -257,10 +257,8 @@ class FileScorer:
             name = reader.name(column) if reader else f"channel {column}"
             if reason.value is None and reader and row >= back:  # It may be a word or a new category.
                 written = self.source.column(batch, reader.positions[column])[row - back].as_py()
-                word, known = (
-                    "" if written is None else str(written).strip(),
-                    self.model.schema.categories.get(column, ()),
-                )
-                reason = Reason(name, word or None, meant(word, known[:MOST_INDICATORS]) or reason.expected)
+                word = "" if written is None else str(written).strip()
+                known = self.model.schema.categories.get(column, ())[:MOST_INDICATORS]
+                reason = Reason(name, word or None, meant(word, known) or reason.expected)
             when = f" ({back} row{'s' * (back > 1)} earlier)" if back else ""
             yield name, f"{name} {reason.comparison()}{when}"

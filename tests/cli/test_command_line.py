@@ -69,9 +69,9 @@ def test_a_stray_word_is_named_with_its_line_and_stops_only_a_fit(run, tmp_path,
 
 def test_a_column_of_words_where_numbers_were_is_an_error_that_replaces_nothing(run, tmp_path):
     WEEK.assign(température="warm").to_csv("bad.csv", index=False)
-    (tmp_path / "out.csv").write_text("anomaly_score")
+    (tmp_path / "out.csv").write_text(earlier := "anomaly_score,p_value,is_anomaly,top_reason,reason\n")
     assert "line 2: column 'température' holds numbers" in run("score model bad.csv -o out.csv", 1).err
-    assert (tmp_path / "out.csv").read_text() == "anomaly_score"
+    assert (tmp_path / "out.csv").read_text() == earlier
     assert not list(tmp_path.glob(".*"))
 
 

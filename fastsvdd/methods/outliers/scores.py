@@ -15,10 +15,8 @@ _SHARPNESS = 10  # The kernel falls by a factor of e so many times within a usua
 _MAHALANOBIS_POWER = 0.1  # The distance is multiplied by this power of the squared one from the logarithms' middle.
 # On each side, the outer and the inner tail end at the first two of these shares, and both begin at the third.
 _TAIL_SHARES = np.array([0.004, 0.03, 0.1])
-_REPEATED_EVIDENCE, _HALF_REPEATED = (
-    2.5,
-    6,
-)  # The most that the inner tail gives, and at how many lengths it gives half.
+# The most evidence that the inner tail gives, and at how many of its lengths it gives half of that.
+_REPEATED_EVIDENCE, _HALF_REPEATED = 2.5, 6
 _SUSPECT_SHARE = 0.04  # Evidence raises only so many of the rows. Weaker evidence says less than the distance does.
 _EVIDENCE_WEIGHT = 32  # Evidence of 1 then counts for more than nearly any distance.
 _CLEAR_EVIDENCE, _CLEAR_UNITS = 3, 2  # A row is clearly wrong, or lies clearly apart.

@@ -86,9 +86,13 @@ class OpenIncident:
 
     def report(self, model: Any, series: Any, last: Any = (None, None), ending: str | None = None) -> Incident:
         paging, most, names = model.scorer.paging, max(self.blame.values()), model.schema.names
-        clear = min(paging.blamed_share * most, paging.clear_blame * model.calibration.threshold)
-        least = min(most, max(_NORMAL_EDGE, clear))
-        channels = [names[at] if names else at for at in self.channels if self.blame[at] >= least]
+        nearly, clear = max(_NORMAL_EDGE, paging.blamed_share * most), paging.clear_blame * model.calibration.threshold
+        followers = model.scorer.followers(self.channels[0])  # A wild value breaks the relations of sound channels too.
+        channels = [
+            names[at] if names else at
+            for at in self.channels
+            if self.blame[at] >= min(most, nearly, np.inf if at in followers else clear)
+        ]
         rows, times = zip(self.first, last, strict=True)
         fields = *rows, self.raised, *times, series, channels, self.peak, self.kind, *self.worst[2:], ending
         return Incident._make(fields)

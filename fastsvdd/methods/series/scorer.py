@@ -29,7 +29,7 @@ class Paging(NamedTuple):
     share: float = 0.01
     margin: float = 0.8
     blamed_share: float = 0.7  # A channel is named if it has this share of the blame of the one most to blame,
-    clear_blame: float = 3.0  # or if it alone has this many times the threshold.
+    clear_blame: float = 3.0  # or if it has this many times the threshold and is not predicted from that one.
     # An incident is replaced when a row has this many times the blame of the channel that raised it.
     worse: float = 4.0
 
@@ -74,6 +74,11 @@ class SeriesScorer(Scorer):
     def column_of(self, channel: int) -> int:
         """That of the channel's first signal."""
         return int(np.searchsorted(self.signals.channel_of, channel))
+
+    def followers(self, channel: int) -> set[int]:
+        """The channels that are predicted from this one."""
+        column, relations = self.column_of(channel), (view for view in self.views.views if view.kind == "relation")
+        return {view.channel for view in relations if any(term.column == column for term in view.terms)}
 
     def step_views(self, channel: int) -> list[View]:
         """The views that say what a step should have been. The last is a plain level, less any season."""
