@@ -29,7 +29,7 @@ _RECORD_SPREAD = 0.15  # Of the range. So a pager's threshold lies about a third
 _MEAN_WEIGHT = 1.4  # A mean over several steps has light tails, so the same ratio is better evidence from it.
 _SAMPLING_UNCERTAINTY = 3.5  # Times the relative error of a spread that is measured on few independent windows.
 
-_STEPS_APART = 64  # Peaks that are nearer than this are one, and a shorter memory is no wandering.
+_STEPS_APART = 64  # Peaks that are nearer than this are one, and no shorter block can show that a level wanders.
 
 # Rare events of one view must not raise the threshold for all the others. So the higher half of its peaks in training
 # may average no more than this.

@@ -30,7 +30,7 @@ class Paging(NamedTuple):
     margin: float = 0.8
     blamed_share: float = 0.7  # A channel is named if it has this share of the blame of the one most to blame,
     clear_blame: float = 3.0  # or if it has this many times the threshold and is not predicted from that one.
-    # An incident is replaced when a row has this many times the blame of the channel that raised it.
+    # An incident is replaced when a channel has this many times the threshold, and the blame that it has had.
     worse: float = 4.0
 
 
